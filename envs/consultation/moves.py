@@ -1,0 +1,47 @@
+"""Reading and writing the doctor's turns."""
+
+import re
+from dataclasses import dataclass
+
+_LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
+_TAG = re.compile(r"(</?think>|</?answer>)")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+
+    @property
+    def single(self) -> bool:
+        return self.text.count("?") + self.text.count("？") == 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    diagnosis: str
+    recommendation: str = ""
+
+
+def parse_move(reply: str) -> Question | Verdict | None:
+    """The move in `<think>...</think><answer>...</answer>`, or None where the reply is malformed."""
+    pieces = _TAG.split(reply)
+    if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
+        return None
+    before, *labelled = (piece.strip() for piece in _LABEL.split(pieces[6]))
+    labels, texts = [label.lower() for label in labelled[0::2]], labelled[1::2]
+    if before or not all(texts):
+        return None
+    if labels == ["question"]:
+        return Question(*texts)
+    if labels in (["diagnosis"], ["diagnosis", "recommendation"]):
+        return Verdict(*texts)
+    return None
+
+
+def write_move(thought: str, move: Question | Verdict) -> str:
+    if isinstance(move, Question):
+        answer = f"Question: {move.text}"
+    else:
+        advice = f"\nRecommendation: {move.recommendation}" if move.recommendation else ""
+        answer = f"Diagnosis: {move.diagnosis}{advice}"
+    return f"<think>{thought}</think><answer>{answer}</answer>"

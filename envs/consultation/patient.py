@@ -1,0 +1,59 @@
+"""The scripted patient, and the reading of any patient's answer."""
+
+import re
+
+from envs.consultation.case import ConsultationCase, Fact
+from rewards.words import content_words
+
+DOES_NOT_KNOW = "I don't know."
+
+_IGNORANCE = re.compile(
+    r"\b(?:(?:don['’]?t|do not) (?:really )?(?:know|remember|recall|have (?:that|this|any) information)"
+    r"|(?:not sure|no idea|unsure)|(?:can['’]?t|cannot|unable to) (?:say|answer|tell|remember|recall))\b",
+    re.IGNORECASE,
+)
+
+
+def fact_asked_for(question: str, case: ConsultationCase) -> Fact | None:
+    """The fact that shares the most content words with the question; of equals, the one with the fewest others."""
+    asked = content_words(question)
+
+    def fit(fact: Fact) -> tuple[int, int]:
+        words = content_words(str(fact))
+        return len(asked & words), -len(words)
+
+    best = max(case.facts, key=fit)
+    return best if fit(best)[0] else None
+
+
+def scripted_answer(question: str, case: ConsultationCase) -> str:
+    fact = fact_asked_for(question, case)
+    return fact.text if fact else DOES_NOT_KNOW
+
+
+def fact_told(question: str, answer: str, case: ConsultationCase) -> Fact | None:
+    """The fact of the case that an answer conveys. What a patient makes up, or echoes from the question, is none."""
+    asked = fact_asked_for(question, case)
+    if asked is not None and asked.text == answer:
+        return asked
+    said = content_words(answer)
+    own = said - content_words(question)
+    # Half of a fact's words must be in the answer, and not all of them lent by the doctor.
+    told = [
+        fact for fact in case.facts if own & (words := content_words(fact.text)) and 2 * len(said & words) >= len(words)
+    ]
+    if told:
+        return max(told, key=lambda fact: len(said & content_words(fact.text)))
+    if asked is not None and _polarity(answer) is not None and _polarity(answer) == _polarity(asked.text):
+        return asked
+    return None
+
+
+def _polarity(text: str) -> str | None:
+    opening = re.match(r"\W*(yes|no)\b", text, re.IGNORECASE)
+    return opening[1].lower() if opening else None
+
+
+def cannot_answer(question: str, answer: str, case: ConsultationCase) -> bool:
+    """An apology is no refusal, and nor is "I'm not sure, but it began on Monday"."""
+    return not answer or (_IGNORANCE.search(answer) is not None and fact_told(question, answer, case) is None)

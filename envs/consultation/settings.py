@@ -1,0 +1,37 @@
+"""The `env.*` keys of a consultation. config/env/consultation.yaml has their values and meanings."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from envs.core.env import EnvConfig, Settings
+
+
+class Rewards(Settings):
+    malformed: float
+    not_one_question: float
+    repeated_question: float
+    unanswered: float
+    answered: float
+    new_fact: float
+    max_paid_facts: int = Field(ge=0)
+    out_of_turns: float
+    diagnosis: float
+    recommendation: float
+    overlap: Literal["concise_f1", "content_f1", "published_f1"]
+
+
+class ConsultationConfig(EnvConfig):
+    max_turns: int
+    repeat_similarity: float = Field(gt=0, le=1)
+    withhold_diagnosis: bool
+    prompts: Path | None
+    rewards: Rewards
+
+    @field_validator("max_turns")
+    @classmethod
+    def _budget(cls, turns: int) -> int:
+        if turns < 1 and turns != -1:
+            raise ValueError("must be at least 1, or -1 to draw a budget for each case")
+        return turns

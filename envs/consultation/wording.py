@@ -1,0 +1,41 @@
+"""All that the environment says to the doctor and the patient. RL and the SFT files both take it from here."""
+
+from pathlib import Path
+from typing import Literal
+
+from envs.consultation.case import ConsultationCase
+from envs.consultation.patient import DOES_NOT_KNOW
+from envs.core import Message
+from envs.core.prompts import Prompts
+
+BUDGETS = range(2, 11)
+"""What `env.max_turns=-1` draws from."""
+
+Fault = Literal["malformed", "not_one_question", "repeated_question"]
+
+_VARIABLES = {
+    "doctor": {"budget", "wants_recommendation"},
+    "patient": {"complaint", "facts", "does_not_know"},
+    "turn": {"heard", "fault", "turns_left"},
+}
+
+
+class Wording:
+    def __init__(self, replacements: Path | None = None) -> None:
+        self._prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+
+    def doctor_briefing(self, case: ConsultationCase, budget: int) -> str:
+        wanted = bool(case.ground_truth.recommendation)
+        return self._prompts.render("doctor", budget=budget, wants_recommendation=wanted)
+
+    def patient_briefing(self, case: ConsultationCase) -> str:
+        return self._prompts.render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
+
+    def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
+        return self._prompts.render("turn", heard=heard, fault=fault, turns_left=turns_left)
+
+    def opening(self, case: ConsultationCase, budget: int) -> list[Message]:
+        return [
+            Message("system", self.doctor_briefing(case, budget)),
+            Message("user", self.turn(case.complaint, budget)),
+        ]

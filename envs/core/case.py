@@ -1,0 +1,31 @@
+"""One unit of data, and its place in a veRL row."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, StringConstraints
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+AnyCase = TypeVar("AnyCase", bound="Case")
+
+
+class Case(BaseModel):
+    """Subclasses add the task's fields. A row keeps those in its `reward_model` column."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    id: Text
+    patient: Text
+    """Splits and confidence intervals never divide a patient."""
+    group: str | None = None
+    """Results are also reported by group, such as a disease category."""
+
+    @classmethod
+    def from_row(cls: type[AnyCase], row: Mapping[str, Any]) -> AnyCase:
+        info = row.get("extra_info") or {}
+        sample_id = info.get("sample_id", info.get("index"))
+        identity = {"id": sample_id, "patient": info.get("patient") or sample_id, "group": info.get("group")}
+        return cls.model_validate({**(row.get("reward_model") or {}), **identity})
+
+    def task_fields(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set(Case.model_fields))

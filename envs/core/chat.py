@@ -1,0 +1,76 @@
+"""A chat: one role's context, which only grows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+RoleKind = Literal["policy", "served", "scripted"]
+
+
+class OutOfTokens(Exception):
+    """The chat has no room for another reply. Raised by `Chat.ask`, which then leaves the chat as it was."""
+
+    def __init__(self, role: str, limit: str) -> None:
+        super().__init__(f"the {role}'s chat has no room for another reply; raise {limit}")
+        self.role = role
+
+
+class BadReward(ValueError):
+    """A reward part or metric is not a finite number."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True)
+class Reply:
+    raw: str
+    """All that was said, with reasoning, and with any opening tag that the chat template wrote."""
+    cut: bool = False
+    """Whether the token limit ended it."""
+
+    @property
+    def text(self) -> str:
+        """The reply without its reasoning: the part that is fit to hand to another role."""
+        _, closed, after = self.raw.rpartition("</think>")
+        return (after if closed else self.raw).partition("<think>")[0].strip()
+
+
+class Speaker(Protocol):
+    """Whoever answers in one chat. `messages` is the whole chat so far, and ends with a user message."""
+
+    async def reply(self, messages: Sequence[Message]) -> Reply: ...
+
+
+def require_finite(case_id: str, what: str, values: dict[str, float]) -> dict[str, float]:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise BadReward(f"{what} '{name}' of case {case_id} is {value}")
+    return {name: float(value) for name, value in values.items()}
+
+
+@dataclass
+class Chat:
+    case_id: str
+    role: str
+    kind: RoleKind
+    speaker: Speaker
+    situation: str = ""
+    """Advantages compare only chats of one case, role and situation."""
+    messages: list[Message] = field(default_factory=list)
+    rewards: dict[str, float] = field(default_factory=dict)
+
+    async def ask(self, text: str) -> Reply:
+        question = Message("user", text)
+        reply = await self.speaker.reply([*self.messages, question])
+        self.messages += [question, Message("assistant", reply.raw)]
+        return reply
+
+    def reward(self, **parts: float) -> None:
+        """Add to this chat's named reward parts."""
+        for name, value in require_finite(self.case_id, "reward part", parts).items():
+            self.rewards[name] = self.rewards.get(name, 0.0) + value

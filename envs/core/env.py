@@ -1,0 +1,54 @@
+"""The base class of every task."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Generic
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from envs.core.case import AnyCase, Case
+from envs.core.chat import Message
+from envs.core.episode import Episode
+from envs.core.scripted import Script
+
+
+class Settings(BaseModel):
+    """A section of config. Unknown keys are errors."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class EnvConfig(Settings):
+    """The `env.*` keys that every task has; config/train.yaml explains them. Subclasses add their own."""
+
+    name: str
+    deadline: float = Field(gt=0)
+    max_failed_share: float = Field(ge=0, le=1)
+    max_concurrent: int = Field(gt=0)
+
+
+class Env(ABC, Generic[AnyCase]):
+    """One instance plays every episode, many at once, so it keeps no state of any."""
+
+    ability: ClassVar[str]
+    """The `ability` column of the rows that it plays."""
+    roles: ClassVar[tuple[str, ...]]
+    scripted_roles: ClassVar[tuple[str, ...]] = ()
+    case_type: ClassVar[type[Case]]
+    config_type: ClassVar[type[EnvConfig]] = EnvConfig
+    headline: ClassVar[tuple[str, ...]] = ()
+    """The metrics that the console shows beside the reward."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @abstractmethod
+    async def play(self, case: AnyCase, episode: Episode) -> None:
+        """Open chats, ask them, and reward the policy's."""
+
+    @abstractmethod
+    def opening(self, case: AnyCase) -> list[Message]:
+        """The policy's first prompt, at its longest. It is checked against `data.max_prompt_length` before a run."""
+
+    def script(self, role: str, case: AnyCase) -> Script:
+        """How one of `scripted_roles` answers in this case."""
+        raise NotImplementedError(f"{type(self).__name__} has no script for the {role}")

@@ -1,0 +1,57 @@
+"""What an environment is handed for one play of one case."""
+
+import hashlib
+import random
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
+
+Casting = Callable[[str, int], tuple[RoleKind, Speaker]]
+"""Gives a role's next chat, by its number in the episode, a speaker."""
+
+
+class Void(Exception):
+    """The rules drop this episode. It trains nothing, and is no failure."""
+
+
+def derive_seed(*parts: object) -> int:
+    """The same seed for the same parts, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "big")
+
+
+class Episode:
+    def __init__(self, case_id: str, casting: Casting, *, seed: int, training: bool) -> None:
+        self.training = training
+        self.rng = random.Random(seed)
+        """The same for every rollout of a case in a step, so that a group shares its luck."""
+        self.chats: list[Chat] = []
+        self.metrics: dict[str, float] = {}
+        self.fields: dict[str, Any] = {}
+        self.stop_reason = "done"
+        self._case_id = case_id
+        self._casting = casting
+
+    def chat(self, role: str, *, system: str | None = None, situation: str = "") -> Chat:
+        """Open a chat. Each one that the policy speaks in is trained on, with its own reward."""
+        kind, speaker = self._casting(role, len(self.chats))
+        chat = Chat(self._case_id, role, kind, speaker, situation)
+        if system is not None:
+            chat.messages.append(Message("system", system))
+        self.chats.append(chat)
+        return chat
+
+    def measure(self, **metrics: float) -> None:
+        """Record numbers that earn nothing. Each is averaged over the episodes that have it."""
+        self.metrics.update(require_finite(self._case_id, "metric", metrics))
+
+    def log(self, **fields: Any) -> None:
+        """Add fields to this episode's line in interactions.jsonl."""
+        self.fields.update(fields)
+
+    def stopped(self, reason: str) -> None:
+        """Name the way in which the episode ended."""
+        self.stop_reason = reason
+
+    def void(self, reason: str) -> NoReturn:
+        raise Void(reason)

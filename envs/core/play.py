@@ -1,0 +1,40 @@
+"""Playing one episode to its end, whatever that is."""
+
+import asyncio
+import logging
+from typing import Any
+
+from envs.core.case import Case
+from envs.core.chat import BadReward, OutOfTokens
+from envs.core.env import Env
+from envs.core.episode import Episode, Void
+from envs.core.record import Record
+
+logger = logging.getLogger(__name__)
+
+
+async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) -> Record:
+    """A failure of ours earns no reward at all: the record says that it failed, and why."""
+
+    def failed(stop: str, cause: str) -> Record:
+        return Record(case, rollout, episode, "failed", stop, f"case {case.id}: {cause}")
+
+    game = asyncio.ensure_future(env.play(case, episode))
+    try:
+        # Not `wait_for`, whose TimeoutError could not be told from one that the environment raised.
+        await asyncio.wait([game], timeout=env.config.deadline)
+        if not game.done():
+            return failed("deadline", f"no end within env.deadline={env.config.deadline:g} s")
+        game.result()
+    except Void as void:
+        return Record(case, rollout, episode, "void", str(void))
+    except BadReward as error:
+        return failed("bad_reward", str(error))
+    except OutOfTokens as error:
+        return failed("out_of_tokens", str(error))
+    except Exception as error:
+        logger.exception("Case %s failed", case.id)
+        return failed("error", f"{type(error).__name__}: {error}")
+    finally:
+        game.cancel()
+    return Record(case, rollout, episode, "scored", episode.stop_reason)

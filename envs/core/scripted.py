@@ -1,0 +1,18 @@
+"""Speakers that follow rules and need no model."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from envs.core.chat import Message, Reply
+
+Script = Callable[[Sequence[Message]], str | Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class ScriptedSpeaker:
+    script: Script
+
+    async def reply(self, messages: Sequence[Message]) -> Reply:
+        said = self.script(messages)
+        return Reply(await said if inspect.isawaitable(said) else said)

@@ -1,0 +1,62 @@
+"""Whether a text names a disease."""
+
+import re
+
+from rewards.words import content_words
+
+# Words that a name can lose and still be the same disease.
+_GENERIC = content_words("disease syndrome disorder infection")
+_ASIDE = re.compile(r"\(([^()]*)\)")
+_ALTERNATIVE = re.compile(r"[,;/\n]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
+_DENIAL = re.compile(r"\b(?:no|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
+_DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")
+_DISEASE_WORDS = content_words(
+    "asthma cancer diabetes dyspepsia eczema gerd gout hemorrhoids ibs influenza migraine pneumonia reflux ulcer"
+)
+_MAX_QUALIFIERS = 1
+_MAX_NAME_WORDS = 16
+
+
+def is_name(reference: str) -> bool:
+    """Whether a reference diagnosis is the name of a disease, rather than a sentence about one."""
+    sentence = re.search(
+        r"\b(?:you|your|is|are|has|have|appears?|seems?|likely)\b|\w{3}\. \w", reference, re.IGNORECASE
+    )
+    return sentence is None and len(reference.split()) <= _MAX_NAME_WORDS
+
+
+def aliases(name: str) -> list[str]:
+    """The ways to say a name: "Acute otitis media (AOM)" is also "Acute otitis media" and "AOM"."""
+    short = [aside for aside in _ASIDE.findall(name) if aside.isupper() or len(aside.split()) > 1]
+    return [name, _ASIDE.sub(" ", name), *short]
+
+
+def _essence(name: str) -> frozenset[str]:
+    return content_words(name) - _GENERIC or content_words(name)
+
+
+def names_disease(stated: str, name: str) -> bool:
+    """Whether `stated` is one diagnosis, and that one is `name`. A list, a hedge or a denial is not."""
+    if any(len(mark.findall(stated)) > len(mark.findall(name)) for mark in (_ALTERNATIVE, _DENIAL)):
+        return False
+    said = content_words(stated)
+    extra = said - content_words(name) - _GENERIC
+    if len(extra) > _MAX_QUALIFIERS or any(map(_is_disease_word, extra)):
+        return False
+    return any(words and words <= said for words in map(_essence, aliases(name)))
+
+
+def _is_disease_word(word: str) -> bool:
+    return word in _DISEASE_WORDS or (len(word) > 6 and word.endswith(_DISEASE_ENDINGS))
+
+
+def gives_away(text: str, reference: str, known: str = "") -> bool:
+    """Whether `text` tells the reference diagnosis to someone who has only heard `known`."""
+    said, heard = content_words(text), content_words(known)
+    if is_name(reference):
+        return any(words <= said and not words <= heard for words in map(_essence, aliases(reference)) if words)
+    # A sentence has no one name to look for: take its disease-like words, or most of its wording.
+    untold = content_words(reference) - heard
+    if any(map(_is_disease_word, untold & said)):
+        return True
+    return bool(untold) and len(untold & said) >= 0.8 * len(untold)

@@ -1,0 +1,77 @@
+"""Word overlap between an answer and its reference."""
+
+import re
+import unicodedata
+from collections import Counter
+from functools import lru_cache
+
+# Grammar, and the phrases that frame any medical answer ("based on your symptoms, it appears...").
+_EMPTY_TEXT = """
+a about above after again all also although am an and another any anything are around as at be because been before
+being both but by can could did do does doing during each either else even ever few for from get getting got had has
+have having he hello her here hers hi him his how however i if in into is it its itself just let like may me might
+more most much must my myself no nor not now of off oh ok okay on once one only or other our out over own per please
+quite rather really s said same seem she should so some something still such t than thank that the their them then
+there these they thing this those though through to too under until up us very was we well were what when where
+whether which while who whom why will with within would yes yet you your yourself d ll m re ve don didn doesn haven
+hasn isn aren wasn weren won
+advice advise appear based cause caused causing condition consider consistent current currently described description
+diagnosed diagnosis doctor due experience experienced experiencing given indicate indicating likely noticed patient
+possible possibly probable probably recommend recommendation recommended related suffer suffering suggest suggestive
+suspect suspected symptom tell
+"""
+# A run of letters and digits, or one Chinese character, since that script has no spaces.
+_WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
+_LETTERED = re.compile(
+    r"\b(hepatitis|hemophilia|haemophilia|vitamin|influenza|type|group) ([adi])(?= *(?:$|[^\w ]|infection|deficiency|virus))"
+)
+
+
+def _singular(word: str) -> str:
+    if len(word) > 4 and word.endswith("ies"):
+        return word[:-3] + "y"
+    if word.endswith(("shes", "sses", "xes")):
+        return word[:-2]
+    if len(word) > 3 and word.endswith("s") and not word.endswith(("ss", "us", "is")):
+        return word[:-1]
+    return word
+
+
+_EMPTY = frozenset(map(_singular, _EMPTY_TEXT.split()))
+
+
+@lru_cache(maxsize=4096)
+def content_words(text: str) -> frozenset[str]:
+    """The distinct words that carry meaning, without case, accents or plural endings."""
+    plain = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c))
+    words = {_singular(word) for word in _WORD.findall(plain)} - _EMPTY
+    # The "A" of "hepatitis A" is no article.
+    return frozenset(words | {match[2] for match in _LETTERED.finditer(plain)})
+
+
+def content_f1(answer: str, reference: str) -> float:
+    said, wanted = content_words(answer), content_words(reference)
+    return 2 * len(said & wanted) / (len(said) + len(wanted)) if wanted else 0.0
+
+
+def concise_f1(answer: str, reference: str) -> float:
+    """Content F1, cut in proportion where the answer has more content words than the reference.
+
+    Plain F1 pays 2/3 for naming both of two open diseases, and so more than the 1/2 that a guess earns on average.
+    """
+    said, wanted = len(content_words(answer)), len(content_words(reference))
+    return content_f1(answer, reference) * min(1.0, wanted / said) if said else 0.0
+
+
+def published_f1(answer: str, reference: str) -> float:
+    """DoctorAgent-RL's kind of F1, in which case matters and every space is a word."""
+    said, wanted = (Counter(re.findall(r"\w+|\W", text)) for text in (answer, reference))
+    return 2 * (said & wanted).total() / (said.total() + wanted.total()) if wanted else 0.0
+
+
+def similarity(first: str, second: str) -> float:
+    """Jaccard similarity of content words; of all words, where neither text has content."""
+    left, right = content_words(first), content_words(second)
+    if not left and not right:
+        left, right = (frozenset(_WORD.findall(text.casefold())) for text in (first, second))
+    return len(left & right) / len(left | right) if left | right else 1.0
