@@ -1,0 +1,1 @@
+"""From users' files to veRL parquet: one module a source, one reader, one writer."""

@@ -1,0 +1,68 @@
+"""Turning a consultation case into its prompt and its SFT dialogue."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from data_builders.dataset import Dataset, Example, Turn
+from envs.consultation.case import ConsultationCase, Fact
+from envs.consultation.moves import Question, Verdict, write_move
+from envs.consultation.patient import fact_asked_for
+from envs.consultation.wording import BUDGETS, Wording
+from envs.core.episode import derive_seed
+from rewards.diagnosis import gives_away
+
+_ROUTINE_QUESTIONS = {
+    "I need the course of the illness.": "When did it start, and was that days, weeks or months ago?",
+    "Earlier illness may matter.": "What is your past medical history?",
+    "Signs would narrow this down.": "What did the physical examination find?",
+    "Drugs can cause or mask this.": "Which medications are you taking?",
+    "Fever would point to infection.": "Have you had a fever or a raised temperature?",
+    "The nature of any pain is telling.": "Is it painful or tender anywhere?",
+    "Tests could settle it.": "What did your blood tests or imaging show?",
+}
+_MAX_ROUTINE_QUESTIONS = 3
+
+
+@dataclass(frozen=True)
+class Exchange:
+    doctor: str
+    patient: str = ""
+    """Empty after the verdict."""
+    train: bool = True
+
+
+@dataclass
+class Consultations(Dataset):
+    wording: Wording = field(default_factory=Wording)
+
+    def add(self, case: ConsultationCase, exchanges: Sequence[Exchange], split: str | None = None) -> None:
+        # The demonstration states a budget that it keeps to, drawn as in training.
+        budgets = [budget for budget in BUDGETS if budget >= len(exchanges)] or [len(exchanges)]
+        budget = random.Random(derive_seed(case.id)).choice(budgets)
+        dialogue = [Turn(message.role, message.content) for message in self.wording.opening(case, budget)]
+        for used, exchange in enumerate(exchanges, 1):
+            dialogue.append(Turn("assistant", exchange.doctor, exchange.train))
+            if used < len(exchanges):
+                dialogue.append(Turn("user", self.wording.turn(exchange.patient, budget - used)))
+        self.examples.append(
+            Example(case, self.wording.opening(case, BUDGETS[-1]), dialogue if exchanges else [], split)
+        )
+
+    def add_with_routine(self, case: ConsultationCase) -> None:
+        """For sources without dialogues: routine questions that the facts can answer, then the reference."""
+        truth = case.ground_truth
+        exchanges: list[Exchange] = []
+        told: set[Fact] = set()
+        for thought, question in _ROUTINE_QUESTIONS.items():
+            fact = fact_asked_for(question, case)
+            if fact and fact not in told and not gives_away(fact.text, truth.diagnosis, case.complaint):
+                told.add(fact)
+                exchanges.append(Exchange(write_move(thought, Question(question)), fact.text))
+        verdict = write_move("I have heard enough to decide.", Verdict(truth.diagnosis, truth.recommendation))
+        self.add(case, [*exchanges[:_MAX_ROUTINE_QUESTIONS], Exchange(verdict)])
+
+    def without_giveaways(self, facts: Sequence[Fact], diagnosis: str, complaint: str) -> tuple[Fact, ...]:
+        kept = tuple(fact for fact in facts if not gives_away(str(fact), diagnosis, known=complaint))
+        self.counts["facts dropped for naming the diagnosis"] += len(facts) - len(kept)
+        return kept

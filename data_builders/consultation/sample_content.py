@@ -1,0 +1,169 @@
+"""The made-up medicine of the built-in sample. Model-written and simplified: it is no clinical guidance."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Disease:
+    name: str
+    finding: str
+    """The doctor's words for the answer that points to it."""
+    answers: tuple[str, ...]
+    advice: str
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """A complaint that leaves two diseases open, and the one question that settles it."""
+
+    category: str
+    complaints: tuple[str, ...]
+    topic: str
+    question: str
+    diseases: tuple[Disease, Disease]
+
+
+PRESENTATIONS = (
+    Presentation(
+        "respiratory",
+        ("I have a cough", "I keep coughing", "I can't shake this cough", "My cough is bothering me"),
+        "fever",
+        "Do you have a fever?",
+        (
+            Disease("pneumonia", "High fever", ("I have a high fever.", "Yes, a high fever."), "Take antibiotics."),
+            Disease("asthma", "No fever", ("I have no fever.", "No fever at all."), "Use an inhaler."),
+        ),
+    ),
+    Presentation(
+        "digestive",
+        ("My stomach hurts", "I have stomach pain", "My stomach is sore", "I have an ache in my stomach"),
+        "meals",
+        "Do meals change it?",
+        (
+            Disease(
+                "gallstones",
+                "Worse with meals",
+                ("Meals make it worse.", "It is worse after meals."),
+                "Get an ultrasound.",
+            ),
+            Disease(
+                "ulcer",
+                "Better with meals",
+                ("Meals make it better.", "It is better after meals."),
+                "Take an acid blocker.",
+            ),
+        ),
+    ),
+    Presentation(
+        "neurological",
+        ("I have a headache", "My head hurts", "My head is pounding", "I have pain in my head"),
+        "light",
+        "Does light bother you?",
+        (
+            Disease("migraine", "Light hurts", ("Light hurts my eyes.", "Yes, light hurts."), "Rest in a dark room."),
+            Disease(
+                "sinusitis", "Light is fine", ("Light is fine.", "No, light is fine for me."), "Rinse with saline."
+            ),
+        ),
+    ),
+    Presentation(
+        "musculoskeletal",
+        ("My knee is swollen", "I have a painful knee", "My knee aches", "I can hardly bend my knee"),
+        "injury",
+        "Was there an injury?",
+        (
+            Disease(
+                "sprain",
+                "An injury",
+                ("I had an injury at football.", "Yes, a twisting injury."),
+                "Ice and elevate it.",
+            ),
+            Disease(
+                "gout", "No injury", ("There was no injury.", "No injury that I recall."), "Take an anti-inflammatory."
+            ),
+        ),
+    ),
+    Presentation(
+        "skin",
+        ("I have an itchy rash", "My skin itches", "I keep scratching", "There are itchy spots on my wrists"),
+        "household",
+        "Is your household affected?",
+        (
+            Disease(
+                "scabies",
+                "Household has it",
+                ("My whole household has it.", "Yes, the household has it too."),
+                "Apply permethrin.",
+            ),
+            Disease(
+                "eczema",
+                "Household is well",
+                ("My household is well.", "No, the household is well."),
+                "Moisturise daily.",
+            ),
+        ),
+    ),
+    Presentation(
+        "general",
+        ("I am always tired", "I have no energy", "I feel worn out", "I am exhausted"),
+        "thirst",
+        "Is your thirst increased?",
+        (
+            Disease(
+                "diabetes", "Great thirst", ("I have a great thirst.", "Yes, a great thirst."), "Check blood glucose."
+            ),
+            Disease("anemia", "Normal thirst", ("My thirst is normal.", "No, normal thirst."), "Take iron tablets."),
+        ),
+    ),
+    Presentation(
+        "urinary",
+        (
+            "My side hurts",
+            "I have pain in my flank",
+            "There is an ache below my ribs",
+            "My lower back is sore on one side",
+        ),
+        "urine",
+        "How does your urine look?",
+        (
+            Disease(
+                "kidney stones", "Red urine", ("My urine is red.", "The urine looks red."), "Drink plenty of water."
+            ),
+            Disease(
+                "pyelonephritis",
+                "Cloudy urine",
+                ("My urine is cloudy.", "The urine looks cloudy."),
+                "Give a urine culture.",
+            ),
+        ),
+    ),
+    Presentation(
+        "cardiac",
+        ("My chest hurts", "I get chest pain", "My chest feels tight", "I have an ache in my chest"),
+        "exercise",
+        "Does exercise bring it on?",
+        (
+            Disease(
+                "angina",
+                "Exercise triggers it",
+                ("Exercise triggers it.", "Yes, exercise triggers it."),
+                "Have a heart tracing.",
+            ),
+            Disease(
+                "reflux",
+                "Exercise is harmless",
+                ("Exercise is harmless.", "No, exercise is harmless."),
+                "Avoid late suppers.",
+            ),
+        ),
+    ),
+)
+
+OPENINGS = ("{}.", "Doctor, {}.", "Hello. {}.", "{} again.", "{} today.", "Lately {}.", "{}, sadly.", "Help, {}.")
+
+BACKGROUND = {
+    "Do you smoke?": ("I smoke a little.", "I never smoke."),
+    "How is your sleep?": ("My sleep is poor.", "My sleep is good."),
+    "What is your job?": ("My job is teaching.", "My job is driving.", "My job is cooking."),
+}
+"""Questions that get an answer and settle nothing."""
