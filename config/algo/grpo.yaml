@@ -1,0 +1,7 @@
+# @package _global_
+algo: grpo
+algorithm:
+  adv_estimator: grpo
+actor_rollout_ref:
+  rollout:
+    n: 8

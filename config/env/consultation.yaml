@@ -1,0 +1,29 @@
+# @package _global_
+env:
+  name: consultation
+  max_turns: -1  # The doctor's replies; -1 draws 2 to 10 for each group, and allows 10 outside training.
+  repeat_similarity: 0.8  # A question this alike an earlier one (Jaccard of content words) is a repeat.
+  withhold_diagnosis: true  # A patient's reply that gives the diagnosis away becomes "I don't know."
+  prompts: null  # A folder of templates that replace the built-in ones.
+  rewards:
+    malformed: -2.0
+    not_one_question: -2.0
+    repeated_question: -2.0
+    unanswered: -1.0
+    answered: 0.0  # For any answer. Above 0, stalling pays.
+    new_fact: 1.0  # For an answer that tells a fact of the case for the first time,
+    max_paid_facts: 2  # up to this many, so that asking is worth less than being right.
+    out_of_turns: -5.0
+    diagnosis: 5.0  # Times the overlap with the reference.
+    recommendation: 5.0
+    overlap: concise_f1  # Or content_f1, or published_f1.
+
+roles:
+  doctor:
+    kind: policy
+    max_tokens: 256
+  patient:
+    kind: served
+    model: ${model}  # A frozen copy of the starting model.
+    max_tokens: 48
+    temperature: 0.0

@@ -1,0 +1,38 @@
+# @package _global_
+# What `make demo` runs, on `medrl data sample --easy`.
+defaults:
+  - override /env: consultation
+
+experiment: consultation_demo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+env:
+  max_turns: 2
+
+roles:
+  doctor:
+    max_tokens: 40
+  patient:
+    kind: scripted
+
+data:
+  train_batch_size: 6
+
+actor_rollout_ref:
+  actor:
+    optim:
+      lr: 4e-5
+
+trainer:
+  total_training_steps: 18
+  test_freq: ${trainer.total_training_steps}
+
+sft:
+  data:
+    train_batch_size: 4
+  optim:
+    lr: 1.5e-4
+  checkpoint:
+    save_contents: [model]
+  trainer:
+    total_training_steps: 36

@@ -1,0 +1,49 @@
+# @package _global_
+hardware: cpu
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train_batch_size: 6
+  max_prompt_length: 512
+  max_response_length: 1536
+
+actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: false
+  actor:
+    ppo_max_token_len_per_gpu: 2048
+    use_torch_compile: false
+    fsdp_config: &fp32
+      use_torch_compile: false
+      reshard_after_forward: false
+      mixed_precision: {param_dtype: fp32, reduce_dtype: fp32, buffer_dtype: fp32}
+    optim: &fused
+      override_optimizer_config: {fused: true}
+  ref:
+    fsdp_config: *fp32
+  rollout:
+    name: local
+    dtype: float32
+    max_num_seqs: 128
+    max_num_batched_tokens: 2048
+    engine_kwargs:
+      local:
+        cache_gb: 2.0  # Keys and values of each engine: running requests and the prefix cache together.
+
+critic:
+  fsdp: *fp32
+  optim: *fused
+
+trainer:
+  device: cpu
+  n_gpus_per_node: 1  # Ranks, which share the cores.
+
+sft:
+  model:
+    enable_gradient_checkpointing: false
+  engine: *fp32
+  optim: *fused
+  data:
+    train_batch_size: 4
+    max_length: 2048
+    max_token_len_per_gpu: 2048

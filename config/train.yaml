@@ -1,0 +1,117 @@
+# MedRL's keys and defaults, on top of veRL's two config trees. Later entries of `defaults` win.
+defaults:
+  - ppo_trainer
+  - sft_trainer_engine@sft
+  - _self_
+  - algo: grpo
+  - hardware: cpu  # The command replaces this with what it detects.
+  - env: null
+  - experiment: null
+
+experiment: null
+model: null  # A hub name or a Hugging Face folder. The hardware file gives the default.
+run_dir: null  # Defaults to a new folder under runs/.
+seed: 0
+
+env:
+  name: null  # Built in, or FILE.py:Class.
+  deadline: 1800  # Seconds from an episode's start, after which it counts as failed.
+  max_failed_share: 0.25  # The run stops when more of a step's episodes fail.
+  max_concurrent: 1024  # Episodes in play at once.
+
+roles: {}
+
+# None of these changes the result. docs/performance.md describes them.
+savings:
+  share_prefixes: true
+  skip_old_log_probs: true
+  skip_zero_advantage: true
+  reuse_greedy_replies: true
+
+data:
+  train_files: null  # Defaults to the task's built-in sample.
+  val_files: null
+  seed: ${seed}
+  dataloader_num_workers: 0
+  custom_cls:
+    path: pkg://verl_ext.trainer.dataset
+    name: CaseRows
+
+actor_rollout_ref:
+  model:
+    path: ${model}
+    use_remove_padding: false  # Needs flash-attn.
+    override_config:
+      attn_implementation: sdpa
+  actor:
+    strategy: fsdp2
+    ppo_mini_batch_size: ${data.train_batch_size}
+    use_dynamic_bsz: true
+    fsdp_config:
+      seed: ${seed}
+  rollout:
+    load_format: auto
+    tensor_model_parallel_size: 1
+
+critic:
+  strategy: fsdp2
+  ppo_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+  fsdp:
+    seed: ${seed}
+  model:
+    path: ${actor_rollout_ref.model.path}
+    use_remove_padding: ${actor_rollout_ref.model.use_remove_padding}
+    enable_gradient_checkpointing: ${actor_rollout_ref.model.enable_gradient_checkpointing}
+    override_config:
+      attn_implementation: ${actor_rollout_ref.model.override_config.attn_implementation}
+
+reward:
+  num_workers: 0  # Environments give their own rewards.
+
+transfer_queue:
+  enable: true
+  backend:
+    SimpleStorage:
+      num_data_storage_units: 1
+
+trainer:
+  project_name: medrl
+  experiment_name: ${experiment}
+  logger: [console]
+  total_epochs: 1
+  test_freq: 10
+  save_freq: ${trainer.test_freq}
+  max_actor_ckpt_to_keep: 1  # The best is kept as well.
+  resume_mode: disable
+  default_local_dir: ${run_dir}/checkpoints
+
+# veRL's SFT config. `medrl sft` takes its keys without this prefix.
+sft:
+  model:
+    path: ${model}
+    use_remove_padding: false
+    override_config:
+      attn_implementation: sdpa
+  engine:
+    strategy: fsdp2
+    seed: ${seed}
+  data:
+    train_files: null
+    max_length: 4096
+    num_workers: 0
+    custom_cls:
+      path: pkg://verl_ext.trainer.dataset
+      name: Dialogues
+  checkpoint:
+    load_contents: ${.save_contents}
+  trainer:
+    project_name: medrl
+    experiment_name: ${experiment}-sft
+    logger: [console]
+    total_epochs: 1
+    seed: ${seed}
+    device: ${trainer.device}
+    n_gpus_per_node: ${trainer.n_gpus_per_node}
+    max_ckpt_to_keep: 1
+    resume_mode: disable
+    default_local_dir: ${run_dir}/checkpoints

@@ -1,0 +1,65 @@
+"""Tiny random models with a real tokenizer and chat template, made at test time."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>"]
+CORPUS = """You are a doctor finding out what is wrong with a patient. Write each reply as
+<think>reasoning</think><answer>move</answer>. A move is "Question: " and one new question, or "Diagnosis: " and one
+disease. You have replies. system user assistant pneumonia pneumonia Do you have a fever? I have a cough."""
+
+
+@cache
+def _trained():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([CORPUS], trainer)
+    return backend.to_str()
+
+
+def tokenizer(template=CHATML):
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained()),
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=template,
+    )
+
+
+def model(kind="llama", seed=0, **changes):
+    settings = {
+        "vocab_size": len(tokenizer()),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+        "bos_token_id": None,
+        "pad_token_id": 0,
+        "eos_token_id": 2,
+        # Large enough that context changes the log-probs by far more than any test's tolerance.
+        "initializer_range": 0.2,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes)).eval()
+
+
+def save(folder, **changes):
+    model(**changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder

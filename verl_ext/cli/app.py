@@ -1,0 +1,112 @@
+"""The `medrl` command."""
+
+import importlib.util
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from verl_ext.cli import data
+
+app = typer.Typer(
+    help="Reinforcement-learning post-training for medical language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(data.app, name="data")
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Hydra overrides, such as experiment=consultation.")
+]
+Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Run each combination of key=a,b in turn.")]
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+@app.command()
+def check(
+    overrides: Overrides = None,
+    sft: Annotated[bool, typer.Option("--sft", help="Check for `medrl sft` instead of `medrl train`.")] = False,
+) -> None:
+    """Check the config, the data and the models. Starts no Ray."""
+    from verl_ext.cli.runs import check_run
+
+    check_run(overrides or [], "sft" if sft else "train")
+
+
+@app.command()
+def sft(overrides: Overrides = None, multirun: Multirun = False) -> None:
+    """Fine-tune on demonstrations, as a warm start."""
+    from verl_ext.cli.runs import start_runs
+
+    start_runs(overrides or [], "sft", multirun)
+
+
+@app.command()
+def train(overrides: Overrides = None, multirun: Multirun = False) -> None:
+    """Train with reinforcement learning."""
+    from verl_ext.cli.runs import start_runs
+
+    start_runs(overrides or [], "train", multirun)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run stands for its best checkpoint.")],
+    out_dir: Path,
+    dtype: Annotated[Precision, typer.Option(help="float32 keeps the trained weights exactly.")] = Precision.float32,
+    trust_remote_code: Annotated[bool, typer.Option("--trust_remote_code", help="Run the model's own code.")] = False,
+) -> None:
+    """Write a plain Hugging Face folder, with any LoRA adapter merged."""
+    from envs.core.errors import UserError
+    from verl_ext.startup import quick_imports
+    from verl_ext.trainer.checkpoints import find_weights
+
+    weights = find_weights(source)
+    if out_dir.is_file() or (out_dir.exists() and any(out_dir.iterdir())):
+        raise UserError(f"{out_dir} is not an empty folder, and nothing in it is overwritten. Name a new one.")
+    with quick_imports():
+        from transformers.utils import logging
+
+        from verl_ext.trainer import export as exporting
+    logging.disable_progress_bar()
+    exporting.export(weights, out_dir.resolve(), dtype.value, trust_remote_code)
+    print(f"Exported {weights} to {out_dir}")
+
+
+def _refuse_name_clashes() -> None:
+    ours = Path(__file__).resolve().parents[2]
+    for name in ("envs", "rewards", "data_builders"):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).resolve().parent != ours / name:
+            print(f"Error: {spec.origin} hides MedRL's own `{name}`. Take its folder off PYTHONPATH.", file=sys.stderr)
+            sys.exit(2)
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    _refuse_name_clashes()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(prog_name="medrl")
+    except Exception as error:
+        from envs.core.errors import UserError
+        from verl_ext.cli.supervisor import RunFailed
+        from verl_ext.reporting.console import printable
+
+        if not isinstance(error, UserError | RunFailed):
+            raise
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

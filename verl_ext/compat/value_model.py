@@ -1,0 +1,17 @@
+"""veRL loads the critic with `flash_attention_2`, whatever its config says, and fails where that is not installed."""
+
+from typing import Any
+
+import torch
+import verl.utils.model
+from transformers import AutoModelForTokenClassification
+
+
+def _load(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
+    return AutoModelForTokenClassification.from_pretrained(
+        local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
+    )
+
+
+def apply() -> None:
+    verl.utils.model.load_valuehead_model = _load

@@ -1,0 +1,37 @@
+"""Dividing the cores between the engines that are generating at this moment."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
+
+
+class CoreShare:
+    """An engine alone uses every core. Two that each did would spend their time waiting for each other's threads.
+
+    A busy engine keeps a file in the run's scratch folder, so counting them is one directory listing.
+    """
+
+    def __init__(self) -> None:
+        self._cores = int(os.environ[CORES_VARIABLE])
+        self._folder = Path(os.environ[SCRATCH_VARIABLE], "busy")
+        self._folder.mkdir(exist_ok=True)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        marker, usual = self._folder / f"{os.getpid()}-{id(self)}", torch.get_num_threads()
+        marker.touch()
+        try:
+            yield
+        finally:
+            marker.unlink()
+            torch.set_num_threads(usual)
+
+    def take_share(self) -> None:
+        threads = max(1, self._cores // sum(1 for _ in self._folder.iterdir()))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)

@@ -1,0 +1,1 @@
+"""Finding and running Hugging Face models."""

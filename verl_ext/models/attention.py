@@ -1,0 +1,85 @@
+"""Attention over a tree of tokens, for any transformers model that uses the library's attention interface.
+
+The model sees one flat sequence. A `Layout`, passed as the `token_layout` argument, decides who attends to whom.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from verl_ext.compat.attention_switch import switch_attention
+
+TREE_ATTENTION = "medrl_tree"
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """Inputs and result are [1, heads, tokens, head size]."""
+
+
+class Visibility:
+    """Which keys each of a block of queries sees. Masks are built once, and serve every layer."""
+
+    def __init__(self, sees: Tensor, query_positions: Tensor, key_positions: Tensor) -> None:
+        self._sees, self._query_positions, self._key_positions = sees, query_positions, key_positions
+        self._biases: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        _, heads, tokens, size = query.shape
+        # The heads that share a key head become further queries of it, so keys and values are never repeated.
+        fold = heads // key.shape[1]
+        bias = self._biases.get((window, fold, query.dtype))
+        if bias is None:
+            sees = self._sees
+            if window is not None:
+                sees = sees & (self._query_positions[:, None] - self._key_positions < window)
+            bias = query.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf).repeat(fold, 1)[None, None]
+            self._biases[window, fold, query.dtype] = bias
+        folded = query.reshape(1, heads // fold, fold * tokens, size)
+        mixed = torch.nn.functional.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
+        return mixed.reshape(1, heads, tokens, -1)
+
+
+def _tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    token_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    mixed = token_layout.attend(module.layer_idx, query, key, value, scaling, sliding_window)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+
+
+def obstacle(model_class: Any, config: Any) -> str | None:
+    """Why this model cannot run on a tree of tokens, as far as can be told without running it."""
+    if not model_class.is_backend_compatible():
+        return f"{model_class.__name__} does not use transformers' attention interface"
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"the model has layers of type {', '.join(sorted(others))}"
+    return None
+
+
+@contextmanager
+def tree_attention(model: Any) -> Iterator[None]:
+    """With gradient checkpointing, the backward pass belongs inside too."""
+    usual = switch_attention(model.config, TREE_ATTENTION)
+    try:
+        yield
+    finally:
+        switch_attention(model.config, usual)

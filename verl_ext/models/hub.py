@@ -1,0 +1,51 @@
+"""From a model's name to a folder on this machine. Only the command itself ever talks to the hub."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from envs.core.errors import UserError
+
+_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
+_EXPORTS_FOR_OTHER_RUNTIMES = ["*/*"]
+
+
+@cache
+def local_folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if (path / "run.json").exists() or any(path.glob("**/fsdp_config.json") if path.is_dir() else ()):
+        raise UserError(
+            f"The model {name} is a run or a checkpoint. Run `medrl export {name} OUT_DIR` and use OUT_DIR."
+        )
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UserError(f"There is no model folder {name}.")
+    folder = path.resolve() if path.exists() else _fetch(name)
+    if lack := _lack(folder):
+        raise UserError(f"The model {name} will not load: {lack}.")
+    return folder
+
+
+def _lack(folder: Path) -> str | None:
+    if not (folder / "config.json").is_file():
+        return "it has no config.json"
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        try:
+            shards = set(json.loads(index.read_text())["weight_map"].values())
+        except (ValueError, KeyError):
+            return f"{index.name} is damaged"
+        return next((f"{shard} is missing" for shard in sorted(shards) if not (folder / shard).exists()), None)
+    return None if (folder / "model.safetensors").exists() else "it has no weights in the safetensors format"
+
+
+def _fetch(name: str) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "tokenizer.json")
+        if isinstance(cached, str) and not _lack(Path(cached).parent):
+            return Path(cached).parent
+        return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=_EXPORTS_FOR_OTHER_RUNTIMES))
+    except Exception as error:  # The hub client raises its own errors, httpx's and OSError alike.
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UserError(f"The model {name} is no folder, and the hub did not give it: {cause}") from error

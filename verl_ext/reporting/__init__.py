@@ -1,0 +1,1 @@
+"""The console and the run's folder."""

@@ -1,0 +1,59 @@
+"""A calm console: a progress bar, and a line a step."""
+
+import re
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from files and models must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class RunDisplay:
+    def __init__(self, steps: int) -> None:
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+        )
+        self._progress = Progress(
+            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        )
+        self._task = self._progress.add_task("starting", total=steps)
+        self._steps = steps
+
+    def __enter__(self) -> "RunDisplay":
+        self._progress.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._progress.live.stop()
+
+    def show(self, event: Mapping[str, Any]) -> None:
+        kind = event["kind"]
+        if kind == "note":
+            self._say(f"Note: {event['text']}")
+            return
+        self._progress.update(self._task, description="validating" if kind == "validating" else "training")
+        if kind in ("step", "validation"):
+            figures = "  ".join(f"{name} {value:.3f}" for name, value in event["figures"].items())
+            step = f"{event['step']:>{len(str(self._steps))}}/{self._steps}"
+            self._say(
+                f"step {step}  {figures}  {event['seconds']:.1f} s" if kind == "step" else f"val  {step}  {figures}"
+            )
+            self._progress.update(self._task, completed=event["step"])
+
+    def _say(self, text: str) -> None:
+        self._progress.console.print(printable(text))

@@ -1,0 +1,87 @@
+"""An RL run's account of itself: its files, and what it tells the console."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from envs.core import Env
+from envs.core.record import Record
+from verl_ext.evaluation.summary import means, summarize
+from verl_ext.reporting.events import Events
+from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, append_lines, write_json
+
+
+class TooManyFailures(RuntimeError):
+    pass
+
+
+class Journal:
+    def __init__(self, run_dir: Path, events: Events, env: Env[Any]) -> None:
+        self._run_dir, self._events, self._env = run_dir, events, env
+        self._noted: set[str] = set()
+        self._step_records: list[Record] = []
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._events.send("note", text=text)
+
+    def trained_on(self, records: Sequence[Record], step: int) -> None:
+        self._played(records, step, "train")
+        self._step_records += records
+
+    def step_ended(self, step: int, metrics: dict[str, Any]) -> None:
+        """Adds the episodes' figures to `metrics`, which veRL then sends to its trackers."""
+        records, self._step_records = self._step_records, []
+        figures = means(records) | {"flat_groups": _flat_share(records)}
+        metrics |= {f"train/{name}": value for name, value in figures.items()}
+        append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
+        self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
+        if "val/reward" in metrics:
+            self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
+        if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
+            self.note(
+                "A step's rewards were equal within every group, so it taught nothing. "
+                "If the model cannot keep the format yet, warm-start it with `medrl sft`."
+            )
+
+    def validating(self, episodes: int) -> None:
+        self._events.send("validating", episodes=episodes)
+
+    def validated(self, records: Sequence[Record], step: int) -> tuple[dict[str, Any], dict[str, float]]:
+        """The summary, and the metrics for the step's line."""
+        self._played(records, step, "val")
+        metrics = {f"val/{name}": value for name, value in means(records).items()}
+        if "val/reward" not in metrics:
+            raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
+        if step == 0:
+            append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
+            self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
+        return {"step": step, **summarize(records)}, metrics
+
+    def summarize(self, summary: dict[str, Any]) -> None:
+        write_json(self._run_dir / SUMMARY, summary)
+
+    def _played(self, records: Sequence[Record], step: int, split: str) -> None:
+        append_lines(self._run_dir / INTERACTIONS, ({**r.as_json(), "step": step, "split": split} for r in records))
+        if errors := [record.error for record in records if record.status == "failed"]:
+            count = f"{len(errors)} of the {len(records)} {split} episodes of step {step} failed"
+            allowed = self._env.config.max_failed_share
+            if len(errors) > allowed * len(records) or len(errors) == len(records):
+                raise TooManyFailures(f"{count} (env.max_failed_share={allowed:g}). The first: {errors[0]}")
+            self._events.send("note", text=f"{count} and are left out. The first: {errors[0]}")
+
+    def _headline(self, metrics: dict[str, Any], split: str) -> dict[str, float]:
+        names = ("reward", *self._env.headline)
+        return {name: metrics[f"{split}/{name}"] for name in names if f"{split}/{name}" in metrics}
+
+
+def _flat_share(records: Sequence[Record]) -> float:
+    """The share of comparison groups whose rewards are all the same."""
+    groups: dict[tuple[str, str, str], set[float]] = defaultdict(set)
+    for record in records:
+        for chat in record.episode.chats:
+            if record.status == "scored" and chat.kind == "policy":
+                groups[record.case.id, chat.role, chat.situation].add(sum(chat.rewards.values()))
+    return sum(len(rewards) == 1 for rewards in groups.values()) / max(1, len(groups))

@@ -1,0 +1,1 @@
+"""The local engine: a veRL rollout back end on transformers."""

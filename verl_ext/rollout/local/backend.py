@@ -1,0 +1,63 @@
+"""The local engine as veRL's rollout back end `local`.
+
+It lives in each trainer rank's own process, as in veRL's hybrid mode: a weight update is a copy in memory, and the
+rank's Ray actor is the server.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
+
+from verl_ext.compat import rollout_registry
+from verl_ext.rollout.local.model import Weights
+from verl_ext.rollout.local.server import EngineLimits, LocalServer
+
+
+class LocalRollout(BaseRollout):
+    def __init__(self, config: Any, model_config: Any, device_mesh: Any) -> None:
+        super().__init__(config, model_config, device_mesh)
+        limits = EngineLimits.from_rollout(self.config)
+        self._server = LocalServer(self.model_config.local_path, limits, self.model_config.trust_remote_code)
+        self._weights = Weights(self._server.engine.model)
+        self._version: int | None = None
+
+    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> TokenOutput:
+        completion = await self._server.generate(request_id, prompt_ids, sampling_params)
+        return TokenOutput(**vars(completion), stop_reason="completed", extra_fields={"global_steps": self._version})
+
+    async def update_weights(
+        self,
+        weights: Iterable[tuple[str, Tensor]],
+        wire_format: str = "named_tensors",
+        peft_config: dict[str, Any] | None = None,
+        global_steps: int | None = None,
+        **_: Any,
+    ) -> None:
+        await self.release()
+        if peft_config is None:
+            self._weights.load(weights)
+        else:
+            self._weights.load_adapter(weights, peft_config["lora_alpha"] / peft_config["r"])
+        self._version = global_steps
+
+    async def release(self) -> None:
+        self._server.abort_all(RuntimeError("The weights are about to change"))
+
+    async def resume(self, tags: list[str]) -> None:
+        """The weights never leave memory, and the cache grows as it is needed."""
+
+
+class LocalReplica(RolloutReplica):
+    async def launch_servers(self) -> None:
+        self._server_handle = self.workers[0]
+        self._server_address = f"rank-{self.replica_rank}"
+
+    async def sleep(self) -> None:
+        await self._server_handle.release_cache.remote()
+
+
+RolloutReplicaRegistry.register("local", lambda: LocalReplica)
+rollout_registry.register("local", LocalRollout)

@@ -1,0 +1,144 @@
+"""The prefix cache: keys and values, stored as trees of tokens."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+ROOT = -1
+_SLOT_GRAIN = 64
+# Every query of a tree is scored against all its slots. Past this many of other requests', a copy is cheaper.
+_MAX_FOREIGN_SLOTS = 512
+
+
+class Tree:
+    """Requests that begin alike. Each distinct token has a slot; those below `computed` have keys and values."""
+
+    def __init__(self) -> None:
+        self.children: dict[tuple[int, int], int] = {}
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.computed = 0
+        self.capacity = 0
+        self.promised = 0
+        """Slots that running requests may still add."""
+        self.users = 0
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def match(self, tokens: Sequence[int]) -> list[int]:
+        """The slots of the longest beginning of `tokens` that is here."""
+        path, slot = [], ROOT
+        for token in tokens:
+            child = self.children.get((slot, token))
+            if child is None:
+                break
+            path.append(slot := child)
+        return path
+
+    def new_slot(self, token: int, position: int) -> int:
+        self.tokens.append(token)
+        self.positions.append(position)
+        return len(self.tokens) - 1
+
+    def extend(self, path: list[int], token: int) -> None:
+        """Continue `path` by the slot of `token`, which is new unless another request has come this way."""
+        edge = (path[-1] if path else ROOT, token)
+        if edge not in self.children:
+            self.children[edge] = self.new_slot(token, len(path))
+        path.append(self.children[edge])
+
+    def capacity_for(self, more: int) -> int:
+        needed = len(self.tokens) + self.promised + more
+        return max(self.capacity, -(-needed // _SLOT_GRAIN) * _SLOT_GRAIN)
+
+    def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one layer's keys and values of the slots not yet computed, and return those of all slots."""
+        held = self._layers.get(layer)
+        if held is None or held[0].shape[2] < self.capacity:
+            grown = self._room_for(key), self._room_for(value)
+            for new, old in zip(grown, held or (), strict=False):
+                new[:, :, : self.computed] = old[:, :, : self.computed]
+            held = self._layers[layer] = grown
+        keys, values = held[0][:, :, : len(self.tokens)], held[1][:, :, : len(self.tokens)]
+        keys[:, :, self.computed :] = key
+        values[:, :, self.computed :] = value
+        return keys, values
+
+    def _room_for(self, like: Tensor) -> Tensor:
+        return like.new_empty(1, like.shape[1], self.capacity, like.shape[3])
+
+    def fork(self, path: list[int]) -> "Tree":
+        """A new tree that starts with a copy of one computed path."""
+        tree, copied = Tree(), list[int]()
+        for slot in path:
+            tree.extend(copied, self.tokens[slot])
+        tree.computed = len(path)
+        if path:
+            slots = torch.tensor(path)
+            tree._layers = {
+                layer: (keys.index_select(2, slots), values.index_select(2, slots))
+                for layer, (keys, values) in self._layers.items()
+            }
+        return tree
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(part.nbytes // part.shape[2] for parts in self._layers.values() for part in parts)
+
+
+class PrefixCache:
+    """Holds at most `max_slots`, or else one request. Trees that nobody uses are dropped, oldest first."""
+
+    def __init__(self, max_slots: int, shared: bool = True) -> None:
+        self.max_slots, self.shared = max_slots, shared
+        self.trees: list[Tree] = []
+
+    @property
+    def slots(self) -> int:
+        return sum(tree.capacity for tree in self.trees)
+
+    def admit(self, prompt: Sequence[int], max_tokens: int) -> tuple[Tree, list[int]] | None:
+        """A tree with room for the request, and the slots of what it has of the prompt; None if it has to wait."""
+        matches = [(tree, tree.match(prompt)) for tree in self.trees] if self.shared else []
+        source, path = max(matches, key=lambda match: (len(match[1]), -len(match[0].tokens)), default=(Tree(), []))
+        foreign = len(source.tokens) - len(path)
+        joins = len(path) == len(prompt) or (2 * len(path) >= len(prompt) and foreign <= _MAX_FOREIGN_SLOTS)
+        if joins:
+            more = len(prompt) - len(path) + max_tokens
+            if self._make_room(source.capacity_for(more) - source.capacity, keep=source):
+                return self._enter(source, more), path
+            if source.users:
+                return None
+        ready = [slot for slot in path if slot < source.computed]
+        if len(path) - len(ready) >= _SLOT_GRAIN // 4:
+            return None  # The next step computes this much of the prompt anyway, and then it can be copied.
+        if not self._make_room(Tree().capacity_for(len(prompt) + max_tokens)) and self.trees:
+            return None
+        return self._enter(source.fork(ready), len(prompt) - len(ready) + max_tokens), list(range(len(ready)))
+
+    def release(self, tree: Tree, unused: int) -> None:
+        tree.users -= 1
+        tree.promised -= unused
+        if not self.shared or (not tree.users and self.slots > self.max_slots):
+            self.trees.remove(tree)
+
+    def clear(self) -> None:
+        self.trees.clear()
+
+    def _enter(self, tree: Tree, more: int) -> Tree:
+        tree.capacity = tree.capacity_for(more)
+        tree.promised += more
+        tree.users += 1
+        self.trees = [other for other in self.trees if other is not tree] + [tree]
+        return tree
+
+    def _make_room(self, slots: int, keep: Tree | None = None) -> bool:
+        excess = self.slots + slots - self.max_slots
+        idle = [tree for tree in self.trees if not tree.users and tree is not keep]
+        if excess > sum(tree.capacity for tree in idle) and len(idle) < len(self.trees):
+            return False
+        for tree in idle:
+            if excess > 0:
+                self.trees.remove(tree)
+                excess -= tree.capacity
+        return excess <= 0

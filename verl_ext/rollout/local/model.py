@@ -1,0 +1,87 @@
+"""Loading a model for the local engine, and keeping its weights in step with the trainer's."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from verl_ext.models.attention import obstacle
+from verl_ext.rollout.local.cache import PrefixCache
+from verl_ext.rollout.local.engine import Engine
+from verl_ext.rollout.sampling import Sampling
+
+_LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+_FEW_ROWS = range(5, 257)
+
+
+class _DecodingLinear(nn.Linear):
+    """For the few rows of a decoding step, MKL computes `W @ x.T` over twice as fast as `x @ W.T`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, self.in_features)
+        if len(rows) not in _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
+
+
+def load_model(folder: str, trust_remote_code: bool = False) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _DecodingLinear
+    return model.eval().requires_grad_(False)
+
+
+def verified_bytes_per_slot(model: Any) -> int:
+    """Check that the engine gives this model's own log-probs, and return the cache memory that a token takes."""
+    if reason := obstacle(type(model), model.config):
+        raise ValueError(f"The local engine cannot run this model: {reason}")
+    engine = Engine(model, PrefixCache(max_slots=1024))
+    requests = [engine.add([5, 6, 7, last], Sampling(max_tokens=2, temperature=0)) for last in (8, 9)]
+    while engine.busy:
+        engine.step()
+    sequences = torch.tensor([request.prompt + request.completion.token_ids for request in requests])
+    with torch.inference_mode():
+        log_probs = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2).logits.log_softmax(-1)
+    expected = log_probs.gather(-1, sequences[:, -2:, None])[..., 0]
+    gap = (expected - torch.tensor([request.completion.log_probs for request in requests])).abs().max()
+    if not gap < 1e-3:
+        raise ValueError(f"The local engine cannot run this model: its log-probs are off by {gap:.2g}")
+    return requests[0].tree.bytes_per_slot
+
+
+class Weights:
+    """Loads strictly: a name that was dropped in silence would leave the sampler behind the trainer for good."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._state = model.state_dict()
+        self._base: dict[str, Tensor] = {}
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        missing = set(self._state)
+        for name, tensor in weights:
+            if name not in self._state or self._state[name].shape != tensor.shape:
+                raise ValueError(
+                    f"The trainer sent {name} of shape {list(tensor.shape)}, which the sampler's model lacks"
+                )
+            self._state[name].copy_(tensor.detach())
+            missing.discard(name)
+        if missing:
+            raise ValueError(f"The trainer did not send {', '.join(sorted(missing)[:3])}")
+        self._base.clear()
+
+    def load_adapter(self, weights: Iterable[tuple[str, Tensor]], scale: float) -> None:
+        """Merge a LoRA adapter into the base weights, in place of the last one."""
+        adapter = {name: tensor.detach().float() for name, tensor in weights}
+        targets = {name: f"{match[1]}.weight" for name in adapter if (match := _LORA_A.fullmatch(name))}
+        if not targets or len(adapter) != 2 * len(targets) or not set(targets.values()) <= set(self._state):
+            raise ValueError("The local engine takes LoRA adapters on the model's linear layers, and nothing else")
+        for name, target in targets.items():
+            if target not in self._base:
+                self._base[target] = self._state[target].clone()
+            up, down = adapter[name.replace("lora_A", "lora_B")], adapter[name]
+            torch.addmm(self._base[target], up, down, alpha=scale, out=self._state[target])

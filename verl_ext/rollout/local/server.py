@@ -1,0 +1,86 @@
+"""The local engine behind an asynchronous `generate`. It imports no veRL, so a served role starts quickly."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from verl_ext.cpu.cores import CoreShare
+from verl_ext.rollout.local.cache import PrefixCache
+from verl_ext.rollout.local.engine import Engine, Request
+from verl_ext.rollout.local.model import load_model, verified_bytes_per_slot
+from verl_ext.rollout.sampling import Completion, Sampling
+
+# Seconds without a new request after which a step begins. An idle engine waits longer, for a whole group.
+_QUIET_AT_START, _QUIET_BETWEEN_STEPS = 0.01, 0.001
+_MAX_WAITS = 50
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    cache_gb: float
+    prefix_caching: bool
+    max_running: int
+    max_prefill: int
+
+    @classmethod
+    def from_rollout(cls, rollout: Any) -> "EngineLimits":
+        cache_gb = rollout.engine_kwargs["local"]["cache_gb"]
+        return cls(cache_gb, rollout.enable_prefix_caching, rollout.max_num_seqs, rollout.max_num_batched_tokens)
+
+
+class LocalServer:
+    """Steps run on the event loop itself. Between two of them requests come and go, so nothing needs a lock."""
+
+    def __init__(self, folder: str, limits: EngineLimits, trust_remote_code: bool = False) -> None:
+        model = load_model(folder, trust_remote_code)
+        cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model)), limits.prefix_caching)
+        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill)
+        self._cores = CoreShare()
+        self._results: dict[Request, asyncio.Future[Completion]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+
+    async def ready(self) -> None:
+        """Returns once the model is loaded, or raises what kept it from loading."""
+
+    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> Completion:
+        request = self.engine.add(prompt_ids, Sampling.from_params(sampling_params))
+        self._results[request] = asyncio.get_running_loop().create_future()
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_busy())
+        try:
+            return await self._results[request]
+        finally:
+            del self._results[request]
+            self.engine.remove(request)
+
+    def abort_all(self, cause: Exception) -> None:
+        """Empty the cache. Whoever still waits gets `cause`."""
+        self.engine.reset()
+        for result in self._results.values():
+            if not result.done():
+                result.set_exception(cause)
+
+    async def _step_while_busy(self) -> None:
+        with self._cores.busy():
+            await self._let_requests_in(_QUIET_AT_START)
+            while self.engine.busy:
+                self._cores.take_share()
+                self._step()
+                await self._let_requests_in(_QUIET_BETWEEN_STEPS)
+
+    def _step(self) -> None:
+        try:
+            finished = self.engine.step()
+        except Exception as error:
+            self.abort_all(error)  # The cache may be half written.
+            return
+        for request in finished:
+            if not self._results[request].done():
+                self._results[request].set_result(request.completion)
+
+    async def _let_requests_in(self, quiet: float) -> None:
+        for _ in range(_MAX_WAITS):
+            known = len(self._results)
+            await asyncio.sleep(quiet)
+            if len(self._results) == known:
+                return

@@ -1,0 +1,112 @@
+"""Text to tokens and back, by the model's own chat template. SFT and RL both use this, and nothing else."""
+
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from envs.core import Message
+
+# Stand-ins that pass through a template unchanged, and that no text holds.
+_NONCE = uuid.uuid4().hex
+_REPLY = f"reply{_NONCE}"
+_ESCAPED = re.compile(rf"\[{_NONCE}:(\d+)\]")
+_FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
+
+
+class Renderer:
+    """A chat is rendered once and then only appended to, since templates rewrite history and text has many tokenisations."""
+
+    def __init__(
+        self, tokenizer: Any, stop_ids: Sequence[int] = (), template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise ValueError("it has no chat template; use an instruction-tuned model")
+        self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
+        bridge = self._after_reply(_REPLY * 2)
+        self._markers = sorted(
+            (
+                token.content
+                for token in tokenizer.added_tokens_decoder.values()
+                if (token.special or token.content in bridge)
+                and token.content.strip()
+                and token.content not in _FORMAT_TAGS
+            ),
+            key=len,
+            reverse=True,
+        )
+        self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+
+        before_reply = bridge.partition(_REPLY * 2)[2]
+        _, thinks, thought = before_reply.partition("<think>")
+        self.prefill = thinks + thought
+        """What the template writes at the start of each reply: an opening `<think>`, an empty thought, or nothing."""
+
+        closing = self._encode(
+            self._render([Message("user", "?"), Message("assistant", _REPLY)], False).partition(_REPLY)[2]
+        )
+        ends = [token for token in closing if token in tokenizer.added_tokens_decoder and self.decode([token]).strip()]
+        self.end_of_turn: int = ends[0] if ends else tokenizer.eos_token_id
+        self.stop_ids = tuple(sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}))
+
+    def opening(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt of a chat's first reply."""
+        return self._encode(
+            self._render([Message(message.role, self._escape(message.content)) for message in messages])
+        )
+
+    def bridge(self, last_token: int, user_text: str) -> list[int]:
+        """All that stands between a reply that ended in `last_token` and the next reply."""
+        ids = self._encode(self._after_reply(self._escape(user_text)))
+        if last_token == self.end_of_turn and last_token in ids[:2]:
+            return ids[ids.index(last_token) + 1 :]
+        return ids
+
+    def reply(self, text: str) -> list[int]:
+        """The ids that a model would have to sample to say this and stop."""
+        if "</think>" in self.prefill:
+            text = text.rpartition("</think>")[2].lstrip()
+        elif self.prefill:
+            text = text.removeprefix("<think>").lstrip() if "</think>" in text else f"</think>{text}"
+        return [*self._encode(self._escape(text)), self.end_of_turn]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _render(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
+        chat = [{"role": message.role, "content": message.content} for message in messages]
+        return str(
+            self._tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=generation_prompt, **self._template_kwargs
+            )
+        )
+
+    def _after_reply(self, user_text: str) -> str:
+        text = self._render([Message("user", "?"), Message("assistant", _REPLY), Message("user", user_text)])
+        _, found, after = text.partition(_REPLY)
+        if not found:
+            raise ValueError("its chat template drops the assistant's earlier replies")
+        return after
+
+    def _escape(self, text: str) -> str:
+        return self._marker.sub(lambda match: f"[{_NONCE}:{self._markers.index(match[0])}]", text)
+
+    def _encode(self, rendered: str) -> list[int]:
+        """The template's markers become their tokens. Those that were in a message are spelt out as text."""
+        ids: list[int] = []
+        for position, piece in enumerate(_ESCAPED.split(rendered)):
+            if position % 2:
+                ids += self._speller.encode(self._markers[int(piece)], add_special_tokens=False).ids
+            elif piece:
+                ids += self._tokenizer.encode(piece, add_special_tokens=False)
+        return ids
+
+    @cached_property
+    def _speller(self) -> Tokenizer:
+        speller = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        speller.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in self._markers])
+        speller.encode_special_tokens = True
+        return speller

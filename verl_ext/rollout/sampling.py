@@ -1,0 +1,35 @@
+"""A request's settings and its result, in the form that veRL's rollout servers take and give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The names are vLLM's. Temperature 0 is greedy, and a `top_k` below 1 keeps every token."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    seed: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+
+    def as_params(self) -> dict[str, Any]:
+        return {**vars(self), "stop_token_ids": list(self.stop_token_ids), "logprobs": True}
+
+    @classmethod
+    def from_params(cls, params: Mapping[str, Any]) -> "Sampling":
+        given = {name: value for name, value in params.items() if name != "logprobs"}
+        if unknown := set(given) - {field.name for field in fields(cls)}:
+            raise ValueError(f"The local engine has no sampling parameter {', '.join(sorted(unknown))}")
+        return cls(**given | {"stop_token_ids": tuple(given.get("stop_token_ids") or ())})
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    """With the stop token, if one was sampled."""
+    log_probs: list[float]
+    """After temperature, top-k and top-p, as vLLM gives them."""

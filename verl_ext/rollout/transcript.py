@@ -1,0 +1,60 @@
+"""The tokens of one chat with a model: exactly those that it was given and those that it sampled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from envs.core import Message, OutOfTokens, Reply
+from envs.core.episode import derive_seed
+from verl_ext.rollout.renderer import Renderer
+from verl_ext.rollout.sampling import Sampling
+from verl_ext.rollout.servers import Generate
+
+
+@dataclass(frozen=True)
+class Voice:
+    """How one role's model is asked."""
+
+    role: str
+    renderer: Renderer
+    sampling: Sampling
+    max_prompt: int
+    max_response: int
+    """All that follows the first prompt, the other side's turns included."""
+
+
+@dataclass
+class Transcript:
+    """A `Speaker`. It always ends on a sampled token, which is where veRL puts the reward."""
+
+    voice: Voice
+    generate: Generate
+    seed: int
+    prompt: list[int] = field(default_factory=list)
+    response: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    turns: int = 0
+
+    async def reply(self, messages: Sequence[Message]) -> Reply:
+        voice, renderer = self.voice, self.voice.renderer
+        prompt = self.prompt or renderer.opening(messages)
+        bridge = renderer.bridge(self.response[-1], messages[-1].content) if self.turns else []
+        room = voice.max_response - len(self.response) - len(bridge)
+        if len(prompt) > voice.max_prompt:
+            raise OutOfTokens(voice.role, "data.max_prompt_length")
+        if room < 1:
+            raise OutOfTokens(voice.role, "data.max_response_length")
+        sampling = replace(
+            voice.sampling, max_tokens=min(voice.sampling.max_tokens, room), seed=derive_seed(self.seed, self.turns)
+        )
+        completion = await self.generate([*prompt, *self.response, *bridge], sampling)
+
+        ids = completion.token_ids
+        self.prompt = prompt
+        self.response += [*bridge, *ids]
+        self.sampled += [False] * len(bridge) + [True] * len(ids)
+        self.log_probs += [0.0] * len(bridge) + completion.log_probs
+        self.turns += 1
+        # vLLM does not say whether a reply was finished or cut, so the last token has to.
+        finished = ids[-1] in sampling.stop_token_ids
+        return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)

@@ -1,0 +1,131 @@
+"""From the command line's overrides to one config."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from envs.core.errors import UserError, suggestion
+from verl_ext.settings.hardware import gpu_count
+from verl_ext.settings.sections import Role
+
+Stage = Literal["train", "sft"]
+
+_PACKAGE = Path(__file__).parents[1]
+CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
+_GROUPS = ("experiment", "hardware", "algo", "env")
+_SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
+_SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
+_KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
+
+
+def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """The overrides of each run of `--multirun`."""
+    choices = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [argument]
+        for argument, override in zip(arguments, _parse(arguments), strict=True)
+    ]
+    return map(list, product(*choices))
+
+
+def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[DictConfig, list[str]]:
+    """The config, and what is wrong with the overrides. Hydra would stop at the first; here all are listed."""
+    overrides = _parse(arguments)
+    for override in overrides:
+        if override.is_sweep_override():
+            raise UserError(f"{override.input_line} gives several values. Add --multirun, or write a list as [a,b].")
+    gpus = gpu_count()
+    chosen = {"hardware": "gpu" if gpus else "cpu"}
+    chosen |= {
+        override.key_or_group: str(override.value()) for override in overrides if override.key_or_group in _GROUPS
+    }
+    config = _compose_groups(chosen)
+    if config.hardware == "gpu" and gpus:
+        config.trainer.n_gpus_per_node = gpus
+    problems = [_apply(config, override, stage) for override in overrides if override.key_or_group not in _GROUPS]
+    return config, [problem for problem in problems if problem]
+
+
+def _parse(arguments: Sequence[str]) -> list[Override]:
+    overrides = []
+    for argument in arguments:
+        try:
+            overrides += OverridesParser.create().parse_overrides([argument])
+        except HydraException as error:
+            raise UserError(
+                f"{argument} is not a key=value override. Put a value with special characters in quotes: \"key='a=b'\"."
+            ) from error
+    return overrides
+
+
+def _compose_groups(chosen: dict[str, str]) -> DictConfig:
+    for group, name in chosen.items():
+        names = sorted(file.stem for file in (CONFIG_DIR / group).glob("*.yaml"))
+        if name not in names:
+            raise UserError(f"{group}={name} does not exist. Choose from: {', '.join(names)}.{suggestion(name, names)}")
+    verl = importlib.util.find_spec("verl")
+    if verl is None or verl.origin is None:
+        raise UserError("veRL is not installed. Run `make install`.")
+    # By folder, since pkg:// would import veRL.
+    search = f"hydra.searchpath=['file://{Path(verl.origin).parent}/trainer/config']"
+    with initialize_config_dir(str(CONFIG_DIR), version_base=None):
+        return compose("train", [search, *(f"{group}={name}" for group, name in chosen.items())])
+
+
+def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
+    typed = key = override.key_or_group
+    if stage == "sft" and key not in _SHARED_WITH_SFT and not key.startswith(_SHARED_SECTIONS):
+        key = f"sft.{key}"
+    section_key, _, name = key.rpartition(".")
+    try:
+        section = OmegaConf.select(config, section_key) if section_key else config
+        values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else {}
+        assert isinstance(values, dict)
+        role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields and bool(values)
+        if name not in values and not (role_setting or override.is_add() or override.is_force_add()):
+            return f"Unknown key {typed}.{_nearest(config, key, typed)} To add a key on purpose, write +{typed}=..."
+        if override.is_delete():
+            with open_dict(section):
+                del section[name]
+        elif kind := _other_kind(values.get(name), override.value()):
+            return f"{override.input_line}: this key takes {kind}."
+        else:
+            OmegaConf.update(config, key, override.value(), force_add=not isinstance(values.get(name), dict))
+    except OmegaConfBaseException as error:
+        return f"{override.input_line}: {str(error).splitlines()[0]}"
+    return None
+
+
+def _other_kind(default: Any, value: Any) -> str | None:
+    """What the key takes, if the value is something else. veRL's config is untyped, and would fail in a worker."""
+    wanted = _KINDS.get(type(default))
+    passes = (
+        value is None
+        or "${" in str(value)
+        or value == "after_each_epoch"
+        or (wanted == "a list" and type(value) is str)
+    )
+    return wanted if not passes and wanted != _KINDS.get(type(value)) else None
+
+
+def _nearest(config: DictConfig, key: str, typed: str) -> str:
+    def leaves(node: Any, path: str) -> Iterator[str]:
+        if isinstance(node, dict) and node:
+            for name, inner in node.items():
+                yield from leaves(inner, f"{path}.{name}" if path else name)
+        else:
+            yield path
+
+    prefix = key.removesuffix(typed)
+    keys = [leaf.removeprefix(prefix) for leaf in leaves(OmegaConf.to_container(config), "") if leaf.startswith(prefix)]
+    return suggestion(typed, keys)

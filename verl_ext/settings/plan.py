@@ -1,0 +1,134 @@
+"""Everything about a run that can be settled and checked before a model is loaded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from data_builders.loader import load_cases, load_dialogues
+from data_builders.samples import write_sample
+from envs.core import Env
+from envs.core.errors import UserError
+from verl_ext.models.hub import local_folder
+from verl_ext.settings import rules
+from verl_ext.settings.compose import Stage, compose_config
+from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
+
+
+@dataclass
+class Plan:
+    stage: Stage
+    config: DictConfig
+    notes: list[str] = field(default_factory=list)
+    machine_problems: list[str] = field(default_factory=list)
+    rows: dict[str, int] = field(default_factory=dict)
+    """How many each of `train_files` and `val_files` holds."""
+    models: dict[str, str] = field(default_factory=dict)
+    """What the user called each model, by config key. The config itself holds local folders."""
+
+    @property
+    def tree(self) -> DictConfig:
+        """The config of veRL's trainer for this stage."""
+        return self.config.sft if self.stage == "sft" else self.config
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        problems += error.problems
+    except OmegaConfBaseException as error:
+        problems.append(f"{error.full_key}: {str(error).splitlines()[0]}")
+
+
+def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
+    """Compose and check. Paths become absolute, because the run's processes work in its own folder."""
+    config, problems = compose_config(arguments, stage)
+    plan = Plan(stage, config)
+    with _noting(problems):
+        OmegaConf.to_container(config, resolve=True)
+        section(config, "savings", Savings)
+        problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
+    with _noting(problems):
+        _anchor_env(config)
+        env = make_env(config)
+        if stage == "train":
+            with _noting(problems):
+                problems += rules.role_problems(config, env, roles(config))
+        _settle_data(plan, env, sample_dir, problems)
+    if not problems:  # A download can take long, so every quick answer comes first.
+        with _noting(problems):
+            _settle_length(plan)
+            _settle_models(plan)
+    if problems:
+        raise UserError(*dict.fromkeys(problems))
+    plan.machine_problems += rules.machine_problems(config, plan.tree.trainer.n_gpus_per_node, stage == "train")
+    return plan
+
+
+def absolute(path: object) -> str:
+    return str(Path(str(path)).expanduser().resolve())
+
+
+def _anchor_env(config: DictConfig) -> None:
+    file, colon, name = str(config.env.name).rpartition(":")
+    if colon:
+        config.env.name = f"{absolute(file)}:{name}"
+    if config.env.get("prompts"):
+        config.env.prompts = absolute(config.env.prompts)
+
+
+def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str]) -> None:
+    data, trainer = plan.tree.data, plan.tree.trainer
+    prefix = "sft_" if plan.stage == "sft" else ""
+    if not data.train_files:
+        write_sample(env, sample_dir)
+        data.train_files = str(sample_dir / f"{prefix}train.parquet")
+        data.val_files = data.val_files or str(sample_dir / f"{prefix}val.parquet")
+        plan.notes.append("No data.train_files: using the built-in sample, which is synthetic.")
+    if plan.stage == "train" and not data.val_files:
+        if trainer.test_freq > 0 or trainer.val_before_train:
+            problems.append(
+                "data.val_files is not set. Give the val.parquet that `medrl data` wrote, or turn validation off "
+                "with trainer.test_freq=-1 trainer.val_before_train=false."
+            )
+        data.val_files = data.train_files  # veRL builds a validation loader even where none is used.
+    for key in ("train_files", "val_files"):
+        if files := [absolute(file) for file in file_list(data[key])]:
+            data[key] = files
+            with _noting(problems):
+                plan.rows[key] = len(load_dialogues(files) if plan.stage == "sft" else load_cases(files, env))
+
+
+def _settle_length(plan: Plan) -> None:
+    """veRL ends without a last checkpoint when its epochs run out first, so the number of steps is fixed here."""
+    data, trainer = plan.tree.data, plan.tree.trainer
+    rows = plan.rows["train_files"]
+    if 0 < data.train_max_samples < rows:
+        rows = data.train_max_samples
+    if rows < data.train_batch_size:
+        raise UserError(f"data.train_batch_size={data.train_batch_size}, but there are {rows} training rows. Lower it.")
+    per_epoch = rows // data.train_batch_size
+    if trainer.total_training_steps is None:
+        trainer.total_training_steps = per_epoch * trainer.total_epochs
+    trainer.total_epochs = -(-trainer.total_training_steps // per_epoch)
+
+
+def _settle_models(plan: Plan) -> None:
+    config = plan.config
+    keys = ["sft.model.path"]
+    if plan.stage == "train":
+        keys = ["actor_rollout_ref.model.path", "critic.model.path"]
+        keys += [f"roles.{name}.model" for name, role in roles(config).items() if role.kind == "served"]
+    plan.models = {key: str(OmegaConf.select(config, key)) for key in keys}
+    for key, name in plan.models.items():
+        OmegaConf.update(config, key, str(local_folder(name)))
+    model = config.sft.model if plan.stage == "sft" else config.actor_rollout_ref.model
+    for key in ("tokenizer_path", "hf_config_path", "lora_adapter_path"):
+        if model[key] and Path(absolute(model[key])).exists():
+            model[key] = absolute(model[key])

@@ -1,0 +1,149 @@
+"""Settings that cannot work together. Each function yields problems, so that one message can list them all."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from envs.core import Env
+from envs.core.errors import suggestion
+from verl_ext.settings.hardware import gpu_count
+from verl_ext.settings.sections import Role
+
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_RL_COUNTS = (
+    *("data.train_batch_size", "data.max_prompt_length", "data.max_response_length"),
+    *("trainer.n_gpus_per_node", "trainer.total_epochs"),
+    *(f"{_ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "ppo_max_token_len_per_gpu")),
+    *(f"{_ROLLOUT}.{name}" for name in ("n", "val_kwargs.n", "tensor_model_parallel_size", "max_num_seqs")),
+)
+_SFT_COUNTS = ("data.train_batch_size", "data.max_length", "trainer.n_gpus_per_node", "trainer.total_epochs")
+# Keys of veRL's that MedRL's trainer would otherwise ignore or get wrong, with the value that they must keep.
+_FIXED = {
+    "trainer.nnodes": (1, "MedRL runs on one node"),
+    "trainer.use_v1": (True, "MedRL extends the v1 trainer"),
+    "trainer.v1.trainer_mode": ("sync", "MedRL extends the synchronous trainer"),
+    "trainer.resume_mode": ("disable", "a run cannot be resumed; export it and start from the export"),
+    "trainer.validation_data_dir": (None, "validation episodes are in interactions.jsonl"),
+    "trainer.log_val_generations": (0, "episodes hold patient text, and stay in interactions.jsonl"),
+    "reward.reward_model.enable": (False, "the environment gives the reward"),
+    "reward.custom_reward_function.path": (None, "the environment gives the reward"),
+    "distillation.enabled": (False, "episodes carry no teacher log-probs"),
+    f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
+}
+_LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
+_MAX_SERVED_ON_GPUS = 2
+
+
+def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
+    values = {key: OmegaConf.select(tree, key) for key in keys}
+    if tree.trainer.total_training_steps is not None:
+        values["trainer.total_training_steps"] = tree.trainer.total_training_steps
+    return [
+        f"{key}={value} must be a whole number above 0."
+        for key, value in values.items()
+        if type(value) is not int or value < 1
+    ]
+
+
+def _unknown_loggers(tree: DictConfig) -> Iterator[str]:
+    loggers = tree.trainer.logger
+    for name in [loggers] if isinstance(loggers, str) else loggers or []:
+        if name not in _LOGGERS:
+            yield f"trainer.logger has no back end {name}.{suggestion(name, _LOGGERS)}"
+
+
+def rl_problems(config: DictConfig) -> Iterator[str]:
+    for key, (value, reason) in _FIXED.items():
+        if OmegaConf.select(config, key) != value:
+            yield f"{key} must stay {value}: {reason}."
+    yield from _unknown_loggers(config)
+    if bad_counts := _not_counts(config, _RL_COUNTS):
+        yield from bad_counts
+        return
+    actor, rollout, model = (config.actor_rollout_ref[part] for part in ("actor", "rollout", "model"))
+    batch, ranks = config.data.train_batch_size, config.trainer.n_gpus_per_node
+    if config.critic.ppo_mini_batch_size != actor.ppo_mini_batch_size:
+        yield f"critic.ppo_mini_batch_size must equal {_ACTOR}.ppo_mini_batch_size: both cut the same batch."
+    if batch % actor.ppo_mini_batch_size:
+        divisors = ", ".join(str(size) for size in range(1, batch + 1) if batch % size == 0)
+        yield (
+            f"data.train_batch_size={batch} is not a multiple of {_ACTOR}.ppo_mini_batch_size="
+            f"{actor.ppo_mini_batch_size}. Set the mini-batch to one of {divisors}."
+        )
+    parallel = rollout.tensor_model_parallel_size
+    if rollout.name == "local" and parallel > 1:
+        yield f"{_ROLLOUT}.tensor_model_parallel_size={parallel}, but the local engine splits no model. Set it to 1."
+    elif ranks % parallel:
+        yield (
+            f"{_ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {ranks} GPU(s) of "
+            f"trainer.n_gpus_per_node. Set it to a divisor of {ranks}."
+        )
+    back_end = "local" if config.hardware == "cpu" else "vllm"
+    if rollout.name != back_end:
+        yield f"{_ROLLOUT}.name={rollout.name} does not run on hardware={config.hardware}. Set it to {back_end}."
+    if actor.strategy not in ("fsdp2", *(["fsdp"] if config.hardware == "gpu" else [])):
+        yield f"{_ACTOR}.strategy={actor.strategy} does not run on hardware={config.hardware}. Set it to fsdp2."
+    if rollout.name == "local" and (model.lora.merge or "dummy" in rollout.load_format):
+        yield (
+            "The local engine loads the base model and merges LoRA itself, in fp32. Leave "
+            f"actor_rollout_ref.model.lora.merge=false and {_ROLLOUT}.load_format=auto."
+        )
+    if model.lora.rank > 0:
+        yield "actor_rollout_ref.model.lora.rank is for Megatron. Set actor_rollout_ref.model.lora_rank."
+    if not rollout.temperature or rollout.temperature < 0:
+        yield f"{_ROLLOUT}.temperature must be above 0: greedy rollouts are all alike and teach nothing."
+    if config.algorithm.adv_estimator in ("grpo", "rloo") and rollout.n < 2:
+        yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Set {_ROLLOUT}.n to 2 or more."
+    longest = config.data.max_prompt_length + config.data.max_response_length
+    if actor.use_dynamic_bsz and actor.ppo_max_token_len_per_gpu < longest:
+        yield (
+            f"{_ACTOR}.ppo_max_token_len_per_gpu={actor.ppo_max_token_len_per_gpu} cannot hold the longest episode. "
+            f"Raise it to {longest}, the sum of data.max_prompt_length and data.max_response_length."
+        )
+
+
+def sft_problems(sft: DictConfig) -> Iterator[str]:
+    yield from _unknown_loggers(sft)
+    if sft.trainer.resume_mode != "disable":
+        yield f"trainer.resume_mode must stay disable: {_FIXED['trainer.resume_mode'][1]}."
+    if bad_counts := _not_counts(sft, _SFT_COUNTS):
+        yield from bad_counts
+        return
+    if sft.data.train_batch_size % sft.trainer.n_gpus_per_node:
+        yield f"data.train_batch_size must be a multiple of trainer.n_gpus_per_node={sft.trainer.n_gpus_per_node}."
+    if sft.data.use_dynamic_bsz and sft.data.max_token_len_per_gpu < sft.data.max_length:
+        yield f"data.max_token_len_per_gpu cannot hold the longest dialogue. Raise it to {sft.data.max_length}."
+
+
+def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> Iterator[str]:
+    for name in env.roles:
+        if name not in roles:
+            yield f"Nobody plays the {name}. Add +roles.{name}.kind=policy, served or scripted."
+    for name, role in roles.items():
+        if name not in env.roles:
+            yield f"roles.{name} is no role of this task, which has: {', '.join(env.roles)}."
+        elif role.kind == "scripted" and name not in env.scripted_roles:
+            yield f"This task has no script for the {name}. Set roles.{name}.kind to policy or served."
+        elif role.kind == "served" and not role.model:
+            yield f"roles.{name} is served, so it needs roles.{name}.model."
+        elif role.kind == "policy" and role.temperature is not None:
+            yield f"The policy is trained at one temperature. Set {_ROLLOUT}.temperature, not roles.{name}.temperature."
+    if all(role.kind != "policy" for role in roles.values()):
+        yield "No role has kind=policy, so there is nothing to train."
+    served = {role.model for role in roles.values() if role.kind == "served"}
+    if config.hardware == "gpu" and len(served) > _MAX_SERVED_ON_GPUS:
+        yield f"A GPU has room for {_MAX_SERVED_ON_GPUS} served models beside the policy, and {len(served)} are named."
+
+
+def machine_problems(config: DictConfig, ranks: int, needs_rollout: bool) -> Iterator[str]:
+    """What stops this config on this machine. `medrl check` may be preparing for another, and only warns."""
+    if needs_rollout and os.environ.get("RAY_ADDRESS", "local") != "local":
+        yield "RAY_ADDRESS is set, but MedRL starts a Ray instance of its own and joins no cluster. Unset it."
+    if config.hardware == "gpu":
+        if gpu_count() < ranks:
+            yield f"trainer.n_gpus_per_node={ranks}, but {gpu_count()} GPU(s) are visible. Lower it, or set hardware=cpu."
+        if needs_rollout and importlib.util.find_spec("vllm") is None:
+            yield 'hardware=gpu needs vLLM. Run `pip install ".[vllm]"` in the checkout, or set hardware=cpu.'

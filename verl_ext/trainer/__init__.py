@@ -1,0 +1,1 @@
+"""veRL's RL and SFT trainers, extended."""

@@ -1,0 +1,152 @@
+"""veRL's FSDP engines, with prefix sharing. `VERL_ENGINE_VENDOR=medrl` selects them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch.distributed.fsdp import FSDPModule
+from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_id, get_device_name
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+from verl.workers.engine.utils import postprocess_batch_func
+
+from verl_ext.compat import offload_pinning, value_model
+from verl_ext.models.attention import tree_attention
+from verl_ext.trainer import micro_batches
+from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
+
+_REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
+MAX_DISTINCT_SHARE = 0.9
+"""Where more of a batch's tokens than this differ, sharing does not pay for its masks and copies."""
+
+
+class _Common(FSDPEngineWithLMHead):
+    def initialize(self) -> None:
+        if get_device_name() == "cpu":
+            offload_pinning.apply()
+        torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
+        super().initialize()
+
+    def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.
+        real = sum(bool(mask.any()) for mask in data["loss_mask"].unbind())
+        tu.assign_non_tensor(data, global_batch_size=max(1, *self.over_ranks(real)))
+        return self._run(data, loss_function, forward_only)
+
+    def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        result = super().forward_step(micro_batch, loss_function, forward_only)
+        if forward_only and isinstance(self.module, FSDPModule):
+            # Only a backward pass makes FSDP drop its gathered weights, which would otherwise outlive an update.
+            for module in self.module.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return result
+
+    def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        return super().forward_backward_batch(data, loss_function, forward_only)
+
+    def over_ranks(self, *counts: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
+        values = torch.tensor(counts, device=get_device_id())
+        dist.all_reduce(values, op=op, group=self.get_data_parallel_group())
+        return values.tolist()
+
+
+@EngineRegistry.register(model_type="value_model", **_REGISTRATION)
+class CriticEngine(_Common, FSDPEngineWithValueHead):
+    def initialize(self) -> None:
+        value_model.apply()
+        super().initialize()
+
+
+@EngineRegistry.register(model_type="language_model", **_REGISTRATION)
+class SharingEngine(_Common):
+    """With both savings off, which is how it starts, every batch takes veRL's own path."""
+
+    share_prefixes = False
+    skip_zero_advantage = False
+    _packing = False
+
+    def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        sequences = micro_batches.scored_sequences(data)
+        rows = list(range(len(data)))
+        if self.skip_zero_advantage and not forward_only:
+            rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
+        keys = [sequences[row].keys for row in rows]
+        needed = sum(map(len, keys))
+        distinct = distinct_tokens(keys) if self.share_prefixes else needed
+        # Ranks decide together, since they must make the same collective calls.
+        needed, distinct, skipped, given, loss_tokens = self.over_ranks(
+            needed,
+            distinct,
+            len(data) - len(rows),
+            sum(len(sequence.ids) for sequence in sequences),
+            sum(len(sequence.predictors) for sequence in sequences),
+        )
+        shares = self.share_prefixes and distinct <= MAX_DISTINCT_SHARE * needed
+        if shares or skipped:
+            # The denominators are those of the whole batch, skipped rows included.
+            tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())
+            limits = micro_batches.limits(data)
+            plan = plan_packs(keys, *limits) if shares else micro_batches.plan_plain(keys, *limits)
+            with self.packed(shares):
+                output = self._run_plan(data, [[rows[i] for i in batch] for batch in plan], loss_function, forward_only)
+        else:
+            output = super()._run(data, loss_function, forward_only)
+        if not forward_only:
+            computed = distinct if shares else needed if skipped else given
+            output["metrics"] |= {
+                "tokens_given": [given],
+                "tokens_computed": [computed],
+                "prefixes_shared": [float(shares)],
+            }
+        return output
+
+    @contextmanager
+    def packed(self, packing: bool) -> Iterator[None]:
+        self._packing = packing
+        try:
+            with tree_attention(self.module) if packing else nullcontext():
+                yield
+        finally:
+            self._packing = False
+
+    def _run_plan(self, data: TensorDict, plan: list[list[int]], loss_function: Any, forward_only: bool) -> Any:
+        # At least one, even if every row was skipped: the optimiser's momentum moves on a zero gradient too.
+        (count,) = self.over_ranks(max(1, len(plan)), op=dist.ReduceOp.MAX)
+        outputs = []
+        for number in range(count):
+            filler = number >= len(plan)
+            batch = micro_batches.weightless(data) if filler else tu.index_select_tensor_dict(data, plan[number])
+            with (
+                torch.no_grad()
+                if forward_only
+                else self._gradient_sync_context(is_last_micro_batch=number == count - 1)
+            ):
+                loss, output = self.forward_step(batch, loss_function, forward_only)
+                if not forward_only:
+                    (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+            if filler or not forward_only:
+                del output["model_output"]
+            outputs.append(output)
+        # This makes veRL put the outputs back in the order of the rows.
+        return postprocess_batch_func(outputs, plan, tu.get_tensordict({}, {"use_dynamic_bsz": True}))
+
+    def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
+        if not self._packing:
+            return super().prepare_model_inputs(micro_batch)
+        packed = PackedBatch(micro_batches.scored_sequences(micro_batch))
+        return packed.model_inputs(), packed
+
+    def prepare_model_outputs(
+        self, output: Any, output_args: Any, micro_batch: TensorDict, logits_processor_func: Callable[..., Any] | None
+    ) -> Any:
+        if not self._packing:
+            return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
+        entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
+        scores = output_args.scores(output.logits, float(micro_batch["temperature"]), entropy)
+        offsets = micro_batch["input_ids"].offsets()
+        return {name: torch.nested.nested_tensor_from_jagged(values, offsets) for name, values in scores.items()}

@@ -1,0 +1,75 @@
+"""From veRL's sharded checkpoint to a plain Hugging Face folder.
+
+veRL's own merger rounds to bf16 and leaves a LoRA adapter beside an unchanged base model.
+"""
+
+import json
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from peft import LoraConfig, get_peft_model
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from envs.core.errors import UserError
+
+
+def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False) -> None:
+    try:
+        model = _assemble(weights, trust_remote_code)
+    except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"The checkpoint {weights} will not load: {' '.join(str(error).split())[:400]}") from error
+    try:
+        out_dir.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".exporting-") as scratch:
+            staging = Path(scratch, "model")
+            model.to(getattr(torch, dtype)).save_pretrained(staging)
+            # The tokenizer, the generation config and any custom code.
+            kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
+            shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
+            staging.replace(out_dir)
+    except OSError as error:
+        raise UserError(f"Cannot write to {out_dir}: {error}") from error
+
+
+def _assemble(weights: Path, trust_remote_code: bool) -> Any:
+    state = full_state(weights)
+    config = AutoConfig.from_pretrained(weights / "huggingface", trust_remote_code=trust_remote_code)
+    adapted = [name.removeprefix("base_model.model.").partition(".lora_")[0] for name in state if ".lora_" in name]
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        if adapted:
+            lora = json.loads((weights / "lora_train_meta.json").read_text())
+            model = get_peft_model(
+                model, LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=adapted)
+            )
+    model.load_state_dict(state, strict=True, assign=True)
+    if adapted:
+        model = model.merge_and_unload()
+    model.tie_weights()
+    return model
+
+
+def full_state(weights: Path) -> dict[str, torch.Tensor]:
+    """The ranks' shards, joined."""
+    ranks = json.loads((weights / "fsdp_config.json").read_text())["world_size"]
+    shards = [
+        torch.load(
+            weights / f"model_world_size_{ranks}_rank_{rank}.pt", map_location="cpu", weights_only=True, mmap=True
+        )
+        for rank in range(ranks)
+    ]
+    state = {}
+    for name, first in shards[0].items():
+        if isinstance(first, DTensor) and first.placements[-1].is_shard():
+            # With hybrid sharding, the ranks of the mesh's last dimension hold one whole copy.
+            parts = [shard[name].to_local() for shard in shards[: first.device_mesh.shape[-1]]]
+            state[name] = torch.cat(parts, dim=first.placements[-1].dim)
+        else:
+            state[name] = first.to_local() if isinstance(first, DTensor) else first
+    return state

@@ -1,0 +1,154 @@
+"""Prefix sharing: sequences packed as a tree, so that each distinct beginning is computed once.
+
+Only torch and transformers are used, and the same code runs on CPU and CUDA. Sequences are compared by `keys`, which
+are token ids for text; an image's placeholders would take keys from its pixels. `Pack.gather` then lays out any
+per-token input, such as ids, embeddings or several rows of positions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_ext.models.attention import Visibility
+
+# Queries attend in blocks, each to its own ancestors alone, so masks grow with a pack's length and not its square.
+# A GPU wants fewer, larger calls.
+_BLOCK = {"cpu": 128}
+_GPU_BLOCK = 1024
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+
+
+def _depth_first(keys: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+    """The sequences in sorted order, and how much of each its forerunner has already."""
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return order, [0, *(common_length(keys[a], keys[b]) for a, b in pairwise(order))][: len(order)]
+
+
+def distinct_tokens(keys: Sequence[list[int]]) -> int:
+    return sum(map(len, keys)) - sum(_depth_first(keys)[1])
+
+
+def plan_packs(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -> list[list[int]]:
+    """Divide sequences into packs. Those that share the most are parted last, so a group that fits stays whole."""
+    order, shared = _depth_first(keys)
+    total = [0]
+    for index, common in zip(order, shared, strict=True):
+        total.append(total[-1] + len(keys[index]) - common)
+
+    def fits(start: int, stop: int) -> bool:
+        return total[stop] - total[start] + shared[start] <= max_tokens and stop - start <= max_sequences
+
+    spans: list[tuple[int, int]] = []
+    pending = [(0, len(order))] if order else []
+    while pending:
+        start, stop = pending.pop()
+        if stop - start > 1 and not fits(start, stop):
+            least = min(shared[start + 1 : stop])
+            cuts = [start, *(i for i in range(start + 1, stop) if shared[i] == least), stop]
+            pending += reversed(list(pairwise(cuts)))
+        elif spans and fits(spans[-1][0], stop):
+            spans[-1] = (spans[-1][0], stop)
+        else:
+            spans.append((start, stop))
+    return [order[start:stop] for start, stop in spans]
+
+
+class Pack:
+    """The distinct tokens of some sequences, depth first. Not a dataclass, which FSDP would take apart."""
+
+    def __init__(self, keys: Sequence[list[int]], device: torch.device, block: int | None = None) -> None:
+        self.slots = [torch.empty(0)] * len(keys)
+        """For each sequence, where its tokens are in the pack."""
+        self._own: list[tuple[int, int, int]] = []
+        size, path = 0, torch.empty(0, dtype=torch.long)
+        # A token's descendants follow it directly, up to its `end`. Later sequences through it move that on.
+        end = torch.empty(sum(map(len, keys)), dtype=torch.long)
+        for index, common in zip(*_depth_first(keys), strict=True):
+            new = len(keys[index]) - common
+            path = torch.cat([path[:common], torch.arange(size, size + new)])
+            size += new
+            end[path] = size
+            self.slots[index] = path.to(device)
+            self._own.append((index, common, len(keys[index])))
+        self.size = size
+        self.positions = torch.cat([torch.arange(start, stop) for _, start, stop in self._own]).to(device)
+
+        self._block = block or _BLOCK.get(device.type, _GPU_BLOCK)
+        self._blocks: list[tuple[Tensor, Visibility]] = []
+        for queries in torch.arange(size).split(self._block):
+            seen = (end[: int(queries[-1]) + 1] > queries[0]).nonzero()[:, 0]
+            sees = (seen <= queries[:, None]) & (queries[:, None] < end[seen])
+            seen, queries = seen.to(device), queries.to(device)
+            self._blocks.append((seen, Visibility(sees.to(device), self.positions[queries], self.positions[seen])))
+
+    def gather(self, per_token: Sequence[Tensor]) -> Tensor:
+        """From one tensor a sequence, with its tokens along the first dimension, to one for the pack."""
+        return torch.cat([per_token[index][start:stop] for index, start, stop in self._own])
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        mixed = [
+            visibility.attend(queries, key.index_select(2, seen), value.index_select(2, seen), scale, window)
+            for queries, (seen, visibility) in zip(query.split(self._block, dim=2), self._blocks, strict=True)
+        ]
+        return torch.cat(mixed, dim=2)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A sequence, and the positions whose next token is to be scored."""
+
+    ids: Tensor
+    predictors: Tensor
+
+    @property
+    def keys(self) -> list[int]:
+        """All that can affect a score; with nothing to score, one token."""
+        return self.ids[: int(self.predictors[-1]) + 1 if len(self.predictors) else 1].tolist()
+
+
+class PackedBatch:
+    """Sequences on their way through a causal language model, with logits only where a score is wanted."""
+
+    def __init__(self, sequences: Sequence[Scored], block: int | None = None) -> None:
+        self._sequences = sequences
+        self.pack = Pack([sequence.keys for sequence in sequences], sequences[0].ids.device, block)
+        wanted = [slots[sequence.predictors] for slots, sequence in zip(self.pack.slots, sequences, strict=True)]
+        # Slot 0 keeps the logits, and so the backward pass, from being empty when nothing is scored.
+        self._logit_slots, rows = torch.cat([self.pack.positions[:1], *wanted]).unique(return_inverse=True)
+        self._rows = rows[1:]
+
+    def model_inputs(self) -> dict[str, Any]:
+        """For a model inside `tree_attention`."""
+        return {
+            "input_ids": self.pack.gather([sequence.ids for sequence in self._sequences])[None],
+            "position_ids": self.pack.positions[None],
+            "logits_to_keep": self._logit_slots,
+            "token_layout": self.pack,
+        }
+
+    def scores(self, logits: Tensor, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
+        """`log_probs` of the next tokens, and `entropy`: the sequences end to end, 0 where no score was wanted."""
+        logits = logits.squeeze(0).float()
+        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        labels = torch.cat([sequence.ids[sequence.predictors + 1] for sequence in self._sequences])
+        picked = {"log_probs": log_probs[self._rows, labels]}
+        if entropy:
+            picked["entropy"] = -(log_probs.exp() * log_probs).sum(-1)[self._rows]
+        places, length = [], 0
+        for sequence in self._sequences:
+            places.append(sequence.predictors + length)
+            length += len(sequence.ids)
+        return {
+            name: values.new_zeros(length).index_put((torch.cat(places),), values) for name, values in picked.items()
+        }

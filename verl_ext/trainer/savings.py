@@ -1,0 +1,111 @@
+"""Deciding which savings are safe for this model and this config. One that is not stays off, and the run says why."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from verl.utils import tensordict_utils as tu
+
+from verl_ext.models.attention import obstacle
+from verl_ext.settings.sections import Savings, section
+from verl_ext.trainer.engine import SharingEngine
+
+# Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
+_PROPORTIONAL_LOSSES = ("vanilla", "gspo")
+
+
+@dataclass(frozen=True)
+class Decision:
+    savings: Savings
+    notes: list[str]
+
+
+def _dropout(hf_config: Any) -> str | None:
+    values = hf_config.get_text_config().to_dict()
+    active = [
+        name
+        for name, value in values.items()
+        if name.endswith(("dropout", "pdrop")) and not name.startswith(("summary", "classifier")) and value
+    ]
+    return f"the model trains with {active[0]}" if active else None
+
+
+def decide(config: DictConfig, hf_config: Any) -> Decision:
+    """All that the config alone settles."""
+    actor, algorithm = config.actor_rollout_ref.actor, config.algorithm
+    correction = algorithm.rollout_correction
+    loss = actor.policy_loss.loss_mode
+    by_micro_batch = actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None
+    obstacles: dict[str, dict[str | None, bool]] = {
+        "share_prefixes": {
+            "calculate_sum_pi_squared is on": actor.calculate_sum_pi_squared,
+            "the loss is scaled by each micro-batch's length; set loss_scale_factor": by_micro_batch,
+        },
+        "skip_old_log_probs": {
+            "a batch gets several updates": actor.ppo_epochs > 1
+            or actor.ppo_mini_batch_size < config.data.train_batch_size,
+            "the reward has a KL term": algorithm.use_kl_in_reward,
+            "rollout correction is on": bool(correction.rollout_is or correction.rollout_rs or correction.bypass_mode),
+            "calculate_sum_pi_squared is on": actor.calculate_sum_pi_squared,
+            _dropout(hf_config): True,
+        },
+        "skip_zero_advantage": {
+            "the loss has a KL term": actor.use_kl_loss,
+            "entropy is computed": bool(actor.entropy_coeff or actor.calculate_entropy),
+            f"the {loss} loss may need them": loss not in _PROPORTIONAL_LOSSES or correction.bypass_mode,
+            "the loss is scaled by each micro-batch's length; set loss_scale_factor": by_micro_batch,
+        },
+    }
+    asked = section(config, "savings", Savings)
+    reasons = {
+        name: reason
+        for name, candidates in obstacles.items()
+        if getattr(asked, name)
+        and (reason := next((text for text, holds in candidates.items() if text and holds), None))
+    }
+    notes = [f"savings.{name} is off: {reason}." for name, reason in reasons.items()]
+    return Decision(asked.model_copy(update=dict.fromkeys(reasons, False)), notes)
+
+
+def start_sharing(engine: SharingEngine) -> str | None:
+    """Turn prefix sharing on if it gives this model's plain log-probs, or else return a note that says why not."""
+    model = engine.module.get_base_model() if hasattr(engine.module, "get_base_model") else engine.module
+    reason = obstacle(type(model), model.config) or _dropout(model.config)
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        reason = "the model cannot compute logits at chosen positions"
+    if engine.model_config.use_fused_kernels or engine.use_ulysses_sp:
+        reason = "fused kernels and sequence parallelism have forward passes of their own"
+    reason = reason or _disagreement(engine)
+    engine.share_prefixes = reason is None
+    return reason and f"savings.share_prefixes is off: {reason}."
+
+
+def _disagreement(engine: SharingEngine) -> str | None:
+    encode = engine.model_config.tokenizer.encode
+    prompt = encode("The patient has had a cough for")
+    rows = [
+        torch.tensor(prompt + encode(reply, add_special_tokens=False))
+        for reply in (" two weeks and a fever.", " two days.", " a year, and smokes.")
+    ]
+    masks = [(torch.arange(len(row)) >= len(prompt)).long() for row in rows]
+    columns = {"input_ids": rows, "position_ids": [torch.arange(len(row)) for row in rows], "loss_mask": masks}
+    batch = tu.get_tensordict(
+        {name: torch.nested.as_nested_tensor(values, layout=torch.jagged) for name, values in columns.items()},
+        {"temperature": 1.0, "use_remove_padding": engine.use_remove_padding},
+    )
+
+    def log_probs(packing: bool) -> torch.Tensor:
+        with engine.packed(packing):
+            values = engine.forward_step(batch, None, forward_only=True)[1]["model_output"]["log_probs"].values()
+        return values.cpu()[torch.cat(masks).roll(-1).bool()]
+
+    with engine.eval_mode(), torch.no_grad():
+        gaps = (log_probs(False) - log_probs(True)).abs()
+    precision = (engine.engine_config.mixed_precision or {}).get("param_dtype")
+    # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
+    gap, bound = (gaps.max(), 1e-3) if precision in ("fp32", "float32", "32") else (gaps.mean(), 0.1)
+    # Ranks could round differently, and must not end up on different paths.
+    (failed,) = engine.over_ranks(int(not gap <= bound))
+    return f"shared and plain log-probs differ by {gap:.2g} on this model" if failed else None

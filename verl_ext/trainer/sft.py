@@ -1,0 +1,56 @@
+"""One rank of an SFT run, on veRL's SFT trainer."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from omegaconf import DictConfig
+from torch.utils.data import DataLoader, DistributedSampler
+from verl.trainer.sft_trainer import SFTTrainer
+from verl.utils.device import get_torch_device
+
+from verl_ext.compat import sft_tracking
+from verl_ext.reporting.events import Events
+from verl_ext.reporting.run_folder import METRICS, append_lines
+from verl_ext.trainer.savings import start_sharing
+from verl_ext.trainer.workers import join_process_group
+
+
+class _Trainer(SFTTrainer):
+    def _build_dataloader(self) -> None:
+        super()._build_dataloader()
+        if self.val_dataloader is not None:
+            # veRL drops the last partial batch, which for a small file is the only one.
+            sampler = DistributedSampler[Any](self.val_dataset, shuffle=False)
+            self.val_dataloader = DataLoader(
+                self.val_dataset, self.train_batch_size_per_dp, sampler=sampler, collate_fn=self.collate_fn
+            )
+
+
+class _StepLog:
+    def __init__(self, run_dir: Path, events: Events) -> None:
+        self._file, self._events, self._last = run_dir / METRICS, events, time.perf_counter()
+
+    def __call__(self, metrics: dict[str, Any], step: int) -> None:
+        seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
+        line = {name: value for name, value in metrics.items() if name.startswith(("train/", "val/"))}
+        if "val/loss" in line:
+            self._events.send("validation", step=step, figures={"loss": line["val/loss"]})
+        else:
+            line["timing_s/step"] = seconds
+            self._events.send("step", step=step, seconds=seconds, figures={"loss": line["train/loss"]})
+        append_lines(self._file, [{"step": step, **line}])
+
+
+def run(config: DictConfig, events: Events) -> None:
+    get_torch_device().set_device(int(os.environ["LOCAL_RANK"]))
+    join_process_group()
+    trainer = _Trainer(config.sft)
+    if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
+        events.send("note", text=note)
+    sft_tracking.listen(_StepLog(Path(config.run_dir), events))
+    events.send("ready")
+    trainer.fit()
+    dist.destroy_process_group()

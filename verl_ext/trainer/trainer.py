@@ -1,0 +1,123 @@
+"""veRL's synchronous PPO trainer, with environments for its data and rewards. The loop is veRL's own."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+import transfer_queue as tq
+from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
+from verl.trainer.ppo.utils import Role
+from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.utils.config import omega_conf_to_dataclass
+
+from verl_ext.compat import load_balancer
+from verl_ext.reporting.journal import Journal
+from verl_ext.rollout.agent_loop import AgentLoop
+from verl_ext.rollout.stage import Stage
+from verl_ext.trainer import checkpoints, savings
+from verl_ext.trainer.credit import assign_credit
+from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
+from verl_ext.trainer.placement import place
+from verl_ext.trainer.workers import ModelWorker, PolicyWorker
+
+
+class Trainer(PPOTrainerSync):
+    def __init__(self, config: DictConfig, journal: Journal) -> None:
+        load_balancer.apply()
+        super().__init__(config)
+        self._journal = journal
+        self._checkpoints = Path(config.trainer.default_local_dir)
+        self._best_reward = -float("inf")
+        # veRL's own pruning would delete the best checkpoint.
+        self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None
+
+    def train(self, stage: Stage) -> None:
+        self._stage = stage
+        rollouts = self.config.actor_rollout_ref.rollout.n
+        self.fit(AgentLoop(stage, rollouts, lambda records: self._journal.trained_on(records, self.global_steps)))
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        for role in self.role_worker_mapping:
+            self.role_worker_mapping[role] = ray.remote(ModelWorker if role == Role.Critic else PolicyWorker)
+
+    def on_init_end(self) -> None:
+        hf_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).hf_config
+        decision = savings.decide(self.config, hf_config)
+        self._savings = decision.savings
+        for note in [*decision.notes, *self.actor_rollout_wg.start_savings(decision.savings)[0]]:
+            self._journal.note(note)
+        super().on_init_end()
+
+    def prepare_step(self) -> dict[str, Any]:
+        began = time.perf_counter()
+        metrics: dict[str, Any] = super().prepare_step()
+        self.timing_raw["gen"] = time.perf_counter() - began  # Episodes end in here, before veRL starts this timer.
+        return metrics
+
+    def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **_: Any) -> KVBatchMeta:
+        actor = self.config.actor_rollout_ref.actor
+        updates = self.config.data.train_batch_size // actor.ppo_mini_batch_size
+        batch.reorder(sorted(range(len(batch)), key=lambda row: (batch.tags[row]["case"], batch.tags[row]["session"])))
+        ranks = self.actor_rollout_wg.world_size // actor.ulysses_sequence_parallel_size
+        order = place([tag["case"] for tag in batch.tags], [tag["seq_len"] for tag in batch.tags], ranks, updates)
+        padding = iter(range(len(batch), len(order)))
+        batch = upsample_batch_to_divisible_size(batch, len(order), self.tokenizer.eos_token_id)
+        batch.reorder([next(padding) if row is None else row for row in order])
+        self._updates = updates
+        return batch
+
+    def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        if self._savings.skip_old_log_probs:
+            # veRL's advantage step wants the field. The loss replaces it: see `with_current_as_old`.
+            stand_in = tq.kv_batch_get(batch.keys, batch.partition_id, ["rollout_log_probs"])
+            return tq.kv_batch_put(
+                batch.keys, batch.partition_id, stand_in.rename_key_("rollout_log_probs", "old_log_probs")
+            )
+        batch = super()._compute_old_log_prob(batch, metrics)
+        data = tq.kv_batch_get(batch.keys, batch.partition_id, ["old_log_probs", "rollout_log_probs", "response_mask"])
+        metrics[f"actor/{LOG_PROB_GAP}"] = log_prob_gap(data["old_log_probs"], data)
+        return batch
+
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        estimate, found = super()._compute_advantage, dict[str, Any]()
+        batch = assign_credit(batch, self.config.algorithm.adv_estimator, lambda role: estimate(role, found))
+        # Against the stand-in, veRL's off-policy figures would be a perfect score that nothing had earned.
+        stand_in = self._savings.skip_old_log_probs
+        metrics.update(
+            {name: value for name, value in found.items() if not (stand_in and name.startswith("rollout_corr/"))}
+        )
+        batch.extra_info["num_mini_batch"] = self._updates
+        return batch
+
+    def _compute_metrics(self, batch: KVBatchMeta, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super()._compute_metrics(batch, metrics, *args, **kwargs)
+        if self._savings.share_prefixes and metrics.get("actor/prefixes_shared") == 0:
+            self._journal.note(
+                "A batch that shares under a tenth of its tokens takes veRL's plain path: sharing would not pay."
+            )
+        self._journal.step_ended(self.global_steps, metrics)
+        checkpoints.prune(self._checkpoints, self._keep_last)
+
+    def _validate(self) -> dict[str, float]:
+        """Without TransferQueue, through which veRL would score only the last chat of each episode."""
+        cases = [self._stage.env.case_type.from_row(row) for row in self.val_dataset.rows]
+        rollouts = self.config.actor_rollout_ref.rollout.val_kwargs.n
+        self._journal.validating(len(cases) * rollouts)
+        groups = asyncio.run(self._stage.play_all(cases, rollouts, step=None))
+        summary, metrics = self._journal.validated([record for group in groups for record in group], self.global_steps)
+
+        saves = self.config.trainer.save_freq > 0 and self.global_steps > 0
+        if saves and metrics["val/reward"] < self._best_reward:
+            return metrics
+        self._journal.summarize(summary)
+        if saves:
+            self._best_reward = metrics["val/reward"]
+            if not checkpoints.step_folder(self._checkpoints, self.global_steps).exists():
+                self._save_checkpoint()
+            checkpoints.mark_best(self._checkpoints, self.global_steps, self._best_reward)
+        return metrics

@@ -1,0 +1,56 @@
+"""veRL's Ray workers, extended. Importing this module registers MedRL's engines and rollout back end."""
+
+from functools import partial
+from typing import Any
+
+from tensordict import TensorDict
+from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
+from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_name
+from verl.utils.distributed import initialize_global_process_group_ray
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+
+import verl_ext.rollout.local.backend  # noqa: F401
+from verl_ext.settings.sections import Savings
+from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.savings import start_sharing
+
+
+def join_process_group() -> None:
+    """On a CPU veRL would ask for `cpu:gloo,cpu:gloo`, which torch rejects. It leaves an existing group alone."""
+    initialize_global_process_group_ray(backend="gloo" if get_device_name() == "cpu" else None)
+
+
+class ModelWorker(TrainingWorker):
+    def __init__(self, config: Any) -> None:
+        join_process_group()
+        super().__init__(config)
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
+    def train_mini_batch(self, data: TensorDict) -> TensorDict:
+        """The number of updates is fixed, not their size: episodes give any number of trajectories."""
+        tu.pop(data, key="mini_batch_size")
+        return super().train_mini_batch(data)
+
+
+class PolicyWorker(ActorRolloutRefWorker):
+    actor_worker_cls = ref_worker_cls = ModelWorker
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def start_savings(self, savings: Savings) -> list[str]:
+        """Returns notes on those that this model turns out not to allow."""
+        self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
+        if savings.skip_old_log_probs:
+            self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
+        workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
+        return [note for worker in workers if (note := start_sharing(worker.engine))]
+
+    # These two become methods of the Ray actor itself, which makes it the local engine's server.
+
+    @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
+    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> Any:
+        return await self.rollout.generate(request_id, prompt_ids, sampling_params)
+
+    @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
+    async def release_cache(self) -> None:
+        await self.rollout.release()
