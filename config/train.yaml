@@ -80,7 +80,7 @@ trainer:
   logger: [console]
   total_epochs: 1
   test_freq: 10
-  save_freq: ${trainer.test_freq}
+  save_freq: null  # At every validation, and after the last step. -1 saves nothing.
   max_actor_ckpt_to_keep: 1  # The best is kept as well.
   resume_mode: disable
   default_local_dir: ${run_dir}/checkpoints

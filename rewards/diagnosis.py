@@ -5,15 +5,19 @@ import re
 from rewards.words import content_words
 
 # Words that a name can lose and still be the same disease.
-_GENERIC = content_words("disease syndrome disorder infection")
+_GENERIC = content_words("disease syndrome disorder")
+# Words that a name can gain. Any other may make it another disease, as "pulmonary" does to "hypertension".
+_QUALIFIERS = content_words(
+    "acute chronic mild moderate severe early recurrent left right bilateral viral bacterial community acquired"
+)
+_ORGANS = content_words("heart kidney liver lung skin")
 _ASIDE = re.compile(r"\(([^()]*)\)")
 _ALTERNATIVE = re.compile(r"[,;/\n]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
-_DENIAL = re.compile(r"\b(?:no|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
+_DENIAL = re.compile(r"\b(?:no|non|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
 _DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")
 _DISEASE_WORDS = content_words(
     "asthma cancer diabetes dyspepsia eczema gerd gout hemorrhoids ibs influenza migraine pneumonia reflux ulcer"
 )
-_MAX_QUALIFIERS = 1
 _MAX_NAME_WORDS = 16
 
 
@@ -32,7 +36,8 @@ def aliases(name: str) -> list[str]:
 
 
 def _essence(name: str) -> frozenset[str]:
-    return content_words(name) - _GENERIC or content_words(name)
+    words = content_words(name)
+    return words if words - _GENERIC - _QUALIFIERS <= _ORGANS else words - _GENERIC
 
 
 def names_disease(stated: str, name: str) -> bool:
@@ -40,8 +45,7 @@ def names_disease(stated: str, name: str) -> bool:
     if any(len(mark.findall(stated)) > len(mark.findall(name)) for mark in (_ALTERNATIVE, _DENIAL)):
         return False
     said = content_words(stated)
-    extra = said - content_words(name) - _GENERIC
-    if len(extra) > _MAX_QUALIFIERS or any(map(_is_disease_word, extra)):
+    if said - content_words(name) - _GENERIC - _QUALIFIERS:
         return False
     return any(words and words <= said for words in map(_essence, aliases(name)))
 
@@ -53,10 +57,11 @@ def _is_disease_word(word: str) -> bool:
 def gives_away(text: str, reference: str, known: str = "") -> bool:
     """Whether `text` tells the reference diagnosis to someone who has only heard `known`."""
     said, heard = content_words(text), content_words(known)
-    if is_name(reference):
-        return any(words <= said and not words <= heard for words in map(_essence, aliases(reference)) if words)
-    # A sentence has no one name to look for: take its disease-like words, or most of its wording.
     untold = content_words(reference) - heard
     if any(map(_is_disease_word, untold & said)):
         return True
+    if is_name(reference):
+        names = (_essence(name) - _QUALIFIERS for name in aliases(reference))
+        return any(words <= said and not words <= heard for words in names if words)
+    # A sentence has no one name to look for, so most of its wording counts as telling it.
     return bool(untold) and len(untold & said) >= 0.8 * len(untold)

@@ -23,7 +23,8 @@ suspect suspected symptom tell
 # A run of letters and digits, or one Chinese character, since that script has no spaces.
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
 _LETTERED = re.compile(
-    r"\b(hepatitis|hemophilia|haemophilia|vitamin|influenza|type|group) ([adi])(?= *(?:$|[^\w ]|infection|deficiency|virus))"
+    r"\b(hepatitis|hemophilia|haemophilia|vitamin|influenza|type|group) ([adi])"
+    r"(?= *(?:$|[^\w ]|infection|deficiency|virus))"
 )
 
 

@@ -24,6 +24,6 @@ roles:
     max_tokens: 256
   patient:
     kind: served
-    model: ${model}  # A frozen copy of the starting model.
+    model: null  # The policy's model as it was before MedRL first trained it.
     max_tokens: 48
     temperature: 0.0

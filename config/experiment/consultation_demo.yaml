@@ -21,7 +21,7 @@ data:
 actor_rollout_ref:
   actor:
     optim:
-      lr: 4e-5
+      lr: 3e-5
 
 trainer:
   total_training_steps: 18
@@ -29,10 +29,11 @@ trainer:
 
 sft:
   data:
-    train_batch_size: 4
+    train_batch_size: 6
   optim:
-    lr: 1.5e-4
+    lr: 2e-4
+    lr_scheduler_type: cosine
   checkpoint:
     save_contents: [model]
   trainer:
-    total_training_steps: 36
+    total_training_steps: 28

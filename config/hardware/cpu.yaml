@@ -29,6 +29,7 @@ actor_rollout_ref:
     engine_kwargs:
       local:
         cache_gb: 2.0  # Keys and values of each engine: running requests and the prefix cache together.
+        draft_tokens: 12  # Tokens guessed ahead in a step. It changes the speed, and never the reply.
 
 critic:
   fsdp: *fp32

@@ -22,7 +22,8 @@ def env_class(name: str) -> type[Env[Any]]:
         module = importlib.import_module(where)
     elif not colon or not where.endswith(".py"):
         raise UserError(
-            f"env.name={name} is neither built in ({', '.join(BUILT_IN)}) nor FILE.py:Class.{suggestion(name, BUILT_IN)}"
+            f"env.name={name} is neither built in ({', '.join(BUILT_IN)}) nor FILE.py:Class."
+            + suggestion(name, BUILT_IN)
         )
     else:
         module = _load_file(Path(where))

@@ -15,11 +15,12 @@ from omegaconf import OmegaConf
 from data_builders.writer import sha256
 from envs.core.errors import UserError
 from verl_ext.cli.supervisor import supervise
+from verl_ext.models.hub import base_model
 from verl_ext.reporting import run_folder
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.settings.compose import Stage, sweep
 from verl_ext.settings.environment import PRIVATE, platform_variables, process_variables
-from verl_ext.settings.plan import Plan, absolute, make_plan
+from verl_ext.settings.plan import Plan, make_plan
 from verl_ext.settings.sections import file_list, roles
 from verl_ext.startup import quick_imports
 
@@ -47,7 +48,6 @@ def _start(plan: Plan, scratch: Path) -> None:
     name = "-".join(filter(None, [config.experiment or "run", "sft" if plan.stage == "sft" else None]))
     folder = run_folder.choose(config.run_dir, name)
     config.run_dir = str(folder)
-    tree.trainer.default_local_dir = absolute(tree.trainer.default_local_dir)
     tree.trainer.experiment_name = tree.trainer.experiment_name or name
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -58,6 +58,7 @@ def _start(plan: Plan, scratch: Path) -> None:
             "command": plan.stage,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "models": plan.models,
+            "base_model": base_model(next(iter(plan.models.values()))),
             "data": {file: sha256(Path(file)) for file in files},
         }
         run_folder.describe(folder, resolved, details)
@@ -88,7 +89,8 @@ def _print_plan(plan: Plan) -> None:
     batch = f"{tree.data.train_batch_size} dialogues"
     lines = [f"Hardware: {config.hardware}, {tree.trainer.n_gpus_per_node} rank(s)", f"Model: {model}"]
     if plan.stage == "train":
-        batch = f"{tree.data.train_batch_size} cases x {config.actor_rollout_ref.rollout.n} rollouts, {config.algorithm.adv_estimator}"
+        rollouts = config.actor_rollout_ref.rollout.n
+        batch = f"{tree.data.train_batch_size} cases x {rollouts} rollouts, {config.algorithm.adv_estimator}"
         cast = [
             " ".join(filter(None, [f"{name}: {role.kind}", plan.models.get(f"roles.{name}.model")]))
             for name, role in roles(config).items()

@@ -1,4 +1,4 @@
-"""Dividing the cores between the engines that are generating at this moment."""
+"""Getting the most from the cores."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,14 @@ from pathlib import Path
 import torch
 
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
+
+
+def flush_denormals() -> None:
+    """A confident model's odds and gradients underflow, and arithmetic on denormal numbers is many times slower.
+
+    The setting belongs to a thread, and passes to the pool that it starts: call this before it first computes.
+    """
+    torch.set_flush_denormal(True)
 
 
 class CoreShare:
@@ -25,6 +33,7 @@ class CoreShare:
     def busy(self) -> Iterator[None]:
         marker, usual = self._folder / f"{os.getpid()}-{id(self)}", torch.get_num_threads()
         marker.touch()
+        flush_denormals()
         try:
             yield
         finally:

@@ -5,8 +5,14 @@ from verl_ext.settings.hardware import core_count
 CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
 
-# By default glibc gives every large tensor fresh pages from the kernel, and faulting them in is slow.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+# By default glibc gives every large tensor fresh pages from the kernel, and faulting them in takes a third of a step.
+# These keep freed memory in one heap, for all threads, on huge pages.
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def cpu_variables(ranks: int) -> dict[str, str]:
@@ -17,6 +23,7 @@ def cpu_variables(ranks: int) -> dict[str, str]:
         # Ray wants a name for each logical GPU. These name no real one, so CUDA finds none.
         "CUDA_VISIBLE_DEVICES": ",".join(str(1000 + rank) for rank in range(ranks)),
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+        "RAY_worker_niceness": "0",  # Or Ray's housekeeping holds up the threads that do the arithmetic.
         CORES_VARIABLE: str(cores),
         **ALLOCATOR,
     }

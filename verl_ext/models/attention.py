@@ -65,11 +65,11 @@ def _tree_attention(
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)
 
 
-def obstacle(model_class: Any, config: Any) -> str | None:
+def obstacle(model: Any) -> str | None:
     """Why this model cannot run on a tree of tokens, as far as can be told without running it."""
-    if not model_class.is_backend_compatible():
-        return f"{model_class.__name__} does not use transformers' attention interface"
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if not model.is_backend_compatible():
+        return f"{type(model).__name__} does not use transformers' attention interface"
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"the model has layers of type {', '.join(sorted(others))}"
     return None

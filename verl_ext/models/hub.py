@@ -1,16 +1,17 @@
 """From a model's name to a folder on this machine. Only the command itself ever talks to the hub."""
 
 import json
-from functools import cache
 from pathlib import Path
 
 from envs.core.errors import UserError
+
+ORIGIN = "medrl.json"
+"""In an exported model: where it came from."""
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
 _EXPORTS_FOR_OTHER_RUNTIMES = ["*/*"]
 
 
-@cache
 def local_folder(name: str) -> Path:
     path = Path(name).expanduser()
     if (path / "run.json").exists() or any(path.glob("**/fsdp_config.json") if path.is_dir() else ()):
@@ -23,6 +24,14 @@ def local_folder(name: str) -> Path:
     if lack := _lack(folder):
         raise UserError(f"The model {name} will not load: {lack}.")
     return folder
+
+
+def base_model(name: str) -> str:
+    """The model from which MedRL's training made this one; for any other model, itself."""
+    folder = local_folder(name)
+    if (folder / ORIGIN).exists():
+        return str(json.loads((folder / ORIGIN).read_text())["base_model"])
+    return str(folder) if Path(name).expanduser().exists() else name
 
 
 def _lack(folder: Path) -> str | None:

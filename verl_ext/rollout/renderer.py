@@ -18,7 +18,7 @@ _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
 
 
 class Renderer:
-    """A chat is rendered once and then only appended to, since templates rewrite history and text has many tokenisations."""
+    """A chat is rendered once and then appended to: templates rewrite history, and text has many tokenisations."""
 
     def __init__(
         self, tokenizer: Any, stop_ids: Sequence[int] = (), template_kwargs: Mapping[str, Any] | None = None

@@ -24,6 +24,7 @@ CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() e
 _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
+_NULLABLE = ("total_training_steps", "ckpt_to_keep", "override_optimizer_config")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
 
 
@@ -97,7 +98,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         if override.is_delete():
             with open_dict(section):
                 del section[name]
-        elif kind := _other_kind(values.get(name), override.value()):
+        elif kind := _other_kind(key, values.get(name), override.value()):
             return f"{override.input_line}: this key takes {kind}."
         else:
             OmegaConf.update(config, key, override.value(), force_add=not isinstance(values.get(name), dict))
@@ -106,13 +107,16 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
     return None
 
 
-def _other_kind(default: Any, value: Any) -> str | None:
+def _other_kind(key: str, default: Any, value: Any) -> str | None:
     """What the key takes, if the value is something else. veRL's config is untyped, and would fail in a worker."""
-    wanted = _KINDS.get(type(default))
+    if isinstance(default, dict) and isinstance(value, dict):
+        inner = ((name, _other_kind(f"{key}.{name}", default.get(name), item)) for name, item in value.items())
+        return next((f"{kind} for {name}" for name, kind in inner if kind), None)
+    wanted = "a number" if key.endswith("_freq") else _KINDS.get(type(default))
     passes = (
-        value is None
-        or "${" in str(value)
-        or value == "after_each_epoch"
+        "${" in str(value)
+        or (value is None and key.endswith(_NULLABLE))
+        or (value == "after_each_epoch" and key.startswith("sft."))
         or (wanted == "a list" and type(value) is str)
     )
     return wanted if not passes and wanted != _KINDS.get(type(value)) else None

@@ -13,7 +13,7 @@ from data_builders.loader import load_cases, load_dialogues
 from data_builders.samples import write_sample
 from envs.core import Env
 from envs.core.errors import UserError
-from verl_ext.models.hub import local_folder
+from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
@@ -65,6 +65,9 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
         with _noting(problems):
             _settle_length(plan)
             _settle_models(plan)
+        rollout = config.actor_rollout_ref.rollout
+        # Or vLLM would want memory for the model's whole context.
+        rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     if problems:
         raise UserError(*dict.fromkeys(problems))
     plan.machine_problems += rules.machine_problems(config, plan.tree.trainer.n_gpus_per_node, stage == "train")
@@ -117,6 +120,8 @@ def _settle_length(plan: Plan) -> None:
     if trainer.total_training_steps is None:
         trainer.total_training_steps = per_epoch * trainer.total_epochs
     trainer.total_epochs = -(-trainer.total_training_steps // per_epoch)
+    if trainer.save_freq is None:
+        trainer.save_freq = trainer.test_freq if trainer.test_freq > 0 else trainer.total_training_steps
 
 
 def _settle_models(plan: Plan) -> None:
@@ -124,6 +129,9 @@ def _settle_models(plan: Plan) -> None:
     keys = ["sft.model.path"]
     if plan.stage == "train":
         keys = ["actor_rollout_ref.model.path", "critic.model.path"]
+        for role in config.roles.values():
+            if role.kind == "served" and not role.get("model"):
+                OmegaConf.update(role, "model", base_model(str(config.actor_rollout_ref.model.path)), force_add=True)
         keys += [f"roles.{name}.model" for name, role in roles(config).items() if role.kind == "served"]
     plan.models = {key: str(OmegaConf.select(config, key)) for key in keys}
     for key, name in plan.models.items():

@@ -30,11 +30,18 @@ _FIXED = {
     "trainer.log_val_generations": (0, "episodes hold patient text, and stay in interactions.jsonl"),
     "reward.reward_model.enable": (False, "the environment gives the reward"),
     "reward.custom_reward_function.path": (None, "the environment gives the reward"),
+    "data.gen_batch_size": (None, "a step plays data.train_batch_size cases"),
+    "algorithm.filter_groups.enable": (False, "groups are not redrawn; savings.skip_zero_advantage skips flat ones"),
     "distillation.enabled": (False, "episodes carry no teacher log-probs"),
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
 }
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _MAX_SERVED_ON_GPUS = 2
+GROUP_ESTIMATORS = (
+    *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized"),
+    *("reinforce_plus_plus_baseline", "opo", "gpg"),
+)
+"""Those whose baseline is the other rollouts of a group."""
 
 
 def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
@@ -48,7 +55,10 @@ def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _unknown_loggers(tree: DictConfig) -> Iterator[str]:
+def _output_problems(tree: DictConfig) -> Iterator[str]:
+    as_written: Any = OmegaConf.to_container(tree.trainer)
+    if as_written["default_local_dir"] != "${run_dir}/checkpoints":
+        yield "Checkpoints belong to their run's folder. Set run_dir instead of trainer.default_local_dir."
     loggers = tree.trainer.logger
     for name in [loggers] if isinstance(loggers, str) else loggers or []:
         if name not in _LOGGERS:
@@ -59,7 +69,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     for key, (value, reason) in _FIXED.items():
         if OmegaConf.select(config, key) != value:
             yield f"{key} must stay {value}: {reason}."
-    yield from _unknown_loggers(config)
+    yield from _output_problems(config)
     if bad_counts := _not_counts(config, _RL_COUNTS):
         yield from bad_counts
         return
@@ -95,8 +105,16 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         yield "actor_rollout_ref.model.lora.rank is for Megatron. Set actor_rollout_ref.model.lora_rank."
     if not rollout.temperature or rollout.temperature < 0:
         yield f"{_ROLLOUT}.temperature must be above 0: greedy rollouts are all alike and teach nothing."
-    if config.algorithm.adv_estimator in ("grpo", "rloo") and rollout.n < 2:
-        yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Set {_ROLLOUT}.n to 2 or more."
+    for key, sampling in ((_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)):
+        if not 0 < sampling.top_p <= 1 or sampling.temperature < 0:
+            yield f"{key}.top_p must be above 0 and at most 1, and its temperature at least 0."
+    if config.algorithm.adv_estimator in GROUP_ESTIMATORS and rollout.n < 2:
+        yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Raise {_ROLLOUT}.n."
+    if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu != 1:
+        yield (
+            f"Episodes give any number of trajectories, which a fixed micro-batch would not divide. Leave {_ACTOR}."
+            "use_dynamic_bsz=true, and limit memory with ppo_max_token_len_per_gpu."
+        )
     longest = config.data.max_prompt_length + config.data.max_response_length
     if actor.use_dynamic_bsz and actor.ppo_max_token_len_per_gpu < longest:
         yield (
@@ -106,7 +124,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
 
 
 def sft_problems(sft: DictConfig) -> Iterator[str]:
-    yield from _unknown_loggers(sft)
+    yield from _output_problems(sft)
     if sft.trainer.resume_mode != "disable":
         yield f"trainer.resume_mode must stay disable: {_FIXED['trainer.resume_mode'][1]}."
     if bad_counts := _not_counts(sft, _SFT_COUNTS):
@@ -127,8 +145,6 @@ def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> 
             yield f"roles.{name} is no role of this task, which has: {', '.join(env.roles)}."
         elif role.kind == "scripted" and name not in env.scripted_roles:
             yield f"This task has no script for the {name}. Set roles.{name}.kind to policy or served."
-        elif role.kind == "served" and not role.model:
-            yield f"roles.{name} is served, so it needs roles.{name}.model."
         elif role.kind == "policy" and role.temperature is not None:
             yield f"The policy is trained at one temperature. Set {_ROLLOUT}.temperature, not roles.{name}.temperature."
     if all(role.kind != "policy" for role in roles.values()):
@@ -144,6 +160,6 @@ def machine_problems(config: DictConfig, ranks: int, needs_rollout: bool) -> Ite
         yield "RAY_ADDRESS is set, but MedRL starts a Ray instance of its own and joins no cluster. Unset it."
     if config.hardware == "gpu":
         if gpu_count() < ranks:
-            yield f"trainer.n_gpus_per_node={ranks}, but {gpu_count()} GPU(s) are visible. Lower it, or set hardware=cpu."
+            yield f"trainer.n_gpus_per_node={ranks}, but there are {gpu_count()} GPUs. Lower it, or set hardware=cpu."
         if needs_rollout and importlib.util.find_spec("vllm") is None:
             yield 'hardware=gpu needs vLLM. Run `pip install ".[vllm]"` in the checkout, or set hardware=cpu.'

@@ -9,7 +9,7 @@ import transfer_queue as tq
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 
-_WITHIN_GROUP = ("grpo", "rloo", "grpo_vectorized", "rloo_vectorized")
+from verl_ext.settings.rules import GROUP_ESTIMATORS
 
 
 def assign_credit(batch: KVBatchMeta, estimator: str, estimate: Callable[[KVBatchMeta], KVBatchMeta]) -> KVBatchMeta:
@@ -19,7 +19,7 @@ def assign_credit(batch: KVBatchMeta, estimator: str, estimate: Callable[[KVBatc
         by_role.setdefault(tag["role"], []).append(key)
     for keys in by_role.values():
         written = estimate(batch.select_keys(keys))
-    if estimator in _WITHIN_GROUP:
+    if estimator in GROUP_ESTIMATORS:
         _zero_lone_trajectories(batch)
     return KVBatchMeta(batch.keys, batch.tags, batch.partition_id, written.fields, batch.extra_info)
 

@@ -15,6 +15,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDP
 from verl.workers.engine.utils import postprocess_batch_func
 
 from verl_ext.compat import offload_pinning, value_model
+from verl_ext.cpu.cores import flush_denormals
 from verl_ext.models.attention import tree_attention
 from verl_ext.trainer import micro_batches
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
@@ -28,6 +29,7 @@ class _Common(FSDPEngineWithLMHead):
     def initialize(self) -> None:
         if get_device_name() == "cpu":
             offload_pinning.apply()
+            flush_denormals()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
 

@@ -4,6 +4,7 @@ veRL's own merger rounds to bf16 and leaves a LoRA adapter beside an unchanged b
 """
 
 import json
+import logging
 import pickle
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from envs.core.errors import UserError
+from verl_ext.models.hub import ORIGIN
 
 
 def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False) -> None:
@@ -32,6 +34,9 @@ def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_co
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
+            if run := next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None):
+                base = json.loads((run / "run.json").read_text())["base_model"]
+                (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
             staging.replace(out_dir)
     except OSError as error:
         raise UserError(f"Cannot write to {out_dir}: {error}") from error
@@ -58,6 +63,7 @@ def _assemble(weights: Path, trust_remote_code: bool) -> Any:
 def full_state(weights: Path) -> dict[str, torch.Tensor]:
     """The ranks' shards, joined."""
     ranks = json.loads((weights / "fsdp_config.json").read_text())["world_size"]
+    logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # It misses a process group.
     shards = [
         torch.load(
             weights / f"model_world_size_{ranks}_rank_{rank}.pt", map_location="cpu", weights_only=True, mmap=True

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
@@ -43,6 +44,7 @@ def check(config: DictConfig, stage: Stage) -> None:
     with _blame(f"The model {model.path} will not load"):
         context = _check_model(model.path, model.trust_remote_code, local)
         renderer = policy_renderer(model, data)
+    template = f"The chat template of {model.path} refuses the task's messages"
     if model.lora_adapter_path:
         with _blame(f"The adapter {model.lora_adapter_path} will not load"):
             _check_adapter(model)
@@ -53,12 +55,16 @@ def check(config: DictConfig, stage: Stage) -> None:
             for part in ("engine", "optim", "checkpoint"):
                 omega_conf_to_dataclass(config.sft[part])
         if data.truncation != "right":
-            lengths = [(row.place, len(render_dialogue(renderer, turns)[0])) for row, turns in load_dialogues(files)]
+            with _blame(template):
+                dialogues = load_dialogues(files)
+                lengths = [(row.place, len(render_dialogue(renderer, turns)[0])) for row, turns in dialogues]
             _refuse_longer(lengths, "data.max_length", data.max_length, ", or cut them with data.truncation=right")
         return
 
     env = make_env(config)
-    lengths = [(row.place, len(renderer.opening(env.opening(case)))) for row, case in load_cases(files, env)]
+    openings = [(row.place, env.opening(case)) for row, case in load_cases(files, env)]
+    with _blame(template):
+        lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
     _refuse_longer(lengths, "data.max_prompt_length", data.max_prompt_length, "")
     if context and data.max_prompt_length + data.max_response_length > context:
         raise UserError(
@@ -68,7 +74,7 @@ def check(config: DictConfig, stage: Stage) -> None:
         if role.kind == "served":
             with _blame(f"roles.{name}.model={role.model} will not load"):
                 _check_model(str(role.model), False, local)
-                served_renderer(str(role.model))
+                served_renderer(str(role.model)).opening(openings[0][1])
     with _blame("veRL refuses this config"):
         get_adv_estimator_fn(config.algorithm.adv_estimator)
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
@@ -81,14 +87,21 @@ def _check_model(folder: str, trust_remote_code: bool, local_engine: bool) -> in
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if hasattr(hf_config, "vision_config"):
         raise ValueError("it is a vision-language model, and MedRL trains text models")
+    stored = {}
     for file in Path(folder).glob("model*.safetensors"):
-        with safe_open(file, "pt"):
-            pass
-    if not trust_remote_code:
-        if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(f"{hf_config.model_type} is no causal language model")
-        if local_engine and (reason := obstacle(MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)], hf_config)):
-            raise ValueError(f"the local engine cannot run it, as {reason}")
+        with safe_open(file, "pt") as weights:
+            stored |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(hf_config, trust_remote_code=trust_remote_code)
+    # transformers fills what is missing with random numbers. It also renames some families' weights, so only where
+    # every stored name is one of the model's does a missing name prove anything.
+    shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+    if set(stored) <= set(model.state_dict()) and (missing := sorted(set(shapes) - set(stored))):
+        raise ValueError(f"its weights lack {missing[0]}")
+    if odd := [name for name, shape in stored.items() if shapes.get(name, shape) != shape]:
+        raise ValueError(f"the shape of {odd[0]} is not what its config.json says")
+    if local_engine and (reason := obstacle(model)):
+        raise ValueError(f"the local engine cannot run it, as {reason}")
     return getattr(hf_config, "max_position_embeddings", None)
 
 

@@ -21,6 +21,7 @@ from verl_ext.trainer.trainer import Trainer
 
 # veRL reserves three CPUs a rank, and TransferQueue's actors one each. They are bookkeeping, not cores.
 _CPUS_PER_RANK, _OTHER_CPUS = 3, 4
+_SETUP_HOOK = "verl_ext.trainer.worker_setup.set_up"
 _OBJECT_STORE_BYTES = 256 * 2**20  # Batches travel by TransferQueue, and weights never leave their rank.
 
 
@@ -32,7 +33,7 @@ def start_ray(config: DictConfig) -> None:
         "address": "local",
         "include_dashboard": False,
         "num_cpus": _CPUS_PER_RANK * ranks + storage_units + _OTHER_CPUS,
-        "runtime_env": get_ppo_ray_runtime_env(config),
+        "runtime_env": get_ppo_ray_runtime_env(config) | {"worker_process_setup_hook": _SETUP_HOOK},
     }
     if config.hardware == "cpu":
         defaults |= {"num_gpus": ranks, "object_store_memory": _OBJECT_STORE_BYTES}

@@ -72,7 +72,7 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
 def start_sharing(engine: SharingEngine) -> str | None:
     """Turn prefix sharing on if it gives this model's plain log-probs, or else return a note that says why not."""
     model = engine.module.get_base_model() if hasattr(engine.module, "get_base_model") else engine.module
-    reason = obstacle(type(model), model.config) or _dropout(model.config)
+    reason = obstacle(model) or _dropout(model.config)
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         reason = "the model cannot compute logits at chosen positions"
     if engine.model_config.use_fused_kernels or engine.use_ulysses_sp:

@@ -61,7 +61,8 @@ class Trainer(PPOTrainerSync):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **_: Any) -> KVBatchMeta:
         actor = self.config.actor_rollout_ref.actor
-        updates = self.config.data.train_batch_size // actor.ppo_mini_batch_size
+        cases = len({tag["case"] for tag in batch.tags})  # Fewer than asked for, if all of one's episodes failed.
+        updates = min(cases, self.config.data.train_batch_size // actor.ppo_mini_batch_size)
         batch.reorder(sorted(range(len(batch)), key=lambda row: (batch.tags[row]["case"], batch.tags[row]["session"])))
         ranks = self.actor_rollout_wg.world_size // actor.ulysses_sequence_parallel_size
         order = place([tag["case"] for tag in batch.tags], [tag["seq_len"] for tag in batch.tags], ranks, updates)

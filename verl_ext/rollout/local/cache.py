@@ -105,7 +105,7 @@ class PrefixCache:
         joins = len(path) == len(prompt) or (2 * len(path) >= len(prompt) and foreign <= _MAX_FOREIGN_SLOTS)
         if joins:
             more = len(prompt) - len(path) + max_tokens
-            if self._make_room(source.capacity_for(more) - source.capacity, keep=source):
+            if self.make_room_in(source, more):
                 return self._enter(source, more), path
             if source.users:
                 return None
@@ -115,6 +115,14 @@ class PrefixCache:
         if not self._make_room(Tree().capacity_for(len(prompt) + max_tokens)) and self.trees:
             return None
         return self._enter(source.fork(ready), len(prompt) - len(ready) + max_tokens), list(range(len(ready)))
+
+    def make_room_in(self, tree: Tree, more: int) -> bool:
+        """Let a tree hold this many slots beyond those that it has promised, if the bound allows."""
+        capacity = tree.capacity_for(more)
+        if capacity > tree.capacity and not self._make_room(capacity - tree.capacity, keep=tree):
+            return False
+        tree.capacity = capacity
+        return True
 
     def release(self, tree: Tree, unused: int) -> None:
         tree.users -= 1

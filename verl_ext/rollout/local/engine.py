@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,28 @@ from torch import Tensor
 
 from verl_ext.models.attention import Visibility, tree_attention
 from verl_ext.rollout.local.cache import PrefixCache, Tree
+from verl_ext.rollout.local.drafts import Drafter
 from verl_ext.rollout.local.tokens import Distribution
 from verl_ext.rollout.sampling import Completion, Sampling
 
 
 @dataclass(eq=False)
 class Request:
-    prompt: list[int]
+    tokens: list[int]
+    """The prompt, and then what has been sampled."""
     sampling: Sampling
     rng: random.Random
     completion: Completion = field(default_factory=lambda: Completion([], []))
     tree: Tree = field(default_factory=Tree)
     path: list[int] = field(default_factory=list)
-    """The slots of its tokens so far."""
+    """The slots of its tokens."""
     promised: int = 0
+    draft: list[int] = field(default_factory=list)
 
     @property
-    def finished(self) -> bool:
-        tokens = self.completion.token_ids
-        return len(tokens) >= self.sampling.max_tokens or (bool(tokens) and tokens[-1] in self.sampling.stop_token_ids)
+    def tokens_left(self) -> int:
+        sampled = self.completion.token_ids
+        return 0 if sampled and sampled[-1] in self.sampling.stop_token_ids else self.sampling.max_tokens - len(sampled)
 
 
 class _Growth:
@@ -37,18 +41,21 @@ class _Growth:
 
     def __init__(self, tree: Tree, requests: list[Request]) -> None:
         self.tree, start = tree, tree.computed
-        # Logits are not kept, so a request that ends on a computed slot runs that token again, in a spare slot.
+        paths: dict[int, list[int]] = {}
+        # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
         spares: dict[int, int] = {}
-        paths = {}
-        self.rows: dict[Request, int] = {}
+        self.rows: dict[Request, list[int]] = {}
+        """Which of the new slots give each request's next token, and those after each token of its draft."""
         for request in requests:
-            path = request.path
-            if path[-1] < start:
-                if path[-1] not in spares:
-                    spares[path[-1]] = tree.new_slot(tree.tokens[path[-1]], len(path) - 1)
-                path = [*path[:-1], spares[path[-1]]]
+            path = list(request.path)
+            for token in request.draft:
+                tree.extend(path, token)
             paths[path[-1]] = path
-            self.rows[request] = path[-1] - start
+            for position in range(len(request.path) - 1, len(path)):
+                if (slot := path[position]) < start and slot not in spares:
+                    spares[slot] = tree.new_slot(tree.tokens[slot], position)
+                    paths[spares[slot]] = [*path[:position], spares[slot]]
+            self.rows[request] = [spares.get(slot, slot) - start for slot in path[len(request.path) - 1 :]]
         self.size = len(tree.tokens) - start
 
         sees = np.zeros((self.size, len(tree.tokens)), dtype=bool)
@@ -77,7 +84,10 @@ class _Step:
 
 
 class Engine:
-    def __init__(self, model: Any, cache: PrefixCache, max_running: int = 128, max_prefill: int = 2048) -> None:
+    def __init__(
+        self, model: Any, cache: PrefixCache, max_running: int = 128, max_prefill: int = 2048, draft_tokens: int = 0
+    ) -> None:
+        self._drafter = Drafter(draft_tokens)
         self.model, self.cache = model, cache
         self.tokens_computed = 0
         self._max_running, self._max_prefill = max_running, max_prefill
@@ -98,7 +108,7 @@ class Engine:
         context = getattr(config, "max_position_embeddings", None)
         if context is not None and len(prompt) + sampling.max_tokens > context:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens exceed the model's context of {context}")
-        self._waiting.append(Request(prompt, sampling, random.Random(sampling.seed)))
+        self._waiting.append(Request(list(prompt), sampling, random.Random(sampling.seed)))
         return self._waiting[-1]
 
     def remove(self, request: Request) -> None:
@@ -115,25 +125,36 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
-        """Give each running request one more token, and return those that are finished."""
+        """Give each running request at least one more token, and return those that are finished."""
         for request in self._running:
-            self._advance(request, request.completion.token_ids[-1:])
+            self._place_tokens(request)
         self._admit()
         by_tree: dict[Tree, list[Request]] = defaultdict(list)
         for request in self._running:
             by_tree[request.tree].append(request)
+            request.draft = self._drafter.draft(request.tokens, request.tokens_left - 1)
+        for tree, requests in by_tree.items():
+            if not self.cache.make_room_in(tree, sum(len(request.draft) for request in requests)):
+                for request in requests:
+                    request.draft = []
 
         rows, logits = self._forward([_Growth(tree, requests) for tree, requests in by_tree.items()])
-        distributions: dict[tuple[int, float, int, float], Distribution] = {}
+
+        @lru_cache(maxsize=64)  # Requests at the same slot share their odds.
+        def odds(row: int, temperature: float, top_k: int, top_p: float) -> Distribution:
+            return Distribution(logits[row], temperature, top_k, top_p)
+
         for request in self._running:
             sampling = request.sampling
-            key = (rows[request], sampling.temperature, sampling.top_k, sampling.top_p)
-            if key not in distributions:
-                distributions[key] = Distribution(logits[rows[request]], sampling)
-            token, log_prob = distributions[key].draw(request.rng)
-            request.completion.token_ids.append(token)
-            request.completion.log_probs.append(log_prob)
-        finished = [request for request in self._running if request.finished]
+            for row, guess in zip(rows[request], [*request.draft, None], strict=True):
+                token, log_prob = odds(row, sampling.temperature, sampling.top_k, sampling.top_p).draw(request.rng)
+                request.tokens.append(token)
+                request.completion.token_ids.append(token)
+                request.completion.log_probs.append(log_prob)
+                self._drafter.observe(request.tokens)
+                if token != guess or not request.tokens_left:
+                    break
+        finished = [request for request in self._running if not request.tokens_left]
         for request in finished:
             self.remove(request)
         return finished
@@ -143,32 +164,33 @@ class Engine:
         for request in list(self._waiting):
             if len(self._running) >= self._max_running or prefill >= self._max_prefill:
                 return
-            place = self.cache.admit(request.prompt, request.sampling.max_tokens)
+            place = self.cache.admit(request.tokens, request.sampling.max_tokens)
             if place is not None:
                 request.tree, request.path = place
-                unseen = request.prompt[len(request.path) :]
-                request.promised = len(unseen) + request.sampling.max_tokens
-                self._advance(request, unseen)
+                unseen = len(request.tokens) - len(request.path)
+                request.promised = unseen + request.sampling.max_tokens
+                self._place_tokens(request)
                 self._waiting.remove(request)
                 self._running.append(request)
-                prefill += len(unseen)
+                prefill += unseen
 
     @staticmethod
-    def _advance(request: Request, tokens: list[int]) -> None:
-        for token in tokens:
+    def _place_tokens(request: Request) -> None:
+        unplaced = request.tokens[len(request.path) :]
+        for token in unplaced:
             request.tree.extend(request.path, token)
-        request.promised -= len(tokens)
-        request.tree.promised -= len(tokens)
+        request.promised -= len(unplaced)
+        request.tree.promised -= len(unplaced)
 
-    def _forward(self, growths: list[_Growth]) -> tuple[dict[Request, int], Tensor]:
-        """Each request's row of the logits, and the logits."""
+    def _forward(self, growths: list[_Growth]) -> tuple[dict[Request, list[int]], Tensor]:
+        """Each request's rows of the logits, and the logits."""
         tokens: list[int] = []
         positions: list[int] = []
         wanted: dict[int, int] = {}
         rows = {}
         for growth in growths:
-            for request, row in growth.rows.items():
-                rows[request] = wanted.setdefault(len(tokens) + row, len(wanted))
+            for request, own in growth.rows.items():
+                rows[request] = [wanted.setdefault(len(tokens) + row, len(wanted)) for row in own]
             tokens += growth.tree.tokens[growth.tree.computed :]
             positions += growth.tree.positions[growth.tree.computed :]
         with tree_attention(self.model):

@@ -14,7 +14,7 @@ from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.sampling import Sampling
 
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-_FEW_ROWS = range(5, 257)
+_FEW_ROWS = range(5, 65)
 
 
 class _DecodingLinear(nn.Linear):
@@ -38,13 +38,13 @@ def load_model(folder: str, trust_remote_code: bool = False) -> Any:
 
 def verified_bytes_per_slot(model: Any) -> int:
     """Check that the engine gives this model's own log-probs, and return the cache memory that a token takes."""
-    if reason := obstacle(type(model), model.config):
+    if reason := obstacle(model):
         raise ValueError(f"The local engine cannot run this model: {reason}")
     engine = Engine(model, PrefixCache(max_slots=1024))
     requests = [engine.add([5, 6, 7, last], Sampling(max_tokens=2, temperature=0)) for last in (8, 9)]
     while engine.busy:
         engine.step()
-    sequences = torch.tensor([request.prompt + request.completion.token_ids for request in requests])
+    sequences = torch.tensor([request.tokens for request in requests])
     with torch.inference_mode():
         log_probs = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2).logits.log_softmax(-1)
     expected = log_probs.gather(-1, sequences[:, -2:, None])[..., 0]

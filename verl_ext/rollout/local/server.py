@@ -21,11 +21,16 @@ class EngineLimits:
     prefix_caching: bool
     max_running: int
     max_prefill: int
+    draft_tokens: int
 
     @classmethod
     def from_rollout(cls, rollout: Any) -> "EngineLimits":
-        cache_gb = rollout.engine_kwargs["local"]["cache_gb"]
-        return cls(cache_gb, rollout.enable_prefix_caching, rollout.max_num_seqs, rollout.max_num_batched_tokens)
+        return cls(
+            prefix_caching=rollout.enable_prefix_caching,
+            max_running=rollout.max_num_seqs,
+            max_prefill=rollout.max_num_batched_tokens,
+            **rollout.engine_kwargs["local"],
+        )
 
 
 class LocalServer:
@@ -34,7 +39,7 @@ class LocalServer:
     def __init__(self, folder: str, limits: EngineLimits, trust_remote_code: bool = False) -> None:
         model = load_model(folder, trust_remote_code)
         cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model)), limits.prefix_caching)
-        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill)
+        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens)
         self._cores = CoreShare()
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None

@@ -5,16 +5,14 @@ import random
 import torch
 from torch import Tensor
 
-from verl_ext.rollout.sampling import Sampling
-
 
 class Distribution:
-    """The next token's odds under one setting of temperature, top-k and top-p. Requests at the same slot share it."""
+    """The next token's odds under one setting of temperature, top-k and top-p."""
 
-    def __init__(self, logits: Tensor, sampling: Sampling) -> None:
-        self._greedy = sampling.temperature == 0
+    def __init__(self, logits: Tensor, temperature: float, top_k: int, top_p: float) -> None:
+        self._greedy = temperature == 0
         if not self._greedy:
-            logits = _truncate(logits / sampling.temperature, sampling.top_k, sampling.top_p)
+            logits = _truncate(logits / temperature, top_k, top_p)
         self._log_probs = logits.log_softmax(0)
         if self._log_probs[0].isnan():
             raise FloatingPointError("The model's logits are not finite")
