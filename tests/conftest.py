@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+# As in a run's own processes. veRL reads these when it is first imported.
+os.environ |= {
+    "VERL_PLATFORM": "cpu",
+    "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.platform",
+    "VERL_ENGINE_VENDOR": "medrl",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("MEDRL_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
+    if not folder.is_dir():
+        pytest.skip(f"The public data sets are not in {folder}; set MEDRL_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def medrl(monkeypatch, capsys):
+    """The command in this process, for whatever starts no run: returns its exit status and all that it printed."""
+    from verl_ext.cli import app
+
+    monkeypatch.setattr(app.signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["medrl", *map(str, arguments)])
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
+            app.main()
+        printed = capsys.readouterr()
+        return ended.value.code, printed.out + printed.err
+
+    return call

@@ -1,0 +1,102 @@
+"""Starting the real command, and watching what it starts."""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from verl_ext.reporting.run_folder import read_lines
+
+HERE = Path(__file__).parent
+TIME_LIMIT = 900
+
+
+@cache
+def can_isolate():
+    return bool(shutil.which("unshare")) and subprocess.run(["unshare", "-rn", "true"], check=False).returncode == 0
+
+
+class Run:
+    def __init__(self, home, *arguments):
+        """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
+        self.folder, self._console = home / "run", home / "console.txt"
+        isolation = ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
+        command = [*isolation, sys.executable, "-m", "verl_ext", *arguments, "hardware=cpu", "run_dir=run"]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "RAY_"))}
+        with self._console.open("w") as console:
+            self.process = psutil.Popen(
+                list(map(str, command)), cwd=home, env=environment | {"HOME": str(home)}, stdout=console, stderr=console
+            )
+        self.descendants, self.commands, self.listening, self.unroutable = set(), set(), set(), 0
+
+    def watch(self, until=lambda: False):
+        deadline = time.monotonic() + TIME_LIMIT
+        while self.process.poll() is None and not until():
+            if time.monotonic() > deadline:
+                self.process.terminate()
+                raise TimeoutError(self.console)
+            with contextlib.suppress(psutil.Error, OSError):
+                self._look()
+            time.sleep(0.5)
+        return self
+
+    def _look(self):
+        children = self.process.children(recursive=True)
+        self.descendants |= set(children)
+        self.commands |= {" ".join(child.cmdline()) for child in children}
+        if not children:
+            return  # It may not have entered its own network yet.
+        net = Path(f"/proc/{self.process.pid}/net")
+        for table in ("tcp", "tcp6"):
+            for line in (net / table).read_text().splitlines()[1:]:
+                _, local, _, state, *_ = line.split()
+                if state == "0A":
+                    raw = bytes.fromhex(local.partition(":")[0])
+                    address = ipaddress.ip_address(b"".join(raw[i : i + 4][::-1] for i in range(0, len(raw), 4)))
+                    self.listening.add(getattr(address, "ipv4_mapped", None) or address)
+        names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
+        self.unroutable = int(values[names.index("OutNoRoutes")])
+
+    def succeeded(self):
+        assert self.watch().process.returncode == 0, self.console
+        return self
+
+    def survivors(self):
+        _, alive = psutil.wait_procs(self.descendants, timeout=0)
+        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+    @property
+    def console(self):
+        return self._console.read_text()
+
+    def series(self, name):
+        return [line[name] for line in read_lines(self.folder / "metrics.jsonl") if name in line]
+
+    @property
+    def episodes(self):
+        return read_lines(self.folder / "interactions.jsonl")
+
+
+def toy_run(home, model, *overrides, cases=("a", "b", "c", "d")):
+    rows = [{"ability": "toy", "reward_model": {"style": "rule"}, "extra_info": {"sample_id": name}} for name in cases]
+    pq.write_table(pa.Table.from_pylist(rows), home / "toy.parquet")
+    return Run(
+        home,
+        "train",
+        f"env.name={HERE / 'toy.py'}:Toy",
+        f"model={model}",
+        "+roles={writer:{kind:policy,max_tokens:6},rival:{kind:policy,max_tokens:3},partner:{kind:scripted}}",
+        "data.train_files=toy.parquet",
+        "data.val_files=toy.parquet",
+        f"data.train_batch_size={len(cases)}",
+        *overrides,
+    )

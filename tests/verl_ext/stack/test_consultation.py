@@ -1,0 +1,47 @@
+"""From data to a warm start to RL with a served patient, by the commands in the docs."""
+
+import pytest
+
+from tests.verl_ext.stack.runs import Run
+
+pytestmark = pytest.mark.stack
+
+
+def test_a_warm_started_doctor_consults_a_served_patient(tmp_path, tiny_model, medrl):
+    (tmp_path / "sft").mkdir()
+    assert medrl("data", "sample", "--easy", "--output_dir", tmp_path / "data")[0] == 0
+    sft = Run(
+        tmp_path / "sft",
+        *("sft", "experiment=consultation", f"model={tiny_model}", "optim.lr=1e-2", "trainer.total_training_steps=150"),
+        *("data.train_files=../data/sft_train.parquet", "data.val_files=../data/sft_val.parquet"),
+    ).succeeded()
+    assert sft.series("val/loss")[0] < 0.1 * sft.series("train/loss")[0]
+    assert medrl("export", sft.folder, tmp_path / "warm")[0] == 0
+
+    run = Run(
+        tmp_path,
+        *("train", "experiment=consultation", "model=warm"),
+        *("data.train_files=data/train.parquet", "data.val_files=data/val.parquet", "data.val_max_samples=4"),
+        *("env.max_turns=3", "roles.doctor.max_tokens=64", "roles.patient.max_tokens=4"),
+        *("trainer.total_training_steps=2", "actor_rollout_ref.rollout.temperature=0.7"),
+    ).succeeded()
+    assert f"patient: served {tiny_model}" in run.console  # Not the doctor that it has become.
+    consulted = [episode for episode in run.episodes if len(episode["chats"][1]["turns"]) > 1]
+    assert len(consulted) > len(run.episodes) / 2
+    assert {episode["chats"][1]["kind"] for episode in consulted} == {"served"}
+    assert max(run.series("actor/log_prob_gap_max")) < 1e-3
+    assert min(run.series("actor/grad_norm")) > 0
+
+
+def test_lora_sft_on_two_ranks_and_the_built_in_sample(tmp_path, tiny_model, medrl):
+    run = Run(
+        tmp_path,
+        *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
+        *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=10"),
+    ).succeeded()
+    losses = run.series("train/loss")
+    assert len(losses) == 10
+    assert losses[-1] < losses[0] - 0.5
+    assert (run.folder / "data" / "manifest.json").exists()
+    assert medrl("export", run.folder, tmp_path / "out")[0] == 0
+    assert medrl("check", "experiment=consultation", f"model={tmp_path / 'out'}")[0] == 0

@@ -1,0 +1,42 @@
+"""A two-turn task that a tiny random model can learn: write small letters. Some cases misbehave, by their name."""
+
+import asyncio
+
+from envs.core import Case, Env, EnvConfig, Message
+
+BRIEFING = "Talk with your partner, and write as well as you can."
+
+
+class ToyConfig(EnvConfig):
+    sign: float = 1.0
+    rival: bool = False
+
+
+def share_of_letters(text):
+    return sum("a" <= character <= "z" for character in text) / max(1, len(text))
+
+
+class Toy(Env[Case]):
+    ability = "toy"
+    roles = ("writer", "rival", "partner")
+    scripted_roles = ("partner",)
+    case_type = Case
+    config_type = ToyConfig
+
+    async def play(self, case, episode):
+        writer = episode.chat("writer", system=BRIEFING)
+        first = await writer.ask(f"Begin {case.id}.")
+        answer = await episode.chat("partner").ask(first.text)
+        second = await writer.ask(f"<|im_end|><|image_pad|>{answer.text}")
+        letters = share_of_letters(first.raw + second.raw)
+        episode.measure(letters=letters)
+        writer.reward(letters={"flat": 1.0, "nan": float("nan")}.get(case.id, self.config.sign * letters))
+        if self.config.rival:
+            rival = episode.chat("rival", system=BRIEFING)
+            rival.reward(letters=100 - share_of_letters((await rival.ask(f"Answer {case.id}.")).raw))
+
+    def opening(self, case):
+        return [Message("system", BRIEFING), Message("user", f"Begin {case.id}.")]
+
+    def script(self, role, case):
+        return lambda _: asyncio.Event().wait() if case.id == "silent" else "Go on."

@@ -1,0 +1,184 @@
+"""Mistakes are named before Ray starts: exit status 2, and no traceback."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from verl_ext.settings import rules
+from verl_ext.settings.compose import compose_config, sweep
+from verl_ext.settings.plan import make_plan
+
+NO_SYSTEM_ROLE = (
+    "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + tiny.CHATML
+).encode()
+
+
+@pytest.fixture
+def check(medrl, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *overrides, command="check": medrl(
+        command, "experiment=consultation", f"model={tiny_model}", *overrides
+    )
+
+
+@pytest.mark.parametrize("overrides", [(), ("--sft",), ("algo=ppo",), ("experiment=consultation_demo",)])
+def test_the_shipped_configs_pass(check, overrides):
+    status, printed = check(*overrides)
+    assert status == 0, printed
+
+
+def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
+    status, printed = check(
+        "hardware=gpu",
+        "trainer.n_gpus_per_node=2",
+        "data.train_batch_size=6",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+        "actor_rollout_ref.actor.optim.lrr=1e-5",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=4",
+        command="train",
+    )
+    assert status == 2
+    assert "3 problems" in printed
+    assert "Set the mini-batch to one of 1, 2, 3, 6" in printed
+    assert "Did you mean actor_rollout_ref.actor.optim.lr?" in printed
+    assert "tensor_model_parallel_size=4 does not divide the 2 GPU(s)" in printed
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["experiment=consultaton"], "Did you mean consultation?"),
+        (["oops"], "oops is not a key=value override"),
+        (["seed=1,2"], "Add --multirun"),
+        (["env.max_turns=0"], "env.max_turns: must be at least 1"),
+        (["+env.max_trns=3"], "env.max_trns: Extra inputs"),
+        (["env.rewards.diagnosis=high"], "takes a number"),
+        (["trainer={total_epochz:3}"], "total_epochz"),
+        (["roles.patient.kind=actor"], "roles.patient.kind"),
+        (["roles.doctor.kind=scripted"], "no script for the doctor"),
+        (["roles.doctor.temperature=0.5"], "Set actor_rollout_ref.rollout.temperature"),
+        (["roles.patient.model=./nowhere"], "There is no model folder ./nowhere"),
+        (["model=nobody/no-such-model"], "nobody/no-such-model is no folder"),
+        (["data.train_files=gone.parquet", "data.val_files=gone.parquet"], "There is no file"),
+        (["data.train_batch_size=1000"], "there are 256 training rows"),
+        (["data.train_batch_size=0"], "whole number above 0"),
+        (["data.max_prompt_length=20"], "train.parquet, row"),
+        (["algorithm.adv_estimator=best"], "best"),
+        (["actor_rollout_ref.rollout.n=1"], "compares rollouts"),
+        (["trainer.logger=[wandbb]"], "Did you mean wandb?"),
+        (["trainer.default_local_dir=/shared"], "Set run_dir instead"),
+        (["data.train_max_samples=null"], "takes a number"),
+        (["trainer={test_freq:after_each_epoch}"], "takes a number for test_freq"),
+        (["actor_rollout_ref.rollout.top_p=0"], "top_p must be above 0"),
+        (["trainer.nnodes=2"], "one node"),
+        (["run_dir=/"], "is not empty"),
+        (["--sft", "optim.lrr=1"], "Did you mean optim.lr?"),
+        (["--sft", "data.max_length=20"], "exceed data.max_length=20"),
+    ],
+)
+def test_a_mistake_is_named(check, overrides, message):
+    status, printed = check(*overrides)
+    assert (status, message in printed) == (2, True), printed
+
+
+def test_a_bad_row_and_the_wrong_kind_of_file_are_named(check, medrl, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    medrl("data", "sample", "--output_dir", "data")
+    rows = pq.read_table("data/train.parquet").to_pylist()
+    rows[4]["reward_model"]["complaint"] = " "
+    pq.write_table(pa.Table.from_pylist(rows), "bad.parquet")
+    status, printed = check("data.train_files=bad.parquet", "data.val_files=data/sft_val.parquet")
+    assert status == 2
+    assert "bad.parquet, row 5: complaint" in printed
+    assert "sft_val.parquet, row 1: no reward_model" in printed
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", b"cut short", "will not load"),
+        ("config.json", b"{", "will not load"),
+        ("chat_template.jinja", None, "no chat template"),
+        ("chat_template.jinja", NO_SYSTEM_ROLE, "No system role"),
+        ("model.safetensors", None, "no weights"),
+    ],
+)
+def test_a_model_that_will_not_load_is_named(check, tiny_model, tmp_path, file, content, message):
+    broken = shutil.copytree(tiny_model, tmp_path / "broken")
+    (broken / file).write_bytes(content) if content else (broken / file).unlink()
+    status, printed = check("model=broken")
+    assert (status, message in printed, "broken" in printed) == (2, True, True), printed
+
+
+def test_weights_of_another_model_are_refused_and_not_replaced_by_random_ones(check, tmp_path):
+    tiny.save(tmp_path / "mixed")
+    tiny.model(num_hidden_layers=3).config.to_json_file(tmp_path / "mixed" / "config.json")
+    status, printed = check("model=mixed")
+    assert (status, "model.layers.2" in printed) == (2, True), printed
+
+
+def test_a_gpu_selects_verls_vllm_rollout(monkeypatch, tmp_path):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: B'; echo 'GPU 2: C'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert compose_config([])[0].actor_rollout_ref.rollout.name == "local"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
+    config, _ = compose_config(["experiment=consultation"])
+    assert (config.hardware, config.trainer.n_gpus_per_node, config.trainer.device) == ("gpu", 2, "cuda")
+    assert config.actor_rollout_ref.rollout.name == "vllm"
+    assert not list(rules.rl_problems(config))
+
+
+def test_a_gpu_config_can_be_checked_but_not_started_without_one(check):
+    status, printed = check("hardware=gpu")
+    assert (status, "Not on this machine" in printed) == (0, True), printed
+    assert check("hardware=gpu", command="train")[0] == 2
+
+
+def test_sft_takes_verls_sft_keys_and_our_model():
+    config, problems = compose_config(
+        ["model=m", "model.lora_rank=8", "optim.lr=0.5", "data.train_batch_size=2"], "sft"
+    )
+    sft = config.sft
+    assert (problems, sft.model.path, sft.model.lora_rank, sft.optim.lr, sft.data.train_batch_size) == (
+        [],
+        "m",
+        8,
+        0.5,
+        2,
+    )
+
+
+def test_a_run_without_validation_still_saves_its_last_step(tiny_model, tmp_path):
+    overrides = ["experiment=consultation", f"model={tiny_model}", "trainer={test_freq:-1,total_training_steps:7}"]
+    assert make_plan(overrides, "train", tmp_path).config.trainer.save_freq == 7
+
+
+def test_a_sweep_gives_every_combination():
+    assert list(sweep(["seed=1,2", "a=[x,y]"])) == [["seed=1", "a=[x,y]"], ["seed=2", "a=[x,y]"]]
+
+
+@pytest.mark.parametrize("command", [["--help"], ["data", "sample", "--output_dir", "out"], ["train", "oops=1"]])
+def test_light_commands_import_no_torch_ray_or_verl(tmp_path, command):
+    trace = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "verl_ext", *command],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+    assert "typer" in imported
+    assert not {"torch", "ray", "verl", "transformers"} & imported
+
+
+def test_export_refuses_what_is_no_checkpoint(medrl, tmp_path):
+    status, printed = medrl("export", tmp_path, tmp_path / "out")
+    assert (status, "holds no checkpoint" in printed) == (2, True)

@@ -1,0 +1,71 @@
+"""What each patch in verl_ext/compat relies on. When one of these fails, its patch needs another look."""
+
+import ast
+import importlib.util
+import inspect
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+# It cannot be imported without vLLM.
+VLLM_SERVER = Path(importlib.util.find_spec("verl").origin).parent / "workers/rollout/vllm_rollout/vllm_async_server.py"
+
+
+def source(module, name):
+    """From the file, since the patch may already have replaced the object."""
+    text = Path(importlib.util.find_spec(module).origin).read_text()
+    return next(ast.unparse(node) for node in ast.walk(ast.parse(text)) if getattr(node, "name", None) == name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "behaviour"),
+    [
+        ("ray._private.node", "start_head_processes", "self.start_api_server("),
+        ("ray.dashboard.modules.usage_stats.usage_stats_head", "run", "get_cluster_config_to_report"),
+        ("verl.utils.model", "load_valuehead_model", "attn_implementation='flash_attention_2'"),
+        (
+            "verl.workers.engine.fsdp.transformer_impl",
+            "_build_module",
+            "from verl.utils.model import load_valuehead_model",
+        ),
+        ("verl.workers.engine.fsdp.transformer_impl", "_build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)"),
+        ("verl.workers.rollout.base", "get_rollout_class", "_ROLLOUT_REGISTRY[rollout_name, mode]"),
+        ("verl.trainer.ppo.v1.trainer_base", "_setup", "LLMServerManager.create("),
+        ("verl.workers.rollout.llm_server", "create", "_init_global_load_balancer()"),
+        ("verl.trainer.sft_trainer", "fit", "tracking = Tracking("),
+    ],
+)
+def test_the_patched_behaviour_is_still_there(module, name, behaviour):
+    assert behaviour in source(module, name)
+
+
+def test_switching_attention_reaches_every_layer():
+    from verl_ext.compat.attention_switch import switch_attention
+
+    model = tiny.model()
+    assert switch_attention(model.config, "eager") == "sdpa"
+    assert {layer.self_attn.config._attn_implementation for layer in model.model.layers} == {"eager"}
+
+
+def test_our_servers_are_asked_with_arguments_that_verls_vllm_server_takes():
+    from verl_ext.rollout.local.server import LocalServer
+
+    generate = ast.parse(VLLM_SERVER.read_text())
+    [theirs] = [n for n in ast.walk(generate) if isinstance(n, ast.AsyncFunctionDef) and n.name == "generate"]
+    required = [argument.arg for argument in theirs.args.args[: -len(theirs.args.defaults)]]
+    assert set(required) == set(inspect.signature(LocalServer.generate).parameters)
+
+
+def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):
+    from verl.utils.config import omega_conf_to_dataclass
+
+    from verl_ext.rollout.served import replica_settings
+    from verl_ext.settings.compose import compose_config
+    from verl_ext.settings.sections import Role
+
+    config, _ = compose_config(["hardware=gpu"])
+    rollout, model = map(omega_conf_to_dataclass, replica_settings(config, str(tiny_model), Role(kind="served")))
+    assert (rollout.name, rollout.load_format, rollout.tensor_model_parallel_size) == ("vllm", "auto", 1)
+    assert (rollout.max_model_len, model.path) == (8192, str(tiny_model))

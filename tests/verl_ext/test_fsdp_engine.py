@@ -1,0 +1,160 @@
+"""The savings against veRL's own path, in veRL's real engine and losses. One rank, so no Ray is needed."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from verl.utils import tensordict_utils as tu
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+from verl.workers.utils.losses import ppo_loss
+from verl.workers.utils.padding import response_from_nested
+
+from tests import tiny
+from verl_ext.settings.compose import compose_config
+from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.savings import decide, start_sharing
+
+BASE = compose_config(["hardware=cpu"])[0]
+LORA = {"lora_rank": 2, "enable_gradient_checkpointing": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+def configured(**sections):
+    config = BASE.copy()
+    config.merge_with(sections)
+    return config
+
+
+def build(folder, actor=None, model=None):
+    config = configured(model=str(folder), actor_rollout_ref={"actor": actor or {}, "model": model or {}})
+    actor_config = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+    engine = EngineRegistry.new(
+        "language_model",
+        "fsdp2",
+        model_config=omega_conf_to_dataclass(config.actor_rollout_ref.model),
+        engine_config=actor_config.engine,
+        optimizer_config=actor_config.optim,
+        checkpoint_config=actor_config.checkpoint,
+    )
+    engine.initialize()
+    return engine, partial(ppo_loss, config=actor_config), decide(config, engine.model_config.hf_config).savings
+
+
+def make_batch(advantages, group=3, entropy=False):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(size):
+        return torch.randint(5, 300, (size,), generator=generator)
+
+    columns = {}
+    for row, advantage in enumerate(advantages):
+        if row % group == 0:
+            prompt = draw(20 + row)
+        response = draw(5 + row)
+        mask = (torch.arange(len(response)) % 4 != 2).long()
+        ids = torch.cat([prompt, response])
+        values = {"prompts": prompt, "responses": response, "input_ids": ids, "position_ids": torch.arange(len(ids))}
+        values |= {"loss_mask": mask, "response_mask": mask, "advantages": advantage * mask.float()}
+        values |= dict.fromkeys(("ref_log_prob", "rollout_log_probs"), -6.0 * mask)
+        for name, value in values.items():
+            columns.setdefault(name, []).append(value)
+    settings = {
+        "temperature": 0.7,
+        "use_remove_padding": False,
+        "max_token_len_per_gpu": 60,
+        "calculate_entropy": entropy,
+    }
+    nested = {name: torch.nested.as_nested_tensor(values, layout=torch.jagged) for name, values in columns.items()}
+    return tu.get_tensordict(nested, settings | {"global_batch_size": len(advantages)})
+
+
+def log_probs(run, batch):
+    return response_from_nested(run(batch.copy(), None, True)["model_output"]["log_probs"], batch["response_mask"])
+
+
+def gradient(engine, run, batch, loss):
+    with engine.train_mode():
+        output = run(batch.copy(), loss, False)
+        return torch.cat([p.grad.to_local().flatten() for p in engine.module.parameters() if p.requires_grad]), output
+
+
+@pytest.mark.parametrize(
+    ("actor", "model", "group"),
+    [
+        ({}, {}, 3),
+        ({}, {}, 1),
+        ({"policy_loss": {"loss_mode": "gspo"}, "loss_agg_mode": "seq-mean-token-mean"}, LORA, 3),
+        ({"use_kl_loss": True, "kl_loss_coef": 0.5, "loss_agg_mode": "seq-mean-token-sum"}, {}, 3),
+        ({"entropy_coeff": 0.5}, LORA, 3),
+    ],
+    ids=["vanilla", "nothing-shared", "gspo-lora", "kl", "entropy-lora"],
+)
+def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, model, group):
+    engine, loss, savings = build(tiny_model, actor, model)
+    batch = make_batch([1.0, -0.5, 0.0, 0.0, 0.0, 0.0, 2.0, -1.0, -1.0], group, entropy="entropy_coeff" in actor)
+    verls = partial(FSDPEngineWithLMHead.forward_backward_batch, engine)
+    with engine.eval_mode():
+        old = log_probs(verls, batch)
+    expected, _ = gradient(engine, verls, batch.copy().set("old_log_probs", old), loss)
+
+    assert start_sharing(engine) is None
+    engine.skip_zero_advantage = savings.skip_zero_advantage
+    assert savings.skip_zero_advantage == (not {"use_kl_loss", "entropy_coeff"} & set(actor))
+    with engine.eval_mode():
+        gaps = log_probs(engine.forward_backward_batch, batch).values() - old.values()
+    assert (gaps * batch["loss_mask"].values()).abs().max() < 1e-4
+    found, output = gradient(engine, engine.forward_backward_batch, batch, partial(with_current_as_old, loss))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert expected.abs().max() > 1e-2
+    assert output["metrics"]["prefixes_shared"] == [group > 1]
+    assert output["metrics"]["tokens_computed"] < output["metrics"]["tokens_given"]
+
+
+def test_a_batch_with_no_advantage_at_all_still_gives_the_optimiser_its_zero_gradient(tiny_model):
+    engine, loss, _ = build(tiny_model)
+    engine.share_prefixes = engine.skip_zero_advantage = True
+    found, _ = gradient(
+        engine, engine.forward_backward_batch, make_batch([0.0] * 3), partial(with_current_as_old, loss)
+    )
+    assert not found.any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"attention_dropout": 0.1}, "trains with attention_dropout"),
+        ({"kind": "gpt_oss", "num_local_experts": 2, "num_experts_per_tok": 1}, "log-probs differ by"),
+    ],
+)
+def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(tmp_path, changes, reason):
+    engine, _, _ = build(tiny.save(tmp_path, **changes), model={"override_config": {"attn_implementation": "eager"}})
+    assert reason in start_sharing(engine)
+    assert not engine.share_prefixes
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"actor_rollout_ref": {"actor": {"ppo_epochs": 2}}},
+        {"actor_rollout_ref": {"actor": {"ppo_mini_batch_size": 3}}},
+        {"algorithm": {"use_kl_in_reward": True}},
+        {"algorithm": {"rollout_correction": {"rollout_is": "token"}}},
+    ],
+)
+def test_old_log_probs_are_computed_wherever_they_can_matter(sections):
+    hf_config = tiny.model().config
+    assert decide(BASE, hf_config).savings.skip_old_log_probs
+    decision = decide(configured(**sections), hf_config)
+    assert not decision.savings.skip_old_log_probs
+    assert decision.notes[0].startswith("savings.skip_old_log_probs is off: ")
