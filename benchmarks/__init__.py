@@ -1,0 +1,1 @@
+"""Speed measurements. `make bench` runs them; docs/performance.md gives the method."""

@@ -1,0 +1,26 @@
+"""The benchmark's task as a MedRL environment: one prompt, one reply, and a checksum for a reward."""
+
+import runpy
+from pathlib import Path
+
+from envs.core import Case, Env, Episode, Message
+
+# An environment's file is loaded by location, so it cannot import its neighbours.
+reward = runpy.run_path(str(Path(__file__).with_name("workloads.py")))["reward"]
+
+
+class Note(Case):
+    text: str
+
+
+class Checksum(Env[Note]):
+    ability = "checksum"
+    roles = ("reader",)
+    case_type = Note
+
+    async def play(self, case: Note, episode: Episode) -> None:
+        reader = episode.chat("reader")
+        reader.reward(checksum=reward((await reader.ask(case.text)).raw))
+
+    def opening(self, case: Note) -> list[Message]:
+        return [Message("user", case.text)]

@@ -1,0 +1,43 @@
+"""Running a command while watching its memory, and timing the machine itself."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+_SAMPLE_SECONDS = 0.5
+_MATRIX_TIMER = """
+import time, torch
+a = torch.randn(2048, 2048)
+def once():
+    began = time.perf_counter(); a @ a
+    return time.perf_counter() - began
+print(2 * 2048**3 / sorted(once() for _ in range(21))[10] / 1e9)
+"""
+
+
+def matrix_gflops() -> float:
+    """The median speed of a 2048 x 2048 fp32 product on all cores."""
+    return float(subprocess.check_output([sys.executable, "-c", _MATRIX_TIMER]))
+
+
+def peak_memory_gb(command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> float:
+    """Run `command`, and return the peak sum of resident memory over it and its descendants.
+
+    Mapped files, which are mostly the same libraries in each, count once: as in the process that maps the most.
+    """
+    peak = 0
+    with log.open("wb") as output:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=environment)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                usage = [each.memory_info() for each in [process, *process.children(recursive=True)]]
+                peak = max(peak, sum(one.rss - one.shared for one in usage) + max(one.shared for one in usage))
+            time.sleep(_SAMPLE_SECONDS)
+    if process.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
+    return peak / 1e9

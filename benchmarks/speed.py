@@ -1,0 +1,102 @@
+"""`make bench`: runs each trainer in turn on the same work, and writes benchmarks/results/speed.json."""
+
+import argparse
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from benchmarks import scenarios
+from benchmarks.measure import matrix_gflops
+from benchmarks.trainers import Timing, run_medrl, run_trl
+from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
+
+RESULTS = Path(__file__).parent / "results" / "speed.json"
+# `trl` is TRL as it is installed. `trl_same_allocator` also has the glibc settings that MedRL sets for itself.
+_TRAINERS = {
+    "W1": ("medrl", "verl", "trl", "trl_same_allocator"),
+    "W1_times_ten": ("medrl",),
+    "long_replies": ("medrl", "verl", "trl"),
+    "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
+}
+_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo")
+
+
+def needed_gflop(work: Workload) -> float:
+    """The matrix products of a step that computes each token once: one pass to sample, and three to train."""
+    model = AutoConfig.from_pretrained(MODEL)
+    attention = 2 * model.head_dim * (model.num_attention_heads + model.num_key_value_heads)
+    body = model.num_hidden_layers * model.hidden_size * (attention + 3 * model.intermediate_size)
+    replies = work.prompts * work.rollouts * work.reply_tokens
+    weights = body * (work.prompts * work.prompt_tokens + replies) + model.hidden_size * model.vocab_size * replies
+    return float(4 * 2 * weights / 1e9)
+
+
+def compare_trainers(name: str, medec: Path, trl_python: Path, folder: Path) -> dict[str, Any]:
+    texts = prompts(WORKLOADS[name], medec)
+    runners: dict[str, Callable[[Path], Timing]] = {
+        "medrl": lambda out: run_medrl(name, texts, out, savings=True),
+        "verl": lambda out: run_medrl(name, texts, out, savings=False),
+        "trl": lambda out: run_trl(name, texts, out, trl_python, tuned=False),
+        "trl_same_allocator": lambda out: run_trl(name, texts, out, trl_python, tuned=True),
+    }
+    result: dict[str, Any] = {"details": {}}
+    print(
+        f"  {'':<20}{'s a step':>9}{'x MedRL':>9}{'tokens':>8}{'computed':>10}{'peak GB':>9}{'GFLOP/s':>9}{'share':>7}"
+    )
+    for trainer in _TRAINERS[name]:
+        (folder / trainer).mkdir()
+        speed, timing = matrix_gflops(), runners[trainer](folder / trainer)
+        share = needed_gflop(WORKLOADS[name]) / timing.seconds / speed
+        result[trainer] = timing.seconds
+        result["details"][trainer] = vars(timing) | {"matrix_gflops": speed, "share_of_matrix_speed": share}
+        print(
+            f"  {trainer:<20}{timing.seconds:>9.1f}{timing.seconds / result['medrl']:>9.2f}{timing.tokens:>8.0f}"
+            f"{timing.tokens_computed:>10.0f}{timing.peak_memory_gb:>9.1f}{speed:>9.0f}{share:>7.0%}"
+        )
+    return result
+
+
+def _machine() -> dict[str, Any]:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {"cpu": name and name[1], "cores": len(os.sched_getaffinity(0))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(_PARTS)}. All by default.")
+    parser.add_argument("--data", type=Path, required=True, help="Holds medec/*.csv and mtmeddialog/*.parquet.")
+    parser.add_argument("--trl_python", type=Path, required=True)
+    arguments = parser.parse_args()
+    parts = arguments.parts or _PARTS
+    if unknown := set(parts) - set(_PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    medec = next(arguments.data.glob("medec/*.csv"), Path())
+    if set(parts) - {"start", "demo"} and not (medec.is_file() and (arguments.data / "mtmeddialog").is_dir()):
+        parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
+
+    for part in parts:
+        print(part, flush=True)
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            if part in _TRAINERS:
+                result = compare_trainers(part, medec, arguments.trl_python, folder)
+            else:
+                result = {"matrix_gflops": matrix_gflops()} | {
+                    "dialogue_rollout": lambda out: scenarios.dialogue_rollout(arguments.data / "mtmeddialog", out),
+                    "start": scenarios.start,
+                    "demo": scenarios.demo,
+                }[part](folder)
+                print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        rounded = json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 2))
+        RESULTS.write_text(json.dumps(results | {"machine": _machine(), part: rounded}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The work that every trainer is given. Imported in TRL's environment too, so it needs nothing of MedRL."""
+
+import csv
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+STEPS = 3  # The first is the slowest, so the median is the slower of the other two.
+INSTRUCTION = "\n\nDoes this note contain a medical error? Explain your answer."
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    rollouts: int
+    prompt_tokens: int
+    reply_tokens: int
+
+
+WORKLOADS = {
+    "W1": Workload(prompts=2, rollouts=8, prompt_tokens=256, reply_tokens=24),
+    "long_replies": Workload(prompts=2, rollouts=8, prompt_tokens=128, reply_tokens=96),
+    "nothing_shared": Workload(prompts=4, rollouts=1, prompt_tokens=256, reply_tokens=24),
+    "W1_times_ten": Workload(prompts=20, rollouts=8, prompt_tokens=256, reply_tokens=24),
+}
+
+
+def reward(reply: str) -> float:
+    """A checksum of the reply: rewards differ within a group, so no trainer can skip any trajectory."""
+    return zlib.crc32(reply.encode()) / 2**32
+
+
+def prompts(work: Workload, medec_file: Path) -> list[str]:
+    """Clinical notes, joined and cut so that each fills `prompt_tokens` once in the chat template."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    frame = tokenizer.apply_chat_template(
+        [{"role": "user", "content": INSTRUCTION}], add_generation_prompt=True, tokenize=False
+    )
+    room = work.prompt_tokens - len(tokenizer.encode(str(frame)))
+    with medec_file.open(encoding="utf-8-sig", newline="") as file:
+        # Neighbouring notes are often near copies, which would share more than a prompt's frame.
+        notes = list({row["Text"][:80]: row["Text"] for row in csv.DictReader(file) if row["Text"]}.values())
+    texts = (" ".join(notes[start : start + 3]) for start in range(0, 3 * work.prompts * STEPS, 3))
+    return [str(tokenizer.decode(tokenizer.encode(text)[:room])) + INSTRUCTION for text in texts]
