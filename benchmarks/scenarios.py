@@ -35,7 +35,7 @@ def dialogue_rollout(mtmeddialog: Path, folder: Path) -> dict[str, float]:
         *("roles.doctor.max_tokens=24", "roles.patient.max_tokens=24"),
         "trainer={total_training_steps:1,val_before_train:false,test_freq:-1,save_freq:-1}",
     ]
-    result = {}
+    result: dict[str, float] = {}
     for name, overrides in {"medrl": [], "lock_step": ["+env.lock_step=true", *_NO_CACHE]}.items():
         peak_memory_gb([*MEDRL, "train", *common, *overrides, f"run_dir={folder / name}"], folder / f"{name}.log")
         [line] = read_lines(folder / name / METRICS)

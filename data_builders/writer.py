@@ -33,12 +33,12 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares) -> dict[str, Any]:
     by_split = _divide(dataset.examples, shares)
     files: dict[str, list[dict[str, Any]]] = {}
     for split, examples in by_split.items():
-        rows = [(example, _row(dataset, example, split, index)) for index, example in enumerate(examples)]
-        files[f"{split}.parquet"] = [row for _, row in rows]
+        rows = [_row(dataset, example, split, index) for index, example in enumerate(examples)]
+        files[f"{split}.parquet"] = rows
         files[f"sft_{split}.parquet"] = [
             {name: row[name] for name in ("data_source", "ability", "extra_info")}
             | {"messages": [asdict(turn) for turn in example.dialogue]}
-            for example, row in rows
+            for example, row in zip(examples, rows, strict=True)
             if any(turn.train for turn in example.dialogue)
         ]
     files = {name: rows for name, rows in files.items() if rows}

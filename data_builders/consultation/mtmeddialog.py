@@ -108,7 +108,7 @@ def _fact(pair: dict[str, Any]) -> Fact | None:
 
 def _exchanges(spoken: list[dict[str, str]], data: Consultations) -> list[Exchange]:
     """The dialogue up to its first diagnosis. Turns that RL would penalise stay as context, out of the loss."""
-    exchanges = []
+    exchanges: list[Exchange] = []
     for message, following in zip(spoken, [*spoken[1:], None], strict=False):
         if message["role"] != "assistant":
             continue

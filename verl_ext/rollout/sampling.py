@@ -24,7 +24,8 @@ class Sampling:
         given = {name: value for name, value in params.items() if name != "logprobs"}
         if unknown := set(given) - {field.name for field in fields(cls)}:
             raise ValueError(f"The local engine has no sampling parameter {', '.join(sorted(unknown))}")
-        return cls(**given | {"stop_token_ids": tuple(given.get("stop_token_ids") or ())})
+        given["stop_token_ids"] = tuple(given.get("stop_token_ids") or ())
+        return cls(**given)
 
 
 @dataclass(frozen=True)

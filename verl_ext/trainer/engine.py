@@ -41,7 +41,7 @@ class _Common(FSDPEngineWithLMHead):
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         result = super().forward_step(micro_batch, loss_function, forward_only)
-        if forward_only and isinstance(self.module, FSDPModule):
+        if forward_only:
             # Only a backward pass makes FSDP drop its gathered weights, which would otherwise outlive an update.
             for module in self.module.modules():
                 if isinstance(module, FSDPModule):

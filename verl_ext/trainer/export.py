@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, get_peft_model
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from envs.core.errors import UserError
@@ -72,10 +72,10 @@ def full_state(weights: Path) -> dict[str, torch.Tensor]:
     ]
     state = {}
     for name, first in shards[0].items():
-        if isinstance(first, DTensor) and first.placements[-1].is_shard():
+        if isinstance(first, DTensor) and isinstance(shard_by := first.placements[-1], Shard):
             # With hybrid sharding, the ranks of the mesh's last dimension hold one whole copy.
             parts = [shard[name].to_local() for shard in shards[: first.device_mesh.shape[-1]]]
-            state[name] = torch.cat(parts, dim=first.placements[-1].dim)
+            state[name] = torch.cat(parts, dim=shard_by.dim)
         else:
             state[name] = first.to_local() if isinstance(first, DTensor) else first
     return state

@@ -87,7 +87,7 @@ def _check_model(folder: str, trust_remote_code: bool, local_engine: bool) -> in
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if hasattr(hf_config, "vision_config"):
         raise ValueError("it is a vision-language model, and MedRL trains text models")
-    stored = {}
+    stored: dict[str, list[int]] = {}
     for file in Path(folder).glob("model*.safetensors"):
         with safe_open(file, "pt") as weights:
             stored |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118

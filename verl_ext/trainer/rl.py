@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import ray
 import transfer_queue as tq
@@ -39,7 +40,8 @@ def start_ray(config: DictConfig) -> None:
         defaults |= {"num_gpus": ranks, "object_store_memory": _OBJECT_STORE_BYTES}
     given = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
     os.environ["TRANSFER_QUEUE_ENABLE"] = "1"
-    ray.init(**OmegaConf.to_container(OmegaConf.merge(defaults, given)))
+    arguments: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given))
+    ray.init(**arguments)
 
 
 def run(config: DictConfig, events: Events) -> None:

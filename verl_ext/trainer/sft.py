@@ -19,6 +19,8 @@ from verl_ext.trainer.workers import join_process_group
 
 
 class _Trainer(SFTTrainer):
+    val_dataloader: DataLoader[Any] | None
+
     def _build_dataloader(self) -> None:
         super()._build_dataloader()
         if self.val_dataloader is not None:
