@@ -93,7 +93,8 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else {}
         assert isinstance(values, dict)
         role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields and bool(values)
-        if name not in values and not (role_setting or override.is_add() or override.is_force_add()):
+        adds = role_setting or override.is_add() or override.is_force_add()
+        if name not in values and not adds:
             return f"Unknown key {typed}.{_nearest(config, key, typed)} To add a key on purpose, write +{typed}=..."
         if override.is_delete():
             with open_dict(section):
@@ -101,7 +102,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         elif kind := _other_kind(key, values.get(name), override.value()):
             return f"{override.input_line}: this key takes {kind}."
         else:
-            OmegaConf.update(config, key, override.value(), force_add=not isinstance(values.get(name), dict))
+            OmegaConf.update(config, key, override.value(), force_add=adds or not isinstance(values.get(name), dict))
     except OmegaConfBaseException as error:
         return f"{override.input_line}: {str(error).splitlines()[0]}"
     return None
