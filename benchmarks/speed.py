@@ -95,6 +95,7 @@ def main() -> None:
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         rounded = json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 2))
+        RESULTS.parent.mkdir(exist_ok=True)
         RESULTS.write_text(json.dumps(results | {"machine": _machine(), part: rounded}, indent=2) + "\n")
 
 

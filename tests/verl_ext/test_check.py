@@ -1,9 +1,13 @@
 """Mistakes are named before Ray starts: exit status 2, and no traceback."""
 
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny
@@ -28,6 +32,24 @@ def check(medrl, tiny_model, tmp_path, monkeypatch):
 def test_the_shipped_configs_pass(check, overrides):
     status, printed = check(*overrides)
     assert status == 0, printed
+
+
+def test_the_manuals_environment_passes(medrl, tiny_model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    (tmp_path / "sums.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    case = {"question": "1 + 1?", "ground_truth": "2"}
+    rows = [{"ability": "arithmetic", "reward_model": case, "extra_info": {"sample_id": str(n)}} for n in range(6)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "sums.parquet")
+    overrides = re.search(r"Train it with `(.*?)`", page)[1].replace("FILE", str(tmp_path / "sums")).split()
+    files = [f"data.{split}_files={tmp_path / 'sums.parquet'}" for split in ("train", "val")]
+    status, printed = medrl("check", "hardware=cpu", f"model={tiny_model}", *overrides, *files)
+    assert status == 0, printed
+
+
+def test_a_plus_sign_adds_to_a_section_that_exists():
+    config, problems = compose_config(["experiment=consultation", "+roles.doctor={top_k:5}"], "train")
+    assert not problems
+    assert (config.roles.doctor.top_k, config.roles.doctor.kind) == (5, "policy")
 
 
 def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
