@@ -14,7 +14,7 @@ from verl_ext.trainer.checkpoints import find_weights
 from verl_ext.trainer.export import full_state
 
 pytestmark = pytest.mark.stack
-STEPS = 12
+STEPS = 24
 COMMON = (f"trainer.total_training_steps={STEPS}", "trainer.test_freq=3", "actor_rollout_ref.actor.optim.lr=1e-2")
 
 
