@@ -17,8 +17,6 @@ actor_rollout_ref:
       use_torch_compile: false
       reshard_after_forward: false
       mixed_precision: {param_dtype: fp32, reduce_dtype: fp32, buffer_dtype: fp32}
-    optim: &fused
-      override_optimizer_config: {fused: true}
   ref:
     fsdp_config: *fp32
   rollout:
@@ -33,7 +31,6 @@ actor_rollout_ref:
 
 critic:
   fsdp: *fp32
-  optim: *fused
 
 trainer:
   device: cpu
@@ -43,7 +40,6 @@ sft:
   model:
     enable_gradient_checkpointing: false
   engine: *fp32
-  optim: *fused
   data:
     train_batch_size: 4
     max_length: 2048

@@ -52,6 +52,12 @@ def test_a_plus_sign_adds_to_a_section_that_exists():
     assert (config.roles.doctor.top_k, config.roles.doctor.kind) == (5, "policy")
 
 
+def test_env_takes_its_keys_in_braces_though_it_is_also_a_group():
+    config, problems = compose_config(["experiment=consultation", "env={max_turns:3}"], "train")
+    assert not problems
+    assert (config.env.name, config.env.max_turns) == ("consultation", 3)
+
+
 def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
     status, printed = check(
         "hardware=gpu",

@@ -47,14 +47,17 @@ def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[Di
             raise UserError(f"{override.input_line} gives several values. Add --multirun, or write a list as [a,b].")
     gpus = gpu_count()
     chosen = {"hardware": "gpu" if gpus else "cpu"}
-    chosen |= {
-        override.key_or_group: str(override.value()) for override in overrides if override.key_or_group in _GROUPS
-    }
+    chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
     config = _compose_groups(chosen)
     if config.hardware == "gpu" and gpus:
         config.trainer.n_gpus_per_node = gpus
-    problems = [_apply(config, override, stage) for override in overrides if override.key_or_group not in _GROUPS]
+    problems = [_apply(config, override, stage) for override in overrides if not _picks_a_file(override)]
     return config, [problem for problem in problems if problem]
+
+
+def _picks_a_file(override: Override) -> bool:
+    """`env` is a section as well as a group, so `env={max_turns:3}` sets its keys."""
+    return override.key_or_group in _GROUPS and not (override.key_or_group == "env" and type(override.value()) is dict)
 
 
 def _parse(arguments: Sequence[str]) -> list[Override]:

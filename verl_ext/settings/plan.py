@@ -65,6 +65,7 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
         with _noting(problems):
             _settle_length(plan)
             _settle_models(plan)
+            _settle_optimisers(config)
         rollout = config.actor_rollout_ref.rollout
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
@@ -122,6 +123,14 @@ def _settle_length(plan: Plan) -> None:
     trainer.total_epochs = -(-trainer.total_training_steps // per_epoch)
     if trainer.save_freq is None:
         trainer.save_freq = trainer.test_freq if trainer.test_freq > 0 else trainer.total_training_steps
+
+
+def _settle_optimisers(config: DictConfig) -> None:
+    """On a CPU torch's Adam is faster fused. Other optimisers cannot be fused under FSDP2."""
+    for optim in (config.actor_rollout_ref.actor.optim, config.critic.optim, config.sft.optim):
+        adam = optim.optimizer_impl == "torch.optim" and optim.optimizer in ("Adam", "AdamW")
+        if config.hardware == "cpu" and adam and optim.override_optimizer_config is None:
+            optim.override_optimizer_config = {"fused": True}
 
 
 def _settle_models(plan: Plan) -> None:

@@ -54,10 +54,10 @@ def _assemble(weights: Path, trust_remote_code: bool) -> Any:
                 model, LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=adapted)
             )
     model.load_state_dict(state, strict=True, assign=True)
-    if adapted:
-        model = model.merge_and_unload()
-    model.tie_weights()
-    return model
+    # Loading has parted tied embeddings. They stay apart only where an adapter is about to change one of them.
+    if not any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
+        model.tie_weights()
+    return model.merge_and_unload() if adapted else model
 
 
 def full_state(weights: Path) -> dict[str, torch.Tensor]:
