@@ -17,11 +17,11 @@ from benchmarks.trainers import Timing, run_medrl, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
 
 RESULTS = Path(__file__).parent / "results" / "speed.json"
-# `trl` is TRL as it is installed. `trl_same_allocator` also has the glibc settings that MedRL sets for itself.
+# `trl` is TRL as it is installed. `trl_tuned` has the allocator settings and matrix kernels of `medrl` and `verl`.
 _TRAINERS = {
-    "W1": ("medrl", "verl", "trl", "trl_same_allocator"),
+    "W1": ("medrl", "verl", "trl", "trl_tuned"),
     "W1_times_ten": ("medrl",),
-    "long_replies": ("medrl", "verl", "trl"),
+    "long_replies": ("medrl", "verl", "trl", "trl_tuned"),
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
 }
 _PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo")
@@ -43,7 +43,7 @@ def compare_trainers(name: str, medec: Path, trl_python: Path, folder: Path) -> 
         "medrl": lambda out: run_medrl(name, texts, out, savings=True),
         "verl": lambda out: run_medrl(name, texts, out, savings=False),
         "trl": lambda out: run_trl(name, texts, out, trl_python, tuned=False),
-        "trl_same_allocator": lambda out: run_trl(name, texts, out, trl_python, tuned=True),
+        "trl_tuned": lambda out: run_trl(name, texts, out, trl_python, tuned=True),
     }
     result: dict[str, Any] = {"details": {}}
     print(

@@ -81,9 +81,9 @@ def run_medrl(name: str, prompts: list[str], folder: Path, savings: bool) -> Tim
 
 
 def run_trl(name: str, prompts: list[str], folder: Path, python: Path, tuned: bool) -> Timing:
-    """`tuned` gives TRL the allocator settings that MedRL runs with."""
+    """`tuned` gives TRL the allocator settings and matrix kernels that MedRL runs with."""
     (folder / "prompts.json").write_text(json.dumps(prompts))
-    arguments = [name, str(folder / "prompts.json"), str(_TRL_MICRO_BATCH), str(folder)]
+    arguments = [name, str(folder / "prompts.json"), str(_TRL_MICRO_BATCH), str(folder), *["tuned"] * tuned]
     environment = {**os.environ, **(ALLOCATOR if tuned else {})}
     memory = peak_memory_gb([str(python), "-m", "benchmarks.trl_peer", *arguments], folder / "console.log", environment)
     result = json.loads((folder / "result.json").read_text())

@@ -1,4 +1,4 @@
-"""Runs one workload in TRL's GRPOTrainer: `python -m benchmarks.trl_peer WORKLOAD PROMPTS_JSON MICRO_BATCH OUT_DIR`."""
+"""Runs one workload in TRL's GRPOTrainer: `python -m benchmarks.trl_peer WORKLOAD PROMPTS MICRO_BATCH OUT [tuned]`."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.workloads import LEARNING_RATE, MODEL, STEPS, WORKLOADS, reward
+from verl_ext.cpu.linear import use_fastest_kernels
 
 
 class StepClock(TrainerCallback):
@@ -28,7 +29,7 @@ def checksum(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [reward(completion[0]["content"]) for completion in completions]
 
 
-def main(name: str, prompts_file: str, micro_batch: str, out_dir: str) -> None:
+def main(name: str, prompts_file: str, micro_batch: str, out_dir: str, tuned: str = "") -> None:
     work = WORKLOADS[name]
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in json.loads(Path(prompts_file).read_text())]
     config = GRPOConfig(
@@ -54,6 +55,8 @@ def main(name: str, prompts_file: str, micro_batch: str, out_dir: str) -> None:
     )
     clock = StepClock()
     trainer = GRPOTrainer(MODEL, checksum, args=config, train_dataset=Dataset.from_list(rows), callbacks=[clock])
+    if tuned:
+        use_fastest_kernels(trainer.model)
     trainer.train()
     steps = [line for line in trainer.state.log_history if "num_tokens" in line and "reward" in line]
     result = {

@@ -16,6 +16,7 @@ from verl.workers.engine.utils import postprocess_batch_func
 
 from verl_ext.compat import offload_pinning, value_model
 from verl_ext.cpu.cores import flush_denormals
+from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import tree_attention
 from verl_ext.trainer import micro_batches
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
@@ -32,6 +33,8 @@ class _Common(FSDPEngineWithLMHead):
             flush_denormals()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
+        if get_device_name() == "cpu":
+            use_fastest_kernels(self.module)
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.

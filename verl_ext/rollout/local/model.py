@@ -8,31 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import obstacle
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.sampling import Sampling
 
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-_FEW_ROWS = range(5, 65)
-
-
-class _DecodingLinear(nn.Linear):
-    """For the few rows of a decoding step, MKL computes `W @ x.T` over twice as fast as `x @ W.T`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features)
-        if len(rows) not in _FEW_ROWS:
-            return super().forward(input)
-        output = (self.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
-        return output if self.bias is None else output.add_(self.bias)
 
 
 def load_model(folder: str, trust_remote_code: bool = False) -> Any:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = _DecodingLinear
+    use_fastest_kernels(model)
     return model.eval().requires_grad_(False)
 
 

@@ -1,0 +1,65 @@
+"""Linear layers on the fastest of torch's fp32 kernels. The choice follows the CPU's make, so a run repeats exactly."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# For the few rows of a decoding step, `W @ x.T` is up to twice as fast as `x @ W.T`.
+_FEW_ROWS = {"mkl": range(5, 65), "onednn": range(12, 65)}
+
+
+@cache
+def library() -> str:
+    """MKL, torch's default, runs at half of oneDNN's speed on AMD's AVX-512 cores. Elsewhere the two are level."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return "onednn" if wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "mkl"
+
+
+def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`, with no gradient."""
+    if library() == "mkl":
+        return left @ right.T
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return times_transposed(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight = ctx.needs_input_grad
+        return (
+            times_transposed(gradient, weight.T) if for_rows else None,
+            times_transposed(gradient.T, rows.T) if for_weight else None,
+        )
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or not input.numel():
+            return super().forward(input)
+        rows = input.reshape(-1, self.in_features)
+        if not torch.is_grad_enabled() and len(rows) in _FEW_ROWS[library()]:
+            output = times_transposed(self.weight, rows).T.contiguous()
+        elif library() == "mkl":
+            return super().forward(input)
+        elif torch.is_grad_enabled():
+            output = _Product.apply(rows, self.weight)
+        else:
+            output = times_transposed(rows, self.weight)
+        output = output.view(*input.shape[:-1], -1)
+        return output if self.bias is None else output + self.bias
+
+
+def use_fastest_kernels(model: nn.Module) -> None:
+    """For a model that computes on the CPU."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _Linear
