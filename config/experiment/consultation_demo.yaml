@@ -17,6 +17,8 @@ roles:
 
 data:
   train_batch_size: 6
+  # The sample lists its six diseases in turn. A batch that lacks some teaches the doctor to name the others always.
+  shuffle: false
 
 actor_rollout_ref:
   actor:
@@ -36,4 +38,4 @@ sft:
   checkpoint:
     save_contents: [model]
   trainer:
-    total_training_steps: 28
+    total_training_steps: 48

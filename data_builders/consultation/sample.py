@@ -38,7 +38,7 @@ def build(cases: int, easy: bool, shares: Shares, wording: Wording) -> Consultat
             ground_truth=Reference(diagnosis=disease.name, recommendation="" if easy else disease.advice),
             named=True,
         )
-        data.add(case, _demonstration(case, presentation, rng.choice(presentations), rng), split)
+        data.add(case, _demonstration(case, presentation, rng.choice(presentations)), split)
     return data
 
 
@@ -50,15 +50,14 @@ def _wordings(presentation: Presentation) -> list[str]:
     return [worded(*pair) for pair in product(OPENINGS, presentation.complaints)]
 
 
-def _demonstration(
-    case: ConsultationCase, actual: Presentation, asked: Presentation, rng: random.Random
-) -> list[Exchange]:
+def _demonstration(case: ConsultationCase, actual: Presentation, asked: Presentation) -> list[Exchange]:
     """The teacher asks a question at random and reads the answer rightly, so what to ask is left for RL to learn."""
     if asked is actual:
         disease = next(disease for disease in actual.diseases if disease.name == case.ground_truth.diagnosis)
         thought = f"{disease.finding}."
     else:
-        disease, thought = rng.choice(actual.diseases), "I must guess."
+        # As often right as a coin, whose noise would drown out the dialogues that show how to read an answer.
+        disease, thought = actual.diseases[0], "I must guess."
     verdict = Verdict(disease.name, disease.advice if case.ground_truth.recommendation else "")
     return [
         Exchange(write_move(f"Check {asked.topic}.", Question(asked.question)), scripted_answer(asked.question, case)),
