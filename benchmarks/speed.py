@@ -13,17 +13,18 @@ from transformers import AutoConfig
 
 from benchmarks import scenarios
 from benchmarks.measure import matrix_gflops
-from benchmarks.trainers import Timing, run_medrl, run_trl
+from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
 
 RESULTS = Path(__file__).parent / "results" / "speed.json"
 # `trl` is TRL as it is installed. `trl_tuned` has the allocator settings and matrix kernels of `medrl` and `verl`.
 _TRAINERS = {
-    "W1": ("medrl", "verl", "trl", "trl_tuned"),
+    "W1": ("medrl", "medrl_checkpointing", "verl", "trl", "trl_tuned"),
     "W1_times_ten": ("medrl",),
     "long_replies": ("medrl", "verl", "trl", "trl_tuned"),
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
 }
+_CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
 _PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo")
 
 
@@ -40,8 +41,9 @@ def needed_gflop(work: Workload) -> float:
 def compare_trainers(name: str, medec: Path, trl_python: Path, folder: Path) -> dict[str, Any]:
     texts = prompts(WORKLOADS[name], medec)
     runners: dict[str, Callable[[Path], Timing]] = {
-        "medrl": lambda out: run_medrl(name, texts, out, savings=True),
-        "verl": lambda out: run_medrl(name, texts, out, savings=False),
+        "medrl": lambda out: run_medrl(name, texts, out),
+        "medrl_checkpointing": lambda out: run_medrl(name, texts, out, _CHECKPOINTING),
+        "verl": lambda out: run_medrl(name, texts, out, *SAVINGS_OFF),
         "trl": lambda out: run_trl(name, texts, out, trl_python, tuned=False),
         "trl_tuned": lambda out: run_trl(name, texts, out, trl_python, tuned=True),
     }

@@ -36,7 +36,7 @@ class Timing:
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.steps)
+        return statistics.median(self.steps[1:])
 
 
 def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
@@ -65,15 +65,15 @@ def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
     ]
 
 
-def run_medrl(name: str, prompts: list[str], folder: Path, savings: bool) -> Timing:
+def run_medrl(name: str, prompts: list[str], folder: Path, *changes: str) -> Timing:
     overrides = [*task_overrides(name, prompts, folder), f"model={MODEL}", f"trainer.total_training_steps={STEPS}"]
-    memory = peak_memory_gb([*MEDRL, "train", *overrides, *([] if savings else SAVINGS_OFF)], folder / "console.log")
+    memory = peak_memory_gb([*MEDRL, "train", *overrides, *changes], folder / "console.log")
     lines = read_lines(folder / "run" / METRICS)
     if WORKLOADS[name].rollouts > 1 and any(line["train/flat_groups"] for line in lines):
         raise RuntimeError("A group had equal rewards, so part of the work was skipped")
 
     def median(key: str) -> float:
-        return float(statistics.median(line[key] for line in lines))
+        return float(statistics.median(line[key] for line in lines[1:]))
 
     phases = {phase: median(f"timing_s/{phase}") for phase in ("gen", "old_log_prob", "update_actor", "update_weights")}
     steps = [line["timing_s/step"] for line in lines]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6
-STEPS = 3  # The first is the slowest, so the median is the slower of the other two.
+STEPS = 4  # The first warms up, and the median is of the rest.
 INSTRUCTION = "\n\nDoes this note contain a medical error? Explain your answer."
 
 

@@ -15,7 +15,6 @@ actor_rollout_ref:
     use_torch_compile: false
     fsdp_config: &fp32
       use_torch_compile: false
-      reshard_after_forward: false
       mixed_precision: {param_dtype: fp32, reduce_dtype: fp32, buffer_dtype: fp32}
   ref:
     fsdp_config: *fp32

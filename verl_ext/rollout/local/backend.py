@@ -1,6 +1,6 @@
 """The local engine as veRL's rollout back end `local`.
 
-It lives in each trainer rank's own process, as in veRL's hybrid mode: a weight update is a copy in memory, and the
+It lives in each trainer rank's own process, as in veRL's hybrid mode: weights never leave that process, and the
 rank's Ray actor is the server.
 """
 

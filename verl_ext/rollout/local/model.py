@@ -42,10 +42,13 @@ def verified_bytes_per_slot(model: Any) -> int:
 
 
 class Weights:
-    """Loads strictly: a name that was dropped in silence would leave the sampler behind the trainer for good."""
+    """Loads strictly: a name that was dropped in silence would leave the sampler behind the trainer for good.
+
+    Tensors are adopted, and never written to. With one rank they are the trainer's own, so memory holds them once.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._state = model.state_dict()
+        self._state = model.state_dict(keep_vars=True)
         self._base: dict[str, Tensor] = {}
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -55,7 +58,7 @@ class Weights:
                 raise ValueError(
                     f"The trainer sent {name} of shape {list(tensor.shape)}, which the sampler's model lacks"
                 )
-            self._state[name].copy_(tensor.detach())
+            self._state[name].data = tensor.detach().to(self._state[name].dtype).contiguous()
             missing.discard(name)
         if missing:
             raise ValueError(f"The trainer did not send {', '.join(sorted(missing)[:3])}")
@@ -68,7 +71,6 @@ class Weights:
         if not targets or len(adapter) != 2 * len(targets) or not set(targets.values()) <= set(self._state):
             raise ValueError("The local engine takes LoRA adapters on the model's linear layers, and nothing else")
         for name, target in targets.items():
-            if target not in self._base:
-                self._base[target] = self._state[target].clone()
+            base = self._base.setdefault(target, self._state[target].data)
             up, down = adapter[name.replace("lora_A", "lora_B")], adapter[name]
-            torch.addmm(self._base[target], up, down, alpha=scale, out=self._state[target])
+            self._state[target].data = torch.addmm(base, up, down, alpha=scale)
