@@ -51,7 +51,7 @@ def build(folder, actor=None, model=None):
     return engine, partial(ppo_loss, config=actor_config), decide(config, engine.model_config.hf_config).savings
 
 
-def make_batch(advantages, group=3, entropy=False):
+def make_batch(advantages, group=3, entropy=False, even=False):
     generator = torch.Generator().manual_seed(0)
 
     def draw(size):
@@ -60,7 +60,7 @@ def make_batch(advantages, group=3, entropy=False):
     columns = {}
     for row, advantage in enumerate(advantages):
         if row % group == 0:
-            prompt = draw(20 + row)
+            prompt = draw(20 - row if even else 20 + row)
         response = draw(5 + row)
         mask = (torch.arange(len(response)) % 4 != 2).long()
         ids = torch.cat([prompt, response])
@@ -102,7 +102,7 @@ def gradient(engine, run, batch, loss):
 )
 def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, model, group):
     engine, loss, savings = build(tiny_model, actor, model)
-    batch = make_batch([1.0, -0.5, 0.0, 0.0, 0.0, 0.0, 2.0, -1.0, -1.0], group, entropy="entropy_coeff" in actor)
+    batch = make_batch([1.0, -0.5, 0.0, 0.0, 0.0, 0.0, 2.0, -1.0, -1.0], group, "entropy_coeff" in actor, group == 1)
     verls = partial(FSDPEngineWithLMHead.forward_backward_batch, engine)
     with engine.eval_mode():
         old = log_probs(verls, batch)
@@ -119,6 +119,15 @@ def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, 
     assert expected.abs().max() > 1e-2
     assert output["metrics"]["prefixes_shared"] == [group > 1]
     assert output["metrics"]["tokens_computed"] < output["metrics"]["tokens_given"]
+
+
+@pytest.mark.parametrize("even", [False, True])
+def test_unrelated_sequences_are_packed_only_where_that_saves_padding(tiny_model, even):
+    engine, loss, _ = build(tiny_model)
+    engine.share_prefixes = True
+    batch = make_batch([1.0] * 9, group=1, even=even)
+    _, output = gradient(engine, engine.forward_backward_batch, batch, partial(with_current_as_old, loss))
+    assert output["metrics"]["prefixes_shared"] == [not even]
 
 
 def test_a_batch_with_no_advantage_at_all_still_gives_the_optimiser_its_zero_gradient(tiny_model):

@@ -23,7 +23,7 @@ from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
 MAX_DISTINCT_SHARE = 0.9
-"""Where more of a batch's tokens than this differ, sharing does not pay for its masks and copies."""
+"""Where a pack would keep more of a plain batch's tokens than this, it does not pay for its masks and copies."""
 
 
 class _Common(FSDPEngineWithLMHead):
@@ -83,15 +83,18 @@ class SharingEngine(_Common):
         keys = [sequences[row].keys for row in rows]
         needed = sum(map(len, keys))
         distinct = distinct_tokens(keys) if self.share_prefixes else needed
+        # veRL spreads long and short sequences over its micro-batches, and pads each to its longest.
+        plain = needed if self.use_remove_padding else len(keys) * max(map(len, keys), default=0)
         # Ranks decide together, since they must make the same collective calls.
-        needed, distinct, skipped, given, loss_tokens = self.over_ranks(
+        needed, plain, distinct, skipped, given, loss_tokens = self.over_ranks(
             needed,
+            plain,
             distinct,
             len(data) - len(rows),
             sum(len(sequence.ids) for sequence in sequences),
             sum(len(sequence.predictors) for sequence in sequences),
         )
-        shares = self.share_prefixes and distinct <= MAX_DISTINCT_SHARE * needed
+        shares = self.share_prefixes and distinct <= MAX_DISTINCT_SHARE * plain
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
             tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())

@@ -98,9 +98,7 @@ class Trainer(PPOTrainerSync):
     def _compute_metrics(self, batch: KVBatchMeta, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super()._compute_metrics(batch, metrics, *args, **kwargs)
         if self._savings.share_prefixes and metrics.get("actor/prefixes_shared") == 0:
-            self._journal.note(
-                "A batch that shares under a tenth of its tokens takes veRL's plain path: sharing would not pay."
-            )
+            self._journal.note("A batch takes veRL's plain path where sharing would save under a tenth of its tokens.")
         self._journal.step_ended(self.global_steps, metrics)
         checkpoints.prune(self._checkpoints, self._keep_last)
 
