@@ -102,6 +102,7 @@ def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
         (["data.train_max_samples=null"], "takes a number"),
         (["trainer={test_freq:after_each_epoch}"], "takes a number for test_freq"),
         (["actor_rollout_ref.rollout.top_p=0"], "top_p must be above 0"),
+        (["actor_rollout_ref.model={lora_rank:4,target_modules:[lm_head]}"], "no LoRA on the embeddings"),
         (["trainer.nnodes=2"], "one node"),
         (["run_dir=/"], "is not empty"),
         (["--sft", "optim.lrr=1"], "Did you mean optim.lr?"),

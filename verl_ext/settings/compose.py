@@ -24,7 +24,7 @@ CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() e
 _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
-_NULLABLE = ("total_training_steps", "ckpt_to_keep", "override_optimizer_config")
+_NULLABLE = ("total_training_steps", "ckpt_to_keep")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
 
 

@@ -129,8 +129,9 @@ def _settle_optimisers(config: DictConfig) -> None:
     """On a CPU torch's Adam is faster fused. Other optimisers cannot be fused under FSDP2."""
     for optim in (config.actor_rollout_ref.actor.optim, config.critic.optim, config.sft.optim):
         adam = optim.optimizer_impl == "torch.optim" and optim.optimizer in ("Adam", "AdamW")
-        if config.hardware == "cpu" and adam and optim.override_optimizer_config is None:
-            optim.override_optimizer_config = {"fused": True}
+        given = dict(optim.override_optimizer_config or {})
+        if config.hardware == "cpu" and adam:
+            optim.override_optimizer_config = {"fused": not given.get("foreach"), **given}
 
 
 def _settle_models(plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,6 +102,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
             "The local engine loads the base model and merges LoRA itself, in fp32. Leave "
             f"actor_rollout_ref.model.lora.merge=false and {_ROLLOUT}.load_format=auto."
         )
+    if rollout.name == "local" and model.lora_rank and re.search("lm_head|embed", str(model.target_modules)):
+        yield "The local engine takes no LoRA on the embeddings or the output layer. Leave them out of target_modules."
     if model.lora.rank > 0:
         yield "actor_rollout_ref.model.lora.rank is for Megatron. Set actor_rollout_ref.model.lora_rank."
     if not rollout.temperature or rollout.temperature < 0:

@@ -33,8 +33,11 @@ class _Common(FSDPEngineWithLMHead):
             flush_denormals()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
+
+    def _build_fsdp_module(self, module: Any) -> Any:
         if get_device_name() == "cpu":
-            use_fastest_kernels(self.module)
+            use_fastest_kernels(module)  # Before FSDP gives an untied output layer a class of its own.
+        return super()._build_fsdp_module(module)
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.
@@ -45,7 +48,7 @@ class _Common(FSDPEngineWithLMHead):
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         result = super().forward_step(micro_batch, loss_function, forward_only)
         if forward_only:
-            # Only a backward pass makes FSDP drop its gathered weights, which would otherwise outlive an update.
+            # Weights that FSDP keeps gathered for a backward pass would otherwise outlive an update.
             for module in self.module.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
@@ -84,7 +87,9 @@ class SharingEngine(_Common):
         needed = sum(map(len, keys))
         distinct = distinct_tokens(keys) if self.share_prefixes else needed
         # veRL spreads long and short sequences over its micro-batches, and pads each to its longest.
-        plain = needed if self.use_remove_padding else len(keys) * max(map(len, keys), default=0)
+        limits = micro_batches.limits(data)
+        pads = not self.use_remove_padding and limits[1] > 1
+        plain = len(keys) * max(map(len, keys), default=0) if pads else needed
         # Ranks decide together, since they must make the same collective calls.
         needed, plain, distinct, skipped, given, loss_tokens = self.over_ranks(
             needed,
@@ -98,7 +103,6 @@ class SharingEngine(_Common):
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
             tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())
-            limits = micro_batches.limits(data)
             plan = plan_packs(keys, *limits) if shares else micro_batches.plan_plain(keys, *limits)
             with self.packed(shares):
                 output = self._run_plan(data, [[rows[i] for i in batch] for batch in plan], loss_function, forward_only)
