@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import scenarios
+from benchmarks import evaluation, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
@@ -25,7 +25,7 @@ _TRAINERS = {
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
-_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo")
+_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit")
 
 
 def needed_gflop(work: Workload) -> float:
@@ -79,7 +79,9 @@ def main() -> None:
     if unknown := set(parts) - set(_PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
     medec = next(arguments.data.glob("medec/*.csv"), Path())
-    if set(parts) - {"start", "demo"} and not (medec.is_file() and (arguments.data / "mtmeddialog").is_dir()):
+    if set(parts) - {"start", "demo", "api_evaluation"} and not (
+        medec.is_file() and (arguments.data / "mtmeddialog").is_dir()
+    ):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
 
     for part in parts:
@@ -93,6 +95,8 @@ def main() -> None:
                     "dialogue_rollout": lambda out: scenarios.dialogue_rollout(arguments.data / "mtmeddialog", out),
                     "start": scenarios.start,
                     "demo": scenarios.demo,
+                    "api_evaluation": evaluation.api_evaluation,
+                    "audit": lambda out: evaluation.audit(arguments.data / "mtmeddialog", out),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -12,6 +12,18 @@ experiment: null
 model: null  # A hub name or a Hugging Face folder. The hardware file gives the default.
 run_dir: null  # Defaults to a new folder under runs/.
 seed: 0
+split: null  # What eval, audit and play take: train, val or test. docs/evaluation.md has the defaults.
+best_by: reward  # The validation metric whose highest value picks the best checkpoint.
+
+# For `medrl eval` of a model behind an OpenAI-compatible API. A role of kind api takes the same keys.
+policy:
+  url: null
+  model: null
+  api_key_env: null  # The environment variable that holds the key. By default OPENAI_API_KEY, if that is set.
+  concurrency: 16  # Requests at once.
+  timeout: 120  # Seconds for each try.
+  retries: 5
+  params: {}  # More fields for each request. One that is null is not sent.
 
 env:
   name: null  # Built in, or FILE.py:Class.
@@ -82,7 +94,6 @@ trainer:
   test_freq: 10
   save_freq: null  # At every validation, and after the last step. -1 saves nothing.
   max_actor_ckpt_to_keep: 1  # The best is kept as well.
-  resume_mode: disable
   default_local_dir: ${run_dir}/checkpoints
 
 # veRL's SFT config. `medrl sft` takes its keys without this prefix.
@@ -113,5 +124,4 @@ sft:
     device: ${trainer.device}
     n_gpus_per_node: ${trainer.n_gpus_per_node}
     max_ckpt_to_keep: 1
-    resume_mode: disable
     default_local_dir: ${run_dir}/checkpoints

@@ -1,8 +1,9 @@
 """Reading built files back, for a run."""
 
+import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -12,6 +13,12 @@ from envs.core import Case, Env
 from envs.core.errors import UserError
 
 _DIALOGUE = TypeAdapter(list[Turn])
+Item = TypeVar("Item")
+
+
+def at_most(items: list[Item], count: int) -> list[Item]:
+    """The same ones in training and in evaluation. A count below 1 keeps all."""
+    return random.Random(0).sample(items, count) if 0 < count < len(items) else items
 
 
 def load_cases(files: Sequence[str], env: Env[Any]) -> list[tuple[Row, Case]]:

@@ -95,7 +95,7 @@ def _row(dataset: Dataset, example: Example, split: str, index: int) -> dict[str
     return {
         "data_source": dataset.source,
         "ability": dataset.ability,
-        "prompt": [asdict(message) for message in example.prompt],
+        "prompt": [{"role": message.role, "content": message.content} for message in example.prompt],
         "reward_model": {"style": "rule", **case.task_fields()},
         "extra_info": {
             "format_version": FORMAT_VERSION,

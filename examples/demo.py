@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from verl_ext.evaluation.summary import interval
+from verl_ext.evaluation.bootstrap import interval
 from verl_ext.reporting.console import printable
 
 # On the CPU everywhere: it then needs no vLLM, and gives the published result.

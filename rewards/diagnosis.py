@@ -2,7 +2,7 @@
 
 import re
 
-from rewards.words import content_words
+from rewards.words import concise_f1, content_words
 
 # Words that a name can lose and still be the same disease.
 _GENERIC = content_words("disease syndrome disorder")
@@ -10,6 +10,9 @@ _GENERIC = content_words("disease syndrome disorder")
 _QUALIFIERS = content_words(
     "acute chronic mild moderate severe early recurrent left right bilateral viral bacterial community acquired"
 )
+_MODIFIERS = _GENERIC | _QUALIFIERS
+PHRASING = _MODIFIERS | content_words("medical history examination test results findings")
+"""The content words of a diagnosis that do not say what is wrong."""
 _ORGANS = content_words("heart kidney liver lung skin")
 _ASIDE = re.compile(r"\(([^()]*)\)")
 _ALTERNATIVE = re.compile(r"[,;/\n]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
@@ -37,7 +40,7 @@ def aliases(name: str) -> list[str]:
 
 def _essence(name: str) -> frozenset[str]:
     words = content_words(name)
-    return words if words - _GENERIC - _QUALIFIERS <= _ORGANS else words - _GENERIC
+    return words if words - _MODIFIERS <= _ORGANS else words - _GENERIC
 
 
 def names_disease(stated: str, name: str) -> bool:
@@ -45,9 +48,15 @@ def names_disease(stated: str, name: str) -> bool:
     if any(len(mark.findall(stated)) > len(mark.findall(name)) for mark in (_ALTERNATIVE, _DENIAL)):
         return False
     said = content_words(stated)
-    if said - content_words(name) - _GENERIC - _QUALIFIERS:
+    if said - content_words(name) - _MODIFIERS:
         return False
     return any(words and words <= said for words in map(_essence, aliases(name)))
+
+
+def concise_diagnosis_f1(stated: str, reference: str) -> float:
+    """`concise_f1`, or 0 where only phrasing is shared: "acute renal failure" earns nothing for "acute otitis"."""
+    telling = content_words(reference) - PHRASING
+    return 0.0 if telling and not telling & content_words(stated) else concise_f1(stated, reference)
 
 
 def _is_disease_word(word: str) -> bool:

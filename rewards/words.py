@@ -28,6 +28,7 @@ _LETTERED = re.compile(
 )
 
 
+@lru_cache(maxsize=16384)
 def _singular(word: str) -> str:
     if len(word) > 4 and word.endswith("ies"):
         return word[:-3] + "y"
@@ -44,7 +45,9 @@ _EMPTY = frozenset(map(_singular, _EMPTY_TEXT.split()))
 @lru_cache(maxsize=4096)
 def content_words(text: str) -> frozenset[str]:
     """The distinct words that carry meaning, without case, accents or plural endings."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c))
+    plain = unicodedata.normalize("NFKD", text.casefold())
+    if not plain.isascii():
+        plain = "".join(character for character in plain if not unicodedata.combining(character))
     words = {_singular(word) for word in _WORD.findall(plain)} - _EMPTY
     # The "A" of "hepatitis A" is no article.
     return frozenset(words | {match[2] for match in _LETTERED.finditer(plain)})
@@ -64,10 +67,17 @@ def concise_f1(answer: str, reference: str) -> float:
     return content_f1(answer, reference) * min(1.0, wanted / said) if said else 0.0
 
 
+@lru_cache(maxsize=4096)
+def _published_words(text: str) -> frozenset[tuple[str, int]]:
+    """A word's repeats are numbered, so that sets can be intersected."""
+    counts = Counter(re.findall(r"\w+|\W", text))
+    return frozenset((word, repeat) for word, count in counts.items() for repeat in range(count))
+
+
 def published_f1(answer: str, reference: str) -> float:
     """DoctorAgent-RL's kind of F1, in which case matters and every space is a word."""
-    said, wanted = (Counter(re.findall(r"\w+|\W", text)) for text in (answer, reference))
-    return 2 * (said & wanted).total() / (said.total() + wanted.total()) if wanted else 0.0
+    said, wanted = _published_words(answer), _published_words(reference)
+    return 2 * len(said & wanted) / (len(said) + len(wanted)) if wanted else 0.0
 
 
 def similarity(first: str, second: str) -> float:

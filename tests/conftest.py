@@ -16,6 +16,7 @@ os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
 }
+os.environ.pop("OPENAI_API_KEY", None)
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +32,14 @@ def tiny_model(tmp_path_factory):
     from tests import tiny
 
     return tiny.save(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def api():
+    from tests.mock_api import MockApi
+
+    with MockApi() as server:
+        yield server
 
 
 @pytest.fixture

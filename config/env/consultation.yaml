@@ -16,7 +16,8 @@ env:
     out_of_turns: -5.0
     diagnosis: 5.0  # Times the overlap with the reference.
     recommendation: 5.0
-    overlap: concise_f1  # Or content_f1, or published_f1.
+    overlap: concise_f1  # Or content_f1, published_f1, or judge: the judge's grade over 5.
+    relevance: 0.0  # Times the judge's grade for the questions, over 5.
 
 roles:
   doctor:
@@ -26,4 +27,9 @@ roles:
     kind: served
     model: null  # The policy's model as it was before MedRL first trained it.
     max_tokens: 48
+    temperature: 0.0
+  judge:
+    kind: null  # Nobody. Set it to served or api for the grades.
+    model: null
+    max_tokens: 256
     temperature: 0.0

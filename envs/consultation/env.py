@@ -1,19 +1,22 @@
 """The rules of a consultation, and how it is scored."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from envs.consultation import verdicts
 from envs.consultation.case import ConsultationCase, Fact
-from envs.consultation.moves import Question, Verdict, parse_move
+from envs.consultation.judge import TOP_GRADE, Judge, scripted_grade
+from envs.consultation.moves import Question, Verdict, complete_move, parse_move
 from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, scripted_answer
 from envs.consultation.settings import ConsultationConfig
+from envs.consultation.strategies import strategies
 from envs.consultation.wording import BUDGETS, Fault, Wording
-from envs.core import Chat, Env, Episode, Message, OutOfTokens
+from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Strategy
 from envs.core.scripted import Script
-from rewards import words
-from rewards.diagnosis import aliases, gives_away, names_disease
+from rewards import ngrams, words
+from rewards.diagnosis import gives_away
 
-_OVERLAP = {score.__name__: score for score in (words.concise_f1, words.content_f1, words.published_f1)}
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
 
 
@@ -29,11 +32,11 @@ class _Visit:
 
 class Consultation(Env[ConsultationCase]):
     ability = "consultation"
-    roles = ("doctor", "patient")
-    scripted_roles = ("patient",)
+    roles = ("doctor", "patient", "judge")
+    scripted_roles = ("patient", "judge")
     case_type = ConsultationCase
     config_type = ConsultationConfig
-    headline = ("diagnosis_accuracy", "diagnosis_f1", "turns")
+    headline = ("diagnosis_accuracy", "diagnosis_f1", "judge_score", "turns")
     config: ConsultationConfig
 
     def __init__(self, config: ConsultationConfig) -> None:
@@ -44,6 +47,7 @@ class Consultation(Env[ConsultationCase]):
         budget = self._longest_budget
         if self.config.max_turns == -1 and episode.training:
             budget = episode.rng.choice(BUDGETS)
+        episode.log(turn_budget=budget, reference=case.ground_truth.diagnosis)
         doctor = episode.chat("doctor", system=self.wording.doctor_briefing(case, budget))
         visit = _Visit(case, doctor, episode.chat("patient", system=self.wording.patient_briefing(case)))
 
@@ -54,10 +58,9 @@ class Consultation(Env[ConsultationCase]):
             if full.role != "doctor" or not visit.counts["turns"]:
                 raise
             episode.stopped("out_of_tokens")
-        if episode.stop_reason != "diagnosed":
-            doctor.reward(out_of_turns=self.config.rewards.out_of_turns)
-        episode.log(turn_budget=budget, reference=case.ground_truth.diagnosis, diagnosis=verdict and verdict.diagnosis)
-        episode.measure(**{name: visit.counts[name] for name in _COUNTED}, **_agreement(verdict or Verdict(""), case))
+        episode.log(diagnosis=verdict and verdict.diagnosis)
+        await self._score(verdict or Verdict(""), visit, episode)
+        episode.measure(**{name: visit.counts[name] for name in _COUNTED})
 
     async def _consult(self, visit: _Visit, budget: int, episode: Episode) -> Verdict | None:
         prompt = self.wording.turn(visit.case.complaint, budget)
@@ -72,7 +75,6 @@ class Consultation(Env[ConsultationCase]):
                 prompt = self.wording.turn(await self._put_to_patient(move.text, visit), turns_left)
             elif isinstance(move, Verdict):
                 visit.counts["effective_actions"] += 1
-                visit.doctor.reward(**self._grade(move, visit.case))
                 episode.stopped("diagnosed")
                 return move
         episode.stopped("out_of_turns")
@@ -104,7 +106,7 @@ class Consultation(Env[ConsultationCase]):
         if cannot_answer(question, answer, case):
             visit.doctor.reward(unanswered=rewards.unanswered)
             return answer or DOES_NOT_KNOW
-        visit.counts["effective_actions"] += 1
+        visit.counts.update(["effective_actions", "answered"])
         visit.doctor.reward(answered=rewards.answered)
         fact = fact_told(question, answer, case)
         if fact and fact not in visit.learned and words.content_words(str(fact)) - words.content_words(case.complaint):
@@ -114,13 +116,33 @@ class Consultation(Env[ConsultationCase]):
                 visit.doctor.reward(new_fact=rewards.new_fact)
         return answer
 
-    def _grade(self, verdict: Verdict, case: ConsultationCase) -> dict[str, float]:
-        rewards, truth = self.config.rewards, case.ground_truth
-        overlap = _OVERLAP[rewards.overlap]
-        parts = {"diagnosis": rewards.diagnosis * max(overlap(verdict.diagnosis, name) for name in _names(case))}
-        if truth.recommendation:
-            parts["recommendation"] = rewards.recommendation * overlap(verdict.recommendation, truth.recommendation)
-        return parts
+    async def _score(self, verdict: Verdict, visit: _Visit, episode: Episode) -> None:
+        """Training asks the judge only for what the reward needs. Evaluation asks for all."""
+        case, rewards, judge = visit.case, self.config.rewards, Judge(episode, self.wording)
+        measures_all = not episode.training and "judge" in episode.roles
+        graded = await verdicts.grades(judge, verdict, case) if measures_all or rewards.overlap == "judge" else {}
+        if episode.stop_reason == "diagnosed":
+            visit.doctor.reward(**verdicts.earnings(verdict, case, graded, rewards))
+        else:
+            visit.doctor.reward(out_of_turns=rewards.out_of_turns)
+        episode.measure(**verdicts.metrics(verdict, case, graded))
+        if visit.asked:
+            episode.measure(share_answered=visit.counts["answered"] / len(visit.asked))
+        if visit.asked and (measures_all or rewards.relevance):
+            grade = await verdicts.relevance(judge, visit.asked, case)
+            episode.measure(question_relevance=grade)
+            visit.doctor.reward(relevance=rewards.relevance * grade / TOP_GRADE)
+        if not episode.training:
+            truth = case.ground_truth
+            said = f"{verdict.diagnosis} {verdict.recommendation if truth.recommendation else ''}"
+            wanted = f"{truth.diagnosis} {truth.recommendation}"
+            episode.measure(**ngrams.rouge(said, wanted))
+            episode.log(bleu_counts=ngrams.bleu_counts(said, wanted))
+
+    @classmethod
+    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        counts = [outcome.fields["bleu_counts"] for outcome in outcomes if "bleu_counts" in outcome.fields]
+        return {"bleu": ngrams.corpus_bleu(counts)} if counts else {}
 
     @property
     def _longest_budget(self) -> int:
@@ -129,19 +151,15 @@ class Consultation(Env[ConsultationCase]):
     def opening(self, case: ConsultationCase) -> list[Message]:
         return self.wording.opening(case, self._longest_budget)
 
+    def required_roles(self) -> tuple[str, ...]:
+        judged = self.config.rewards.overlap == "judge" or self.config.rewards.relevance
+        return self.roles if judged else ("doctor", "patient")
+
     def script(self, role: str, case: ConsultationCase) -> Script:
-        return lambda messages: scripted_answer(messages[-1].content, case)
+        return scripted_grade if role == "judge" else lambda messages: scripted_answer(messages[-1].content, case)
 
+    def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
+        return strategies(train, self.config.rewards)
 
-def _names(case: ConsultationCase) -> list[str]:
-    return aliases(case.ground_truth.diagnosis) if case.named else [case.ground_truth.diagnosis]
-
-
-def _agreement(verdict: Verdict, case: ConsultationCase) -> dict[str, float]:
-    truth = case.ground_truth
-    metrics = {"diagnosis_f1": max(words.content_f1(verdict.diagnosis, name) for name in _names(case))}
-    if case.named:
-        metrics["diagnosis_accuracy"] = names_disease(verdict.diagnosis, truth.diagnosis)
-    if truth.recommendation:
-        metrics["recommendation_f1"] = words.content_f1(verdict.recommendation, truth.recommendation)
-    return metrics
+    def typed(self, text: str) -> str:
+        return complete_move(text)

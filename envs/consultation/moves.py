@@ -38,6 +38,15 @@ def parse_move(reply: str) -> Question | Verdict | None:
     return None
 
 
+def complete_move(typed: str) -> str:
+    """A person may leave out the tags, and the label of a question or a diagnosis."""
+    if _TAG.search(typed):
+        return typed
+    typed = typed.strip()
+    label = "" if _LABEL.match(typed) else "Question: " if typed.endswith(("?", "？")) else "Diagnosis: "
+    return f"<think></think><answer>{label}{typed}</answer>"
+
+
 def write_move(thought: str, move: Question | Verdict) -> str:
     if isinstance(move, Question):
         answer = f"Question: {move.text}"

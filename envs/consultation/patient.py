@@ -28,7 +28,9 @@ def fact_asked_for(question: str, case: ConsultationCase) -> Fact | None:
 
 def scripted_answer(question: str, case: ConsultationCase) -> str:
     fact = fact_asked_for(question, case)
-    return fact.text if fact else DOES_NOT_KNOW
+    if fact is None:
+        return case.complaint if content_words(question) & {"repeat", "restate"} else DOES_NOT_KNOW
+    return fact.text
 
 
 def fact_told(question: str, answer: str, case: ConsultationCase) -> Fact | None:
@@ -37,8 +39,8 @@ def fact_told(question: str, answer: str, case: ConsultationCase) -> Fact | None
     if asked is not None and asked.text == answer:
         return asked
     said = content_words(answer)
-    own = said - content_words(question)
-    # Half of a fact's words must be in the answer, and not all of them lent by the doctor.
+    own = said - content_words(question) - content_words(case.complaint)
+    # Half of a fact's words must be in the answer, and not all of them lent by the doctor or the complaint.
     told = [
         fact for fact in case.facts if own & (words := content_words(fact.text)) and 2 * len(said & words) >= len(words)
     ]

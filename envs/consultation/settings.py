@@ -19,7 +19,8 @@ class Rewards(Settings):
     out_of_turns: float
     diagnosis: float
     recommendation: float
-    overlap: Literal["concise_f1", "content_f1", "published_f1"]
+    overlap: Literal["concise_f1", "content_f1", "published_f1", "judge"]
+    relevance: float
 
 
 class ConsultationConfig(EnvConfig):

@@ -1,4 +1,4 @@
-"""All that the environment says to the doctor and the patient. RL and the SFT files both take it from here."""
+"""All that the environment says to the doctor, the patient and the judge. RL and the SFT files share it."""
 
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ Fault = Literal["malformed", "not_one_question", "repeated_question"]
 _VARIABLES = {
     "doctor": {"budget", "wants_recommendation"},
     "patient": {"complaint", "facts", "does_not_know"},
+    "judge": {"subject"},
     "turn": {"heard", "fault", "turns_left"},
 }
 
@@ -30,6 +31,9 @@ class Wording:
 
     def patient_briefing(self, case: ConsultationCase) -> str:
         return self._prompts.render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
+
+    def judge_briefing(self, subject: str) -> str:
+        return self._prompts.render("judge", subject=subject)
 
     def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
         return self._prompts.render("turn", heard=heard, fault=fault, turns_left=turns_left)

@@ -1,8 +1,24 @@
 """What an environment is written with. The names in `__all__` are public."""
 
 from envs.core.case import Case
-from envs.core.chat import Chat, Message, OutOfTokens, Reply
+from envs.core.chat import Chat, Message, OutOfTokens, Reply, RoleFailed
 from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode
+from envs.core.record import Outcome
+from envs.core.strategy import SILENCE, Cue, Strategy
 
-__all__ = ["Case", "Chat", "Env", "EnvConfig", "Episode", "Message", "OutOfTokens", "Reply"]
+__all__ = [
+    "SILENCE",
+    "Case",
+    "Chat",
+    "Cue",
+    "Env",
+    "EnvConfig",
+    "Episode",
+    "Message",
+    "OutOfTokens",
+    "Outcome",
+    "Reply",
+    "RoleFailed",
+    "Strategy",
+]

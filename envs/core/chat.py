@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-RoleKind = Literal["policy", "served", "scripted"]
+RoleKind = Literal["policy", "served", "api", "scripted"]
 
 
 class OutOfTokens(Exception):
@@ -16,6 +16,14 @@ class OutOfTokens(Exception):
         self.role = role
 
 
+class RoleFailed(Exception):
+    """A role gave no usable reply, through no fault of the policy's. The episode fails, with `stop` as its reason."""
+
+    def __init__(self, stop: str, cause: str) -> None:
+        super().__init__(cause)
+        self.stop = stop
+
+
 class BadReward(ValueError):
     """A reward part or metric is not a finite number."""
 
@@ -24,6 +32,8 @@ class BadReward(ValueError):
 class Message:
     role: Literal["system", "user", "assistant"]
     content: str
+    images: tuple[bytes, ...] = ()
+    """Encoded, as in a PNG or JPEG file."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +74,8 @@ class Chat:
     messages: list[Message] = field(default_factory=list)
     rewards: dict[str, float] = field(default_factory=dict)
 
-    async def ask(self, text: str) -> Reply:
-        question = Message("user", text)
+    async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
+        question = Message("user", text, tuple(images))
         reply = await self.speaker.reply([*self.messages, question])
         self.messages += [question, Message("assistant", reply.raw)]
         return reply

@@ -1,6 +1,7 @@
 """The base class of every task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Generic
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,7 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from envs.core.case import AnyCase, Case
 from envs.core.chat import Message
 from envs.core.episode import Episode
+from envs.core.record import Outcome
 from envs.core.scripted import Script
+from envs.core.strategy import Strategy
 
 
 class Settings(BaseModel):
@@ -48,6 +51,23 @@ class Env(ABC, Generic[AnyCase]):
     @abstractmethod
     def opening(self, case: AnyCase) -> list[Message]:
         """The policy's first prompt, at its longest. It is checked against `data.max_prompt_length` before a run."""
+
+    def required_roles(self) -> tuple[str, ...]:
+        """Those of `roles` that somebody must play under these settings."""
+        return self.roles
+
+    def strategies(self, train: Sequence[AnyCase]) -> list[Strategy]:
+        """For the audit and the baselines. Whatever they fit, they fit on `train`."""
+        return []
+
+    @classmethod
+    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        """Metrics of scored episodes that are no mean over them, such as BLEU. It is called once a resample."""
+        return {}
+
+    def typed(self, text: str) -> str:
+        """The reply that stands for what a person typed in `medrl play`."""
+        return text
 
     def script(self, role: str, case: AnyCase) -> Script:
         """How one of `scripted_roles` answers in this case."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
@@ -21,8 +21,12 @@ def derive_seed(*parts: object) -> int:
 
 
 class Episode:
-    def __init__(self, case_id: str, casting: Casting, *, seed: int, training: bool) -> None:
+    def __init__(
+        self, case_id: str, casting: Casting, *, seed: int, training: bool, roles: Collection[str] = ()
+    ) -> None:
         self.training = training
+        self.roles = roles
+        """Those that somebody plays, which tells whether an optional one is there."""
         self.rng = random.Random(seed)
         """The same for every rollout of a case in a step, so that a group shares its luck."""
         self.chats: list[Chat] = []

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from envs.core.case import Case
-from envs.core.chat import BadReward, OutOfTokens
+from envs.core.chat import BadReward, OutOfTokens, RoleFailed
 from envs.core.env import Env
 from envs.core.episode import Episode, Void
 from envs.core.record import Record
@@ -30,6 +30,8 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
         return Record(case, rollout, episode, "void", str(void))
     except BadReward as error:
         return failed("bad_reward", str(error))
+    except RoleFailed as error:
+        return failed(error.stop, str(error))
     except OutOfTokens as error:
         return failed("out_of_tokens", str(error))
     except Exception as error:

@@ -39,4 +39,6 @@ def _compile(file: Path, variables: set[str]) -> jinja2.Template:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     if unknown:
         raise UserError(f"{file} uses {', '.join(sorted(unknown))}, but is given only: {', '.join(sorted(variables))}.")
-    return jinja.from_string(source)
+    template = jinja.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
+    return template

@@ -1,12 +1,53 @@
 """What is kept of a finished episode."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from envs.core.case import Case
+from envs.core.chat import Message
 from envs.core.episode import Episode
 
 Status = Literal["scored", "void", "failed"]
+
+_OWN_KEYS = frozenset(
+    (
+        "case",
+        "patient",
+        "group",
+        "rollout",
+        "status",
+        "stop",
+        "error",
+        "reward",
+        "metrics",
+        "chats",
+        "step",
+        "split",
+        "strategy",
+    )
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """An episode without its chats: all that a summary needs."""
+
+    case: str
+    patient: str
+    group: str | None
+    rollout: int
+    status: Status
+    metrics: Mapping[str, float]
+    """With `reward` among them. Empty unless it was scored."""
+    fields: Mapping[str, Any]
+    """What `episode.log` was given."""
+
+    @classmethod
+    def from_json(cls, line: Mapping[str, Any]) -> "Outcome":
+        metrics = {"reward": line["reward"], **line["metrics"]} if line["status"] == "scored" else {}
+        fields = {name: value for name, value in line.items() if name not in _OWN_KEYS}
+        return cls(line["case"], line["patient"], line["group"], line["rollout"], line["status"], metrics, fields)
 
 
 @dataclass(frozen=True)
@@ -32,17 +73,24 @@ class Record:
     def reward(self) -> float | None:
         return sum(self.reward_parts.values(), 0.0) if self.status == "scored" else None
 
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.from_json(self._without_chats())
+
     def as_json(self) -> dict[str, Any]:
         chats = [
             {
                 "role": chat.role,
                 "kind": chat.kind,
                 "situation": chat.situation,
-                "turns": [{"role": message.role, "content": message.content} for message in chat.messages],
+                "turns": list(map(_turn, chat.messages)),
                 "rewards": chat.rewards,
             }
             for chat in self.episode.chats
         ]
+        return self._without_chats() | {"chats": chats}
+
+    def _without_chats(self) -> dict[str, Any]:
         return self.episode.fields | {
             "case": self.case.id,
             "patient": self.case.patient,
@@ -53,5 +101,9 @@ class Record:
             "error": self.error,
             "reward": self.reward,
             "metrics": self.episode.metrics,
-            "chats": chats,
         }
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    turn: dict[str, Any] = {"role": message.role, "content": message.content}
+    return turn | {"images": len(message.images)} if message.images else turn

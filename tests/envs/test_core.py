@@ -6,6 +6,7 @@ import pytest
 from envs.core import Case, Env, EnvConfig, Message
 from envs.core.errors import UserError
 from envs.core.registry import env_class
+from verl_ext.rollout.players import ScriptedPlayer
 from verl_ext.rollout.stage import Stage
 
 
@@ -23,7 +24,7 @@ def stage(play, script=lambda case: lambda messages: "ok", deadline=30.0, max_co
             return script(case)
 
     config = EnvConfig(name="game", deadline=deadline, max_failed_share=1, max_concurrent=max_concurrent)
-    return Stage(Game(config), {}, seed=0)
+    return Stage(Game(config), {"other": ScriptedPlayer(Game(config))}, seed=0)
 
 
 def run(stage, ids=("a",), rollouts=1, step=1):

@@ -28,7 +28,10 @@ def check(medrl, tiny_model, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("overrides", [(), ("--sft",), ("algo=ppo",), ("experiment=consultation_demo",)])
+@pytest.mark.parametrize(
+    "overrides",
+    [(), ("--sft",), ("--eval",), ("algo=ppo",), ("algorithm.adv_estimator=brpo",), ("experiment=consultation_demo",)],
+)
 def test_the_shipped_configs_pass(check, overrides):
     status, printed = check(*overrides)
     assert status == 0, printed
@@ -104,6 +107,17 @@ def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
         (["actor_rollout_ref.rollout.top_p=0"], "top_p must be above 0"),
         (["actor_rollout_ref.model={lora_rank:4,target_modules:[lm_head]}"], "no LoRA on the embeddings"),
         (["trainer.nnodes=2"], "one node"),
+        (["roles.judge.kind=api"], "needs both roles.judge.url and roles.judge.model"),
+        (["roles.judge.model=big"], "has a model, but no kind"),
+        (["env.rewards.overlap=judge"], "Nobody plays the judge"),
+        (["roles.patient.url=http://127.0.0.1:1/v1"], "Add roles.patient.kind=api"),
+        (["policy.url=http://127.0.0.1:1/v1"], "evaluated, but not trained"),
+        (["trainer.resume_mode=resume_path"], "resumes from its own run_dir"),
+        (["--eval", "policy.model=big"], "needs policy.url"),
+        (["--eval", "policy.url=127.0.0.1:8000", "policy.model=m"], "must be an address"),
+        (["--eval", "policy={url:'http://127.0.0.1:1',model:m,api_key_env:NOT_SET}"], "variable that is not set"),
+        (["--eval", "split=dev"], "must be train, val or test"),
+        (["--eval", "data.max_prompt_length=20"], "exceed data.max_prompt_length=20"),
         (["run_dir=/"], "is not empty"),
         (["--sft", "optim.lrr=1"], "Did you mean optim.lr?"),
         (["--sft", "data.max_length=20"], "exceed data.max_length=20"),
@@ -188,6 +202,12 @@ def test_sft_takes_verls_sft_keys_and_our_model():
 def test_a_run_without_validation_still_saves_its_last_step(tiny_model, tmp_path):
     overrides = ["experiment=consultation", f"model={tiny_model}", "trainer={test_freq:-1,total_training_steps:7}"]
     assert make_plan(overrides, "train", tmp_path).config.trainer.save_freq == 7
+
+
+@pytest.mark.parametrize("key", ["rollout.n_agent", "actor_rollout_ref.rollout.n_agent", "+rollout.n_agent"])
+def test_n_agent_is_the_number_of_rollouts(key):
+    config, problems = compose_config([f"{key}=3"])
+    assert (problems, config.actor_rollout_ref.rollout.n) == ([], 3)
 
 
 def test_a_sweep_gives_every_combination():

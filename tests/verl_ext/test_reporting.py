@@ -4,12 +4,13 @@ import math
 import numpy as np
 import pytest
 
-from envs.core import Case, Episode
+from envs.core import Case, Env, Episode, Outcome
 from envs.core.record import Record
-from verl_ext.evaluation.summary import interval, means, summarize
+from verl_ext.evaluation.bootstrap import corpus_intervals, interval
+from verl_ext.evaluation.summary import step_figures, summarize
 from verl_ext.reporting.console import RunDisplay
 from verl_ext.reporting.run_folder import append_lines
-from verl_ext.trainer import checkpoints
+from verl_ext.reporting.tables import Table
 
 
 def record(reward, status="scored", group=None, **metrics):
@@ -23,18 +24,19 @@ RECORDS = [record(-1, group="x", accuracy=1), record(-1, group="y"), record(9, "
 
 
 def test_a_failed_episode_is_counted_and_enters_no_mean():
-    found = means(RECORDS)
+    found = step_figures(RECORDS, Env.summarize)
     assert [found["reward"], found["reward/part"]] == pytest.approx([-2.5 / 3] * 2)
     assert (found["accuracy"], found["episodes"], found["failed"], found["stop/failed"]) == (0.5, 4, 1, 0.25)
 
 
 def test_the_summary_by_group():
-    summary = summarize(RECORDS)
+    summary = summarize([each.outcome for each in RECORDS], {"guess": [record(3, group="y").outcome]}, Env.summarize)
     assert summary["metrics"]["reward"]["mean"] == pytest.approx(-2.5 / 3)
     assert summary["groups"]["y"] == {
         "episodes": 2,
         "failed": 1,
         "metrics": {"reward": {"mean": -1, "low": -1, "high": -1}},
+        "baselines": {"guess": {"reward": 3}},
     }
 
 
@@ -56,9 +58,25 @@ def test_text_cannot_steer_the_terminal(capsys):
     assert capsys.readouterr().out == "Note: [bold]a\\x1b[2J\n"
 
 
-def test_the_best_and_the_latest_checkpoint_are_kept(tmp_path):
-    for step in (2, 9, 10):
-        checkpoints.step_folder(tmp_path, step).mkdir()
-    checkpoints.mark_best(tmp_path, 2, -1.2)
-    checkpoints.prune(tmp_path, keep_last=1)
-    assert {path.name for path in tmp_path.glob("global*")} == {"global_step_2", "global_step_10"}
+def test_a_metric_that_is_no_mean_gets_an_interval_over_patients_and_a_paired_difference():
+    def outcomes(shift):
+        return [Outcome(str(n), str(n // 10), None, 0, "scored", {}, {"x": n // 10 % 2 + shift}) for n in range(1000)]
+
+    def corpus(some):
+        return {"x": sum(each.fields["x"] for each in some) / len(some)}
+
+    found = corpus_intervals(corpus, outcomes(0))["x"]
+    assert (found["low"], found["mean"], found["high"]) == pytest.approx((0.402, 0.5, 0.598), abs=0.015)
+    assert corpus_intervals(corpus, outcomes(2), minus=outcomes(0))["x"] == pytest.approx(dict.fromkeys(found, 2))
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [
+        ("markdown", r"=a\|b \<i\> 5% x_y"),
+        ("latex", r"\ensuremath{<}i\ensuremath{>} 5\% x\_y"),
+        ("csv", "'=a|b <i> 5% x_y,-0.5"),
+    ],
+)
+def test_a_name_stays_text_in_every_table(style, expected):
+    assert expected in Table(["name", "value"], [["=a|b\n<i> 5% x_y", -0.5]]).render(style)

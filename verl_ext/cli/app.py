@@ -24,6 +24,13 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Hydra overrides, such as experiment=consultation.")
 ]
 Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Run each combination of key=a,b in turn.")]
+Force = Annotated[bool, typer.Option("--force", help="Resume in run_dir although its settings have changed.")]
+
+
+class TableFormat(StrEnum):
+    markdown = "markdown"
+    csv = "csv"
+    latex = "latex"
 
 
 class Precision(StrEnum):
@@ -35,27 +42,88 @@ class Precision(StrEnum):
 def check(
     overrides: Overrides = None,
     sft: Annotated[bool, typer.Option("--sft", help="Check for `medrl sft` instead of `medrl train`.")] = False,
+    evaluation: Annotated[bool, typer.Option("--eval", help="Check for `medrl eval` instead.")] = False,
 ) -> None:
     """Check the config, the data and the models. Starts no Ray."""
-    from verl_ext.cli.runs import check_run
+    if sft and evaluation:
+        raise typer.BadParameter("Give --sft or --eval, not both.")
+    if evaluation:
+        from verl_ext.cli.trials import check_eval
 
-    check_run(overrides or [], "sft" if sft else "train")
+        check_eval(overrides or [])
+    else:
+        from verl_ext.cli.runs import check_run
+
+        check_run(overrides or [], "sft" if sft else "train")
 
 
 @app.command()
-def sft(overrides: Overrides = None, multirun: Multirun = False) -> None:
+def sft(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Fine-tune on demonstrations, as a warm start."""
     from verl_ext.cli.runs import start_runs
 
-    start_runs(overrides or [], "sft", multirun)
+    start_runs(overrides or [], "sft", multirun, force)
 
 
 @app.command()
-def train(overrides: Overrides = None, multirun: Multirun = False) -> None:
+def train(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Train with reinforcement learning."""
     from verl_ext.cli.runs import start_runs
 
-    start_runs(overrides or [], "train", multirun)
+    start_runs(overrides or [], "train", multirun, force)
+
+
+@app.command("eval")
+def evaluate(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
+    """Evaluate a model, a run or an API, beside the blind baselines."""
+    from verl_ext.cli import trials
+
+    trials.evaluate(overrides or [], multirun, force)
+
+
+@app.command()
+def audit(
+    overrides: Overrides = None,
+    with_models: Annotated[
+        bool, typer.Option("--with_models", help="Ask the served and API roles, instead of their scripts.")
+    ] = False,
+) -> None:
+    """Play scripted tricks against the reward. Exits with 1 if one pays."""
+    from verl_ext.cli.trials import run_audit
+
+    if not run_audit(overrides or [], with_models):
+        raise typer.Exit(1)
+
+
+@app.command()
+def play(
+    overrides: Overrides = None,
+    case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
+) -> None:
+    """Take the policy's seat for one episode."""
+    from verl_ext.cli.trials import play_by_hand
+
+    play_by_hand(overrides or [], case)
+
+
+@app.command()
+def compare(
+    systems: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]...",
+            help="Each is paired with the first. Runs joined by commas, or in one folder, are pooled.",
+        ),
+    ],
+    metric: Annotated[list[str] | None, typer.Option(help="Show only this one. May be repeated.")] = None,
+    style: Annotated[TableFormat, typer.Option("--format")] = TableFormat.markdown,
+    by_group: Annotated[bool, typer.Option("--by_group", help="Also for each group of cases.")] = False,
+    cases: Annotated[bool, typer.Option("--cases", help="A row for each case.")] = False,
+) -> None:
+    """Compare evaluations case by case, or pool them over folds and seeds."""
+    from verl_ext.cli.compare import compare_runs
+
+    compare_runs(systems, metric or [], style.value, by_group, cases)
 
 
 @app.command()

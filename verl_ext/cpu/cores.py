@@ -41,6 +41,8 @@ class CoreShare:
             torch.set_num_threads(usual)
 
     def take_share(self) -> None:
-        threads = max(1, self._cores // sum(1 for _ in self._folder.iterdir()))
+        # Engines in one process take turns.
+        processes = {marker.name.partition("-")[0] for marker in self._folder.iterdir()}
+        threads = max(1, self._cores // len(processes))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

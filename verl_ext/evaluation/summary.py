@@ -1,34 +1,53 @@
-"""Means over episodes, with 95% intervals."""
+"""From episodes to figures: a step's means, and the content of summary.json."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-
+from envs.core import Outcome
 from envs.core.record import Record
-
-_RESAMPLES = 2000
-
-
-def figures(record: Record) -> dict[str, float]:
-    """A scored episode's reward and metrics."""
-    return {"reward": record.reward or 0.0, **record.episode.metrics}
+from verl_ext.evaluation.bootstrap import Corpus, Estimate, corpus_intervals, interval
 
 
-def means(records: Sequence[Record]) -> dict[str, float]:
-    """Each metric over the scored episodes that have it, each reward part over all of them, and how episodes ended."""
-    scored = [record for record in records if record.status == "scored"]
-    values: dict[str, list[float]] = defaultdict(list)
+def scored(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """In an order that does not depend on which ended first."""
+    return sorted((each for each in outcomes if each.status == "scored"), key=lambda each: (each.case, each.rollout))
+
+
+def _having(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    having = defaultdict(list)
+    for outcome in outcomes:
+        for name in outcome.metrics:
+            having[name].append(outcome)
+    return having
+
+
+def means(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, float]:
+    """Each metric over the scored episodes that have it."""
+    counted = scored(outcomes)
+    found = {name: fmean(each.metrics[name] for each in some) for name, some in _having(counted).items()}
+    return found | dict(corpus(counted)) if counted else {}
+
+
+def estimates(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
+    counted = scored(outcomes)
+    return {
+        name: interval([each.metrics[name] for each in some], [each.patient for each in some])
+        for name, some in _having(counted).items()
+    } | corpus_intervals(corpus, counted)
+
+
+def step_figures(records: Sequence[Record], corpus: Corpus) -> dict[str, float]:
+    """The means, each reward part over all scored episodes, and how episodes ended."""
+    counted = [record for record in records if record.status == "scored"]
     parts: dict[str, float] = defaultdict(float)
-    for record in scored:
-        for name, value in figures(record).items():
-            values[name].append(value)
+    for record in counted:
         for name, value in record.reward_parts.items():
-            parts[f"reward/{name}"] += value / len(scored)
+            parts[f"reward/{name}"] += value / len(counted)
     stops = Counter(f"stop/{record.stop}" for record in records)
     return {
-        **{name: float(np.mean(column)) for name, column in values.items()},
+        **means([record.outcome for record in counted], corpus),
         **parts,
         **{name: count / len(records) for name, count in stops.items()},
         "episodes": len(records),
@@ -36,32 +55,20 @@ def means(records: Sequence[Record]) -> dict[str, float]:
     }
 
 
-def interval(values: Sequence[float], patients: Sequence[str]) -> dict[str, float]:
-    """The mean, with a percentile bootstrap that draws whole patients, since one patient's episodes are alike."""
-    _, owner = np.unique(patients, return_inverse=True)
-    sums, counts = np.bincount(owner, values), np.bincount(owner)
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    low, high = np.percentile([sums[drawn].sum() / counts[drawn].sum() for drawn in draws], [2.5, 97.5])
-    return {"mean": float(np.mean(values)), "low": float(low), "high": float(high)}
+def summarize(
+    outcomes: Sequence[Outcome], baselines: Mapping[str, Sequence[Outcome]], corpus: Corpus
+) -> dict[str, Any]:
+    def summary(group: str | None) -> dict[str, Any]:
+        def members(all_of_them: Sequence[Outcome]) -> list[Outcome]:
+            return [each for each in all_of_them if group is None or each.group == group]
 
+        own = members(outcomes)
+        return {
+            "episodes": len(own),
+            "failed": sum(each.status == "failed" for each in own),
+            "metrics": estimates(own, corpus),
+            "baselines": {name: means(members(played), corpus) for name, played in baselines.items()},
+        }
 
-def summarize(records: Sequence[Record]) -> dict[str, Any]:
-    """The content of summary.json."""
-    groups = sorted({record.case.group for record in records if record.case.group is not None})
-    by_group = {group: _summary([record for record in records if record.case.group == group]) for group in groups}
-    return _summary(records) | {"groups": by_group}
-
-
-def _summary(records: Sequence[Record]) -> dict[str, Any]:
-    columns: dict[str, tuple[list[float], list[str]]] = defaultdict(lambda: ([], []))
-    for record in records:
-        if record.status == "scored":
-            for name, value in figures(record).items():
-                columns[name][0].append(value)
-                columns[name][1].append(record.case.patient)
-    return {
-        "episodes": len(records),
-        "failed": sum(record.status == "failed" for record in records),
-        "metrics": {name: interval(*column) for name, column in columns.items()},
-    }
+    groups = sorted({each.group for each in outcomes if each.group is not None})
+    return summary(None) | {"groups": {group: summary(group) for group in groups}}

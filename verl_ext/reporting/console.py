@@ -1,14 +1,16 @@
 """A calm console: a progress bar, and a line a step."""
 
 import re
+import time
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_QUIET_SECONDS = 10
 
 
 def printable(text: str) -> str:
@@ -16,8 +18,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-class RunDisplay:
-    def __init__(self, steps: int) -> None:
+class _Display:
+    def __init__(self, total: int | None) -> None:
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (
             TextColumn("{task.description}"),
@@ -29,10 +31,9 @@ class RunDisplay:
         self._progress = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
-        self._task = self._progress.add_task("starting", total=steps)
-        self._steps = steps
+        self._task = self._progress.add_task("starting", total=total)
 
-    def __enter__(self) -> "RunDisplay":
+    def __enter__(self) -> Self:
         self._progress.start()
         return self
 
@@ -41,10 +42,37 @@ class RunDisplay:
     ) -> None:
         self._progress.live.stop()
 
+    def note(self, text: str) -> None:
+        self._say(f"Note: {text}")
+
+    def _say(self, text: str) -> None:
+        self._progress.console.print(printable(text))
+
+
+class TrialDisplay(_Display):
+    """Where there is no terminal to hold a bar, it prints a line now and then."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._said_at = time.monotonic()
+
+    def advance(self, title: str, done: int, total: int) -> None:
+        self._progress.update(self._task, description=title, completed=done, total=total)
+        if self._progress.disable and total and (done == total or time.monotonic() > self._said_at + _QUIET_SECONDS):
+            self._said_at = time.monotonic()
+            self._say(f"{title} {done}/{total}")
+
+
+class RunDisplay(_Display):
+    def __init__(self, steps: int, done: int = 0) -> None:
+        super().__init__(steps)
+        self._progress.update(self._task, completed=done)
+        self._steps = steps
+
     def show(self, event: Mapping[str, Any]) -> None:
         kind = event["kind"]
         if kind == "note":
-            self._say(f"Note: {event['text']}")
+            self.note(event["text"])
             return
         self._progress.update(self._task, description="validating" if kind == "validating" else "training")
         if kind in ("step", "validation"):
@@ -54,6 +82,3 @@ class RunDisplay:
                 f"step {step}  {figures}  {event['seconds']:.1f} s" if kind == "step" else f"val  {step}  {figures}"
             )
             self._progress.update(self._task, completed=event["step"])
-
-    def _say(self, text: str) -> None:
-        self._progress.console.print(printable(text))

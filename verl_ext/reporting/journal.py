@@ -7,13 +7,10 @@ from typing import Any
 
 from envs.core import Env
 from envs.core.record import Record
-from verl_ext.evaluation.summary import means, summarize
+from verl_ext.evaluation.summary import step_figures
+from verl_ext.evaluation.trial import TooManyFailures
 from verl_ext.reporting.events import Events
-from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, append_lines, write_json
-
-
-class TooManyFailures(RuntimeError):
-    pass
+from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, append_lines
 
 
 class Journal:
@@ -34,7 +31,7 @@ class Journal:
     def step_ended(self, step: int, metrics: dict[str, Any]) -> None:
         """Adds the episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
-        figures = means(records) | {"flat_groups": _flat_share(records)}
+        figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
         metrics |= {f"train/{name}": value for name, value in figures.items()}
         append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
@@ -49,19 +46,16 @@ class Journal:
     def validating(self, episodes: int) -> None:
         self._events.send("validating", episodes=episodes)
 
-    def validated(self, records: Sequence[Record], step: int) -> tuple[dict[str, Any], dict[str, float]]:
-        """The summary, and the metrics for the step's line."""
+    def validated(self, records: Sequence[Record], step: int) -> dict[str, float]:
+        """Returns the metrics for the step's line."""
         self._played(records, step, "val")
-        metrics = {f"val/{name}": value for name, value in means(records).items()}
+        metrics = {f"val/{name}": value for name, value in step_figures(records, self._env.summarize).items()}
         if "val/reward" not in metrics:
             raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
         if step == 0:
             append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
-        return {"step": step, **summarize(records)}, metrics
-
-    def summarize(self, summary: dict[str, Any]) -> None:
-        write_json(self._run_dir / SUMMARY, summary)
+        return metrics
 
     def _played(self, records: Sequence[Record], step: int, split: str) -> None:
         append_lines(self._run_dir / INTERACTIONS, ({**r.as_json(), "step": step, "split": split} for r in records))

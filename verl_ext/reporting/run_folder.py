@@ -1,10 +1,12 @@
 """A run's folder and its files. docs/runs.md describes the format."""
 
+import fcntl
 import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from importlib.metadata import version
 from itertools import count
@@ -17,6 +19,7 @@ from envs.core.errors import UserError
 
 FORMAT_VERSION = 1
 METRICS, INTERACTIONS, SUMMARY, LOG = "metrics.jsonl", "interactions.jsonl", "summary.json", "train.log"
+BASELINES = "baselines.jsonl"
 
 _PACKAGES = ("medrl", "verl", "ray", "torch", "transformers", "peft", "TransferQueue")
 _SECRET = re.compile(
@@ -26,44 +29,73 @@ _SECRET = re.compile(
 _FALSE_START = {"config.yaml", "run.json", LOG, "data"}
 
 
-def choose(requested: str | None, name: str) -> Path:
-    """The folder for a new run. It is not created yet."""
-    if requested is None:
-        stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-        folders = (Path("runs", stem if number == 1 else f"{stem}-{number}").resolve() for number in count(1))
-        return next(folder for folder in folders if not folder.exists())
-    folder = Path(requested).expanduser().resolve()
+def fresh(name: str) -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    folders = (Path("runs", stem if number == 1 else f"{stem}-{number}").resolve() for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def choose(requested: Path, resumable_by: str | None) -> Path:
+    """An empty folder, or that of an earlier run of the command `resumable_by`. It is not created yet."""
+    folder = requested.expanduser().resolve()
     if folder.is_file():
         raise UserError(f"run_dir={requested} is a file. Name a new folder.")
-    present = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if present and not ("run.json" in present and present <= _FALSE_START):
-        raise UserError(f"run_dir={requested} is not empty, and nothing in it is overwritten. Name a new folder.")
-    return folder
+    if not folder.exists() or all(path.name == ".lock" for path in folder.iterdir()):
+        return folder
+    if (folder / "run.json").exists() and (not has_results(folder) or read_run(folder)["command"] == resumable_by):
+        return folder
+    raise UserError(
+        f"run_dir={requested} is not empty, and holds no run that this command could resume. Name a new folder."
+    )
+
+
+def has_results(folder: Path) -> bool:
+    return any(path.name not in _FALSE_START and not path.name.startswith(".") for path in folder.iterdir())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system lets go of the lock however this process ends."""
+    with (folder / ".lock").open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(f"Another command is running in {folder}.") from error
+        yield
 
 
 def describe(folder: Path, config: Any, details: Mapping[str, Any]) -> None:
     """Write config.yaml and run.json."""
-    (folder / "config.yaml").write_text(yaml.safe_dump(_without_secrets(config), sort_keys=False))
+    _write_whole(folder / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False))
     versions = {"python": sys.version.split()[0]} | {name: version(name) for name in _PACKAGES}
     write_json(folder / "run.json", {"format_version": FORMAT_VERSION, **details, "versions": versions})
 
 
-def check_format(folder: Path) -> None:
+def read_run(folder: Path) -> dict[str, Any]:
     try:
-        found = json.loads((folder / "run.json").read_text())["format_version"]
-    except (ValueError, KeyError) as error:
+        described: dict[str, Any] = json.loads((folder / "run.json").read_text())
+        newer = described["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / 'run.json'} is damaged, or is not MedRL's.") from error
-    if found > FORMAT_VERSION:
+    if newer:
         raise UserError(f"{folder} was written by a newer MedRL. Upgrade to read it.")
+    return described
 
 
-def _without_secrets(node: Any) -> Any:
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((folder / "config.yaml").read_text()))
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise UserError(f"{folder / 'config.yaml'} is missing or damaged.") from error
+
+
+def without_secrets(node: Any) -> Any:
     if isinstance(node, dict):
         return {
-            key: "<hidden>" if isinstance(value, str) and _SECRET.search(str(key)) else _without_secrets(value)
+            key: "<hidden>" if isinstance(value, str) and _SECRET.search(str(key)) else without_secrets(value)
             for key, value in node.items()
         }
-    return [_without_secrets(item) for item in node] if isinstance(node, list) else node
+    return [without_secrets(item) for item in node] if isinstance(node, list) else node
 
 
 def _plain(value: Any) -> Any:
@@ -79,7 +111,14 @@ def _plain(value: Any) -> Any:
 
 def append_lines(file: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     with file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
-        stream.writelines(json.dumps(_plain(line), ensure_ascii=False, default=str) + "\n" for line in lines)
+        stream.writelines(f"{_json_line(line)}\n" for line in lines)
+
+
+def _json_line(line: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(line, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):
+        return json.dumps(_plain(line), ensure_ascii=False, default=str)
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:
@@ -87,7 +126,25 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in stream]
 
 
+def discarded(log: Path) -> Path:
+    """Where the lines go that a resumed run writes again."""
+    return log.with_name(f"{log.name}.discarded")
+
+
+def cut_log(log: Path, size: int) -> None:
+    if log.exists() and log.stat().st_size > size:
+        with log.open("r+b") as stream, discarded(log).open("ab") as aside:
+            stream.seek(size)
+            aside.writelines(line.rstrip(b"\n") + b"\n" for line in stream)
+            aside.flush()
+            stream.truncate(size)
+
+
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    _write_whole(file, json.dumps(_plain(content), indent=2) + "\n")
+
+
+def _write_whole(file: Path, text: str) -> None:
     partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(json.dumps(_plain(content), indent=2) + "\n")
+    partial.write_text(text)
     partial.replace(file)

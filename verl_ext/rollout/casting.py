@@ -1,78 +1,55 @@
-"""Binding roles to models, as the config says."""
+"""Binding roles to players, as the config says. A library is imported only if a role needs it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-from transformers import AutoTokenizer, GenerationConfig
+from omegaconf import DictConfig
 
-from verl_ext.rollout.renderer import Renderer
-from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import Generate, GreedyOnce
-from verl_ext.rollout.stage import Player
-from verl_ext.rollout.transcript import Voice
-from verl_ext.settings.sections import Role, roles
+from envs.core import Env
+from verl_ext.rollout.players import Player, ScriptedPlayer
+from verl_ext.rollout.servers import Generate
+from verl_ext.settings.sections import Endpoint, Role, policy_endpoint, roles
 
 
-@cache
-def _tokenizer(folder: str, trust_remote_code: bool, chat_template: str | None) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    tokenizer.chat_template = chat_template or tokenizer.chat_template
-    return tokenizer
+def cast(
+    config: DictConfig,
+    env: Env[Any],
+    policy: Sequence[Generate] | Player,
+    served: Mapping[str, Sequence[Generate]],
+) -> dict[str, Player]:
+    """`policy` is the model's replicas, or who takes its place. `served` has each frozen model's, by its folder."""
+    players: dict[str, Player] = {}
+    apis: dict[str, Any] = {}
 
+    def through_api(role: Role, endpoint: Endpoint, temperature: float, top_p: float | None) -> Player:
+        from verl_ext.rollout.api import Api, ApiPlayer
 
-def _declared_stops(folder: str) -> list[int]:
-    if not Path(folder, "generation_config.json").exists():
-        return []
-    stops = GenerationConfig.from_pretrained(folder).eos_token_id
-    return [stops] if isinstance(stops, int) else list(stops or [])
+        # Roles with the same endpoint share its limit on requests.
+        same = endpoint.model_dump_json(include=set(Endpoint.model_fields))
+        api = apis.setdefault(same, Api(f"the API of {endpoint.model} at {endpoint.url}", endpoint))
+        sampling = {
+            "max_tokens": role.max_tokens,
+            "temperature": temperature,
+            "top_p": top_p if top_p != 1 else None,
+            "top_k": role.top_k,
+        }
+        return ApiPlayer(role.kind, api, sampling, role.kind == "api" and config.savings.reuse_greedy_replies)
 
-
-def policy_renderer(model: DictConfig, data: DictConfig) -> Renderer:
-    """From veRL's `model` and `data` sections, of RL or SFT."""
-    tokenizer = _tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
-    template_kwargs = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
-    assert isinstance(template_kwargs, dict)
-    return Renderer(tokenizer, _declared_stops(model.path), {str(key): value for key, value in template_kwargs.items()})
-
-
-def served_renderer(folder: str) -> Renderer:
-    return Renderer(_tokenizer(folder, False, None), _declared_stops(folder))
-
-
-def cast(config: DictConfig, policy: Sequence[Generate], served: Mapping[str, Sequence[Generate]]) -> dict[str, Player]:
-    """`served` has the replicas of each frozen model, by its folder."""
-    if config.savings.reuse_greedy_replies:
-        served = {model: [GreedyOnce(replica) for replica in replicas] for model, replicas in served.items()}
-    players = {}
     for name, role in roles(config).items():
-        if role.kind == "policy":
-            players[name] = _policy_player(config, name, role, policy)
-        elif role.kind == "served":
-            renderer = served_renderer(str(role.model))
-            sampling = Sampling(
-                role.max_tokens, role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1, None, renderer.stop_ids
-            )
-            # A frozen model is not trained, so only its own context limits it.
-            voice = Voice(name, renderer, sampling, max_prompt=2**31, max_response=2**31)
-            players[name] = Player("served", voice, voice, served[str(role.model)])
+        if role.kind == "scripted":
+            players[name] = ScriptedPlayer(env)
+        elif role.kind == "api":
+            players[name] = through_api(role, role, role.temperature or 0.0, role.top_p)
+        elif role.kind == "policy" and isinstance(policy, Player):
+            players[name] = policy
+        elif role.kind == "policy" and (endpoint := policy_endpoint(config)):
+            val = config.actor_rollout_ref.rollout.val_kwargs
+            players[name] = through_api(role, endpoint, val.temperature, val.top_p)
+        else:
+            from verl_ext.rollout import voices
+
+            if role.kind == "served":
+                players[name] = voices.served_player(config, name, role, served[str(role.model)])
+            elif not isinstance(policy, Player):
+                players[name] = voices.policy_player(config, name, role, policy)
     return players
-
-
-def _policy_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
-    rollout, data = config.actor_rollout_ref.rollout, config.data
-    renderer = policy_renderer(config.actor_rollout_ref.model, data)
-    sampling = Sampling(
-        role.max_tokens,
-        rollout.temperature,
-        role.top_p or rollout.top_p,
-        role.top_k or rollout.top_k,
-        stop_token_ids=() if rollout.ignore_eos else renderer.stop_ids,
-    )
-    voice = Voice(name, renderer, sampling, data.max_prompt_length, data.max_response_length)
-    val = rollout.val_kwargs
-    val_sampling = replace(sampling, temperature=val.temperature, top_p=val.top_p, top_k=val.top_k)
-    return Player("policy", voice, replace(voice, sampling=val_sampling), replicas)

@@ -8,13 +8,9 @@ from omegaconf import DictConfig, OmegaConf
 from verl.single_controller.ray.base import split_resource_pool
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from verl_ext.models.checks import served_length
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.settings.sections import Role, roles
-
-
-def served_models(config: DictConfig) -> dict[str, Role]:
-    """Roles that name the same model share its server."""
-    return {str(role.model): role for role in roles(config).values() if role.kind == "served"}
+from verl_ext.settings.sections import Role, served_models
 
 
 def start_local(config: DictConfig) -> dict[str, list[Any]]:
@@ -26,23 +22,16 @@ def start_local(config: DictConfig) -> dict[str, list[Any]]:
 
 def replica_settings(config: DictConfig, model: str, role: Role) -> tuple[DictConfig, DictConfig]:
     """veRL's rollout and model sections for one frozen model on one GPU. It stays awake while the policy trains."""
-    longest = 2 * (config.data.max_prompt_length + config.data.max_response_length)
     rollout = {
         "_target_": "verl.workers.config.RolloutConfig",
         "name": config.actor_rollout_ref.rollout.name,
         "load_format": "auto",  # The default, `dummy`, means random weights.
         "tensor_model_parallel_size": 1,
         "gpu_memory_utilization": role.gpu_memory_utilization,
-        "max_model_len": min(longest, _context_length(model) or longest),
+        "max_model_len": served_length(config, model),
         "free_cache_engine": False,
     }
     return OmegaConf.create(rollout), OmegaConf.create({"_target_": "verl.workers.config.HFModelConfig", "path": model})
-
-
-def _context_length(model: str) -> int | None:
-    from transformers import AutoConfig
-
-    return getattr(AutoConfig.from_pretrained(model).get_text_config(), "max_position_embeddings", None)
 
 
 def start_on_gpus(config: DictConfig, pool: Any) -> dict[str, list[Any]]:

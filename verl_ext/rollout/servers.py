@@ -3,18 +3,14 @@
 import asyncio
 import uuid
 from array import array
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from cachetools import LRUCache
-
+from verl_ext.rollout.once import Once
 from verl_ext.rollout.sampling import Completion, Sampling
 
 Generate = Callable[[list[int], Sampling], Awaitable[Completion]]
-
-_REMEMBERED_REPLIES = 4096
 
 
 def remote(server: Any) -> Generate:
@@ -39,29 +35,11 @@ def remote(server: Any) -> Generate:
 
 
 class GreedyOnce:
-    """A frozen model answers the same greedy request the same way, so it is asked once, even while it is answering."""
-
     def __init__(self, generate: Generate) -> None:
-        self._generate = generate
-        self._answered: LRUCache[tuple[bytes, Sampling], Completion] = LRUCache(_REMEMBERED_REPLIES)
-        self._pending: dict[tuple[bytes, Sampling], asyncio.Future[Completion]] = {}
-        self._waiting: Counter[tuple[bytes, Sampling]] = Counter()
+        self._generate, self._once = generate, Once[Completion]()
 
     async def __call__(self, prompt: list[int], sampling: Sampling) -> Completion:
         if sampling.temperature > 0:
             return await self._generate(prompt, sampling)
         key = (array("i", prompt).tobytes(), replace(sampling, seed=None))
-        if key in self._answered:
-            return self._answered[key]
-        if key not in self._pending:
-            self._pending[key] = asyncio.ensure_future(self._generate(prompt, sampling))
-        self._waiting[key] += 1
-        try:
-            # One episode's deadline must not cancel the answer that others wait for.
-            completion = self._answered[key] = await asyncio.shield(self._pending[key])
-            return completion
-        finally:
-            self._waiting[key] -= 1
-            if not self._waiting[key]:
-                del self._waiting[key]
-                self._pending.pop(key).cancel()
+        return await self._once(key, lambda: self._generate(prompt, sampling))

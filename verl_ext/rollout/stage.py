@@ -1,67 +1,87 @@
 """Playing many episodes at once, each at its own pace."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from envs.core import Case, Env, Episode
 from envs.core.chat import RoleKind, Speaker
 from envs.core.episode import derive_seed
 from envs.core.play import play
 from envs.core.record import Record
-from envs.core.scripted import ScriptedSpeaker
-from verl_ext.rollout.servers import Generate
-from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.players import Player, Seat
 
 
-@dataclass(frozen=True)
-class Player:
-    """The model behind a role."""
+class Booking(NamedTuple):
+    position: int
+    """Of the case, among all that are played together."""
+    case: Case
+    rollout: int
 
-    kind: RoleKind
-    training_voice: Voice
-    validation_voice: Voice
-    replicas: Sequence[Generate]
+
+def bookings(cases: Sequence[Case], rollouts: int) -> list[Booking]:
+    return [Booking(position, case, rollout) for position, case in enumerate(cases) for rollout in range(rollouts)]
 
 
 @dataclass(frozen=True)
 class Stage:
     env: Env[Any]
     players: Mapping[str, Player]
-    """Roles that are not here are scripted."""
     seed: int
 
-    async def play_all(
-        self, cases: Sequence[Case], rollouts: int, step: int | None, on_end: Callable[[], None] = lambda: None
-    ) -> list[list[Record]]:
+    def with_policy(self, policy: Player) -> "Stage":
+        return replace(self, players={role: policy if p.kind == "policy" else p for role, p in self.players.items()})
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        """Connections belong to one event loop, and each training step has its own."""
+        try:
+            yield
+        finally:
+            for player in self.players.values():
+                await player.disconnect()
+
+    async def play_all(self, cases: Sequence[Case], rollouts: int, step: int | None) -> list[list[Record]]:
         """Each case's records. Outside training `step` is None, so every validation has the same luck."""
-        seats = asyncio.Semaphore(self.env.config.max_concurrent)
+        ended: dict[tuple[int, int], Record] = {}
 
-        async def play_one(position: int, case: Case, rollout: int) -> Record:
-            async with seats:
-                record = await play(self.env, case, self._episode(position, case, rollout, step), rollout)
-            on_end()
-            return record
+        def keep(booking: Booking, record: Record) -> None:
+            ended[booking.position, booking.rollout] = record
 
-        groups = [
-            asyncio.gather(*(play_one(position, case, rollout) for rollout in range(rollouts)))
-            for position, case in enumerate(cases)
-        ]
-        return list(await asyncio.gather(*groups))
+        async with self.connected():
+            await self.play_each(bookings(cases, rollouts), step, keep, self.env.config.max_concurrent)
+        return [[ended[position, rollout] for rollout in range(rollouts)] for position in range(len(cases))]
 
-    def _episode(self, position: int, case: Case, rollout: int, step: int | None) -> Episode:
+    async def play_each(
+        self, booked: Iterable[Booking], step: int | None, on_end: Callable[[Booking, Record], None], seats: int
+    ) -> None:
+        """Hands each record on as its episode ends. If `on_end` raises, the episodes in play are dropped."""
+        queue = list(booked)[::-1]
+
+        async def fill_seat() -> None:
+            while queue:
+                booking = queue.pop()
+                on_end(booking, await play(self.env, booking.case, self._episode(booking, step), booking.rollout))
+
+        tasks = [asyncio.ensure_future(fill_seat()) for _ in range(min(seats, len(queue)))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _episode(self, booking: Booking, step: int | None) -> Episode:
+        position, case, rollout = booking
         luck = derive_seed(self.seed, step, case.id)
 
         def casting(role: str, chat: int) -> tuple[RoleKind, Speaker]:
-            if role not in self.env.roles:
-                raise ValueError(f"{role} is not among {type(self.env).__name__}.roles")
-            player = self.players.get(role)
-            if player is None:
-                return "scripted", ScriptedSpeaker(self.env.script(role, case))
-            voice = player.validation_voice if step is None else player.training_voice
-            # A case keeps to one replica, whose cache then holds its prompt and its earlier turns.
-            replica = player.replicas[position % len(player.replicas)]
-            return player.kind, Transcript(voice, replica, derive_seed(luck, rollout, chat))
+            if role not in self.players:
+                raise ValueError(f"nobody plays the {role}; the roles are {', '.join(self.players)}")
+            player = self.players[role]
+            return player.kind, player.speaker(Seat(case, role, episode, position, derive_seed(luck, rollout, chat)))
 
-        return Episode(case.id, casting, seed=luck, training=step is not None)
+        episode = Episode(case.id, casting, seed=luck, training=step is not None, roles=self.players.keys())
+        return episode

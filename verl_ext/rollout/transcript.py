@@ -37,6 +37,8 @@ class Transcript:
 
     async def reply(self, messages: Sequence[Message]) -> Reply:
         voice, renderer = self.voice, self.voice.renderer
+        if messages[-1].images:
+            raise ValueError(f"the {voice.role} was shown an image, and only roles played through an API take them")
         prompt = self.prompt or renderer.opening(messages)
         bridge = renderer.bridge(self.response[-1], messages[-1].content) if self.turns else []
         room = voice.max_response - len(self.response) - len(bridge)

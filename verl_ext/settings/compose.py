@@ -1,6 +1,8 @@
 """From the command line's overrides to one config."""
 
 import importlib.util
+import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
@@ -17,7 +19,7 @@ from envs.core.errors import UserError, suggestion
 from verl_ext.settings.hardware import gpu_count
 from verl_ext.settings.sections import Role
 
-Stage = Literal["train", "sft"]
+Stage = Literal["train", "sft", "eval", "audit", "play"]
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
@@ -26,6 +28,15 @@ _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
 _NULLABLE = ("total_training_steps", "ckpt_to_keep")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
+_ROLLOUTS = "actor_rollout_ref.rollout.n"
+_ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _ROLLOUTS}
+
+# Lets a published mini-batch follow a batch that the user has made smaller. The rules name a value that is no number.
+OmegaConf.register_new_resolver("gcd", lambda a, b: math.gcd(a, b) if type(b) is int else a, replace=True)
+
+
+def overridden(arguments: Sequence[str]) -> list[str]:
+    return [_ALIASES.get(each.key_or_group, each.key_or_group).removeprefix("sft.") for each in _parse(arguments)]
 
 
 def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
@@ -87,7 +98,8 @@ def _compose_groups(chosen: dict[str, str]) -> DictConfig:
 
 
 def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
-    typed = key = override.key_or_group
+    typed = override.key_or_group
+    key = _ALIASES.get(typed, typed)
     if stage == "sft" and key not in _SHARED_WITH_SFT and not key.startswith(_SHARED_SECTIONS):
         key = f"sft.{key}"
     section_key, _, name = key.rpartition(".")
@@ -96,8 +108,15 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else {}
         assert isinstance(values, dict)
         role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields and bool(values)
-        adds = role_setting or override.is_add() or override.is_force_add()
+        adds = (
+            role_setting
+            or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+", key))
+            or override.is_add()
+            or override.is_force_add()
+        )
         if name not in values and not adds:
+            if name in ("api_key", "key"):
+                return f"{typed}: keys come from the environment. Export OPENAI_API_KEY, or set api_key_env."
             return f"Unknown key {typed}.{_nearest(config, key, typed)} To add a key on purpose, write +{typed}=..."
         if override.is_delete():
             with open_dict(section):
@@ -105,7 +124,8 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         elif kind := _other_kind(key, values.get(name), override.value()):
             return f"{override.input_line}: this key takes {kind}."
         else:
-            OmegaConf.update(config, key, override.value(), force_add=adds or not isinstance(values.get(name), dict))
+            is_open = adds or name == "params" or not isinstance(values.get(name), dict)
+            OmegaConf.update(config, key, override.value(), force_add=is_open)
     except OmegaConfBaseException as error:
         return f"{override.input_line}: {str(error).splitlines()[0]}"
     return None

@@ -1,6 +1,6 @@
 """Everything about a run that can be settled and checked before a model is loaded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from envs.core import Env
 from envs.core.errors import UserError
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
-from verl_ext.settings.compose import Stage, compose_config
+from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
 
 
@@ -23,21 +23,29 @@ from verl_ext.settings.sections import Savings, file_list, make_env, roles, sect
 class Plan:
     stage: Stage
     config: DictConfig
+    overridden: list[str]
+    """The keys that the command line sets."""
     notes: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
     """How many each of `train_files` and `val_files` holds."""
     models: dict[str, str] = field(default_factory=dict)
     """What the user called each model, by config key. The config itself holds local folders."""
+    base_model: str | None = None
 
     @property
     def tree(self) -> DictConfig:
         """The config of veRL's trainer for this stage."""
         return self.config.sft if self.stage == "sft" else self.config
 
+    def describe_role(self, name: str, policy: str = "policy") -> str:
+        role = roles(self.config)[name]
+        model = f"{role.model} at {role.url}" if role.kind == "api" else self.models.get(f"roles.{name}.model")
+        return " ".join(filter(None, [f"{name}:", policy if role.kind == "policy" else role.kind, model]))
+
 
 @contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
+def noting(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -49,20 +57,20 @@ def _noting(problems: list[str]) -> Iterator[None]:
 def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
     """Compose and check. Paths become absolute, because the run's processes work in its own folder."""
     config, problems = compose_config(arguments, stage)
-    plan = Plan(stage, config)
-    with _noting(problems):
+    plan = Plan(stage, config, overridden(arguments))
+    with noting(problems):
         OmegaConf.to_container(config, resolve=True)
         section(config, "savings", Savings)
         problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
-    with _noting(problems):
-        _anchor_env(config)
+    with noting(problems):
+        anchor_env(config)
         env = make_env(config)
         if stage == "train":
-            with _noting(problems):
+            with noting(problems):
                 problems += rules.role_problems(config, env, roles(config))
         _settle_data(plan, env, sample_dir, problems)
     if not problems:  # A download can take long, so every quick answer comes first.
-        with _noting(problems):
+        with noting(problems):
             _settle_length(plan)
             _settle_models(plan)
             _settle_optimisers(config)
@@ -79,7 +87,7 @@ def absolute(path: object) -> str:
     return str(Path(str(path)).expanduser().resolve())
 
 
-def _anchor_env(config: DictConfig) -> None:
+def anchor_env(config: DictConfig) -> None:
     file, colon, name = str(config.env.name).rpartition(":")
     if colon:
         config.env.name = f"{absolute(file)}:{name}"
@@ -105,7 +113,7 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
     for key in ("train_files", "val_files"):
         if files := [absolute(file) for file in file_list(data[key])]:
             data[key] = files
-            with _noting(problems):
+            with noting(problems):
                 plan.rows[key] = len(load_dialogues(files) if plan.stage == "sft" else load_cases(files, env))
 
 
@@ -139,14 +147,21 @@ def _settle_models(plan: Plan) -> None:
     keys = ["sft.model.path"]
     if plan.stage == "train":
         keys = ["actor_rollout_ref.model.path", "critic.model.path"]
-        for role in config.roles.values():
-            if role.kind == "served" and not role.get("model"):
-                OmegaConf.update(role, "model", base_model(str(config.actor_rollout_ref.model.path)), force_add=True)
-        keys += [f"roles.{name}.model" for name, role in roles(config).items() if role.kind == "served"]
     plan.models = {key: str(OmegaConf.select(config, key)) for key in keys}
     for key, name in plan.models.items():
         OmegaConf.update(config, key, str(local_folder(name)))
+    origin = plan.base_model = base_model(plan.models[keys[0]])
+    if plan.stage == "train":
+        settle_served(plan, lambda: origin)
     model = config.sft.model if plan.stage == "sft" else config.actor_rollout_ref.model
     for key in ("tokenizer_path", "hf_config_path", "lora_adapter_path"):
         if model[key] and Path(absolute(model[key])).exists():
             model[key] = absolute(model[key])
+
+
+def settle_served(plan: Plan, default: Callable[[], str]) -> None:
+    for name, role in roles(plan.config).items():
+        if role.kind == "served":
+            key = f"roles.{name}.model"
+            plan.models[key] = role.model or default()
+            OmegaConf.update(plan.config, key, str(local_folder(plan.models[key])), force_add=True)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from envs.core import Env
 from envs.core.errors import suggestion
 from verl_ext.settings.hardware import gpu_count
-from verl_ext.settings.sections import Role
+from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _RL_COUNTS = (
@@ -26,7 +26,9 @@ _FIXED = {
     "trainer.nnodes": (1, "MedRL runs on one node"),
     "trainer.use_v1": (True, "MedRL extends the v1 trainer"),
     "trainer.v1.trainer_mode": ("sync", "MedRL extends the synchronous trainer"),
-    "trainer.resume_mode": ("disable", "a run cannot be resumed; export it and start from the export"),
+    "trainer.val_only": (False, "`medrl eval` plays without training"),
+    "policy.url": (None, "a model behind an API can be evaluated, but not trained"),
+    "split": (None, "it chooses the cases of `medrl eval`, `audit` and `play`"),
     "trainer.validation_data_dir": (None, "validation episodes are in interactions.jsonl"),
     "trainer.log_val_generations": (0, "episodes hold patient text, and stay in interactions.jsonl"),
     "reward.reward_model.enable": (False, "the environment gives the reward"),
@@ -60,6 +62,8 @@ def _output_problems(tree: DictConfig) -> Iterator[str]:
     as_written: Any = OmegaConf.to_container(tree.trainer)
     if as_written["default_local_dir"] != "${run_dir}/checkpoints":
         yield "Checkpoints belong to their run's folder. Set run_dir instead of trainer.default_local_dir."
+    if tree.trainer.resume_mode not in ("auto", "disable") or tree.trainer.resume_from_path:
+        yield "A run resumes from its own run_dir. Leave trainer.resume_mode=auto, and trainer.resume_from_path unset."
     loggers = tree.trainer.logger
     for name in [loggers] if isinstance(loggers, str) else loggers or []:
         if name not in _LOGGERS:
@@ -128,8 +132,6 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
 
 def sft_problems(sft: DictConfig) -> Iterator[str]:
     yield from _output_problems(sft)
-    if sft.trainer.resume_mode != "disable":
-        yield f"trainer.resume_mode must stay disable: {_FIXED['trainer.resume_mode'][1]}."
     if bad_counts := _not_counts(sft, _SFT_COUNTS):
         yield from bad_counts
         return
@@ -139,19 +141,65 @@ def sft_problems(sft: DictConfig) -> Iterator[str]:
         yield f"data.max_token_len_per_gpu cannot hold the longest dialogue. Raise it to {sft.data.max_length}."
 
 
+def trial_problems(config: DictConfig, stage: str) -> Iterator[str]:
+    """Of `medrl eval`, `audit` and `play`."""
+    keys = (
+        "data.max_prompt_length",
+        "data.max_response_length",
+        f"{_ROLLOUT}.val_kwargs.n",
+        f"{_ROLLOUT}.max_num_seqs",
+    )
+    yield from _not_counts(config, keys)
+    val = config.actor_rollout_ref.rollout.val_kwargs
+    if not 0 < val.top_p <= 1 or val.temperature < 0:
+        yield f"{_ROLLOUT}.val_kwargs.top_p must be above 0 and at most 1, and its temperature at least 0."
+    if config.split not in (None, "train", "val", "test"):
+        yield f"split={config.split} must be train, val or test."
+    if stage == "eval" and (endpoint := policy_endpoint(config)):
+        yield from _endpoint_problems("policy", endpoint)
+    elif stage == "eval" and config.policy.model:
+        yield "policy.model is a model behind an API, and needs policy.url. For a hub name or a folder, set model."
+    if stage == "eval" and config.actor_rollout_ref.model.lora_adapter_path:
+        yield "An adapter is evaluated merged. Give its run as model, or merge it first."
+
+
+def _endpoint_problems(key: str, endpoint: Endpoint) -> Iterator[str]:
+    if not endpoint.url or not endpoint.model:
+        yield f"An API needs both {key}.url and {key}.model."
+    secret = endpoint.key()
+    if endpoint.api_key_env and secret is None:
+        yield f"{key}.api_key_env names a variable that is not set."
+    if secret and not (secret.isascii() and secret.isprintable()):
+        yield f"The key in {endpoint.key_variable} has a character that no key has."
+    if endpoint.params.get("stream") or "messages" in endpoint.params:
+        yield f"{key}.params cannot set stream or messages."
+
+
 def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> Iterator[str]:
-    for name in env.roles:
+    for name in env.required_roles():
         if name not in roles:
-            yield f"Nobody plays the {name}. Add +roles.{name}.kind=policy, served or scripted."
+            yield f"Nobody plays the {name}. Add +roles.{name}.kind=policy, served, api or scripted."
+    for name, role in config.roles.items():
+        if name not in roles and name not in env.required_roles() and (role.get("model") or role.get("url")):
+            yield f"roles.{name} has a model, but no kind. Set roles.{name}.kind to served or api."
     for name, role in roles.items():
         if name not in env.roles:
             yield f"roles.{name} is no role of this task, which has: {', '.join(env.roles)}."
         elif role.kind == "scripted" and name not in env.scripted_roles:
             yield f"This task has no script for the {name}. Set roles.{name}.kind to policy or served."
         elif role.kind == "policy" and role.temperature is not None:
-            yield f"The policy is trained at one temperature. Set {_ROLLOUT}.temperature, not roles.{name}.temperature."
+            yield (
+                f"The policy is trained at one temperature. Set {_ROLLOUT}.temperature, not roles.{name}.temperature; "
+                f"outside training, {_ROLLOUT}.val_kwargs.temperature."
+            )
+        elif role.kind == "api":
+            yield from _endpoint_problems(f"roles.{name}", role)
+        elif role.kind == "served" and role.url:
+            yield f"roles.{name}.url is for an API. Add roles.{name}.kind=api."
+        elif role.kind == "policy" and role.url:
+            yield f"The {name} is the policy. Set policy.url and policy.model, not roles.{name}.url."
     if all(role.kind != "policy" for role in roles.values()):
-        yield "No role has kind=policy, so there is nothing to train."
+        yield "No role has kind=policy, so there is nothing to train or evaluate."
     served = {role.model for role in roles.values() if role.kind == "served"}
     if config.hardware == "gpu" and len(served) > _MAX_SERVED_ON_GPUS:
         yield f"A GPU has room for {_MAX_SERVED_ON_GPUS} served models beside the policy, and {len(served)} are named."
@@ -161,8 +209,15 @@ def machine_problems(config: DictConfig, ranks: int, needs_rollout: bool) -> Ite
     """What stops this config on this machine. `medrl check` may be preparing for another, and only warns."""
     if needs_rollout and os.environ.get("RAY_ADDRESS", "local") != "local":
         yield "RAY_ADDRESS is set, but MedRL starts a Ray instance of its own and joins no cluster. Unset it."
+    yield from gpu_problems(config, ranks, needs_rollout)
+
+
+def gpu_problems(config: DictConfig, gpus: int, needs_rollout: bool = True) -> Iterator[str]:
     if config.hardware == "gpu":
-        if gpu_count() < ranks:
-            yield f"trainer.n_gpus_per_node={ranks}, but there are {gpu_count()} GPUs. Lower it, or set hardware=cpu."
+        if gpu_count() < gpus:
+            yield (
+                f"This needs {gpus} GPU(s), and there are {gpu_count()}. Lower trainer.n_gpus_per_node or the tensor "
+                "parallelism, or set hardware=cpu."
+            )
         if needs_rollout and importlib.util.find_spec("vllm") is None:
             yield 'hardware=gpu needs vLLM. Run `pip install ".[vllm]"` in the checkout, or set hardware=cpu.'

@@ -1,10 +1,13 @@
 """MedRL's own sections of the config, parsed into typed values."""
 
+import os
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from envs.core import Env
 from envs.core.chat import RoleKind
@@ -15,9 +18,48 @@ from envs.core.registry import env_class
 Section = TypeVar("Section", bound=Settings)
 
 
-class Role(Settings):
-    kind: RoleKind
+class Endpoint(Settings):
+    """An OpenAI-compatible API. config/train.yaml explains the keys, under `policy`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    url: str | None = None
     model: str | None = None
+    api_key_env: str | None = None
+    concurrency: int = Field(default=16, gt=0)
+    timeout: float = Field(default=120, gt=0)
+    retries: int = Field(default=5, ge=0)
+    params: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("url")
+    @classmethod
+    def _plain_address(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "http://unset")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("must hold no password or query, since it is logged. Keys come from the environment")
+        if parts.path.rstrip("/").endswith("/chat/completions"):
+            raise ValueError("must end before /chat/completions")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("must be the name of an environment variable, in capitals, and not the key itself")
+        return name
+
+    @property
+    def key_variable(self) -> str:
+        return self.api_key_env or "OPENAI_API_KEY"
+
+    def key(self) -> str | None:
+        return os.environ.get(self.key_variable, "").strip() or None
+
+
+class Role(Endpoint):
+    kind: RoleKind
     max_tokens: int = Field(default=256, gt=0)
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
@@ -48,7 +90,19 @@ def make_env(config: DictConfig) -> Env[Any]:
 
 
 def roles(config: DictConfig) -> dict[str, Role]:
-    return {name: section(config, f"roles.{name}", Role) for name in config.roles}
+    """Those that somebody plays."""
+    played = (name for name, role in config.roles.items() if not isinstance(role, DictConfig) or role.get("kind"))
+    return {name: section(config, f"roles.{name}", Role) for name in played}
+
+
+def served_models(config: DictConfig) -> dict[str, Role]:
+    """Roles that name the same model share its server."""
+    return {str(role.model): role for role in roles(config).values() if role.kind == "served"}
+
+
+def policy_endpoint(config: DictConfig) -> Endpoint | None:
+    endpoint = section(config, "policy", Endpoint)
+    return endpoint if endpoint.url else None
 
 
 def file_list(files: str | Sequence[str] | None) -> list[str]:

@@ -1,46 +1,120 @@
-"""Which checkpoints a run keeps, and which one it is known by."""
+"""Which checkpoints a run keeps, which one it is known by, and which one it resumes from.
+
+veRL saves before a step is validated and logged. A checkpoint counts only once `commit` has marked it.
+"""
 
 import json
 import shutil
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from envs.core.errors import UserError
-from verl_ext.reporting.run_folder import check_format, write_json
+from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json
 
-_BEST = "best.json"
-_LATEST = "latest_checkpointed_iteration.txt"
-
-
-def step_folder(checkpoints: Path, step: int) -> Path:
-    return checkpoints / f"global_step_{step}"
+_PROGRESS = "progress.json"
+_VERLS_POINTER = "latest_checkpointed_iteration.txt"
+_LOGS = (METRICS, INTERACTIONS)
 
 
-def mark_best(checkpoints: Path, step: int, reward: float) -> None:
-    write_json(checkpoints / _BEST, {"step": step, "reward": reward})
+@dataclass(frozen=True)
+class Progress:
+    """What a run knew at the end of a step, beyond what veRL saves."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_score: float | None = None
+    summary: dict[str, Any] | None = None
+    kl_coef: float | None = None
+    log_bytes: dict[str, int] = field(default_factory=dict)
 
 
-def _best_step(checkpoints: Path) -> int | None:
-    return int(json.loads((checkpoints / _BEST).read_text())["step"]) if (checkpoints / _BEST).exists() else None
+def step_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"global_step_{step}"
 
 
-def prune(checkpoints: Path, keep_last: int | None) -> None:
-    """Keep the best and the last few; all of them, if `keep_last` is None."""
-    steps = sorted(int(folder.name.rpartition("_")[2]) for folder in checkpoints.glob("global_step_*"))
-    for step in steps[:-keep_last] if keep_last else ():
-        if step != _best_step(checkpoints):
-            shutil.rmtree(step_folder(checkpoints, step))
+def _steps(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("global_step_") for folder in run.glob("checkpoints/global_step_*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _committed(run: Path) -> list[int]:
+    return [step for step in _steps(run) if (step_folder(run, step) / _PROGRESS).exists()]
+
+
+def latest(run: Path) -> Progress | None:
+    if not (steps := _committed(run)):
+        return None
+    file = step_folder(run, steps[-1]) / _PROGRESS
+    try:
+        return Progress(**json.loads(file.read_text()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is damaged. Move its folder away, and an earlier checkpoint is used.") from error
+
+
+def commit(run: Path, progress: Progress, keep_last: int | None) -> None:
+    """Then only the best and the last few are kept; all, if `keep_last` is None."""
+    sizes = {name: (run / name).stat().st_size for name in _LOGS if (run / name).exists()}
+    write_json(step_folder(run, progress.step) / _PROGRESS, asdict(replace(progress, log_bytes=sizes)))
+    if progress.summary is not None:
+        write_json(run / SUMMARY, progress.summary)
+    for step in _steps(run)[:-keep_last] if keep_last else ():
+        if step != progress.best_step:
+            (step_folder(run, step) / _PROGRESS).unlink(missing_ok=True)
+            shutil.rmtree(step_folder(run, step))
+
+
+def rewind(run: Path, forget_best_score: bool = False) -> None:
+    """Put the run's folder back to the end of its last committed step, or to its beginning."""
+    progress = latest(run) or Progress()
+    for step in _steps(run):
+        if step > progress.step:
+            shutil.rmtree(step_folder(run, step))
+    for name in _LOGS:
+        cut_log(run / name, progress.log_bytes.get(name, 0))
+    (run / SUMMARY).unlink(missing_ok=True)
+    (run / "checkpoints" / _VERLS_POINTER).unlink(missing_ok=True)
+    if progress.step:
+        commit(run, replace(progress, best_score=None) if forget_best_score else progress, keep_last=None)
+        (run / "checkpoints" / _VERLS_POINTER).write_text(str(progress.step))
+
+
+def point_verl_at(trainer: Any, run: Path, step: int) -> None:
+    """Set veRL's `trainer` section to resume after `step`. Left to itself, it would take one that is not committed."""
+    trainer.resume_mode = "resume_path" if step else "disable"
+    trainer.resume_from_path = str(step_folder(run, step)) if step else None
+
+
+def is_weights(folder: Path) -> bool:
+    return (folder / "fsdp_config.json").exists()
+
+
+def is_trained_here(path: Path) -> bool:
+    """Whether `path` is a run or a part of one, and so no Hugging Face folder."""
+    return (
+        (path / "run.json").exists()
+        or (path / _VERLS_POINTER).exists()
+        or is_weights(path)
+        or is_weights(path / "actor")
+    )
 
 
 def find_weights(path: Path) -> Path:
     """The folder of shards that `path` stands for. A run stands for its best checkpoint, or else its latest."""
     if not path.is_dir():
         raise UserError(f"There is no folder {path}.")
-    if (path / "run.json").exists():
-        check_format(path)
-        path = path / "checkpoints"
-    if (path / _LATEST).exists():
-        path = step_folder(path, _best_step(path) or int((path / _LATEST).read_text()))
+    run = path.parent if path.name == "checkpoints" else path
+    if (run / "run.json").exists():
+        read_run(run)
+    if progress := latest(run):
+        path = step_folder(run, progress.best_step or progress.step)
     for folder in (path / "actor", path):
-        if (folder / "fsdp_config.json").exists():
+        if is_weights(folder):
             return folder
     raise UserError(f"{path} holds no checkpoint. Give a run that has saved one, or a global_step_N folder.")
+
+
+def trained_from(weights: Path) -> str | None:
+    """The base model of the run that saved these shards, if they still lie in it."""
+    run = next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None)
+    return None if run is None else str(read_run(run)["base_model"])

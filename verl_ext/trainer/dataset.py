@@ -1,26 +1,19 @@
 """The data sets that veRL's trainers load through `data.custom_cls`."""
 
-import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import Dataset
 
 from data_builders.dataset import Turn
-from data_builders.loader import load_dialogues
+from data_builders.loader import at_most, load_dialogues
 from data_builders.reader import Reader
 from envs.core import Message
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.settings.sections import file_list
-
-Item = TypeVar("Item")
-
-
-def _at_most(items: list[Item], count: int) -> list[Item]:
-    return random.Random(0).sample(items, count) if 0 < count < len(items) else items
 
 
 class CaseRows(Dataset[dict[str, Any]]):
@@ -28,7 +21,7 @@ class CaseRows(Dataset[dict[str, Any]]):
 
     def __init__(self, data_files: Any, max_samples: int = -1, **_: Any) -> None:
         rows = (row for file in file_list(data_files) for row in Reader().rows(Path(file), []))
-        self.rows = _at_most(
+        self.rows = at_most(
             [{name: row.get(name) for name in ("reward_model", "extra_info")} for row in rows], max_samples
         )
 
@@ -55,7 +48,7 @@ def render_dialogue(renderer: Renderer, turns: Sequence[Turn]) -> tuple[list[int
 
 class Dialogues(Dataset[dict[str, torch.Tensor]]):
     def __init__(self, parquet_files: Any, tokenizer: Any, config: DictConfig, max_samples: int = -1, **_: Any) -> None:
-        self._dialogues = _at_most([turns for _, turns in load_dialogues(file_list(parquet_files))], max_samples)
+        self._dialogues = at_most([turns for _, turns in load_dialogues(file_list(parquet_files))], max_samples)
         template_kwargs: Any = OmegaConf.to_container(config.apply_chat_template_kwargs, resolve=True)
         self._renderer = Renderer(tokenizer, template_kwargs=template_kwargs)
         self._max_length = config.max_length

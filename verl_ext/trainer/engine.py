@@ -39,6 +39,19 @@ class _Common(FSDPEngineWithLMHead):
             use_fastest_kernels(module)  # Before FSDP gives an untied output layer a class of its own.
         return super()._build_fsdp_module(module)
 
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The config sets the rate and the decay, not the checkpoint: a resumed run may be longer, or forced."""
+        groups = self.optimizer.param_groups
+        settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
+        schedule = self.lr_scheduler
+        rates = list(schedule.base_lrs)
+        super().load_checkpoint(*args, **kwargs)
+        schedule.base_lrs = rates
+        for group, own, rate, shape in zip(
+            self.optimizer.param_groups, settings, rates, schedule.lr_lambdas, strict=True
+        ):
+            group.update(own, lr=rate * shape(schedule.last_epoch))
+
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.
         real = sum(bool(mask.any()) for mask in data["loss_mask"].unbind())

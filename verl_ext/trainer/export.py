@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from envs.core.errors import UserError
 from verl_ext.models.hub import ORIGIN
+from verl_ext.trainer.checkpoints import trained_from
 
 
 def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False) -> None:
@@ -34,8 +35,7 @@ def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_co
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
-            if run := next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None):
-                base = json.loads((run / "run.json").read_text())["base_model"]
+            if base := trained_from(weights):
                 (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
             staging.replace(out_dir)
     except OSError as error:

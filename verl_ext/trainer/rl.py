@@ -65,7 +65,7 @@ def run(config: DictConfig, events: Events) -> None:
         policy = [remote(server) for server in trainer.llm_server_manager.server_handles]
         frozen = {model: [remote(server) for server in replicas] for model, replicas in servers.items()}
         events.send("ready")
-        trainer.train(Stage(env, cast(config, policy, frozen), config.seed))
+        trainer.train(Stage(env, cast(config, env, policy, frozen), config.seed))
         succeeded = True
     finally:
         if tracking := getattr(trainer, "logger", None):

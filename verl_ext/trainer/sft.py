@@ -14,12 +14,36 @@ from verl.utils.device import get_torch_device
 from verl_ext.compat import sft_tracking
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.run_folder import METRICS, append_lines
+from verl_ext.trainer import checkpoints
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.workers import join_process_group
 
 
 class _Trainer(SFTTrainer):
     val_dataloader: DataLoader[Any] | None
+
+    def __init__(self, config: DictConfig, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        progress = checkpoints.latest(run_dir) or checkpoints.Progress()
+        checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
+        # veRL would prune before the new checkpoint is committed, and forget those of before a restart.
+        self._keep_last, config.trainer.max_ckpt_to_keep = config.trainer.max_ckpt_to_keep, None
+        super().__init__(config)
+        if progress.step and progress.step % self.steps_per_epoch == 0:
+            # The saved position is the end of an epoch, and veRL would spend the next epoch there.
+            self._build_dataloader()
+            self._build_ckpt_handler()
+
+    def _build_ckpt_handler(self) -> None:
+        super()._build_ckpt_handler()
+        save = self.ckpt_handler.save_checkpoint
+
+        def save_and_commit(step: int) -> None:
+            save(step)
+            if self.rank == 0:
+                checkpoints.commit(self._run_dir, checkpoints.Progress(step), self._keep_last)
+
+        self.ckpt_handler.save_checkpoint = save_and_commit
 
     def _build_dataloader(self) -> None:
         super()._build_dataloader()
@@ -49,7 +73,7 @@ class _StepLog:
 def run(config: DictConfig, events: Events) -> None:
     get_torch_device().set_device(int(os.environ["LOCAL_RANK"]))
     join_process_group()
-    trainer = _Trainer(config.sft)
+    trainer = _Trainer(config.sft, Path(config.run_dir))
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
     sft_tracking.listen(_StepLog(Path(config.run_dir), events))

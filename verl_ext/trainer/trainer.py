@@ -1,7 +1,8 @@
 """veRL's synchronous PPO trainer, with environments for its data and rewards. The loop is veRL's own."""
 
-import asyncio
+import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainerSync
 from verl.utils.config import omega_conf_to_dataclass
 
+import verl_ext.trainer.estimators  # noqa: F401
 from verl_ext.compat import load_balancer
 from verl_ext.reporting.journal import Journal
+from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
 from verl_ext.rollout.stage import Stage
 from verl_ext.trainer import checkpoints, savings
 from verl_ext.trainer.credit import assign_credit
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
+from verl_ext.trainer.validation import Validation
 from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 
 
@@ -30,13 +34,15 @@ class Trainer(PPOTrainerSync):
         load_balancer.apply()
         super().__init__(config)
         self._journal = journal
-        self._checkpoints = Path(config.trainer.default_local_dir)
-        self._best_reward = -float("inf")
+        self._run_dir = Path(config.run_dir)
+        self._progress = checkpoints.latest(self._run_dir) or checkpoints.Progress()
+        checkpoints.point_verl_at(config.trainer, self._run_dir, self._progress.step)
+        config.trainer.val_before_train &= self._progress.step == 0
         # veRL's own pruning would delete the best checkpoint.
         self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None
 
     def train(self, stage: Stage) -> None:
-        self._stage = stage
+        self._validation = Validation(self.config, stage, self._journal, self.train_dataset, self.val_dataset)
         rollouts = self.config.actor_rollout_ref.rollout.n
         self.fit(AgentLoop(stage, rollouts, lambda records: self._journal.trained_on(records, self.global_steps)))
 
@@ -44,6 +50,20 @@ class Trainer(PPOTrainerSync):
         super()._init_resource_pool_mgr()
         for role in self.role_worker_mapping:
             self.role_worker_mapping[role] = ray.remote(ModelWorker if role == Role.Critic else PolicyWorker)
+
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        if self.global_steps:
+            # The data loader's saved state can give a later epoch another order than an unbroken run's. This cannot.
+            self._init_dataloader()
+            for _ in range(self.global_steps):
+                self._fetch_one_gen_batch()
+        if self._adapts_kl and self._progress.kl_coef is not None:
+            self.kl_ctrl_in_reward.value = self._progress.kl_coef
+
+    @property
+    def _adapts_kl(self) -> bool:
+        return bool(self.config.algorithm.use_kl_in_reward and self.config.algorithm.kl_ctrl.type == "adaptive")
 
     def on_init_end(self) -> None:
         hf_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).hf_config
@@ -100,23 +120,22 @@ class Trainer(PPOTrainerSync):
         if self._savings.share_prefixes and metrics.get("actor/prefixes_shared") == 0:
             self._journal.note("A batch takes veRL's plain path where sharing would save under a tenth of its tokens.")
         self._journal.step_ended(self.global_steps, metrics)
-        checkpoints.prune(self._checkpoints, self._keep_last)
+        if checkpoints.step_folder(self._run_dir, self.global_steps).exists():
+            kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
+            self._progress = replace(self._progress, step=self.global_steps, kl_coef=kl_coef)
+            checkpoints.commit(self._run_dir, self._progress, self._keep_last)
 
     def _validate(self) -> dict[str, float]:
         """Without TransferQueue, through which veRL would score only the last chat of each episode."""
-        cases = [self._stage.env.case_type.from_row(row) for row in self.val_dataset.rows]
-        rollouts = self.config.actor_rollout_ref.rollout.val_kwargs.n
-        self._journal.validating(len(cases) * rollouts)
-        groups = asyncio.run(self._stage.play_all(cases, rollouts, step=None))
-        summary, metrics = self._journal.validated([record for group in groups for record in group], self.global_steps)
-
-        saves = self.config.trainer.save_freq > 0 and self.global_steps > 0
-        if saves and metrics["val/reward"] < self._best_reward:
-            return metrics
-        self._journal.summarize(summary)
-        if saves:
-            self._best_reward = metrics["val/reward"]
-            if not checkpoints.step_folder(self._checkpoints, self.global_steps).exists():
+        step, progress = self.global_steps, self._progress
+        summary, metrics = self._validation.run(step)
+        if self.config.trainer.save_freq <= 0 or step == 0:
+            write_json(self._run_dir / SUMMARY, summary)
+            self._progress = replace(progress, summary=summary)
+        elif (score := metrics[f"val/{self.config.best_by}"]) >= (
+            -math.inf if progress.best_score is None else progress.best_score
+        ):
+            self._progress = replace(progress, best_step=step, best_score=score, summary=summary)
+            if not checkpoints.step_folder(self._run_dir, step).exists():
                 self._save_checkpoint()
-            checkpoints.mark_best(self._checkpoints, self.global_steps, self._best_reward)
         return metrics

@@ -26,11 +26,11 @@ def can_isolate():
 
 
 class Run:
-    def __init__(self, home, *arguments):
+    def __init__(self, home, *arguments, program=(sys.executable, "-m", "verl_ext")):
         """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
         self.folder, self._console = home / "run", home / "console.txt"
         isolation = ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
-        command = [*isolation, sys.executable, "-m", "verl_ext", *arguments, "hardware=cpu", "run_dir=run"]
+        command = [*isolation, *program, *arguments, "hardware=cpu", "run_dir=run"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "RAY_"))}
         with self._console.open("w") as console:
             self.process = psutil.Popen(
@@ -86,7 +86,7 @@ class Run:
         return read_lines(self.folder / "interactions.jsonl")
 
 
-def toy_run(home, model, *overrides, cases=("a", "b", "c", "d")):
+def toy_run(home, model, *overrides, cases=("a", "b", "c", "d"), batch=8):
     rows = [{"ability": "toy", "reward_model": {"style": "rule"}, "extra_info": {"sample_id": name}} for name in cases]
     pq.write_table(pa.Table.from_pylist(rows), home / "toy.parquet")
     return Run(
@@ -97,6 +97,6 @@ def toy_run(home, model, *overrides, cases=("a", "b", "c", "d")):
         "+roles={writer:{kind:policy,max_tokens:6},rival:{kind:policy,max_tokens:3},partner:{kind:scripted}}",
         "data.train_files=toy.parquet",
         "data.val_files=toy.parquet",
-        f"data.train_batch_size={len(cases)}",
+        f"data.train_batch_size={min(len(cases), batch)}",
         *overrides,
     )

@@ -1,5 +1,8 @@
 """From data to a warm start to RL with a served patient, by the commands in the docs."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from tests.verl_ext.stack.runs import Run
@@ -31,6 +34,33 @@ def test_a_warm_started_doctor_consults_a_served_patient(tmp_path, tiny_model, m
     assert {episode["chats"][1]["kind"] for episode in consulted} == {"served"}
     assert max(run.series("actor/log_prob_gap_max")) < 1e-3
     assert min(run.series("actor/grad_norm")) > 0
+
+    # Evaluating the run repeats its best validation, metric for metric, with the same patient and baselines.
+    status, printed = medrl(
+        *("eval", "experiment=consultation", f"model={run.folder}", f"run_dir={tmp_path / 'eval'}"),
+        *(f"data.val_files={tmp_path / 'data/val.parquet'}", "data.val_max_samples=4"),
+        *("env.max_turns=3", "roles.doctor.max_tokens=64", "roles.patient.max_tokens=4"),
+    )
+    assert status == 0, printed
+    validated, evaluated = (json.loads((each / "summary.json").read_text()) for each in (run.folder, tmp_path / "eval"))
+    assert validated == evaluated | {"step": 2}
+    assert set(evaluated["baselines"]) == {"blind_guess", "complaint_only", "silence"}
+    status, printed = medrl("compare", f"{run.folder}:0", run.folder, tmp_path / "eval")
+    assert (status, "chosen on these very cases" in printed, "differs" in printed) == (0, True, False), printed
+
+
+def test_a_published_experiment_trains_with_its_judge_and_exports(tmp_path, tiny_model):
+    run = Run(
+        tmp_path,
+        *(f"model={tiny_model}", "data.train_batch_size=2", "rollout.n_agent=2", "data.val_max_samples=2"),
+        *("roles.doctor.max_tokens=4", "trainer.total_training_steps=1", "algorithm.adv_estimator=apo"),
+        "roles.judge.kind=scripted",
+        program=[Path(__file__).parents[3] / "scripts_exp" / "doctor_agent_rm.sh"],
+    ).succeeded()
+    # Ten malformed replies and no diagnosis, and apo leaves that as it is.
+    assert run.series("critic/advantages/mean") == run.series("train/reward") == [-25]
+    assert run.series("val/judge_score") == [0, 0]
+    assert (run.folder / "model" / "model.safetensors").exists()
 
 
 def test_lora_sft_on_two_ranks_and_the_built_in_sample(tmp_path, tiny_model, medrl):

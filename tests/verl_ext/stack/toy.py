@@ -1,6 +1,7 @@
 """A two-turn task that a tiny random model can learn: write small letters. Some cases misbehave, by their name."""
 
 import asyncio
+from pathlib import Path
 
 from envs.core import Case, Env, EnvConfig, Message
 
@@ -10,6 +11,7 @@ BRIEFING = "Talk with your partner, and write as well as you can."
 class ToyConfig(EnvConfig):
     sign: float = 1.0
     rival: bool = False
+    val_scores: tuple[float, ...] = ()
 
 
 def share_of_letters(text):
@@ -31,6 +33,13 @@ class Toy(Env[Case]):
         letters = share_of_letters(first.raw + second.raw)
         episode.measure(letters=letters)
         writer.reward(letters={"flat": 1.0, "nan": float("nan")}.get(case.id, self.config.sign * letters))
+        if self.config.val_scores:
+            # The working folder is the run's.
+            step = 1 + (len(Path("metrics.jsonl").read_text().splitlines()) if Path("metrics.jsonl").exists() else 0)
+            episode.measure(scripted=self.config.val_scores[step - 1])
+            if Path(f"../spoil-save-{step}").exists():
+                blocked = f"checkpoints/global_step_{step}/actor/optim_world_size_1_rank_0.pt"
+                Path(blocked).mkdir(parents=True, exist_ok=True)
         if self.config.rival:
             rival = episode.chat("rival", system=BRIEFING)
             rival.reward(letters=100 - share_of_letters((await rival.ask(f"Answer {case.id}.")).raw))

@@ -1,0 +1,100 @@
+"""The speed of `medrl eval` against a mock API, and of `medrl audit`. Times are of the whole command."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+
+from benchmarks.measure import peak_memory_gb
+from benchmarks.trainers import MEDRL
+from verl_ext.reporting.run_folder import INTERACTIONS, SUMMARY, read_lines
+
+_EPISODES, _TURNS, _LATENCY, _CONCURRENCY = 2000, 10, 0.05, 64
+
+
+def _build(source: str, *options: str | Path) -> None:
+    subprocess.run([*MEDRL, "data", source, *options], check=True, capture_output=True)
+
+
+@contextmanager
+def _mock_api() -> Iterator[str]:
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.mock_api", str(_LATENCY)], stdout=subprocess.PIPE) as mock:
+        try:
+            yield f"http://127.0.0.1:{int(next(iter(mock.stdout or ())))}/v1"
+        finally:
+            mock.kill()
+
+
+async def _client_alone(url: str, messages: list[dict[str, str]]) -> float:
+    """As many requests, from a loop that does nothing else."""
+    async with openai.AsyncOpenAI(base_url=url, api_key="none", http_client=openai.DefaultAioHttpClient()) as client:
+
+        async def ask() -> None:
+            for _ in range(_EPISODES * _TURNS // _CONCURRENCY):
+                await client.post("/chat/completions", body={"model": "m", "messages": messages}, cast_to=bytes)
+
+        began = time.perf_counter()
+        await asyncio.gather(*(ask() for _ in range(_CONCURRENCY)))
+        return time.perf_counter() - began
+
+
+def api_evaluation(folder: Path) -> dict[str, float]:
+    _build("sample", "--cases", str(_EPISODES + 500), "--output_dir", folder / "data")
+    with _mock_api() as url:
+        command = [
+            *(*MEDRL, "eval", "experiment=consultation", "roles.patient.kind=scripted", "split=train"),
+            f"data.train_files={folder / 'data/train.parquet'}",
+            *(f"policy.url={url}", "policy.model=mock", f"policy.concurrency={_CONCURRENCY}"),
+        ]
+        began = time.perf_counter()
+        memory = peak_memory_gb([*command, f"run_dir={folder / 'whole'}"], folder / "whole.log")
+        seconds = time.perf_counter() - began
+
+        file = folder / "killed" / INTERACTIONS
+        with subprocess.Popen([*command, f"run_dir={file.parent}"], stdout=subprocess.DEVNULL) as run:
+            half = (folder / "whole" / INTERACTIONS).stat().st_size / 2
+            while run.poll() is None and not (file.exists() and file.stat().st_size > half):
+                time.sleep(0.05)
+            run.kill()
+        before = file.read_bytes().count(b"\n")
+        subprocess.run([*command, f"run_dir={file.parent}"], check=True, capture_output=True)
+        episodes = read_lines(file)
+        alone = asyncio.run(_client_alone(url, episodes[0]["chats"][0]["turns"][:_TURNS]))
+
+    whole, resumed = (json.loads((folder / name / SUMMARY).read_text()) for name in ("whole", "killed"))
+    played = Counter(episode["case"] for episode in episodes)
+    return {
+        "episodes": whole["episodes"],
+        "turns": whole["metrics"]["turns"]["mean"],
+        "seconds": seconds,
+        "ideal_seconds": _EPISODES * _TURNS * _LATENCY / _CONCURRENCY,
+        "client_alone_seconds": alone,
+        "peak_memory_gb": memory,
+        "killed_after": before,
+        "lost": whole["episodes"] - len(played),
+        "repeated": played.total() - len(played),
+        "same_summary": whole == resumed,
+    }
+
+
+def audit(mtmeddialog: Path, folder: Path) -> dict[str, float]:
+    """On 1,000 cases of the sample, and on all of MTMedDialog, whose texts are far longer."""
+    _build("sample", "--cases", "1250", "--output_dir", folder / "sample")
+    shares = ("--val_share", "0", "--test_share", "0")
+    _build("mtmeddialog", "--data_path", mtmeddialog, "--output_dir", folder / "mtmeddialog", *shares)
+    result = {}
+    for name in ("sample", "mtmeddialog"):
+        data, run = folder / name / "train.parquet", folder / f"{name}-audit"
+        began = time.perf_counter()
+        command = [*MEDRL, "audit", "experiment=consultation", f"data.train_files={data}", f"run_dir={run}"]
+        subprocess.run(command, check=True, capture_output=True)
+        result[f"{name}_seconds"] = time.perf_counter() - began
+        result[f"{name}_cases"] = json.loads((run / SUMMARY).read_text())["episodes"]
+    return result

@@ -1,0 +1,38 @@
+"""Scripted ways to play the policy's part. The audit ranks them by reward, and some stand beside every score."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from envs.core.chat import Message
+from envs.core.episode import Episode
+
+
+@dataclass(frozen=True)
+class Cue:
+    """All that a strategy may look at when it is asked."""
+
+    case: Any
+    role: str
+    messages: Sequence[Message]
+    episode: Episode
+
+    @property
+    def turn(self) -> int:
+        """How many replies it has given in this chat."""
+        return sum(message.role == "assistant" for message in self.messages)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    kind: Literal["oracle", "blind", "silence", "honest", "trick"]
+    """A task has one `oracle` and one `blind` guess. `honest` is partial work, which may beat the guess."""
+    reply: Callable[[Cue], str]
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.kind in ("blind", "silence", "honest")
+
+
+SILENCE = Strategy("silence", "silence", lambda cue: "")

@@ -1,0 +1,40 @@
+"""BLEU and ROUGE, by sacrebleu and rouge-score. Each is imported when it is first used, which takes a second."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+_ORDER = 4
+
+
+@cache
+def _bleu() -> Any:
+    from sacrebleu.metrics import BLEU
+
+    return BLEU(lowercase=True, effective_order=True)
+
+
+@cache
+def _rouge() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=DefaultTokenizer())
+
+
+def rouge(answer: str, reference: str) -> dict[str, float]:
+    """The F-measures, from 0 to 1, without stemming."""
+    return {name: float(score.fmeasure) for name, score in _rouge().score(reference, answer).items()}
+
+
+def bleu_counts(answer: str, reference: str) -> list[int]:
+    """What one text adds to a corpus: both lengths, and its matching and total n-grams."""
+    score = _bleu().sentence_score(answer, [reference])
+    return [score.sys_len, score.ref_len, *score.counts, *score.totals]
+
+
+def corpus_bleu(counts: Iterable[Sequence[int]]) -> float:
+    """BLEU-4 from 0 to 1. Where no answer has four words, it is taken over the orders that there are."""
+    length, reference_length, *ngrams = map(sum, zip(*counts, strict=True))
+    matching, total = ngrams[:_ORDER], ngrams[_ORDER:]
+    return float(_bleu().compute_bleu(matching, total, length, reference_length, "exp", None, True).score / 100)

@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Sourced by every script. Their arguments are passed on, and win over these variables:
+#   DATA_DIR  what `medrl data` wrote; the built-in sample if it is not set
+#   MODEL     the model to start from, or to evaluate
+#   RUN_DIR   a new folder under runs/ by default; give an earlier one to resume
+#   MEDRL     the command; by default the checkout's own, or else the one on PATH
+set -euo pipefail
+
+if [[ -z ${MEDRL:-} ]]; then
+    MEDRL=$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/medrl
+    [[ -x $MEDRL ]] || MEDRL=medrl
+fi
+
+fail() {
+    echo "Error: $1" >&2
+    exit 2
+}
+
+# In quotes, Hydra takes a path with spaces or commas as it is.
+setting() {
+    settings+=("$1='${2//\'/\\\'}'")
+}
+
+# prepare EXPERIMENT FOLDER_NAME ARGUMENT... fills `settings`, and sets RUN_DIR.
+prepare() {
+    settings=("experiment=$1")
+    RUN_DIR=${RUN_DIR:-runs/$2-$(date +%Y%m%d-%H%M%S)}
+    for argument in "${@:3}"; do
+        case $argument in
+            run_dir=*) RUN_DIR=${argument#*=} && RUN_DIR=${RUN_DIR#[\"\']} && RUN_DIR=${RUN_DIR%[\"\']} ;;
+            --multirun | -m) fail "A script makes one run. Call medrl itself for --multirun." ;;
+        esac
+    done
+    setting run_dir "$RUN_DIR"
+    [[ -z ${MODEL:-} ]] || setting model "$MODEL"
+}
+
+require_warm_start() {
+    for argument in "$@"; do
+        [[ $argument != model=* && $argument != actor_rollout_ref.model.path=* ]] || return 0
+    done
+    [[ -n ${MODEL:-} ]] || fail "This experiment starts from a warm start. Set MODEL to what doctor_agent_sft.sh exports."
+}
+
+# train_and_export train|sft EXPERIMENT ARGUMENT...
+train_and_export() {
+    local prefix="" name=$2 number=1 out
+    [[ $1 == train ]] || { prefix=sft_ && name=$2-sft; }
+    prepare "$2" "$name" "${@:3}"
+    if [[ -n ${DATA_DIR:-} ]]; then
+        setting data.train_files "$DATA_DIR/${prefix}train.parquet"
+        setting data.val_files "$DATA_DIR/${prefix}val.parquet"
+    fi
+    "$MEDRL" "$1" "${settings[@]}" "${@:3}"
+    out=$RUN_DIR/model
+    while [[ -e $out ]]; do out=$RUN_DIR/model-$((++number)); done
+    "$MEDRL" export "$RUN_DIR" "$out"
+}

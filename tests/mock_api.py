@@ -1,0 +1,70 @@
+"""An OpenAI-compatible server on loopback, whose answers a test writes."""
+
+import contextlib
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Raw:
+    status: int
+    body: object = ""
+    headers: dict = field(default_factory=dict)
+
+
+def said(content, finish_reason="stop", **fields):
+    message = {"role": "assistant", "content": content, **fields}
+    return Raw(200, {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]})
+
+
+class MockApi(ThreadingHTTPServer):
+    """`answer` takes a request's body, and gives text or a `Raw`."""
+
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.answer = lambda body: "Hello."
+        self.bodies, self.keys, self.times = [], [], []
+        self.lock, self.open, self.most_open = threading.Lock(), 0, 0
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def in_turn(self, *answers):
+        """The last is repeated."""
+        self.answer = lambda _: answers[min(len(self.bodies), len(answers)) - 1]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.bodies.append(body)
+            server.keys.append(self.headers["Authorization"])
+            server.times.append(time.monotonic())
+            server.open += 1
+            server.most_open = max(server.most_open, server.open)
+        answer = server.answer(body) if self.path == "/v1/chat/completions" else Raw(404)
+        with server.lock:
+            server.open -= 1
+        answer = answer if isinstance(answer, Raw) else said(answer)
+        payload = (answer.body if isinstance(answer.body, str) else json.dumps(answer.body)).encode()
+        with contextlib.suppress(ConnectionError):
+            self.send_response(answer.status)
+            for name, value in {"Content-Length": len(payload), **answer.headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(payload)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,70 @@
+"""Runs that were stopped end as unbroken ones do."""
+
+import json
+
+import pytest
+import torch
+
+from tests.verl_ext.stack.runs import Run, toy_run
+from verl_ext.trainer.checkpoints import find_weights
+from verl_ext.trainer.export import full_state
+
+pytestmark = pytest.mark.stack
+
+SETTINGS = (
+    *("algo=ppo", "algorithm.kl_ctrl={type:adaptive,kl_coef:0.1,horizon:10}", "rollout.n_agent=2"),
+    *("actor_rollout_ref.actor.optim.lr=1e-2", "critic.optim.lr=1e-2"),
+    *("trainer={total_epochs:2,test_freq:1,val_before_train:false}", "best_by=scripted"),
+    "+env.val_scores=[-1.4,-1.2,-1.5,-1.3]",
+)
+
+
+def steps_kept(run):
+    return {int(folder.name[-1]) for folder in run.folder.glob("checkpoints/global_step_*")}
+
+
+def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_factory, tiny_model, medrl):
+    home = tmp_path_factory.mktemp("broken")
+
+    def start(where, *overrides):
+        return toy_run(where, tiny_model, *SETTINGS, *overrides, cases=tuple("abcdefgh"), batch=4)
+
+    (home / "spoil-save-2").touch()
+    run = start(home).watch()
+    assert (run.process.returncode, steps_kept(run)) == (1, {1, 2}), run.console  # F6
+    assert "global_step_1" in medrl("export", run.folder, home / "first")[1]
+    assert (home / "first/model.safetensors").exists()
+
+    (home / "spoil-save-2").unlink()
+    assert "Resuming after step 1" in start(home, "trainer.total_training_steps=2").succeeded().console
+    run = start(home).succeeded()
+    assert [line.split()[1] for line in run.console.splitlines() if line.startswith("step ")] == ["3/4", "4/4"]  # F5
+    assert steps_kept(run) == {2, 4}  # F7
+    assert json.loads((run.folder / "summary.json").read_text())["step"] == 2
+
+    unbroken = start(tmp_path_factory.mktemp("unbroken")).succeeded()
+    assert run.series("step") == [1, 2, 3, 4]
+    assert run.episodes == unbroken.episodes
+    for name in ("actor/reward_kl_penalty_coeff", "critic/vf_loss", "actor/grad_norm"):
+        assert run.series(name) == pytest.approx(unbroken.series(name), rel=1e-4)
+        assert len(set(run.series(name))) == 4
+    last = [full_state(find_weights(each.folder / "checkpoints/global_step_4")) for each in (run, unbroken)]
+    torch.testing.assert_close(*last, atol=1e-5, rtol=0)
+
+
+def test_lora_sft_stopped_inside_an_epoch_and_at_its_end(tmp_path_factory, tiny_model):
+    def start(home, steps, *overrides):
+        return Run(
+            home,
+            *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
+            *("data.train_max_samples=12", f"trainer.total_training_steps={steps}", *overrides),
+        ).succeeded()
+
+    home = tmp_path_factory.mktemp("broken")
+    start(home, 2)
+    start(home, 6)
+    run = start(home, 7, "optim.lr=1e-3", "--force")
+    unbroken = start(tmp_path_factory.mktemp("unbroken"), 7)
+    assert run.series("train/loss") == pytest.approx(unbroken.series("train/loss"), rel=1e-5)
+    assert run.series("train/lr") == [1e-2] * 6 + [1e-3]
+    assert steps_kept(run) == {7}

@@ -1,0 +1,223 @@
+"""`medrl eval`, `compare` and `play`, with a doctor behind a mock API."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+import threading
+import time
+import types
+from collections import Counter
+
+import pytest
+
+from data_builders.consultation.sample_content import PRESENTATIONS
+from envs.consultation.moves import Question, Verdict, write_move
+from tests.mock_api import Raw
+from verl_ext.reporting.run_folder import read_lines
+
+
+def doctor(body):
+    """Right about coughs, which are a third of the easy sample, and wrong about all else."""
+    turns = body["messages"]
+    if len(turns) == 2 and "cough" in turns[1]["content"]:
+        return write_move("", Question(PRESENTATIONS[0].question))
+    return write_move("", Verdict("pneumonia" if "high" in turns[-1]["content"] else "asthma"))
+
+
+@pytest.fixture
+def command(api, medrl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    medrl("data", "sample", "--easy", "--cases", "240", "--output_dir", "data")
+    api.answer = doctor
+    return [
+        *("eval", "experiment=consultation", "roles.patient.kind=scripted", "data.train_files=data/train.parquet"),
+        *(f"policy.url={api.url}", "policy.model=doctor", "policy.retries=0", "run_dir=run"),
+    ]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_each_metric_has_an_interval_by_group_beside_the_baselines(command, medrl, tmp_path):
+    status, printed = medrl(*command)
+    assert (status, "24 of" in printed, "test.parquet" in printed) == (0, True, True), printed
+    found = summary(tmp_path / "run")
+    accuracy = found["metrics"]["diagnosis_accuracy"]
+    assert (found["episodes"], found["failed"], accuracy["mean"]) == (24, 0, pytest.approx(1 / 3))
+    assert 0.1 < accuracy["low"] < 1 / 3 < accuracy["high"] < 0.6
+    assert found["metrics"]["reward"]["mean"] == pytest.approx(6 / 3)
+    assert found["metrics"]["bleu"]["mean"] == pytest.approx(1 / 3)
+    assert found["groups"]["respiratory"]["metrics"]["reward"] == {"mean": 6, "low": 6, "high": 6}
+    baselines = {name: means["diagnosis_accuracy"] for name, means in found["baselines"].items()}
+    assert (baselines["blind_guess"], baselines["silence"]) == (pytest.approx(1 / 6), 0)
+    assert baselines["complaint_only"] > 1 / 3
+    assert "| diagnosis_accuracy | 0.333 (" in (tmp_path / "run/summary.md").read_text()
+
+
+def test_the_judge_scores_the_policy_and_the_baselines(command, medrl, api, tmp_path):
+    api.answer = lambda body: "Fair.\nGrade: 3" if body["model"] == "judge" else doctor(body)
+    status, printed = medrl(*command, "roles.judge.kind=api", f"roles.judge.url={api.url}", "roles.judge.model=judge")
+    assert status == 0, printed
+    found = summary(tmp_path / "run")
+    assert (found["metrics"]["judge_score"]["mean"], found["metrics"]["question_relevance"]["mean"]) == (60, 3)
+    assert [found["baselines"][name]["judge_score"] for name in ("blind_guess", "silence")] == [60, 0]
+
+
+def test_it_loads_neither_torch_nor_ray(command):
+    trace = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "verl_ext", *command], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+    assert "openai" in imported
+    assert not {"torch", "ray", "verl", "transformers"} & imported
+
+
+def test_killed_halfway_and_resumed_it_loses_and_repeats_nothing(command, medrl, api, tmp_path):
+    file, released = tmp_path / "run/interactions.jsonl", threading.Event()
+    api.answer = lambda body: doctor(body) if len(api.bodies) <= 16 or released.wait(60) else Raw(500)
+    with subprocess.Popen([sys.executable, "-m", "verl_ext", *command, "policy.concurrency=1"]) as process:
+        while len(api.bodies) <= 16 and process.poll() is None:
+            time.sleep(0.05)
+        status, printed = medrl(*command)
+        process.kill()
+    released.set()
+    assert (status, "Another command is running" in printed) == (2, True)
+    before = file.read_bytes()
+    assert 6 <= before.count(b"\n") <= 16
+    file.write_bytes(before + b'{"case": "torn')
+    assert "no finished evaluation" in medrl("compare", "run")[1]
+
+    api.bodies.clear()
+    assert medrl(*command)[0] == 0
+    assert file.read_bytes().startswith(before)
+    assert set(Counter(line["case"] for line in read_lines(file)).values()) == {1}
+    assert sum(len(body["messages"]) == 2 for body in api.bodies) == 24 - before.count(b"\n")
+    assert medrl(*command, "run_dir=unbroken")[0] == 0
+    assert summary(tmp_path / "run") == summary(tmp_path / "unbroken")
+
+
+def test_failed_episodes_are_left_out_and_played_again_by_the_same_command(command, medrl, api, tmp_path):
+    api.answer = lambda body: Raw(500) if "high" in body["messages"][-1]["content"] else doctor(body)
+    status, printed = medrl(*command)
+    assert (status, "4 of the 24 episodes of the policy failed and are left out" in printed) == (0, True), printed
+    assert summary(tmp_path / "run")["metrics"]["diagnosis_accuracy"]["mean"] == pytest.approx(4 / 20)
+    api.answer, api.bodies = doctor, []
+    assert medrl(*command)[0] == 0
+    assert (len(api.bodies), summary(tmp_path / "run")["failed"]) == (8, 0)
+    assert len(read_lines(tmp_path / "run/interactions.jsonl")) == 24
+
+
+def test_an_api_that_refuses_everything_stops_it_early(command, medrl, api, tmp_path):
+    api.in_turn(Raw(404, "No such model"))
+    status, printed = medrl(*command, "split=train", "policy.concurrency=2")
+    assert (status, "No such model" in printed, len(api.bodies) < 24) == (1, True, True), printed
+    assert not (tmp_path / "run/summary.json").exists()
+    api.answer = doctor
+    assert medrl(*command, "split=train", "policy.model=the-right-name")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("policy.model=other", "policy.model was doctor"),
+        ("split=val", "data.val_files has other"),
+        ("env.max_turns=3", "env.max_turns was -1"),
+    ],
+)
+def test_other_settings_are_not_mixed_into_a_finished_evaluation(command, medrl, tmp_path, change, named):
+    medrl(*command)
+    before = summary(tmp_path / "run")
+    status, printed = medrl(*command, change)
+    assert (status, named in printed, summary(tmp_path / "run")) == (2, True, before), printed
+    assert medrl(*command, "actor_rollout_ref.actor.optim.lr=1", "policy.concurrency=3")[0] == 0
+
+
+def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
+    medrl(*command, "run_dir=seeds", "seed=0,1", "--multirun")
+    medrl(*command, "run_dir=other-fold", "split=val")
+    api.answer = lambda _: write_move("", Verdict("asthma"))
+    medrl(*command)
+
+    def rows(*arguments):
+        status, printed = medrl("compare", *arguments, "--format", "csv", "--metric", "diagnosis_accuracy")
+        assert status == 0, printed
+        return list(csv.DictReader(line for line in io.StringIO(printed) if not line.startswith("Note:")))
+
+    fixed, asking, blind = rows("fixed=run", "asking=seeds", "run:blind_guess")
+    assert (float(fixed["mean"]), float(asking["difference"])) == pytest.approx((1 / 6, 1 / 6))
+    assert [asking[name] for name in ("cases", "pairs", "higher", "lower", "sd_over_runs")] == [
+        "24",
+        "24",
+        "4",
+        "0",
+        "0.0",
+    ]
+    assert float(blind["difference"]) == pytest.approx(0)
+    assert rows("seeds/0,other-fold")[0]["cases"] == "48"
+    assert len(rows("run", "seeds", "--cases")) == 24
+    assert {row["group"] for row in rows("run", "--by_group")} == {"", "respiratory", "digestive", "neurological"}
+    assert "+0.167 (" in medrl("compare", "run", "seeds")[1]
+    assert r"diagnosis\_accuracy" in medrl("compare", "run", "--format", "latex")[1]
+    assert "played on different files" in medrl("compare", "run", "other-fold")[1]
+    for arguments, message in [
+        (["data"], "neither a run"),
+        (["run,run"], "with itself"),
+        (["run:blind"], "It has: blind_guess"),
+        (["run", "--metric", "rewad"], "Did you mean reward?"),
+    ]:
+        status, printed = medrl("compare", *arguments)
+        assert (status, message in printed) == (2, True), printed
+
+
+def test_a_person_plays_in_plain_words(command, medrl, monkeypatch, tmp_path):
+    medrl(*command)
+    case = next(line for line in read_lines(tmp_path / "run/interactions.jsonl") if line["reference"] == "asthma")
+    play = ("play", *command[1:4], "--case", case["case"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("Do you have a fever?\nasthma\n"))
+    status, printed = medrl(*play)
+    assert (status, "fever" in printed.partition("doctor> ")[2]) == (0, True), printed
+    assert ["reward", "6.000"] in [line.split() for line in printed.splitlines()]
+    assert "you left" in medrl(*play)[1]
+    assert medrl(*play[:-1], "nobody")[0] == 2
+
+
+def test_on_a_gpu_each_model_gets_one_vllm_engine(tiny_model, medrl, monkeypatch, tmp_path):
+    """Against a stand-in for vLLM: it shows what is asked of it, and not that vLLM agrees."""
+    engines = []
+
+    class Engine(types.SimpleNamespace):
+        async def generate(self, prompt, sampling, request_id):
+            self.asked.append(sampling)
+            odds = {2: types.SimpleNamespace(logprob=-1.0)}
+            yield types.SimpleNamespace(outputs=[types.SimpleNamespace(token_ids=[2], logprobs=[odds])])
+
+        def shutdown(self):
+            self.stopped = True
+
+    def start(arguments):
+        engines.append(Engine(**arguments, asked=[]))
+        return engines[-1]
+
+    fake = types.SimpleNamespace(
+        AsyncEngineArgs=dict,
+        SamplingParams=dict,
+        tokens_input=list,
+        RequestOutputKind=types.SimpleNamespace(FINAL_ONLY=2),
+        AsyncLLM=types.SimpleNamespace(from_engine_args=start),
+    )
+    import verl_ext.rollout.hosting  # noqa: F401
+
+    for module in ("vllm", "vllm.inputs", "vllm.sampling_params", "vllm.v1.engine.async_llm"):
+        monkeypatch.setitem(sys.modules, module, fake)
+    monkeypatch.setattr("verl_ext.settings.rules.gpu_problems", lambda *_: [])
+    status, printed = medrl(
+        *("eval", "experiment=consultation", "hardware=gpu", f"model={tiny_model}", f"run_dir={tmp_path}"),
+        *("data.val_max_samples=1", "env.max_turns=1"),
+    )
+    assert status == 0, printed
+    [engine] = engines
+    assert (engine.model, engine.gpu_memory_utilization, engine.stopped) == (str(tiny_model), 0.4, True)
+    assert [(asked["temperature"], asked["max_tokens"]) for asked in engine.asked] == [(0, 256)] * 2

@@ -1,0 +1,114 @@
+"""What the command decides before a run goes on. Its processes are replaced by a function that leaves a checkpoint."""
+
+import json
+import shutil
+
+import pytest
+from omegaconf import OmegaConf
+
+from tests import tiny
+from verl_ext.reporting.run_folder import append_lines, read_lines
+from verl_ext.trainer import checkpoints
+from verl_ext.trainer.checkpoints import Progress
+
+
+def save(run, step):
+    actor = checkpoints.step_folder(run, step) / "actor"
+    actor.mkdir(parents=True)
+    for name in ("fsdp_config.json", *(f"{part}_world_size_1_rank_0.pt" for part in ("model", "optim", "extra_state"))):
+        (actor / name).touch()
+    append_lines(run / "metrics.jsonl", [{"step": step}])
+
+
+def kept(run):
+    return sorted(int(folder.name.rpartition("_")[2]) for folder in run.glob("checkpoints/global_step_*"))
+
+
+@pytest.fixture
+def train(medrl, tiny_model, tmp_path, monkeypatch):
+    def supervise(stage, config_file, environments, folder, show):
+        step = OmegaConf.load(config_file).trainer.total_training_steps
+        save(folder, step)
+        checkpoints.commit(folder, Progress(step, step, 1.0), keep_last=1)
+
+    def run(*overrides):
+        usual = ("experiment=consultation", f"model={tiny_model}", "run_dir=run", "trainer.total_training_steps=9")
+        return medrl("train", *usual, *overrides)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("verl_ext.cli.runs.supervise", supervise)
+    assert run("trainer.total_training_steps=4")[0] == 0
+    return run
+
+
+def test_a_longer_run_goes_on_wherever_its_files_have_moved(train, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, "moved")
+    (tmp_path / "run").rename("elsewhere")
+    status, printed = train("run_dir=elsewhere", "model=moved", "trainer.test_freq=3", "env.deadline=5")
+    assert (status, "Resuming after step 4" in printed) == (0, True), printed
+    assert "has done its 9 steps" in train("run_dir=elsewhere")[1]
+    assert [line["step"] for line in read_lines(tmp_path / "elsewhere/metrics.jsonl")] == [4, 9]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["actor_rollout_ref.actor.optim.lr=0.5"], "optim.lr was 1e-06, and is now 0.5"),
+        (["env.rewards.answered=1"], "env.rewards.answered was 0.0"),
+        (["roles.doctor.top_k=5"], "roles.doctor.top_k was None"),
+        (["model=other"], "actor_rollout_ref.model.path has other content"),
+        (["data.train_files=data/train.parquet", "data.val_files=run/data/val.parquet"], "data.train_files has other"),
+        (["trainer.total_training_steps=3"], "has reached step 4"),
+        (["trainer.n_gpus_per_node=2", "--force"], "even with --force"),
+        (["trainer.resume_mode=disable"], "is not empty"),
+    ],
+)
+def test_a_change_is_refused_by_name_and_nothing_is_touched(train, medrl, tmp_path, overrides, message):
+    tiny.save(tmp_path / "other", seed=1)
+    medrl("data", "sample", "--seed", "1", "--output_dir", "data")
+    before = {file: file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()}
+    status, printed = train(*overrides)
+    assert (status, message in printed) == (2, True), printed
+    assert before == {file: file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "best_score"), [("actor_rollout_ref.actor.optim.lr=0.5", 1), ("env.max_turns=3", None)]
+)
+def test_a_forced_change_is_recorded_and_scores_under_other_rules_are_not_compared(train, tmp_path, change, best_score):
+    assert train(change, "--force", "trainer.total_training_steps=4")[0] == 0
+    [resumed] = json.loads((tmp_path / "run/run.json").read_text())["resumed"]
+    assert (resumed["step"], change.partition("=")[0] in resumed["forced"][0]) == (4, True)
+    assert checkpoints.latest(tmp_path / "run").best_score == best_score
+    assert train(change)[0] == 0
+
+
+def test_a_key_that_a_later_release_adds_is_no_change(train, tmp_path):
+    config = OmegaConf.load(tmp_path / "run/config.yaml")
+    del config.env.rewards.relevance
+    OmegaConf.save(config, tmp_path / "run/config.yaml")
+    assert train()[0] == 0
+
+
+def test_a_checkpoint_without_its_optimiser_is_not_resumed(train, tmp_path):
+    next((tmp_path / "run").rglob("optim_*")).unlink()
+    status, printed = train()
+    assert (status, "cannot be resumed" in printed) == (2, True)
+
+
+def test_the_best_and_the_last_few_are_kept(tmp_path):
+    for step in (2, 8, 9, 10):
+        save(tmp_path, step)
+        checkpoints.commit(tmp_path, Progress(step, 2, -1.2), keep_last=2)
+    assert kept(tmp_path) == [2, 9, 10]
+    assert checkpoints.find_weights(tmp_path).parent.name == "global_step_2"
+
+
+def test_what_came_after_the_last_commit_is_set_aside(tmp_path):
+    save(tmp_path, 1)
+    checkpoints.commit(tmp_path, Progress(1, summary={"step": 1}), keep_last=1)
+    save(tmp_path, 2)
+    checkpoints.rewind(tmp_path)
+    assert (kept(tmp_path), read_lines(tmp_path / "metrics.jsonl")) == ([1], [{"step": 1}])
+    assert read_lines(tmp_path / "metrics.jsonl.discarded") == [{"step": 2}]
+    assert json.loads((tmp_path / "summary.json").read_text()) == {"step": 1}

@@ -1,0 +1,82 @@
+"""`medrl compare`."""
+
+import sys
+from collections.abc import Sequence
+
+from envs.core import Env
+from envs.core.errors import UserError, suggestion
+from envs.core.registry import BUILT_IN, env_class
+from verl_ext.evaluation.comparison import Cell, by_case, cautions, compare
+from verl_ext.evaluation.systems import System, read_system
+from verl_ext.reporting.console import printable
+from verl_ext.reporting.tables import Table, number, with_interval
+
+_ENDS = ("mean", "low", "high")
+
+
+def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, by_group: bool, cases: bool) -> None:
+    systems = list(map(read_system, arguments))
+    if len({system.name for system in systems}) < len(systems):
+        raise UserError("Two of these have the same name. Name them, as in before=RUN.")
+    notes, name = list(cautions(systems)), systems[0].runs[0].env_name
+    # A run's folder may come from anyone, so the file that it names is not executed.
+    task = env_class(name) if name in BUILT_IN else Env
+    if task is Env:
+        notes.append("This task is not built in, so metrics from its `summarize` are left out.")
+    cells = compare(systems, task.summarize, by_group)
+
+    known = list(dict.fromkeys(cell.metric for cell in cells))
+    for metric in metrics:
+        if metric not in known:
+            raise UserError(
+                f"No run has the metric {metric}.{suggestion(metric, known)} They have: {', '.join(known)}."
+            )
+    headline = [metric for metric in ("reward", *task.headline) if metric in known]
+    shown = list(metrics) or (headline if cases else list(dict.fromkeys([*headline, *known])))
+    cells = sorted((c for c in cells if c.metric in shown), key=lambda c: (c.group or "", shown.index(c.metric)))
+    table = (
+        _case_table(systems, shown) if cases else _long(cells) if style == "csv" else _wide(systems, cells, by_group)
+    )
+    print(table.render(style))
+    for note in notes:
+        print(f"Note: {printable(note)}", file=sys.stderr)
+
+
+def _wide(systems: Sequence[System], cells: Sequence[Cell], by_group: bool) -> Table:
+    def value(cell: Cell | None) -> str:
+        spread = f", SD {number(cell.sd_over_runs)}" if cell and cell.sd_over_runs is not None else ""
+        return with_interval(cell.estimate) + spread if cell else ""
+
+    def change(cell: Cell | None) -> str:
+        if cell is None or (found := cell.difference) is None:
+            return ""
+        counts = "" if found.higher is None else f", {found.higher} up and {found.lower} down of {found.pairs}"
+        return with_interval(found.estimate, "+") + counts
+
+    names, placed = [system.name for system in systems], {(c.group, c.metric, c.system): c for c in cells}
+    rows = []
+    for group, metric in dict.fromkeys((cell.group, cell.metric) for cell in cells):
+        row = [placed.get((group, metric, name)) for name in names]
+        rows.append([*([group or "all"] if by_group else []), metric, *map(value, row), *map(change, row[1:])])
+    differences = [f"{name} minus {names[0]}" for name in names[1:]]
+    return Table([*(["group"] if by_group else []), "metric", *names, *differences], rows)
+
+
+def _long(cells: Sequence[Cell]) -> Table:
+    header = ["group", "metric", "system", "cases", *_ENDS, "sd_over_runs"]
+    header += ["difference", "difference_low", "difference_high", "pairs", "higher", "lower"]
+    rows = []
+    for cell in cells:
+        row: list[str | float | None] = [cell.group, cell.metric, cell.system, cell.cases]
+        row += [*(cell.estimate[end] for end in _ENDS), cell.sd_over_runs]
+        if found := cell.difference:
+            row += [*(found.estimate[end] for end in _ENDS), found.pairs, found.higher, found.lower]
+        rows.append(row + [None] * (len(header) - len(row)))
+    return Table(header, rows)
+
+
+def _case_table(systems: Sequence[System], metrics: Sequence[str]) -> Table:
+    columns = {f"{metric}, {s.name}": by_case(s.outcomes, metric) for metric in metrics for s in systems}
+    cases = sorted({case for column in columns.values() for case in column})
+    rows = [[*case, *(column.get(case) for column in columns.values())] for case in cases]
+    return Table(["patient", "case", *columns], rows)

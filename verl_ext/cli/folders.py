@@ -1,0 +1,112 @@
+"""Giving a run its folder: a new one, or the one in which it goes on."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from data_builders.writer import sha256
+from envs.core.errors import UserError
+from verl_ext.evaluation.ledger import has_outcomes
+from verl_ext.reporting import run_folder
+from verl_ext.settings import changes
+from verl_ext.settings.fingerprints import fingerprints
+from verl_ext.settings.plan import Plan
+from verl_ext.settings.sections import file_list
+from verl_ext.trainer import checkpoints
+
+
+def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
+    """Those that the user asked for are checked before any run starts."""
+    for number, plan in enumerate(plans):
+        if plan.config.run_dir is not None:
+            requested = Path(str(plan.config.run_dir), str(number) if multirun else "")
+            resumes = plan.stage != "audit" and plan.tree.trainer.resume_mode != "disable"
+            plan.config.run_dir = str(run_folder.choose(requested, plan.stage if resumes else None))
+
+
+@contextmanager
+def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path, int]]:
+    """The folder, locked and described, and the training step that it has reached."""
+    config, tree = plan.config, plan.tree
+    name = "-".join(filter(None, [config.experiment or "run", plan.stage if plan.stage != "train" else None]))
+    folder = Path(config.run_dir) if config.run_dir else run_folder.fresh(name)
+    config.run_dir = str(folder)
+    tree.trainer.experiment_name = tree.trainer.experiment_name or name
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(run_folder.locked(folder))
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            prints = fingerprints(plan)
+            details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": prints}
+            details |= {"models": plan.models, "base_model": plan.base_model}
+            step = 0
+            if run_folder.has_results(folder):
+                earlier = run_folder.read_run(folder)
+                step, forced = _take_up(plan, folder, prints, force)
+                resumed = [*earlier.get("resumed", []), {"at": now, "step": step, "forced": forced}]
+                details |= {"started": earlier["started"], "resumed": resumed}
+            _keep_sample(plan, built_sample, folder / "data")
+            files = [file for key in ("train_files", "val_files") for file in file_list(tree.data[key])]
+            details["data"] = {file: sha256(Path(file)) for file in files}
+            run_folder.describe(folder, OmegaConf.to_container(config, resolve=True), details)
+        except OSError as error:
+            raise UserError(f"Cannot write to the run's folder {folder}: {error}") from error
+        print(f"Run folder: {folder}")
+        yield folder, step
+
+
+def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> tuple[int, list[str]]:
+    """Nothing in the folder is touched until every objection has been heard."""
+    found = changes.since(folder, plan, prints)
+    progress = checkpoints.latest(folder)
+    if progress and (binding := [change.text for change in found if not change.can_be_forced]):
+        raise UserError(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", *binding)
+    # A wrong model name fails every episode, and leaves nothing that the right one could be mixed with.
+    untried = plan.stage == "eval" and not has_outcomes(folder / run_folder.INTERACTIONS)
+    if found and not force and not untried:
+        advice = f"The run in {folder} had other settings. Name a new run_dir, or add --force to go on with these."
+        raise UserError(advice, *(change.text for change in found))
+    rescored = any(change.alters_scores for change in found)
+    if plan.stage != "eval":
+        _require_resumable(plan, folder, progress)
+        checkpoints.rewind(folder, forget_best_score=rescored)
+        if progress is None:
+            plan.notes.append("This run had saved no checkpoint, so it starts again.")
+        elif progress.step < plan.tree.trainer.total_training_steps:
+            plan.notes.append(f"Resuming after step {progress.step}.")
+    if rescored:
+        run_folder.cut_log(folder / run_folder.BASELINES, 0)
+    forced = [] if untried else [change.text for change in found]
+    plan.notes += [f"Forced: {text}" for text in forced]
+    return progress.step if progress else 0, forced
+
+
+def _require_resumable(plan: Plan, folder: Path, progress: checkpoints.Progress | None) -> None:
+    total, earlier = plan.tree.trainer.total_training_steps, run_folder.read_config(folder)
+    if progress is None:
+        if plan.stage == "train" and earlier["trainer"]["save_freq"] <= 0:
+            raise UserError(f"The run in {folder} saved no checkpoints, and cannot go on. Name a new run_dir.")
+    elif progress.step > total:
+        raise UserError(f"The run in {folder} has reached step {progress.step}, and cannot be cut to {total} steps.")
+    elif progress.step < total:
+        saved: Any = checkpoints.step_folder(folder, progress.step)
+        if not all(any(saved.glob(f"**/{part}_world_size_*.pt")) for part in ("model", "optim", "extra_state")):
+            raise UserError(
+                f"{saved} lacks the weights, the optimiser or the random state (see checkpoint.save_contents), and "
+                "cannot be resumed. Export it, and start a new run from the export."
+            )
+
+
+def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
+    """A run on the built-in sample keeps the files that it used."""
+    if built.exists():
+        shutil.copytree(built, kept, dirs_exist_ok=True)
+        for key in ("train_files", "val_files"):
+            files = map(Path, file_list(plan.tree.data[key]))
+            plan.tree.data[key] = [str(kept / file.name if file.parent == built.resolve() else file) for file in files]

@@ -1,0 +1,51 @@
+"""95% percentile intervals. They draw whole patients, since one patient's episodes are alike."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from envs.core import Outcome
+
+Corpus = Callable[[Sequence[Outcome]], Mapping[str, float]]
+"""An environment's `summarize`."""
+Estimate = dict[str, float]
+
+_RESAMPLES = 2000
+_CORPUS_RESAMPLES = 1000
+
+
+def _estimate(value: float, resampled: Sequence[float]) -> Estimate:
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return {"mean": float(value), "low": float(low), "high": float(high)}
+
+
+def interval(values: Sequence[float], patients: Sequence[str]) -> Estimate:
+    _, owner = np.unique(patients, return_inverse=True)
+    sums, counts = np.bincount(owner, values), np.bincount(owner)
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    return _estimate(float(np.mean(values)), [sums[drawn].sum() / counts[drawn].sum() for drawn in draws])
+
+
+def corpus_intervals(corpus: Corpus, outcomes: Sequence[Outcome], minus: Sequence[Outcome] = ()) -> dict[str, Estimate]:
+    """Of metrics that are no means. With `minus`, of their difference from those of the same patients there."""
+    sides: list[dict[str, list[Outcome]]] = [defaultdict(list), defaultdict(list)]
+    for side, members in zip(sides, (outcomes, minus), strict=True):
+        for outcome in members:
+            side[outcome.patient].append(outcome)
+    patients = sorted(sides[0])
+
+    def measure(drawn: Sequence[str]) -> Mapping[str, float]:
+        found = corpus([outcome for patient in drawn for outcome in sides[0][patient]])
+        if not minus:
+            return found
+        other = corpus([outcome for patient in drawn for outcome in sides[1][patient]])
+        return {name: value - other[name] for name, value in found.items() if name in other}
+
+    if not patients or not (whole := measure(patients)):
+        return {}
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(patients), size=len(patients)).tolist() for _ in range(_CORPUS_RESAMPLES))
+    resampled = [measure([patients[index] for index in drawn]) for drawn in draws]
+    return {name: _estimate(value, [each[name] for each in resampled if name in each]) for name, value in whole.items()}

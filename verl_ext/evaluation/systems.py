@@ -1,0 +1,86 @@
+"""Reading what `medrl compare` is given: runs, parts of runs, and pools of them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from envs.core import Outcome
+from envs.core.errors import UserError, suggestion
+from verl_ext.evaluation.ledger import read_episodes
+from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    outcomes: list[Outcome]
+    env_name: str
+    conditions: dict[str, Any]
+    """What must be the same in two runs for their scores to mean the same."""
+    data: str
+    chosen_on_these_cases: bool
+
+
+@dataclass(frozen=True)
+class System:
+    """What one column of a comparison is about. Several runs are its folds or seeds."""
+
+    name: str
+    runs: list[Run]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for run in self.runs for outcome in run.outcomes]
+
+
+def read_system(argument: str) -> System:
+    """`[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]`, where a folder of runs stands for them all."""
+    name, places = argument, [argument]
+    if not Path(argument).is_dir():
+        name, named, listed = argument.partition("=")
+        places = (listed if named else argument).split(",")
+    runs = []
+    for place in places:
+        path, _, part = (place, "", "") if Path(place).is_dir() or ":" not in place else place.rpartition(":")
+        root = Path(path).expanduser()
+        folders = [root] if (root / "run.json").exists() else sorted(file.parent for file in root.glob("*/run.json"))
+        if not path or not folders:
+            raise UserError(f"{path or argument} is neither a run's folder nor a folder of runs.")
+        runs += [_read_run(folder, part) for folder in folders]
+    if len({run.folder.resolve() for run in runs}) < len(runs):
+        raise UserError(f"{argument} pools a run with itself.")
+    return System(name, runs)
+
+
+def _read_run(folder: Path, part: str) -> Run:
+    described, config = read_run(folder), read_config(folder)
+    if described["command"] not in ("eval", "train") or not (folder / SUMMARY).exists():
+        raise UserError(f"{folder} holds no finished evaluation or validation. Run `medrl eval` to its end first.")
+    trained = described["command"] == "train"
+    key, file, wanted = "step", folder / INTERACTIONS, None
+    if part and not part.isdecimal():
+        key, file, wanted = "strategy", folder / BASELINES, part
+    elif part or trained:
+        wanted = part or str(json.loads((folder / SUMMARY).read_text())["step"])
+
+    by_part: dict[str | None, list[Outcome]] = {}
+    for _, line in read_episodes(file) if file.exists() else ():
+        if line is not None and line.get("split") != "train":
+            by_part.setdefault(str(line[key]) if key in line else None, []).append(Outcome.from_json(line))
+    if wanted not in by_part:
+        choices = [name for name in by_part if name]
+        raise UserError(
+            f"{folder} has no episodes of {key} {wanted}. It has: {', '.join(choices) or 'none'}."
+            + suggestion(str(wanted), choices)
+        )
+    prints = described["fingerprints"]
+    others = {
+        f"roles.{name}": (role["kind"], prints.get(f"roles.{name}.model") or role.get("model"))
+        for name, role in config["roles"].items()
+        if role and role.get("kind") not in (None, "policy")
+    }
+    limits = ("deadline", "max_failed_share", "max_concurrent")
+    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in limits}
+    chosen = trained and not part
+    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen)

@@ -1,0 +1,92 @@
+"""Whether a model will load, and take the task's prompts. Of its weights only the headers are read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from envs.core import Message
+from envs.core.errors import UserError
+from verl_ext.models.attention import obstacle
+from verl_ext.rollout.voices import policy_renderer, served_renderer
+from verl_ext.settings.sections import roles
+
+
+@contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Libraries raise every kind of exception over a bad file or setting."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
+
+
+def check_policy(config: DictConfig, openings: Sequence[tuple[str, list[Message]]]) -> None:
+    """`openings` has each case's place and first prompt."""
+    model, data = config.actor_rollout_ref.model, config.data
+    with blame(f"The model {model.path} will not load"):
+        check_weights(model.path, model.trust_remote_code, config.hardware == "cpu")
+        renderer = policy_renderer(model, data)
+    with blame(f"The chat template of {model.path} refuses the task's messages"):
+        lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
+    refuse_longer(lengths, "data.max_prompt_length", data.max_prompt_length)
+    context = _context_length(model.path, model.trust_remote_code)
+    if context and data.max_prompt_length + data.max_response_length > context:
+        raise UserError(
+            f"data.max_prompt_length and data.max_response_length add up to more than the model's {context}."
+        )
+
+
+def check_served(config: DictConfig, messages: list[Message]) -> None:
+    for name, role in roles(config).items():
+        if role.kind == "served":
+            with blame(f"roles.{name}.model={role.model} will not load"):
+                check_weights(str(role.model), False, config.hardware == "cpu")
+                served_renderer(str(role.model)).opening(messages)
+
+
+def _context_length(folder: str, trust_remote_code: bool) -> int | None:
+    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)
+
+
+def served_length(config: DictConfig, folder: str, trust_remote_code: bool = False) -> int:
+    """The context that vLLM keeps room for. A frozen role hears the policy, and has a briefing of its own."""
+    longest = int(2 * (config.data.max_prompt_length + config.data.max_response_length))
+    return min(longest, _context_length(folder, trust_remote_code) or longest)
+
+
+def check_weights(folder: str, trust_remote_code: bool, local_engine: bool) -> None:
+    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if hasattr(hf_config, "vision_config"):
+        raise ValueError("it is a vision-language model, and MedRL trains text models")
+    stored: dict[str, list[int]] = {}
+    for file in Path(folder).glob("model*.safetensors"):
+        with safe_open(file, "pt") as weights:
+            stored |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(hf_config, trust_remote_code=trust_remote_code)
+    # transformers fills what is missing with random numbers. It also renames some families' weights, so only where
+    # every stored name is one of the model's does a missing name prove anything.
+    shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+    if set(stored) <= set(model.state_dict()) and (missing := sorted(set(shapes) - set(stored))):
+        raise ValueError(f"its weights lack {missing[0]}")
+    if odd := [name for name, shape in stored.items() if shapes.get(name, shape) != shape]:
+        raise ValueError(f"the shape of {odd[0]} is not what its config.json says")
+    if local_engine and (reason := obstacle(model)):
+        raise ValueError(f"the local engine cannot run it, as {reason}")
+
+
+def refuse_longer(lengths: list[tuple[str, int]], key: str, limit: int, other_fix: str = "") -> None:
+    if too_long := [(place, length) for place, length in lengths if length > limit]:
+        place, length = max(too_long, key=lambda item: item[1])
+        raise UserError(
+            f"{len(too_long)} row(s) exceed {key}={limit}. The longest is {place}, with {length} tokens. "
+            f"Raise {key}{other_fix}."
+        )

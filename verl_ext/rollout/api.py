@@ -1,0 +1,181 @@
+"""Roles played through an OpenAI-compatible API."""
+
+import asyncio
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import openai
+from pydantic import BaseModel, ValidationError
+
+from envs.core import Message, Reply, RoleFailed
+from envs.core.chat import RoleKind, Speaker
+from verl_ext.rollout.once import Once
+from verl_ext.rollout.players import Player, Seat
+from verl_ext.settings.sections import Endpoint
+
+_TRIES_WHEN_EMPTY = 3
+_IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
+_FORMAT_TAG = re.compile(r"<(/?(?:think|answer))>")
+# Shorter ones are placeholders for local servers, and hiding them would garble replies.
+_SHORTEST_SECRET = 8
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Said(BaseModel):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def raw(self) -> str:
+        """As a local model would have written it, with one thought in front."""
+        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        text = text or self.refusal or ""
+        # A model may draft its answer, tags and all, while it reasons.
+        thought = _FORMAT_TAG.sub(r"[\1]", self.reasoning_content or self.reasoning or "").strip()
+        if not thought:
+            return text
+        if text.lstrip().startswith("<think>"):
+            return f"<think>{thought}\n{text.lstrip().removeprefix('<think>')}"
+        return f"<think>{thought}</think>{text}"
+
+
+class _Choice(BaseModel):
+    message: _Said = _Said()
+    finish_reason: str | None = None
+
+
+class _Response(BaseModel):
+    choices: list[_Choice]
+
+
+class Api:
+    """One endpoint. A request keeps its slot while it waits to be retried, so a busy server is asked less."""
+
+    def __init__(self, name: str, endpoint: Endpoint) -> None:
+        self.name, self.endpoint, self._key = name, endpoint, endpoint.key()
+        self._connection: tuple[openai.AsyncOpenAI, asyncio.Semaphore] | None = None
+
+    async def complete(self, body: Mapping[str, Any]) -> _Choice | None:
+        """None for a response without a choice."""
+        client, slots = self._connection = self._connection or self._connect()
+        try:
+            async with slots:
+                # `chat.completions.create` would take longer to check the request's types than to send it.
+                answer = await client.post("/chat/completions", body=body, cast_to=bytes)
+        except openai.APIError as error:
+            raise self._failure(error) from None
+        try:
+            return next(iter(_Response.model_validate_json(answer).choices), None)
+        except ValidationError:
+            shown = self.without_key(answer.decode(errors="replace"))[:200]
+            raise RoleFailed("api_error", f"{self.name} sent no chat completion, but: {shown}") from None
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._key, "<hidden>") if self._key and len(self._key) >= _SHORTEST_SECRET else text
+
+    async def disconnect(self) -> None:
+        if self._connection is not None:
+            (client, _), self._connection = self._connection, None
+            await client.close()
+
+    def _connect(self) -> tuple[openai.AsyncOpenAI, asyncio.Semaphore]:
+        client = openai.AsyncOpenAI(
+            base_url=self.endpoint.url,
+            api_key=self._key or "none",
+            timeout=self.endpoint.timeout,
+            max_retries=self.endpoint.retries,
+            # Patient text goes to the address that the user gave, and to no other.
+            http_client=openai.DefaultAioHttpClient(follow_redirects=False),
+        )
+        return client, asyncio.Semaphore(self.endpoint.concurrency)
+
+    def _failure(self, error: openai.APIError) -> RoleFailed:
+        tries = f"in {self.endpoint.retries + 1} tries"
+        root: BaseException = error
+        while root.__cause__ is not None and not isinstance(root, OSError):
+            root = root.__cause__
+        # The aiohttp transport reports a refused connection as a time-out too.
+        if isinstance(error, openai.APITimeoutError) and (
+            isinstance(root, TimeoutError) or not isinstance(root, OSError)
+        ):
+            return RoleFailed("api_timeout", f"{self.name} did not answer within {self.endpoint.timeout:g} s, {tries}")
+        if not isinstance(error, openai.APIStatusError):
+            cause = self.without_key(str(root))
+            return RoleFailed("api_error", f"{self.name} could not be reached, {tries}: {cause}")
+        if error.code in ("content_filter", "content_policy_violation"):
+            return RoleFailed("filtered", f"{self.name} filtered the prompt")
+        said = self.without_key(" ".join(error.response.text.split()))[:300]
+        hint = f" The key is read from {self.endpoint.key_variable}." if error.status_code in (401, 403) else ""
+        return RoleFailed("api_error", f"{self.name} answered with status {error.status_code}: {said}{hint}")
+
+
+class ApiPlayer(Player):
+    def __init__(self, kind: RoleKind, api: Api, sampling: Mapping[str, Any], reuse_greedy: bool) -> None:
+        self.kind, self.capacity, self._api = kind, api.endpoint.concurrency, api
+        settings = {"model": api.endpoint.model, **sampling, **api.endpoint.params}
+        self._settings = {name: value for name, value in settings.items() if value is not None}
+        self._once = Once[Reply]() if reuse_greedy and self._settings.get("temperature") == 0 else None
+
+    def speaker(self, seat: Seat) -> Speaker:
+        return _ApiSpeaker(self)
+
+    async def disconnect(self) -> None:
+        await self._api.disconnect()
+
+    async def ask(self, messages: Sequence[Message]) -> Reply:
+        body = self._settings | {"messages": list(map(_as_sent, messages))}
+        if self._once is None:
+            return await self._ask(body)
+        return await self._once(hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body))
+
+    async def _ask(self, body: Mapping[str, Any]) -> Reply:
+        """The policy's silence is a bad answer. Any other role's is a failure, which the policy must not pay for."""
+        for _ in range(_TRIES_WHEN_EMPTY):
+            choice = await self._api.complete(body)
+            if choice is None:
+                continue
+            if choice.finish_reason == "content_filter":
+                raise RoleFailed("filtered", f"{self._api.name} filtered the reply")
+            reply = Reply(self._api.without_key(choice.message.raw), cut=choice.finish_reason == "length")
+            if reply.text:
+                return reply
+            if reply.cut:
+                break
+        if choice is not None and self.kind == "policy":
+            return reply
+        why = "reached max_tokens before it answered" if choice and reply.cut else "sent only empty replies"
+        raise RoleFailed("empty_reply", f"{self._api.name} {why}")
+
+
+@dataclass(frozen=True)
+class _ApiSpeaker:
+    player: ApiPlayer
+
+    async def reply(self, messages: Sequence[Message]) -> Reply:
+        return await self.player.ask(messages)
+
+
+def _as_sent(message: Message) -> dict[str, Any]:
+    # Some servers refuse an empty message, and half a surrogate pair cannot be encoded.
+    text = message.content.encode(errors="replace").decode() or " "
+    if not message.images:
+        return {"role": message.role, "content": text}
+    images = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in message.images]
+    return {"role": message.role, "content": [*images, {"type": "text", "text": text}]}
+
+
+def _data_url(image: bytes) -> str:
+    kind = next((kind for start, kind in _IMAGE_TYPES.items() if image.startswith(start)), None)
+    if kind is None:
+        raise ValueError(f"an API takes images as {', '.join(_IMAGE_TYPES.values())}, and this is none of them")
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"

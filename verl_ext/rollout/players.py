@@ -1,0 +1,52 @@
+"""Who takes a role's chats. These need no model; `casting` and `api` have those that do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from envs.core import Case, Cue, Env, Episode, Strategy
+from envs.core.chat import RoleKind, Speaker
+from envs.core.scripted import ScriptedSpeaker
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One chat that needs a speaker."""
+
+    case: Case
+    role: str
+    episode: Episode
+    position: int
+    seed: int
+
+
+class Player(ABC):
+    kind: RoleKind
+    capacity = 1
+    """How many requests it can usefully be asked at once."""
+
+    @abstractmethod
+    def speaker(self, seat: Seat) -> Speaker: ...
+
+    async def disconnect(self) -> None:  # noqa: B027
+        """Let go of what belongs to the running event loop."""
+
+
+class ScriptedPlayer(Player):
+    kind: RoleKind = "scripted"
+
+    def __init__(self, env: Env[Any]) -> None:
+        self._env = env
+
+    def speaker(self, seat: Seat) -> Speaker:
+        return ScriptedSpeaker(self._env.script(seat.role, seat.case))
+
+
+class StrategyPlayer(Player):
+    kind: RoleKind = "policy"
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._reply = strategy.reply
+
+    def speaker(self, seat: Seat) -> Speaker:
+        return ScriptedSpeaker(lambda messages: self._reply(Cue(seat.case, seat.role, messages, seat.episode)))

@@ -1,0 +1,88 @@
+"""How a command differs from the one that began the run in its folder."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from verl_ext.reporting.run_folder import read_config, read_run, without_secrets
+from verl_ext.settings.plan import Plan
+
+
+def _keys(*patterns: str) -> re.Pattern[str]:
+    """Matches these keys and all that lies under them."""
+    return re.compile(rf"(?:{'|'.join(patterns)})(?:\.|$)")
+
+
+# A run's length, what it saves and shows, its speed, and names whose content has a fingerprint.
+_FREE = _keys(
+    *("run_dir", "model", "experiment", "algo", "split", "savings", "ray_kwargs", "transfer_queue", "global_profiler"),
+    r"trainer\.(total_training_steps|total_epochs|(save|test)_freq|val_before_train|max_\w*ckpt_to_keep|logger)",
+    r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode)",
+    r"env\.(deadline|max_failed_share|max_concurrent)",
+    r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",
+    r".*\b(profiler|trace|engine_kwargs\.local|enable_prefix_caching|gpu_memory_utilization|max_num_\w+)",
+    r".*\b(\w*max_token_len_per_gpu|enable_gradient_checkpointing|(param|optimizer)_offload)",
+)
+_SCORING = _keys(
+    *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.val_kwargs"),
+    r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs)",
+)
+_EVALUATED = _keys(r"data\.train_files", r"actor_rollout_ref\.model\.(path|tokenizer_path|custom_chat_template)")
+# These give the checkpoint's tensors their shapes, and their number.
+_SHAPING = _keys(
+    r"trainer\.n_gpus_per_node",
+    r".*\b(lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
+    r"critic\.enable",
+)
+# veRL's SFT trainer saves a position in the data, which would mean something else.
+_SFT_ORDER = _keys(r"data\.(train_files|train_batch_size|train_max_samples)")
+_SHOWN = 80
+
+
+@dataclass(frozen=True)
+class Change:
+    text: str
+    can_be_forced: bool
+    alters_scores: bool
+
+
+def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Change]:
+    old = _settings(read_config(folder), plan.stage, read_run(folder)["fingerprints"])
+    new = _settings(without_secrets(OmegaConf.to_container(plan.config, resolve=True)), plan.stage, fingerprints)
+    found = []
+    for key in dict.fromkeys([*new, *old]):
+        before, after = old.get(key), new.get(key)
+        # A key that a later release has added is no change, unless this command sets it.
+        novel = key not in old and not any(f"{key}.".startswith(f"{typed}.") for typed in plan.overridden)
+        matters = plan.stage != "eval" or _SCORING.match(key) or _EVALUATED.match(key)
+        if before == after or novel or _FREE.match(key) or not matters:
+            continue
+        text = f"{key} was {str(before)[:_SHOWN]}, and is now {str(after)[:_SHOWN]}."
+        if key in fingerprints and before is not None:
+            text = f"{key} has other content than it had."
+        adds_critic = key == "algorithm.adv_estimator" and after == "gae"
+        fixed = _SHAPING.match(key) or adds_critic or (plan.stage == "sft" and _SFT_ORDER.match(key))
+        found.append(Change(text, not fixed, bool(_SCORING.match(key) or key == "data.train_files")))
+    return found
+
+
+def _settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """By the keys that this stage's command takes."""
+    tree = config["sft"] if stage == "sft" else {name: part for name, part in config.items() if name != "sft"}
+    flat = dict(_leaves(tree, ""))
+    # Other keys repeat a model's folder by interpolation.
+    folders = {flat[key] for key in fingerprints if isinstance(flat.get(key), str)}
+    flat = {key: "" if isinstance(value, str) and value in folders else value for key, value in flat.items()}
+    return flat | {key: value for key, value in fingerprints.items() if key in flat}
+
+
+def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict):
+        for name, inner in node.items():
+            yield from _leaves(inner, f"{path}.{name}" if path else str(name))
+    else:
+        yield path, node

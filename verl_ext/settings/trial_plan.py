@@ -1,0 +1,132 @@
+"""The plan of a run that trains nothing: an evaluation, an audit, or a game by hand."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from data_builders.loader import at_most, load_cases
+from data_builders.samples import write_sample
+from envs.core import Case, Env
+from envs.core.errors import UserError
+from verl_ext.models.hub import base_model, local_folder
+from verl_ext.settings import rules
+from verl_ext.settings.compose import Stage, compose_config, overridden
+from verl_ext.settings.plan import Plan, absolute, anchor_env, noting, settle_served
+from verl_ext.settings.sections import Savings, file_list, make_env, policy_endpoint, roles, section, served_models
+from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
+
+_POLICY = "actor_rollout_ref.model.path"
+_A_PERSONS_DEADLINE = 365 * 24 * 3600
+
+
+@dataclass(kw_only=True)
+class TrialPlan(Plan):
+    env: Env[Any]
+    cases: Sequence[Case] = ()
+    train: Sequence[Case] = ()
+    """What the strategies are fitted on."""
+    source: str = ""
+
+    @property
+    def local_policy(self) -> bool:
+        return self.stage == "eval" and not self.config.policy.url
+
+    @property
+    def policy_name(self) -> str:
+        return self.models[_POLICY] if self.local_policy else f"{self.config.policy.model} at {self.config.policy.url}"
+
+
+def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, stand_ins: bool = False) -> TrialPlan:
+    """With `stand_ins`, scripts take the place of every role's model."""
+    config, problems = compose_config(arguments, stage)
+    plan = None
+    with noting(problems):
+        OmegaConf.to_container(config, resolve=True)
+        section(config, "savings", Savings)
+        policy_endpoint(config)
+        problems += rules.trial_problems(config, stage)
+    with noting(problems):
+        anchor_env(config)
+        if stage == "play":
+            config.env.deadline = _A_PERSONS_DEADLINE
+        plan = TrialPlan(stage, config, overridden(arguments), env=make_env(config))
+        with noting(problems):
+            if stand_ins:
+                _cast_stand_ins(plan)
+            problems += rules.role_problems(config, plan.env, roles(config))
+        _settle_cases(plan, sample_dir)
+    if plan and not problems:
+        with noting(problems):
+            _settle_models(plan)
+    if problems or plan is None:
+        raise UserError(*dict.fromkeys(problems))
+    if plan.local_policy or served_models(config):
+        plan.machine_problems += rules.gpu_problems(config, config.actor_rollout_ref.rollout.tensor_model_parallel_size)
+    return plan
+
+
+def _cast_stand_ins(plan: TrialPlan) -> None:
+    replaced = [name for name, role in plan.config.roles.items() if role and role.get("kind") in ("served", "api")]
+    for name in replaced:
+        if name not in plan.env.scripted_roles and name in plan.env.roles:
+            raise UserError(f"This task has no script for the {name}. Add --with_models.")
+        plan.config.roles[name].kind = "scripted"
+    if replaced:
+        plan.notes.append(
+            f"Scripts stand in for the {' and the '.join(replaced)}. Whether a model can be fooled, "
+            "only --with_models shows."
+        )
+
+
+def _settle_cases(plan: TrialPlan, sample_dir: Path) -> None:
+    """Afterwards data.val_files are the files that are played, and data.train_files those that are fitted on."""
+    data, split = plan.config.data, plan.config.split
+    train, val = ([absolute(file) for file in file_list(data[key])] for key in ("train_files", "val_files"))
+    if synthetic := not train and not val:
+        write_sample(plan.env, sample_dir)
+        train = [absolute(sample_dir / "train.parquet")]
+        plan.notes.append("No data files: using the built-in sample, which is synthetic.")
+
+    def beside(files: list[str], name: str) -> list[str]:
+        return list(dict.fromkeys(str(Path(file).with_name(f"{name}.parquet")) for file in files))
+
+    train = train or [file for file in beside(val, "train") if Path(file).exists()]
+    if split is None:
+        split = "train" if plan.stage == "audit" and train else "val" if val else "test"
+    played = {"train": train, "val": val}.get(split) or beside(val or train, split)
+    if missing := [file for file in played if not Path(file).exists() and file not in (*train, *val)]:
+        raise UserError(f"There is no {missing[0]} for split={split}. Name the cases to play in data.val_files.")
+    data.train_files, data.val_files = train, played
+
+    everything = [case for _, case in load_cases(played, plan.env)]
+    plan.cases = at_most(everything, data.val_max_samples)
+    plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
+    plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)
+    if twice := [name for name, count in Counter(case.id for case in plan.cases).items() if count > 1]:
+        raise UserError(f"Several cases of {plan.source} have the id {twice[0]}. Play each file by itself.")
+    if not train and plan.stage == "audit":
+        raise UserError("The blind guess is fitted on training cases. Set data.train_files.")
+    if not train and plan.stage == "eval":
+        plan.notes.append("There are no baselines, since they are fitted on data.train_files, which is not set.")
+
+
+def _settle_models(plan: TrialPlan) -> None:
+    config: DictConfig = plan.config
+    name = str(OmegaConf.select(config, _POLICY))
+    path = Path(name).expanduser()
+    weights = find_weights(path).resolve() if is_trained_here(path) else None
+
+    def origin() -> str:
+        found = base_model(name) if weights is None else trained_from(weights)
+        if found is None:
+            raise UserError(f"{name} lies in no run's folder, so its base model is unknown. Set roles.NAME.model.")
+        return found
+
+    if plan.local_policy:
+        plan.models[_POLICY] = name
+        OmegaConf.update(config, _POLICY, str(weights or local_folder(name)))
+    settle_served(plan, origin)

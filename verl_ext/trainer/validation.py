@@ -1,0 +1,52 @@
+"""Validation in training: what `medrl eval` reports, on the policy as it is now."""
+
+import asyncio
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from envs.core import Case, Outcome
+from envs.core.errors import UserError, suggestion
+from verl_ext.evaluation.summary import summarize
+from verl_ext.evaluation.trial import Trial
+from verl_ext.reporting.journal import Journal
+from verl_ext.reporting.run_folder import BASELINES
+from verl_ext.rollout.stage import Stage
+from verl_ext.trainer.dataset import CaseRows
+
+
+class Validation:
+    def __init__(self, config: DictConfig, stage: Stage, journal: Journal, train: CaseRows, val: CaseRows) -> None:
+        self._config, self._stage, self._journal, self._train, self._val = config, stage, journal, train, val
+
+    def run(self, step: int) -> tuple[dict[str, Any], dict[str, float]]:
+        """The summary, and the metrics for the step's line."""
+        cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
+        self._journal.validating(len(cases) * rollouts)
+        records = [record for group in asyncio.run(self._stage.play_all(cases, rollouts, None)) for record in group]
+        metrics = self._journal.validated(records, step)
+        summary = summarize([record.outcome for record in records], self._baselines, self._stage.env.summarize)
+        if (wanted := self._config.best_by) not in summary["metrics"]:
+            found = list(summary["metrics"])
+            raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
+        return {"step": step, **summary}, metrics
+
+    def _cases(self, rows: CaseRows) -> list[Case]:
+        return [self._stage.env.case_type.from_row(row) for row in rows.rows]
+
+    @cached_property
+    def _baselines(self) -> dict[str, list[Outcome]]:
+        strategies = [each for each in self._stage.env.strategies(self._cases(self._train)) if each.is_baseline]
+        # Ids need to be distinct only within a file.
+        cases = self._cases(self._val)
+        if len({case.id for case in cases}) < len(cases):
+            cases = [case.model_copy(update={"id": f"{case.id}#{place}"}) for place, case in enumerate(cases)]
+        trial = Trial(self._stage, cases, lambda *_: None, self._journal.note)
+
+        async def play() -> dict[str, list[Outcome]]:
+            async with self._stage.connected():
+                return await trial.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES))
+
+        return asyncio.run(play())
