@@ -2,6 +2,7 @@ import asyncio
 import random
 from collections import Counter
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -234,10 +235,13 @@ def test_the_server_survives_a_cancelled_request_and_a_failed_step(tiny_model, s
     asyncio.run(scenario())
 
 
-def test_an_engine_alone_takes_all_cores_and_two_take_half_each(scratch):
+def test_the_cores_are_divided_among_the_processes_with_a_busy_engine(scratch):
     first, second = CoreShare(), CoreShare()
     with first.busy():
         with second.busy():
+            first.take_share()
+            assert torch.get_num_threads() == 2
+        with mock.patch("os.getpid", return_value=0), second.busy():
             first.take_share()
             assert torch.get_num_threads() == 1
         first.take_share()
