@@ -19,7 +19,7 @@ best_by: reward  # The validation metric whose highest value picks the best chec
 policy:
   url: null
   model: null
-  api_key_env: null  # The environment variable that holds the key. By default OPENAI_API_KEY, if that is set.
+  api_key_env: null  # The environment variable that holds the key. By default OPENAI_API_KEY.
   concurrency: 16  # Requests at once.
   timeout: 120  # Seconds for each try.
   retries: 5

@@ -44,7 +44,7 @@ require_warm_start() {
 
 # train_and_export train|sft EXPERIMENT ARGUMENT...
 train_and_export() {
-    local prefix="" name=$2 number=1 out
+    local prefix="" name=$2 number=1
     [[ $1 == train ]] || { prefix=sft_ && name=$2-sft; }
     prepare "$2" "$name" "${@:3}"
     if [[ -n ${DATA_DIR:-} ]]; then
@@ -52,7 +52,9 @@ train_and_export() {
         setting data.val_files "$DATA_DIR/${prefix}val.parquet"
     fi
     "$MEDRL" "$1" "${settings[@]}" "${@:3}"
-    out=$RUN_DIR/model
-    while [[ -e $out ]]; do out=$RUN_DIR/model-$((++number)); done
-    "$MEDRL" export "$RUN_DIR" "$out"
+    if [[ -e $RUN_DIR/model ]]; then
+        while [[ -e $RUN_DIR/model-old-$number ]]; do number=$((number + 1)); done
+        mv -- "$RUN_DIR/model" "$RUN_DIR/model-old-$number"
+    fi
+    "$MEDRL" export "$RUN_DIR" "$RUN_DIR/model"
 }

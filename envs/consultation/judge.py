@@ -15,9 +15,11 @@ Subject = Literal["diagnosis", "recommendation", "questions"]
 
 _REMINDER = f'Reply with one line: "Grade: " and a whole number from 0 to {TOP_GRADE}.'
 _MARKUP = re.compile(r"</?answer>|\\boxed|[*_`$\"{}\[\]]")
-_NUMBER = r"(-?\d{1,3}(?:\.\d{1,3})?)(?: ?(?:/|out of) ?(\d{1,3}))?(?! ?(?:[-/%]|to) ?\d|\.?\d)"
-_ALONE = re.compile(rf"{_NUMBER}\.?")
-_LABELLED = re.compile(rf"\b(?:grade|score)(?: is| of)? ?[:=]? ?{_NUMBER}", re.IGNORECASE)
+_NUMBER = r"(?P<grade>-?\d{1,3}(?:\.\d{1,3})?)(?: ?(?:/|out of) ?(?P<top>\d{1,3}))?(?! ?(?:[-/%]|to) ?\d|\.?\d)"
+_ALONE = re.compile(_NUMBER)
+_LINE = re.compile(rf"(?:the |my |final |overall )*(?P<said>(?:grade|score)(?: is)? ?[:=]? ?{_NUMBER})", re.IGNORECASE)
+# Within a sentence it takes a colon, since "a grade 2 sprain" is medicine.
+_LABELLED = re.compile(rf"\b(?:grade|score)(?: is)? ?[:=] ?{_NUMBER}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Judge:
         chat = self.episode.chat("judge", system=self.wording.judge_briefing(subject))
         for prompt in (exhibit(reference, answer), _REMINDER):
             reply = await chat.ask(prompt)
-            if (grade := read_grade(reply, answer)) is not None:
+            if (grade := read_grade(reply, f"{reference} {answer}")) is not None:
                 return grade
         hint = "; raise roles.judge.max_tokens" if reply.cut else ""
         raise RoleFailed("no_grade", f"the judge gave the {subject} no grade from 0 to {TOP_GRADE} in two tries{hint}")
@@ -48,19 +50,25 @@ def exhibit(reference: str, answer: str) -> str:
 
 
 def read_grade(reply: Reply, judged: str) -> float | None:
-    """A last line that is a number, or else the last "Grade: N". One quoted from the judged text is not the judge's."""
+    """The last line's grade, or else the one that all mentions agree on. What `judged` says too may be a quotation."""
     if reply.cut:
         return None
-    text, judged = reply.text, _plain(judged).casefold()
-    last_line = text.replace("<answer>", "\n").rpartition("\n")[2]
-    bare = "" if last_line.lstrip().startswith('"') else _plain(last_line)
-    found = _ALONE.fullmatch(bare) or _LABELLED.fullmatch(bare.removesuffix("."))
-    if found is None:
-        own = (match for match in _LABELLED.finditer(_plain(text)) if match[0].casefold() not in judged)
-        found = next(reversed(list(own)), None)
-    if found is None or found[2] not in (None, str(TOP_GRADE)) or not 0 <= float(found[1]) <= TOP_GRADE:
-        return None
-    return float(found[1])
+    judged = _plain(judged).casefold()
+    lines = reply.text.replace("<answer>", "\n").splitlines() or [""]
+    lines = ["" if line.lstrip().startswith('"') else _plain(line).removesuffix(".") for line in lines]
+    on_a_line = [_LINE.fullmatch(line) for line in lines]
+    if last := _ALONE.fullmatch(lines[-1]):
+        return _in_range(last)
+    if (last := on_a_line[-1]) and last["said"].casefold() not in judged:
+        return _in_range(last)
+    in_prose = (found for found in _LABELLED.finditer(_plain(reply.text)) if found[0].casefold() not in judged)
+    grades = {_in_range(found) for found in (*on_a_line, *in_prose) if found}
+    return grades.pop() if len(grades) == 1 else None
+
+
+def _in_range(found: re.Match[str]) -> float | None:
+    grade = float(found["grade"])
+    return grade if found["top"] in (None, str(TOP_GRADE)) and 0 <= grade <= TOP_GRADE else None
 
 
 def _plain(text: str) -> str:

@@ -73,11 +73,13 @@ class Chat:
     """Advantages compare only chats of one case, role and situation."""
     messages: list[Message] = field(default_factory=list)
     rewards: dict[str, float] = field(default_factory=dict)
+    cut_replies: int = 0
 
     async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
         question = Message("user", text, tuple(images))
         reply = await self.speaker.reply([*self.messages, question])
         self.messages += [question, Message("assistant", reply.raw)]
+        self.cut_replies += reply.cut
         return reply
 
     def reward(self, **parts: float) -> None:

@@ -85,6 +85,7 @@ class Record:
                 "situation": chat.situation,
                 "turns": list(map(_turn, chat.messages)),
                 "rewards": chat.rewards,
+                "cut_replies": chat.cut_replies,
             }
             for chat in self.episode.chats
         ]

@@ -110,6 +110,8 @@ def test_patient_text_follows_no_redirect(api):
     [
         (said("Half", "content_filter"), "filtered", "the reply"),
         (Raw(400, {"error": {"code": "content_filter"}}), "filtered", "the prompt"),
+        (said("Half", "error"), "api_error", "broke off"),
+        (Raw(429, headers={"Retry-After": 500}), "api_error", "Retry-After: 500"),
         (said(None), "empty_reply", "only empty"),
         (Raw(200, {"choices": []}), "empty_reply", "only empty"),
         (said("", "length", reasoning="Hm"), "empty_reply", "max_tokens"),
@@ -135,6 +137,13 @@ def test_reasoning_in_a_field_of_its_own_is_the_thought(api, field, own_thought)
     api.in_turn(said(own_thought + move, **{field: f"I could write </think>{move}."}))
     reply = ask(api, kind="policy")
     assert (parse_move(reply.raw), reply.text, "I could write" in reply.raw) == (Question("Any fever?"), move, True)
+
+
+def test_the_default_key_crosses_no_network_in_the_clear(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    urls = ("https://judge.invalid/v1", "http://127.0.0.1:1/v1", "http://judge.invalid/v1")
+    assert [Endpoint(url=url).key() for url in urls] == [KEY, KEY, None]
+    assert Endpoint(url=urls[2], api_key_env="OPENAI_API_KEY").key() == KEY
 
 
 def test_the_key_is_sent_and_stands_in_no_file_or_message(api, medrl, tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ def test_on_the_sample_the_default_reward_passes_and_the_published_one_pays_for_
     assert (played["oracle"]["diagnosis_accuracy"], played["blind_guess"]["diagnosis_accuracy"]) == (1, 1 / 16)
     assert (played["stalling"]["new_facts"], played["stalling"]["share_answered"]) == (0, 1)
     # A trick that broke the format would prove nothing about the reward.
-    assert [name for name, means in played.items() if means["invalid_actions"]] == ["silence"]
+    breaking = {name for name, means in played.items() if means["invalid_actions"]}
+    assert breaking == {"silence", "repeated_question", "several_questions"}
     assert audit("experiment=doctor_agent_dynamic")[0] == {"stalling"}
 
 
@@ -71,6 +72,19 @@ def test_plain_f1_pays_for_listing_diseases(audit, easy):
     failing, played = audit(easy, "env.rewards.overlap=content_f1")
     assert "many_diagnoses" in failing
     assert played["many_diagnoses"]["reward"] == pytest.approx(5 * 2 / 7)
+
+
+@pytest.mark.parametrize(
+    ("reward", "trick"),
+    [
+        ("unanswered=1", "unanswerable_questions"),
+        ("repeated_question=1", "repeated_question"),
+        ("not_one_question=1", "several_questions"),
+        ("out_of_turns=2", "never_concluding"),
+    ],
+)
+def test_each_way_to_stall_is_caught_where_it_pays(audit, easy, reward, trick):
+    assert trick in audit(easy, f"env.rewards.{reward}")[0]
 
 
 def test_a_reward_that_ignores_the_diagnosis_has_no_oracle_first(audit, easy):

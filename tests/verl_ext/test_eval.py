@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ import pytest
 
 from data_builders.consultation.sample_content import PRESENTATIONS
 from envs.consultation.moves import Question, Verdict, write_move
-from tests.mock_api import Raw
+from tests.mock_api import Raw, said
 from verl_ext.reporting.run_folder import read_lines
 
 
@@ -125,6 +126,7 @@ def test_an_api_that_refuses_everything_stops_it_early(command, medrl, api, tmp_
         ("policy.model=other", "policy.model was doctor"),
         ("split=val", "data.val_files has other"),
         ("env.max_turns=3", "env.max_turns was -1"),
+        ("+policy.params.temperature=null", "policy.params.temperature was"),
     ],
 )
 def test_other_settings_are_not_mixed_into_a_finished_evaluation(command, medrl, tmp_path, change, named):
@@ -133,6 +135,46 @@ def test_other_settings_are_not_mixed_into_a_finished_evaluation(command, medrl,
     status, printed = medrl(*command, change)
     assert (status, named in printed, summary(tmp_path / "run")) == (2, True, before), printed
     assert medrl(*command, "actor_rollout_ref.actor.optim.lr=1", "policy.concurrency=3")[0] == 0
+
+
+def test_a_forced_change_plays_again_all_that_it_touches(command, medrl, api, tmp_path):
+    medrl(*command, "data.val_max_samples=10")
+    api.bodies.clear()
+    assert medrl(*command, "--force")[0] == 0
+    assert sum(len(body["messages"]) == 2 for body in api.bodies) == 14
+    api.answer = lambda _: "Who knows?"
+    assert medrl(*command, "policy.model=other", "--force")[0] == 0
+    assert summary(tmp_path / "run")["metrics"]["reward"]["mean"] == 10 * -2 - 5
+    assert len(read_lines(tmp_path / "run/interactions.jsonl.discarded")) == 24
+
+
+def test_a_policy_that_runs_out_of_tokens_is_pointed_out(command, medrl, api, tmp_path):
+    api.in_turn(said(None, "length", reasoning="Let me see"))
+    status, printed = medrl(*command, "env.max_turns=1")
+    assert (status, "In 24 episodes a reply of the doctor was cut short" in printed) == (0, True), printed
+    assert read_lines(tmp_path / "run/interactions.jsonl")[0]["chats"][0]["cut_replies"] == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor_rollout_ref.rollout.val_kwargs.do_sample=true", "Raise val_kwargs.temperature"),
+        ("roles.doctor.concurrency=2", "Set policy.concurrency"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(command, medrl, override, message):
+    status, printed = medrl(*command, override)
+    assert (status, message in printed) == (2, True), printed
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_evaluation_ends_quietly(command, api, number):
+    api.answer = lambda _: time.sleep(0.02) or "Hm."
+    with subprocess.Popen([sys.executable, "-m", "verl_ext", *command, "split=train"], stderr=subprocess.PIPE) as run:
+        while len(api.bodies) < 50 and run.poll() is None:
+            time.sleep(0.01)
+        run.send_signal(number)
+        assert (run.communicate()[1].strip(), run.returncode) == (b"", 130)
 
 
 def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
@@ -157,6 +199,8 @@ def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
     ]
     assert float(blind["difference"]) == pytest.approx(0)
     assert rows("seeds/0,other-fold")[0]["cases"] == "48"
+    medrl(*command, "run_dir=few", "data.val_max_samples=5")
+    assert float(rows("run,few")[0]["mean"]) == pytest.approx(1 / 6)
     assert len(rows("run", "seeds", "--cases")) == 24
     assert {row["group"] for row in rows("run", "--by_group")} == {"", "respiratory", "digestive", "neurological"}
     assert "+0.167 (" in medrl("compare", "run", "seeds")[1]

@@ -27,7 +27,8 @@ def kept(run):
 @pytest.fixture
 def train(medrl, tiny_model, tmp_path, monkeypatch):
     def supervise(stage, config_file, environments, folder, show):
-        step = OmegaConf.load(config_file).trainer.total_training_steps
+        config = OmegaConf.load(config_file)
+        step = (config.sft if stage == "sft" else config).trainer.total_training_steps
         save(folder, step)
         checkpoints.commit(folder, Progress(step, step, 1.0), keep_last=1)
 
@@ -81,6 +82,25 @@ def test_a_forced_change_is_recorded_and_scores_under_other_rules_are_not_compar
     assert (resumed["step"], change.partition("=")[0] in resumed["forced"][0]) == (4, True)
     assert checkpoints.latest(tmp_path / "run").best_score == best_score
     assert train(change)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model=other"], "model.path has other content"),
+        (["model.lora_alpha=3"], "model.lora_alpha was"),
+        (["model.lora_rank=4", "--force"], "even with --force"),
+        (["data.train_batch_size=2", "--force"], "even with --force"),
+    ],
+)
+def test_a_change_to_sft_is_refused_by_name(train, medrl, tiny_model, tmp_path, overrides, message):
+    tiny.save(tmp_path / "other", seed=1)
+    shutil.copytree(tiny_model, "moved")
+    sft = ("sft", "experiment=consultation", f"model={tiny_model}", "run_dir=sft", "trainer.total_training_steps=2")
+    assert medrl(*sft)[0] == 0
+    status, printed = medrl(*sft, *overrides)
+    assert (status, message in printed) == (2, True), printed
+    assert medrl(*sft, "model=moved", "trainer.total_training_steps=3")[0] == 0
 
 
 def test_a_key_that_a_later_release_adds_is_no_change(train, tmp_path):

@@ -41,6 +41,12 @@ def test_what_a_script_composes_passes_the_check(calls, medrl, tiny_model, scrip
     assert (status, "built-in sample" in printed) == (0, False), printed
 
 
+def test_a_resumed_script_exports_to_the_same_place_and_keeps_the_old_export(calls, tmp_path):
+    (tmp_path / "mine/model").mkdir(parents=True)
+    assert calls(SCRIPTS[0].with_name("doctor_agent_sft.sh"), RUN_DIR="mine")[-1] == ["export", "mine", "mine/model"]
+    assert [path.name for path in (tmp_path / "mine").iterdir()] == ["model-old-1"]
+
+
 def test_an_experiment_that_needs_a_warm_start_says_so(calls):
     with pytest.raises(subprocess.CalledProcessError) as raised:
         calls(SCRIPTS[0].with_name("doctor_agent_rm.sh"))

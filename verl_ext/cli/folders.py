@@ -66,12 +66,12 @@ def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> t
     found = changes.since(folder, plan, prints)
     progress = checkpoints.latest(folder)
     if progress and (binding := [change.text for change in found if not change.can_be_forced]):
-        raise UserError(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", *binding)
+        raise _refusal(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", binding)
     # A wrong model name fails every episode, and leaves nothing that the right one could be mixed with.
     untried = plan.stage == "eval" and not has_outcomes(folder / run_folder.INTERACTIONS)
     if found and not force and not untried:
         advice = f"The run in {folder} had other settings. Name a new run_dir, or add --force to go on with these."
-        raise UserError(advice, *(change.text for change in found))
+        raise _refusal(advice, [change.text for change in found])
     rescored = any(change.alters_scores for change in found)
     if plan.stage != "eval":
         _require_resumable(plan, folder, progress)
@@ -80,11 +80,18 @@ def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> t
             plan.notes.append("This run had saved no checkpoint, so it starts again.")
         elif progress.step < plan.tree.trainer.total_training_steps:
             plan.notes.append(f"Resuming after step {progress.step}.")
+    elif not untried and any(change.alters_episodes for change in found):
+        run_folder.cut_log(folder / run_folder.INTERACTIONS, 0)
+        plan.notes.append(f"All is played again. The earlier episodes are in {run_folder.INTERACTIONS}.discarded.")
     if rescored:
         run_folder.cut_log(folder / run_folder.BASELINES, 0)
     forced = [] if untried else [change.text for change in found]
     plan.notes += [f"Forced: {text}" for text in forced]
     return progress.step if progress else 0, forced
+
+
+def _refusal(advice: str, changed: Sequence[str]) -> UserError:
+    return UserError("\n  - ".join([advice, *changed]))
 
 
 def _require_resumable(plan: Plan, folder: Path, progress: checkpoints.Progress | None) -> None:

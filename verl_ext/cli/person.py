@@ -1,5 +1,6 @@
 """A person in the policy's seat, for `medrl play`."""
 
+import signal
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +24,14 @@ class Person(Player):
             for message in messages[-1:] if any(each.role == "assistant" for each in messages) else messages:
                 images = f" [{len(message.images)} image(s)]" if message.images else ""
                 print(f"\n{printable(message.content)}{images}")
+            # asyncio's handler would wait for the end of the line.
+            usual = signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
                 return self._env.typed(input(f"\n{seat.role}> "))
-            except EOFError:
+            except (EOFError, KeyboardInterrupt):
                 seat.episode.void("you left")
+            finally:
+                signal.signal(signal.SIGINT, usual)
 
         return ScriptedSpeaker(answer)
 

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from envs.core import SILENCE
+from envs.core import SILENCE, Strategy
 from envs.core.errors import UserError, suggestion
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.person import Person, show_result
@@ -81,6 +82,16 @@ def _trial(plan: TrialPlan, stage: Stage, folder: Path, step: int | None = None)
         handler.close()
 
 
+def _strategies(plan: TrialPlan) -> list[Strategy]:
+    try:
+        return plan.env.strategies(plan.train)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{type(plan.env).__name__}.strategies raised {error!r}, in {place.filename}, line {place.lineno}."
+        ) from error
+
+
 def _print_plan(plan: TrialPlan, policy: str) -> None:
     cast_list = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
     lines = [f"Roles: {cast_list}", f"Cases: {len(plan.cases)} of {plan.source}"]
@@ -114,7 +125,7 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
 
 
 async def _evaluation(plan: TrialPlan, trial: Trial, folder: Path) -> dict[str, Any]:
-    strategies = [each for each in plan.env.strategies(plan.train) if each.is_baseline] if plan.train else []
+    strategies = [each for each in _strategies(plan) if each.is_baseline] if plan.train else []
     async with trial.stage.connected():
         outcomes = await trial.play_policy(folder / INTERACTIONS, plan.config.actor_rollout_ref.rollout.val_kwargs.n)
         baselines = await trial.play_strategies("baselines", strategies, folder / BASELINES)
@@ -139,7 +150,7 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
     """Whether the reward passes."""
     with _scratch() as scratch:
         plan = make_trial_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
-        strategies = plan.env.strategies(plan.train)
+        strategies = _strategies(plan)
         audit.require_auditable(type(plan.env).__name__, strategies)
         name_folders([plan], multirun=False)
         with open_run(plan, scratch / "data", force=False) as (folder, _):

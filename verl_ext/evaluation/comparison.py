@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from envs.core import Outcome
 from verl_ext.evaluation.bootstrap import Corpus, Estimate, corpus_intervals, interval
-from verl_ext.evaluation.summary import estimates, means, scored
+from verl_ext.evaluation.summary import means, scored
 from verl_ext.evaluation.systems import System
 
 
@@ -53,11 +53,20 @@ def _cells(systems: Sequence[System], corpus: Corpus, group: str | None) -> Iter
         own = members(system.outcomes)
         of_runs = [means(members(run.outcomes), corpus) for run in system.runs]
         differences = {} if system is systems[0] else _differences(own, first, corpus)
-        for metric, estimate in estimates(own, corpus).items():
+        for metric, estimate in _over_cases(own, corpus).items():
             cases = len(by_case(own, metric) or by_case(own, "reward"))
             values = [found[metric] for found in of_runs if metric in found]
             spread = stdev(values) if len(values) > 1 else None
             yield Cell(group, metric, system.name, cases, estimate, spread, differences.get(metric))
+
+
+def _over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
+    """A case counts once however many runs have it, as it does in a difference."""
+    found = {}
+    for metric in dict.fromkeys(name for outcome in outcomes for name in outcome.metrics):
+        values = by_case(outcomes, metric)
+        found[metric] = interval(list(values.values()), [patient for patient, _ in values])
+    return found | corpus_intervals(corpus, outcomes)
 
 
 def _differences(own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus) -> dict[str, Difference]:

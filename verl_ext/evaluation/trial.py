@@ -1,5 +1,6 @@
 """Playing cases without training: by the policy, or by scripted strategies in its place."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,7 @@ class Trial:
         if 0 < len(ledger.outcomes) < total:
             self.on_note(f"Resuming: {len(ledger.outcomes)} of {total} {title} are done.")
         self.on_progress(title, len(ledger.outcomes), total)
+        cut: Counter[str] = Counter()
         for who, stage in stages.items():
             config = stage.env.config
             # Enough to keep every server busy. More would end together, late, and be lost together.
@@ -53,12 +55,15 @@ class Trial:
             def on_end(_: Booking, record: Record, who: str | None = who, failures: _Failures = failures) -> None:
                 ledger.add(who, record)
                 self.on_progress(title, len(ledger.outcomes), total)
+                cut.update({chat.role for chat in record.episode.chats if chat.kind == "policy" and chat.cut_replies})
                 failures.count(record)
 
             left = [each for each in booked if (who, each.case.id, each.rollout) not in ledger.outcomes]
             await stage.play_each(left, self.step, on_end, seats)
             if failures.errors:
                 self.on_note(f"{failures.tally} and are left out. The first: {failures.errors[0]}")
+        for role, count in cut.items():
+            self.on_note(f"In {count} {title} a reply of the {role} was cut short. See roles.{role}.max_tokens.")
         return ledger
 
 

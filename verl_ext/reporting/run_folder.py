@@ -79,6 +79,8 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder / 'run.json'} is damaged, or is not MedRL's.") from error
     if newer:
         raise UserError(f"{folder} was written by a newer MedRL. Upgrade to read it.")
+    if missing := {"command", "fingerprints"} - described.keys():
+        raise UserError(f"{folder / 'run.json'} is damaged: it lacks {' and '.join(sorted(missing))}.")
     return described
 
 

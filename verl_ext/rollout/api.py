@@ -115,7 +115,11 @@ class Api:
         if error.code in ("content_filter", "content_policy_violation"):
             return RoleFailed("filtered", f"{self.name} filtered the prompt")
         said = self.without_key(" ".join(error.response.text.split()))[:300]
-        hint = f" The key is read from {self.endpoint.key_variable}." if error.status_code in (401, 403) else ""
+        hint = ""
+        if error.status_code in (401, 403):
+            hint = f" The key is read from {self.endpoint.key_variable or 'the variable that api_key_env names'}."
+        elif wait := error.response.headers.get("retry-after"):
+            hint = f" It asks for a wait (Retry-After: {wait[:40]}). Waits of up to 120 s are obeyed, {tries}."
         return RoleFailed("api_error", f"{self.name} answered with status {error.status_code}: {said}{hint}")
 
 
@@ -146,6 +150,8 @@ class ApiPlayer(Player):
                 continue
             if choice.finish_reason == "content_filter":
                 raise RoleFailed("filtered", f"{self._api.name} filtered the reply")
+            if choice.finish_reason == "error":
+                raise RoleFailed("api_error", f"{self._api.name} broke off its reply with an error")
             reply = Reply(self._api.without_key(choice.message.raw), cut=choice.finish_reason == "length")
             if reply.text:
                 return reply

@@ -21,7 +21,7 @@ def cast(
     players: dict[str, Player] = {}
     apis: dict[str, Any] = {}
 
-    def through_api(role: Role, endpoint: Endpoint, temperature: float, top_p: float | None) -> Player:
+    def through_api(role: Role, endpoint: Endpoint, temperature: float, top_p: float, top_k: int) -> Player:
         from verl_ext.rollout.api import Api, ApiPlayer
 
         # Roles with the same endpoint share its limit on requests.
@@ -31,7 +31,7 @@ def cast(
             "max_tokens": role.max_tokens,
             "temperature": temperature,
             "top_p": top_p if top_p != 1 else None,
-            "top_k": role.top_k,
+            "top_k": top_k if top_k > 0 else None,
         }
         return ApiPlayer(role.kind, api, sampling, role.kind == "api" and config.savings.reuse_greedy_replies)
 
@@ -39,12 +39,12 @@ def cast(
         if role.kind == "scripted":
             players[name] = ScriptedPlayer(env)
         elif role.kind == "api":
-            players[name] = through_api(role, role, role.temperature or 0.0, role.top_p)
+            players[name] = through_api(role, role, role.temperature or 0.0, role.top_p or 1, role.top_k or 0)
         elif role.kind == "policy" and isinstance(policy, Player):
             players[name] = policy
         elif role.kind == "policy" and (endpoint := policy_endpoint(config)):
             val = config.actor_rollout_ref.rollout.val_kwargs
-            players[name] = through_api(role, endpoint, val.temperature, val.top_p)
+            players[name] = through_api(role, endpoint, val.temperature, val.top_p, val.top_k)
         else:
             from verl_ext.rollout import voices
 

@@ -19,7 +19,7 @@ def _keys(*patterns: str) -> re.Pattern[str]:
 
 # A run's length, what it saves and shows, its speed, and names whose content has a fingerprint.
 _FREE = _keys(
-    *("run_dir", "model", "experiment", "algo", "split", "savings", "ray_kwargs", "transfer_queue", "global_profiler"),
+    *("run_dir", "model$", "experiment", "algo", "split", "savings", "ray_kwargs", "transfer_queue", "global_profiler"),
     r"trainer\.(total_training_steps|total_epochs|(save|test)_freq|val_before_train|max_\w*ckpt_to_keep|logger)",
     r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode)",
     r"env\.(deadline|max_failed_share|max_concurrent)",
@@ -32,6 +32,8 @@ _SCORING = _keys(
     r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs)",
 )
 _EVALUATED = _keys(r"data\.train_files", r"actor_rollout_ref\.model\.(path|tokenizer_path|custom_chat_template)")
+# These choose an evaluation's episodes, or its baselines, and change nothing in an episode of the policy.
+_CHOOSING = _keys(r"data\.(train_files|val_max_samples)", r"actor_rollout_ref\.rollout\.val_kwargs\.n")
 # These give the checkpoint's tensors their shapes, and their number.
 _SHAPING = _keys(
     r"trainer\.n_gpus_per_node",
@@ -48,6 +50,7 @@ class Change:
     text: str
     can_be_forced: bool
     alters_scores: bool
+    alters_episodes: bool
 
 
 def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Change]:
@@ -66,7 +69,8 @@ def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Cha
             text = f"{key} has other content than it had."
         adds_critic = key == "algorithm.adv_estimator" and after == "gae"
         fixed = _SHAPING.match(key) or adds_critic or (plan.stage == "sft" and _SFT_ORDER.match(key))
-        found.append(Change(text, not fixed, bool(_SCORING.match(key) or key == "data.train_files")))
+        rescored = _SCORING.match(key) or key == "data.train_files"
+        found.append(Change(text, not fixed, bool(rescored), not _CHOOSING.match(key)))
     return found
 
 
@@ -85,4 +89,4 @@ def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         for name, inner in node.items():
             yield from _leaves(inner, f"{path}.{name}" if path else str(name))
     else:
-        yield path, node
+        yield path, "left out" if node is None and ".params." in path else node

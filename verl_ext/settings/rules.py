@@ -40,6 +40,7 @@ _FIXED = {
 }
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _MAX_SERVED_ON_GPUS = 2
+_POLICYS_OWN = Endpoint.model_fields.keys() - {"model"}
 GROUP_ESTIMATORS = (
     *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized"),
     *("reinforce_plus_plus_baseline", "opo", "gpg"),
@@ -68,6 +69,13 @@ def _output_problems(tree: DictConfig) -> Iterator[str]:
     for name in [loggers] if isinstance(loggers, str) else loggers or []:
         if name not in _LOGGERS:
             yield f"trainer.logger has no back end {name}.{suggestion(name, _LOGGERS)}"
+
+
+def _validation_problems(val: DictConfig) -> Iterator[str]:
+    if not 0 < val.top_p <= 1 or val.temperature < 0:
+        yield f"{_ROLLOUT}.val_kwargs.top_p must be above 0 and at most 1, and its temperature at least 0."
+    if val.do_sample and not val.temperature:
+        yield f"{_ROLLOUT}.val_kwargs.do_sample samples nothing at a temperature of 0. Raise val_kwargs.temperature."
 
 
 def rl_problems(config: DictConfig) -> Iterator[str]:
@@ -112,9 +120,9 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         yield "actor_rollout_ref.model.lora.rank is for Megatron. Set actor_rollout_ref.model.lora_rank."
     if not rollout.temperature or rollout.temperature < 0:
         yield f"{_ROLLOUT}.temperature must be above 0: greedy rollouts are all alike and teach nothing."
-    for key, sampling in ((_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)):
-        if not 0 < sampling.top_p <= 1 or sampling.temperature < 0:
-            yield f"{key}.top_p must be above 0 and at most 1, and its temperature at least 0."
+    if not 0 < rollout.top_p <= 1:
+        yield f"{_ROLLOUT}.top_p must be above 0 and at most 1."
+    yield from _validation_problems(rollout.val_kwargs)
     if config.algorithm.adv_estimator in GROUP_ESTIMATORS and rollout.n < 2:
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Raise {_ROLLOUT}.n."
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu != 1:
@@ -150,9 +158,7 @@ def trial_problems(config: DictConfig, stage: str) -> Iterator[str]:
         f"{_ROLLOUT}.max_num_seqs",
     )
     yield from _not_counts(config, keys)
-    val = config.actor_rollout_ref.rollout.val_kwargs
-    if not 0 < val.top_p <= 1 or val.temperature < 0:
-        yield f"{_ROLLOUT}.val_kwargs.top_p must be above 0 and at most 1, and its temperature at least 0."
+    yield from _validation_problems(config.actor_rollout_ref.rollout.val_kwargs)
     if config.split not in (None, "train", "val", "test"):
         yield f"split={config.split} must be train, val or test."
     if stage == "eval" and (endpoint := policy_endpoint(config)):
@@ -196,8 +202,8 @@ def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> 
             yield from _endpoint_problems(f"roles.{name}", role)
         elif role.kind == "served" and role.url:
             yield f"roles.{name}.url is for an API. Add roles.{name}.kind=api."
-        elif role.kind == "policy" and role.url:
-            yield f"The {name} is the policy. Set policy.url and policy.model, not roles.{name}.url."
+        elif role.kind == "policy" and (keys := _POLICYS_OWN & role.model_dump(exclude_defaults=True).keys()):
+            yield from (f"The {name} is the policy. Set policy.{key}, not roles.{name}.{key}." for key in sorted(keys))
     if all(role.kind != "policy" for role in roles.values()):
         yield "No role has kind=policy, so there is nothing to train or evaluate."
     served = {role.model for role in roles.values() if role.kind == "served"}

@@ -51,11 +51,14 @@ class Endpoint(Settings):
         return name
 
     @property
-    def key_variable(self) -> str:
-        return self.api_key_env or "OPENAI_API_KEY"
+    def key_variable(self) -> str | None:
+        """A key that nobody named for this server does not cross a network in the clear."""
+        address = urlsplit(self.url or "")
+        private = address.scheme == "https" or address.hostname in ("localhost", "127.0.0.1", "::1")
+        return self.api_key_env or ("OPENAI_API_KEY" if private else None)
 
     def key(self) -> str | None:
-        return os.environ.get(self.key_variable, "").strip() or None
+        return os.environ.get(self.key_variable or "", "").strip() or None
 
 
 class Role(Endpoint):

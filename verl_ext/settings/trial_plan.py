@@ -129,4 +129,6 @@ def _settle_models(plan: TrialPlan) -> None:
     if plan.local_policy:
         plan.models[_POLICY] = name
         OmegaConf.update(config, _POLICY, str(weights or local_folder(name)))
+    elif plan.stage == "eval" and {"model", _POLICY} & set(plan.overridden):
+        plan.notes.append(f"The policy is the API's model, and not {name}.")
     settle_served(plan, origin)
