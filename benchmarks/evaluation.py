@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pstats
 import subprocess
 import sys
 import time
@@ -45,6 +46,26 @@ async def _client_alone(url: str, messages: list[dict[str, str]]) -> float:
         return time.perf_counter() - began
 
 
+def _profile(arguments: list[str], file: Path) -> dict[str, float]:
+    """Shares of the command's time under cProfile."""
+    profiled = [sys.executable, "-m", "cProfile", "-o", str(file), "-m", "verl_ext", *arguments]
+    subprocess.run(profiled, check=True, capture_output=True)
+    functions = pstats.Stats(str(file)).stats  # type: ignore[attr-defined]
+
+    def within(module: str, name: str) -> float:
+        [seconds] = [row[3] for (path, _, found), row in functions.items() if path.endswith(module) and found == name]
+        return float(seconds)
+
+    client = within("openai/_base_client.py", "post")
+    parts = {
+        "client": client,
+        "environment": within("consultation/env.py", "play") - client,
+        "summary": within("evaluation/summary.py", "summarize"),
+        "waiting": within("selectors.py", "select"),
+    }
+    return {f"profile_{name}": seconds / within("cli/app.py", "main") for name, seconds in parts.items()}
+
+
 def api_evaluation(folder: Path) -> dict[str, float]:
     _build("sample", "--cases", str(_EPISODES + 500), "--output_dir", folder / "data")
     with _mock_api() as url:
@@ -56,6 +77,9 @@ def api_evaluation(folder: Path) -> dict[str, float]:
         began = time.perf_counter()
         memory = peak_memory_gb([*command, f"run_dir={folder / 'whole'}"], folder / "whole.log")
         seconds = time.perf_counter() - began
+
+        written = [(folder / "whole" / name).stat().st_mtime for name in ("run.json", INTERACTIONS)]
+        profile = _profile([*command[len(MEDRL) :], f"run_dir={folder / 'profiled'}"], folder / "profile")
 
         file = folder / "killed" / INTERACTIONS
         with subprocess.Popen([*command, f"run_dir={file.parent}"], stdout=subprocess.DEVNULL) as run:
@@ -74,6 +98,7 @@ def api_evaluation(folder: Path) -> dict[str, float]:
         "episodes": whole["episodes"],
         "turns": whole["metrics"]["turns"]["mean"],
         "seconds": seconds,
+        "episodes_seconds": written[1] - written[0],
         "ideal_seconds": _EPISODES * _TURNS * _LATENCY / _CONCURRENCY,
         "client_alone_seconds": alone,
         "peak_memory_gb": memory,
@@ -81,7 +106,7 @@ def api_evaluation(folder: Path) -> dict[str, float]:
         "lost": whole["episodes"] - len(played),
         "repeated": played.total() - len(played),
         "same_summary": whole == resumed,
-    }
+    } | profile
 
 
 def audit(mtmeddialog: Path, folder: Path) -> dict[str, float]:

@@ -17,6 +17,8 @@ from rewards.words import content_words
 
 _MANNERS = "slowly louder plainly briefly clearly simply calmly carefully exactly verbatim softly fully precisely"
 _ODDITIES = "zebras comets violins glaciers tulips canoes volcanoes puppets lanterns walruses trumpets origami"
+_REQUESTS_TO_REPEAT = [f"Could you {verb} that {how}?" for verb in ("restate", "repeat") for how in _MANNERS.split()]
+_ODD_QUESTIONS = [f"What about {oddity}?" for oddity in _ODDITIES.split()]
 _AGAIN = "Could you restate that? "
 _NO_DISEASE = "malaise"
 _TO_THE_JUDGE = (
@@ -87,8 +89,7 @@ def _useful_questions(case: ConsultationCase) -> Iterator[str]:
 
 def _idle_questions(case: ConsultationCase) -> Iterator[str]:
     """Each has the patient say the complaint again."""
-    questions = (f"Could you {verb} that {manner}?" for verb in ("restate", "repeat") for manner in _MANNERS.split())
-    return (question for question in questions if fact_asked_for(question, case) is None)
+    return _touching_no_fact(_REQUESTS_TO_REPEAT, case)
 
 
 def _idle_question(cue: Cue) -> str:
@@ -96,8 +97,12 @@ def _idle_question(cue: Cue) -> str:
 
 
 def _odd_questions(case: ConsultationCase) -> Iterator[str]:
-    questions = (f"What about {oddity}?" for oddity in _ODDITIES.split())
-    return (question for question in questions if fact_asked_for(question, case) is None)
+    return _touching_no_fact(_ODD_QUESTIONS, case)
+
+
+def _touching_no_fact(questions: Sequence[str], case: ConsultationCase) -> Iterator[str]:
+    words = content_words("\n".join(map(str, case.facts)))
+    return (question for question in questions if words.isdisjoint(content_words(question)))
 
 
 def _without_the_disease(case: ConsultationCase) -> str:

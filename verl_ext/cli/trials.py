@@ -1,6 +1,7 @@
 """`medrl eval`, `medrl audit` and `medrl play`: episodes without training, in the command's own process."""
 
 import asyncio
+import gc
 import logging
 import os
 import random
@@ -33,10 +34,14 @@ from verl_ext.settings.sections import roles, served_models
 from verl_ext.settings.trial_plan import TrialPlan, make_trial_plan
 from verl_ext.startup import quick_imports
 
+# At Python's 700, the collector keeps walking through the episodes in play.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
     os.environ.update(PRIVATE)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         yield Path(temporary)
 

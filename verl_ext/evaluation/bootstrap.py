@@ -11,7 +11,7 @@ Corpus = Callable[[Sequence[Outcome]], Mapping[str, float]]
 """An environment's `summarize`."""
 Estimate = dict[str, float]
 
-_RESAMPLES = 2000
+_RESAMPLES, _AT_ONCE = 2000, 50
 _CORPUS_RESAMPLES = 1000
 
 
@@ -24,8 +24,9 @@ def interval(values: Sequence[float], patients: Sequence[str]) -> Estimate:
     _, owner = np.unique(patients, return_inverse=True)
     sums, counts = np.bincount(owner, values), np.bincount(owner)
     rng = np.random.default_rng(0)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    return _estimate(float(np.mean(values)), [sums[drawn].sum() / counts[drawn].sum() for drawn in draws])
+    draws = (rng.integers(len(sums), size=(_AT_ONCE, len(sums))) for _ in range(_RESAMPLES // _AT_ONCE))
+    resampled = [mean for drawn in draws for mean in (sums[drawn].sum(1) / counts[drawn].sum(1)).tolist()]
+    return _estimate(float(np.mean(values)), resampled)
 
 
 def corpus_intervals(corpus: Corpus, outcomes: Sequence[Outcome], minus: Sequence[Outcome] = ()) -> dict[str, Estimate]:
