@@ -1,6 +1,7 @@
 """Whether a text names a disease."""
 
 import re
+from functools import lru_cache
 
 from rewards.words import concise_f1, content_words
 
@@ -63,6 +64,7 @@ def _is_disease_word(word: str) -> bool:
     return word in _DISEASE_WORDS or (len(word) > 6 and word.endswith(_DISEASE_ENDINGS))
 
 
+@lru_cache(maxsize=4096)
 def gives_away(text: str, reference: str, known: str = "") -> bool:
     """Whether `text` tells the reference diagnosis to someone who has only heard `known`."""
     said, heard = content_words(text), content_words(known)

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from envs.core.case import Case, Text
+from rewards.words import content_words
 
 
 class Fact(BaseModel):
@@ -16,6 +17,10 @@ class Fact(BaseModel):
 
     def __str__(self) -> str:
         return f"{self.cue} {self.text}".strip()
+
+    @property
+    def words(self) -> frozenset[str]:
+        return content_words(str(self))
 
 
 class Reference(BaseModel):

@@ -109,7 +109,7 @@ class Consultation(Env[ConsultationCase]):
         visit.counts.update(["effective_actions", "answered"])
         visit.doctor.reward(answered=rewards.answered)
         fact = fact_told(question, answer, case)
-        if fact and fact not in visit.learned and words.content_words(str(fact)) - words.content_words(case.complaint):
+        if fact and fact not in visit.learned and fact.words - words.content_words(case.complaint):
             visit.learned.add(fact)
             visit.counts["new_facts"] += 1
             if len(visit.learned) <= rewards.max_paid_facts:

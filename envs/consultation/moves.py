@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
 _TAG = re.compile(r"(</?think>|</?answer>)")
@@ -22,6 +23,7 @@ class Verdict:
     recommendation: str = ""
 
 
+@lru_cache(maxsize=4096)
 def parse_move(reply: str) -> Question | Verdict | None:
     """The move in `<think>...</think><answer>...</answer>`, or None where the reply is malformed."""
     pieces = _TAG.split(reply)

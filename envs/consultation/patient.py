@@ -17,13 +17,8 @@ _IGNORANCE = re.compile(
 def fact_asked_for(question: str, case: ConsultationCase) -> Fact | None:
     """The fact that shares the most content words with the question; of equals, the one with the fewest others."""
     asked = content_words(question)
-
-    def fit(fact: Fact) -> tuple[int, int]:
-        words = content_words(str(fact))
-        return len(asked & words), -len(words)
-
-    best = max(case.facts, key=fit)
-    return best if fit(best)[0] else None
+    fitting = [fact for fact in case.facts if not asked.isdisjoint(fact.words)]
+    return max(fitting, key=lambda fact: (len(asked & fact.words), -len(fact.words)), default=None)
 
 
 def scripted_answer(question: str, case: ConsultationCase) -> str:

@@ -79,7 +79,7 @@ def _useful_questions(case: ConsultationCase) -> Iterator[str]:
     """Each draws out a fact that has a word which the doctor has not heard yet."""
     known = set(content_words(case.complaint))
     for fact in case.facts:
-        new = content_words(str(fact)) - known
+        new = fact.words - known
         question = f"What about {' '.join(sorted(new))}?"
         safe = not gives_away(fact.text, case.ground_truth.diagnosis, case.complaint)
         if new and safe and fact_asked_for(question, case) == fact:

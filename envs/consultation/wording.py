@@ -1,5 +1,6 @@
 """All that the environment says to the doctor, the patient and the judge. RL and the SFT files share it."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -23,20 +24,21 @@ _VARIABLES = {
 
 class Wording:
     def __init__(self, replacements: Path | None = None) -> None:
-        self._prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self._render = lru_cache(maxsize=4096)(prompts.render)
 
     def doctor_briefing(self, case: ConsultationCase, budget: int) -> str:
         wanted = bool(case.ground_truth.recommendation)
-        return self._prompts.render("doctor", budget=budget, wants_recommendation=wanted)
+        return self._render("doctor", budget=budget, wants_recommendation=wanted)
 
     def patient_briefing(self, case: ConsultationCase) -> str:
-        return self._prompts.render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
+        return self._render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
 
     def judge_briefing(self, subject: str) -> str:
-        return self._prompts.render("judge", subject=subject)
+        return self._render("judge", subject=subject)
 
     def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
-        return self._prompts.render("turn", heard=heard, fault=fault, turns_left=turns_left)
+        return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
 
     def opening(self, case: ConsultationCase, budget: int) -> list[Message]:
         return [
