@@ -42,7 +42,7 @@ def _singular(word: str) -> str:
 _EMPTY = frozenset(map(_singular, _EMPTY_TEXT.split()))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=32768)
 def content_words(text: str) -> frozenset[str]:
     """The distinct words that carry meaning, without case, accents or plural endings."""
     plain = unicodedata.normalize("NFKD", text.casefold())
