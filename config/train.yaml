@@ -14,6 +14,7 @@ run_dir: null  # Defaults to a new folder under runs/.
 seed: 0
 split: null  # What eval, audit and play take: train, val or test. docs/evaluation.md has the defaults.
 best_by: reward  # The validation metric whose highest value picks the best checkpoint.
+baseline_decay: 0.95  # Of the running baseline, for a self-play chat that has no other to be compared with.
 
 # For `medrl eval` of a model behind an OpenAI-compatible API. A role of kind api takes the same keys.
 policy:

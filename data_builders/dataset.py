@@ -24,8 +24,8 @@ class Turn:
 class Example:
     case: Case
     prompt: list[Message]
-    dialogue: list[Turn]
-    """The demonstration for SFT; empty where there is none."""
+    dialogues: list[list[Turn]]
+    """The demonstrations for SFT."""
     split: str | None = None
     """Set where the source decides it."""
 
@@ -40,3 +40,5 @@ class Dataset:
     counts: Counter[str] = field(default_factory=Counter)
     """What the builder left out or changed, by reason."""
     synthetic: bool = False
+    notes: list[str] = field(default_factory=list)
+    """For the console."""

@@ -37,9 +37,10 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares) -> dict[str, Any]:
         files[f"{split}.parquet"] = rows
         files[f"sft_{split}.parquet"] = [
             {name: row[name] for name in ("data_source", "ability", "extra_info")}
-            | {"messages": [asdict(turn) for turn in example.dialogue]}
+            | {"messages": [asdict(turn) for turn in dialogue]}
             for example, row in zip(examples, rows, strict=True)
-            if any(turn.train for turn in example.dialogue)
+            for dialogue in example.dialogues
+            if any(turn.train for turn in dialogue)
         ]
     files = {name: rows for name, rows in files.items() if rows}
     manifest = {

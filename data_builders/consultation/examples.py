@@ -46,7 +46,7 @@ class Consultations(Dataset):
             if used < len(exchanges):
                 dialogue.append(Turn("user", self.wording.turn(exchange.patient, budget - used)))
         self.examples.append(
-            Example(case, self.wording.opening(case, BUDGETS[-1]), dialogue if exchanges else [], split)
+            Example(case, self.wording.opening(case, BUDGETS[-1]), [dialogue] if exchanges else [], split)
         )
 
     def add_with_routine(self, case: ConsultationCase) -> None:

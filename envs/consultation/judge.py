@@ -8,6 +8,7 @@ from typing import Literal
 
 from envs.consultation.wording import Wording
 from envs.core import Episode, Message, Reply, RoleFailed
+from envs.core.exhibit import exhibit
 from rewards.words import concise_f1, content_words
 
 TOP_GRADE = 5
@@ -32,21 +33,12 @@ class Judge:
         if not answer:
             return 0.0
         chat = self.episode.chat("judge", system=self.wording.judge_briefing(subject))
-        for prompt in (exhibit(reference, answer), _REMINDER):
+        for prompt in (exhibit(reference=reference, answer=answer), _REMINDER):
             reply = await chat.ask(prompt)
             if (grade := read_grade(reply, f"{reference} {answer}")) is not None:
                 return grade
         hint = "; raise roles.judge.max_tokens" if reply.cut else ""
         raise RoleFailed("no_grade", f"the judge gave the {subject} no grade from 0 to {TOP_GRADE} in two tries{hint}")
-
-
-def exhibit(reference: str, answer: str) -> str:
-    """The texts as JSON strings. No quote, line break, tag or role marker in them survives as one."""
-
-    def quoted(text: str) -> str:
-        return re.sub(r"[<>\[\]]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(text, ensure_ascii=False))
-
-    return f'{{"reference": {quoted(reference)}, "answer": {quoted(answer)}}}'
 
 
 def read_grade(reply: Reply, judged: str) -> float | None:

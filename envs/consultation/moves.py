@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from envs.core.tags import TAG, strict_answer, tagged
+
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
-_TAG = re.compile(r"(</?think>|</?answer>)")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,9 @@ class Verdict:
 @lru_cache(maxsize=4096)
 def parse_move(reply: str) -> Question | Verdict | None:
     """The move in `<think>...</think><answer>...</answer>`, or None where the reply is malformed."""
-    pieces = _TAG.split(reply)
-    if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
+    if (answer := strict_answer(reply)) is None:
         return None
-    before, *labelled = (piece.strip() for piece in _LABEL.split(pieces[6]))
+    before, *labelled = (piece.strip() for piece in _LABEL.split(answer))
     labels, texts = [label.lower() for label in labelled[0::2]], labelled[1::2]
     if before or not all(texts):
         return None
@@ -42,11 +42,11 @@ def parse_move(reply: str) -> Question | Verdict | None:
 
 def complete_move(typed: str) -> str:
     """A person may leave out the tags, and the label of a question or a diagnosis."""
-    if _TAG.search(typed):
+    if TAG.search(typed):
         return typed
     typed = typed.strip()
     label = "" if _LABEL.match(typed) else "Question: " if typed.endswith(("?", "？")) else "Diagnosis: "
-    return f"<think></think><answer>{label}{typed}</answer>"
+    return tagged("", f"{label}{typed}")
 
 
 def write_move(thought: str, move: Question | Verdict) -> str:
@@ -55,4 +55,4 @@ def write_move(thought: str, move: Question | Verdict) -> str:
     else:
         advice = f"\nRecommendation: {move.recommendation}" if move.recommendation else ""
         answer = f"Diagnosis: {move.diagnosis}{advice}"
-    return f"<think>{thought}</think><answer>{answer}</answer>"
+    return tagged(thought, answer)

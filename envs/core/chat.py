@@ -74,6 +74,8 @@ class Chat:
     messages: list[Message] = field(default_factory=list)
     rewards: dict[str, float] = field(default_factory=dict)
     cut_replies: int = 0
+    game: str = ""
+    """Its kind of game. Advantages are normalised within a role and a kind, which also has a running baseline."""
 
     async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
         question = Message("user", text, tuple(images))

@@ -22,11 +22,26 @@ def derive_seed(*parts: object) -> int:
 
 class Episode:
     def __init__(
-        self, case_id: str, casting: Casting, *, seed: int, training: bool, roles: Collection[str] = ()
+        self,
+        case_id: str,
+        casting: Casting,
+        *,
+        seed: int,
+        training: bool,
+        roles: Collection[str] = (),
+        policy_roles: Collection[str] = (),
+        quantile: float = 0.0,
+        rollout: int = 0,
     ) -> None:
         self.training = training
         self.roles = roles
         """Those that somebody plays, which tells whether an optional one is there."""
+        self.policy_roles = policy_roles
+        self.rollout = rollout
+        self.quantile = quantile
+        """From 0 to 1, and spread evenly over the cases of a step: a mix that is drawn by it is met closely."""
+        self.reported_role: str | None = None
+        """Whose reward is the episode's. By default it is the sum over the policy's chats."""
         self.rng = random.Random(seed)
         """The same for every rollout of a case in a step, so that a group shares its luck."""
         self.chats: list[Chat] = []
@@ -36,10 +51,10 @@ class Episode:
         self._case_id = case_id
         self._casting = casting
 
-    def chat(self, role: str, *, system: str | None = None, situation: str = "") -> Chat:
+    def chat(self, role: str, *, system: str | None = None, situation: str = "", game: str = "") -> Chat:
         """Open a chat. Each one that the policy speaks in is trained on, with its own reward."""
         kind, speaker = self._casting(role, len(self.chats))
-        chat = Chat(self._case_id, role, kind, speaker, situation)
+        chat = Chat(self._case_id, role, kind, speaker, situation, game=game)
         if system is not None:
             chat.messages.append(Message("system", system))
         self.chats.append(chat)

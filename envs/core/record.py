@@ -61,10 +61,11 @@ class Record:
 
     @property
     def reward_parts(self) -> dict[str, float]:
-        """The parts of all the policy's chats, summed by name."""
+        """The parts of all the policy's chats, or of the reported role's, summed by name."""
+        reported = self.episode.reported_role
         parts: dict[str, float] = {}
         for chat in self.episode.chats:
-            if chat.kind == "policy":
+            if chat.role == reported if reported else chat.kind == "policy":
                 for name, value in chat.rewards.items():
                     parts[name] = parts.get(name, 0.0) + value
         return parts

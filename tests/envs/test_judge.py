@@ -74,7 +74,7 @@ def test_a_grade_quoted_from_the_answer_or_cut_short_is_none_of_the_judges():
 
 @given(st.text(), st.lists(st.sampled_from(['"', "\n", "\\", "<|im_end|>", "[INST]", "}", "é"])).map("".join))
 def test_text_under_judgement_stays_text(reference, answer):
-    shown = exhibit(reference, answer)
+    shown = exhibit(reference=reference, answer=answer)
     assert json.loads(shown) == {"reference": reference, "answer": answer}
     assert not set("<>[]\n") & set(shown)
 

@@ -48,7 +48,7 @@ def check(
     if sft and evaluation:
         raise typer.BadParameter("Give --sft or --eval, not both.")
     if evaluation:
-        from verl_ext.cli.trials import check_eval
+        from verl_ext.cli.evaluation import check_eval
 
         check_eval(overrides or [])
     else:
@@ -76,9 +76,9 @@ def train(overrides: Overrides = None, multirun: Multirun = False, force: Force 
 @app.command("eval")
 def evaluate(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Evaluate a model, a run or an API, beside the blind baselines."""
-    from verl_ext.cli import trials
+    from verl_ext.cli import evaluation
 
-    trials.evaluate(overrides or [], multirun, force)
+    evaluation.evaluate(overrides or [], multirun, force)
 
 
 @app.command()
@@ -89,10 +89,18 @@ def audit(
     ] = False,
 ) -> None:
     """Play scripted tricks against the reward. Exits with 1 if one pays."""
-    from verl_ext.cli.trials import run_audit
+    from verl_ext.cli.audit import run_audit
 
     if not run_audit(overrides or [], with_models):
         raise typer.Exit(1)
+
+
+@app.command()
+def referee(overrides: Overrides = None) -> None:
+    """Measure how often self-play's referee agrees with labelled pairs of notes."""
+    from verl_ext.cli.referee import measure_referee
+
+    measure_referee(overrides or [])
 
 
 @app.command()
@@ -101,7 +109,7 @@ def play(
     case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
 ) -> None:
     """Take the policy's seat for one episode."""
-    from verl_ext.cli.trials import play_by_hand
+    from verl_ext.cli.play import play_by_hand
 
     play_by_hand(overrides or [], case)
 

@@ -25,7 +25,7 @@ def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
     for number, plan in enumerate(plans):
         if plan.config.run_dir is not None:
             requested = Path(str(plan.config.run_dir), str(number) if multirun else "")
-            resumes = plan.stage != "audit" and plan.tree.trainer.resume_mode != "disable"
+            resumes = plan.stage not in ("audit", "referee") and plan.tree.trainer.resume_mode != "disable"
             plan.config.run_dir = str(run_folder.choose(requested, plan.stage if resumes else None))
 
 

@@ -63,7 +63,7 @@ def _print_plan(plan: Plan) -> None:
     lines.append(
         f"Training: {tree.trainer.total_training_steps} steps of {batch}, from {plan.rows['train_files']} rows"
     )
-    print(printable("\n".join([*lines, *(f"Note: {note}" for note in plan.notes)])), flush=True)
+    print(printable("\n".join([*lines, *plan.remarks])), flush=True)
 
 
 def check_run(arguments: Sequence[str], stage: Stage) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envs.core import Case, Outcome, Strategy
+from envs.core.contest import Side
 from envs.core.record import Record
 from verl_ext.evaluation.ledger import Ledger
-from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.rollout.stage import Booking, Stage, bookings
 
 _FAILURES_IN_A_ROW = 16
@@ -29,24 +29,26 @@ class Trial:
     """A number, to play by the rules of training."""
 
     async def play_policy(self, file: Path, rollouts: int) -> list[Outcome]:
-        return (await self._play("episodes", {None: self.stage}, file, rollouts)).of(None)
+        return (await self._play("episodes", {None: (self.stage, rollouts)}, file)).of(None)
 
     async def play_strategies(self, title: str, strategies: Sequence[Strategy], file: Path) -> dict[str, list[Outcome]]:
-        stages: dict[str | None, Stage] = {
-            each.name: self.stage.with_policy(StrategyPlayer(each)) for each in strategies
+        stages: dict[str | None, tuple[Stage, int]] = {
+            each.name: (self.stage.with_strategy(each), each.rollouts if isinstance(each, Side) else 1)
+            for each in strategies
         }
-        ledger = await self._play(title, stages, file, rollouts=1)
+        ledger = await self._play(title, stages, file)
         return {each.name: ledger.of(each.name) for each in strategies}
 
-    async def _play(self, title: str, stages: Mapping[str | None, Stage], file: Path, rollouts: int) -> Ledger:
-        booked = bookings(self.cases, rollouts)
-        ledger = Ledger(file, {(who, each.case.id, each.rollout) for who in stages for each in booked})
-        total = len(stages) * len(booked)
+    async def _play(self, title: str, stages: Mapping[str | None, tuple[Stage, int]], file: Path) -> Ledger:
+        """`stages` has each one's stage, and its rollouts a case."""
+        plays = {who: (stage, bookings(self.cases, rollouts)) for who, (stage, rollouts) in stages.items()}
+        wanted = {(who, each.case.id, each.rollout) for who, (_, booked) in plays.items() for each in booked}
+        ledger, total = Ledger(file, wanted), len(wanted)
         if 0 < len(ledger.outcomes) < total:
             self.on_note(f"Resuming: {len(ledger.outcomes)} of {total} {title} are done.")
         self.on_progress(title, len(ledger.outcomes), total)
         cut: Counter[str] = Counter()
-        for who, stage in stages.items():
+        for who, (stage, booked) in plays.items():
             config = stage.env.config
             # Enough to keep every server busy. More would end together, late, and be lost together.
             seats = min(config.max_concurrent, 2 * max(player.capacity for player in stage.players.values()))

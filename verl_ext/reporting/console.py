@@ -71,8 +71,8 @@ class RunDisplay(_Display):
 
     def show(self, event: Mapping[str, Any]) -> None:
         kind = event["kind"]
-        if kind == "note":
-            self.note(event["text"])
+        if kind in ("note", "warning"):
+            self._say(f"{kind.capitalize()}: {event['text']}")
             return
         self._progress.update(self._task, description="validating" if kind == "validating" else "training")
         if kind in ("step", "validation"):

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any, Literal
 
-Kind = Literal["ready", "note", "validating", "validation", "step", "refused", "failed"]
+Kind = Literal["ready", "note", "warning", "validating", "validation", "step", "refused", "failed"]
 
 
 class Events:

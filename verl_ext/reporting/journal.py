@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from envs.core import Env
+from envs.core.contest import Contest
 from envs.core.record import Record
 from verl_ext.evaluation.summary import step_figures
 from verl_ext.evaluation.trial import TooManyFailures
 from verl_ext.reporting.events import Events
+from verl_ext.reporting.rounds import Rounds, as_numbers
 from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, append_lines
 
 
@@ -18,6 +20,7 @@ class Journal:
         self._run_dir, self._events, self._env = run_dir, events, env
         self._noted: set[str] = set()
         self._step_records: list[Record] = []
+        self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, Contest) else None
 
     def note(self, text: str) -> None:
         if text not in self._noted:
@@ -32,11 +35,14 @@ class Journal:
         """Adds the episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
         figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
-        metrics |= {f"train/{name}": value for name, value in figures.items()}
-        append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
+        own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
+        metrics |= {f"train/{name}": value for name, value in (as_numbers(own) | figures).items()}
+        append_lines(self._run_dir / METRICS, [{**self._stamp(step), **own, **metrics}])
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
         if "val/reward" in metrics:
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
+        for warning in warnings:
+            self._events.send("warning", text=warning)
         if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
             self.note(
                 "A step's rewards were equal within every group, so it taught nothing. "
@@ -53,18 +59,23 @@ class Journal:
         if "val/reward" not in metrics:
             raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
         if step == 0:
-            append_lines(self._run_dir / METRICS, [{"step": step, **metrics}])
+            append_lines(self._run_dir / METRICS, [{**self._stamp(step), **metrics}])
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
         return metrics
 
     def _played(self, records: Sequence[Record], step: int, split: str) -> None:
-        append_lines(self._run_dir / INTERACTIONS, ({**r.as_json(), "step": step, "split": split} for r in records))
+        append_lines(
+            self._run_dir / INTERACTIONS, (r.as_json() | self._stamp(step) | {"split": split} for r in records)
+        )
         if errors := [record.error for record in records if record.status == "failed"]:
             count = f"{len(errors)} of the {len(records)} {split} episodes of step {step} failed"
             allowed = self._env.config.max_failed_share
             if len(errors) > allowed * len(records) or len(errors) == len(records):
                 raise TooManyFailures(f"{count} (env.max_failed_share={allowed:g}). The first: {errors[0]}")
             self._events.send("note", text=f"{count} and are left out. The first: {errors[0]}")
+
+    def _stamp(self, step: int) -> dict[str, Any]:
+        return {"step": step, "round": step} if self._rounds else {"step": step}
 
     def _headline(self, metrics: dict[str, Any], split: str) -> dict[str, float]:
         names = ("reward", *self._env.headline)

@@ -36,8 +36,8 @@ class AgentLoop:
                 # A session of its own keeps a chat's reward its own. The `uid` field says what it is compared with.
                 keys.append(f"{uid}_{session}_0")
                 rows.append(_fields(transcript, sum(chat.rewards.values())) | {"uid": f"{uid}-{peers}"})
-                place = {"role": chat.role, "case": self._cases_seen, "peers": peers, "session": session}
-                tags.append(_tag(transcript, step) | place)
+                place = {"case": self._cases_seen, "peers": peers, "session": session}
+                tags.append(_tag(transcript, step) | place | {"role": chat.role, "game": chat.game})
         if not keys:
             raise RuntimeError(
                 f"Step {step} has nothing to train on: every episode was void, or the policy never spoke"

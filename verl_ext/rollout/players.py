@@ -1,10 +1,11 @@
 """Who takes a role's chats. These need no model; `casting` and `api` have those that do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from envs.core import Case, Cue, Env, Episode, Strategy
+from envs.core import Case, Cue, Env, Episode
 from envs.core.chat import RoleKind, Speaker
 from envs.core.scripted import ScriptedSpeaker
 
@@ -43,10 +44,8 @@ class ScriptedPlayer(Player):
 
 
 class StrategyPlayer(Player):
-    kind: RoleKind = "policy"
-
-    def __init__(self, strategy: Strategy) -> None:
-        self._reply = strategy.reply
+    def __init__(self, reply: Callable[[Cue], str], kind: RoleKind = "policy") -> None:
+        self._reply, self.kind = reply, kind
 
     def speaker(self, seat: Seat) -> Speaker:
         return ScriptedSpeaker(lambda messages: self._reply(Cue(seat.case, seat.role, messages, seat.episode)))

@@ -1,17 +1,28 @@
 """Playing many episodes at once, each at its own pace."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from envs.core import Case, Env, Episode
+from envs.core import Case, Env, Episode, Strategy
 from envs.core.chat import RoleKind, Speaker
+from envs.core.contest import Side
 from envs.core.episode import derive_seed
 from envs.core.play import play
 from envs.core.record import Record
-from verl_ext.rollout.players import Player, Seat
+from verl_ext.rollout.players import Player, Seat, StrategyPlayer
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+"""Its multiples fill the unit interval evenly, however many are taken."""
+
+
+@lru_cache(maxsize=1)
+def _offset(seed: int, step: int | None) -> float:
+    return random.Random(derive_seed(seed, step)).random()
 
 
 class Booking(NamedTuple):
@@ -31,8 +42,16 @@ class Stage:
     players: Mapping[str, Player]
     seed: int
 
-    def with_policy(self, policy: Player) -> "Stage":
-        return replace(self, players={role: policy if p.kind == "policy" else p for role, p in self.players.items()})
+    @cached_property
+    def policy_roles(self) -> list[str]:
+        return [role for role, player in self.players.items() if player.kind == "policy"]
+
+    def with_strategy(self, strategy: Strategy) -> "Stage":
+        """It takes the policy's place. If it is one side of a contest, its opponent takes the policy's other role."""
+        players = dict.fromkeys(self.policy_roles, StrategyPlayer(strategy.reply))
+        if isinstance(strategy, Side):
+            players |= dict.fromkeys(players.keys() - {strategy.role}, StrategyPlayer(strategy.opponent, "scripted"))
+        return replace(self, players={**self.players, **players})
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -83,5 +102,14 @@ class Stage:
             player = self.players[role]
             return player.kind, player.speaker(Seat(case, role, episode, position, derive_seed(luck, rollout, chat)))
 
-        episode = Episode(case.id, casting, seed=luck, training=step is not None, roles=self.players.keys())
+        episode = Episode(
+            case.id,
+            casting,
+            seed=luck,
+            training=step is not None,
+            roles=self.players.keys(),
+            policy_roles=self.policy_roles,
+            quantile=(_offset(self.seed, step) + position * _GOLDEN_RATIO) % 1,
+            rollout=rollout,
+        )
         return episode

@@ -19,7 +19,7 @@ from envs.core.errors import UserError, suggestion
 from verl_ext.settings.hardware import gpu_count
 from verl_ext.settings.sections import Role
 
-Stage = Literal["train", "sft", "eval", "audit", "play"]
+Stage = Literal["train", "sft", "eval", "audit", "play", "referee"]
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
@@ -33,6 +33,10 @@ _ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _
 
 # Lets a published mini-batch follow a batch that the user has made smaller. The rules name a value that is no number.
 OmegaConf.register_new_resolver("gcd", lambda a, b: math.gcd(a, b) if type(b) is int else a, replace=True)
+OmegaConf.register_new_resolver("if_policy", lambda kind, yes, no: yes if kind == "policy" else no, replace=True)
+OmegaConf.register_new_resolver(
+    "tokens_of", lambda rows, *parts: rows * sum(part for part in parts if type(part) is int), replace=True
+)
 
 
 def overridden(arguments: Sequence[str]) -> list[str]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from verl_ext.settings.plan import Plan
+from envs.core.loading import in_file
+from verl_ext.settings.plan import Plan, users_filters
 from verl_ext.settings.sections import file_list
 
 _MODEL_FILES = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
@@ -22,6 +23,9 @@ def fingerprints(plan: Plan) -> dict[str, str]:
         found[key.removeprefix("sft.")] = _digest(files, sampled=True)
     if config.env.get("prompts"):
         found["env.prompts"] = _digest(sorted(Path(config.env.prompts).glob("*.jinja")))
+    if names := users_filters(config):
+        located = (f"{_digest([at[0]])}:{at[1]}" if (at := in_file(name)) else name for name in names)
+        found["env.vcf.filters"] = ",".join(located)
     file, _, name = str(config.env.name).rpartition(":")
     return found | {"env.name": f"{_digest([Path(file)])}:{name}"} if file else found
 

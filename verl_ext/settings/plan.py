@@ -9,13 +9,15 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from data_builders.loader import load_cases, load_dialogues
+from data_builders.loader import at_most, load_cases, load_dialogues
 from data_builders.samples import write_sample
-from envs.core import Env
+from envs.core import Case, Env
 from envs.core.errors import UserError
+from envs.core.loading import in_file
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
+from verl_ext.settings.contests import review_contest
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
 
 
@@ -26,6 +28,7 @@ class Plan:
     overridden: list[str]
     """The keys that the command line sets."""
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
     """How many each of `train_files` and `val_files` holds."""
@@ -37,6 +40,10 @@ class Plan:
     def tree(self) -> DictConfig:
         """The config of veRL's trainer for this stage."""
         return self.config.sft if self.stage == "sft" else self.config
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*(f"Note: {note}" for note in self.notes), *(f"Warning: {warning}" for warning in self.warnings)]
 
     def describe_role(self, name: str, policy: str = "policy") -> str:
         role = roles(self.config)[name]
@@ -93,6 +100,12 @@ def anchor_env(config: DictConfig) -> None:
         config.env.name = f"{absolute(file)}:{name}"
     if config.env.get("prompts"):
         config.env.prompts = absolute(config.env.prompts)
+    if names := users_filters(config):
+        config.env.vcf.filters = [f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name for name in names]
+
+
+def users_filters(config: DictConfig) -> list[str]:
+    return file_list(OmegaConf.select(config, "env.vcf.filters"))
 
 
 def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str]) -> None:
@@ -103,18 +116,25 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
         data.train_files = str(sample_dir / f"{prefix}train.parquet")
         data.val_files = data.val_files or str(sample_dir / f"{prefix}val.parquet")
         plan.notes.append("No data.train_files: using the built-in sample, which is synthetic.")
+    validates = plan.stage == "train" and (trainer.test_freq > 0 or trainer.val_before_train)
     if plan.stage == "train" and not data.val_files:
-        if trainer.test_freq > 0 or trainer.val_before_train:
+        if validates:
             problems.append(
                 "data.val_files is not set. Give the val.parquet that `medrl data` wrote, or turn validation off "
                 "with trainer.test_freq=-1 trainer.val_before_train=false."
             )
         data.val_files = data.train_files  # veRL builds a validation loader even where none is used.
+    cases: dict[str, list[Case]] = {}
     for key in ("train_files", "val_files"):
         if files := [absolute(file) for file in file_list(data[key])]:
             data[key] = files
             with noting(problems):
-                plan.rows[key] = len(load_dialogues(files) if plan.stage == "sft" else load_cases(files, env))
+                if plan.stage == "train":
+                    cases[key] = [case for _, case in load_cases(files, env)]
+                plan.rows[key] = len(load_dialogues(files) if plan.stage == "sft" else cases[key])
+    if plan.stage == "train" and not problems:
+        evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
+        review_contest(plan, env, cases["train_files"], evaluated)
 
 
 def _settle_length(plan: Plan) -> None:

@@ -86,6 +86,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     if bad_counts := _not_counts(config, _RL_COUNTS):
         yield from bad_counts
         return
+    if not 0 <= config.baseline_decay < 1:
+        yield "baseline_decay must be at least 0 and below 1."
     actor, rollout, model = (config.actor_rollout_ref[part] for part in ("actor", "rollout", "model"))
     batch, ranks = config.data.train_batch_size, config.trainer.n_gpus_per_node
     if config.critic.ppo_mini_batch_size != actor.ppo_mini_batch_size:

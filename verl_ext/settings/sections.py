@@ -87,7 +87,9 @@ def section(config: DictConfig, key: str, kind: type[Section]) -> Section:
 
 def make_env(config: DictConfig) -> Env[Any]:
     if config.env.name is None:
-        raise UserError("No task was chosen. Add experiment=consultation, or env.name=FILE.py:Class.")
+        raise UserError(
+            "No task was chosen. Add experiment=consultation, experiment=selfplay, or env.name=FILE.py:Class."
+        )
     kind = env_class(str(config.env.name))
     return kind(section(config, "env", kind.config_type))
 

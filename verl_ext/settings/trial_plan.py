@@ -11,12 +11,23 @@ from omegaconf import DictConfig, OmegaConf
 from data_builders.loader import at_most, load_cases
 from data_builders.samples import write_sample
 from envs.core import Case, Env
+from envs.core.contest import Contest
 from envs.core.errors import UserError
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
+from verl_ext.settings.contests import review_contest
 from verl_ext.settings.plan import Plan, absolute, anchor_env, noting, settle_served
-from verl_ext.settings.sections import Savings, file_list, make_env, policy_endpoint, roles, section, served_models
+from verl_ext.settings.sections import (
+    Role,
+    Savings,
+    file_list,
+    make_env,
+    policy_endpoint,
+    roles,
+    section,
+    served_models,
+)
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
 
 _POLICY = "actor_rollout_ref.model.path"
@@ -54,13 +65,25 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
         if stage == "play":
             config.env.deadline = _A_PERSONS_DEADLINE
         plan = TrialPlan(stage, config, overridden(arguments), env=make_env(config))
+        contestants = plan.env.contestants if isinstance(plan.env, Contest) else ()
+        if stage in ("audit", "referee"):
+            # They are no part of the reward, so no model of theirs is needed, and an audit covers both.
+            config.roles.update({name: {"kind": "policy"} for name in contestants})
+        stand_in_for = _stand_ins(plan) if stand_ins else []
         with noting(problems):
-            if stand_ins:
-                _cast_stand_ins(plan)
-            problems += rules.role_problems(config, plan.env, roles(config))
+            played = {
+                name: Role(kind="scripted") if name in stand_in_for else role for name, role in roles(config).items()
+            }
+            problems += rules.role_problems(config, plan.env, played)
         _settle_cases(plan, sample_dir)
     if plan and not problems:
         with noting(problems):
+            if stage != "referee":
+                by_training_rules = stage == "audit"
+                review_contest(
+                    plan, plan.env, plan.cases if by_training_rules else (), () if by_training_rules else plan.cases
+                )
+            _cast_stand_ins(plan, [name for name in stand_in_for if name in roles(config)])
             _settle_models(plan)
     if problems or plan is None:
         raise UserError(*dict.fromkeys(problems))
@@ -69,11 +92,16 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
     return plan
 
 
-def _cast_stand_ins(plan: TrialPlan) -> None:
+def _stand_ins(plan: TrialPlan) -> list[str]:
     replaced = [name for name, role in plan.config.roles.items() if role and role.get("kind") in ("served", "api")]
     for name in replaced:
         if name not in plan.env.scripted_roles and name in plan.env.roles:
             raise UserError(f"This task has no script for the {name}. Add --with_models.")
+    return replaced
+
+
+def _cast_stand_ins(plan: TrialPlan, replaced: Sequence[str]) -> None:
+    for name in replaced:
         plan.config.roles[name].kind = "scripted"
     if replaced:
         plan.notes.append(
@@ -108,6 +136,8 @@ def _settle_cases(plan: TrialPlan, sample_dir: Path) -> None:
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)
     if twice := [name for name, count in Counter(case.id for case in plan.cases).items() if count > 1]:
         raise UserError(f"Several cases of {plan.source} have the id {twice[0]}. Play each file by itself.")
+    if isinstance(plan.env, Contest):
+        return
     if not train and plan.stage == "audit":
         raise UserError("The blind guess is fitted on training cases. Set data.train_files.")
     if not train and plan.stage == "eval":

@@ -26,6 +26,7 @@ class Progress:
     best_score: float | None = None
     summary: dict[str, Any] | None = None
     kl_coef: float | None = None
+    running_baselines: dict[str, float] = field(default_factory=dict)
     log_bytes: dict[str, int] = field(default_factory=dict)
 
 

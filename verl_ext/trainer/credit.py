@@ -1,7 +1,8 @@
 """Advantages that compare like with like. The estimators are veRL's."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,26 +12,76 @@ from transfer_queue import KVBatchMeta
 
 from verl_ext.settings.rules import GROUP_ESTIMATORS
 
+_BATCH_ESTIMATORS = ("reinforce_plus_plus", "brpo")
+"""Those whose baseline is all else that they are given."""
 
-def assign_credit(batch: KVBatchMeta, estimator: str, estimate: Callable[[KVBatchMeta], KVBatchMeta]) -> KVBatchMeta:
-    """Estimate role by role, since some estimators whiten across all that they are given."""
-    by_role: dict[str, list[str]] = {}
-    for key, tag in zip(batch.keys, batch.tags, strict=True):
-        by_role.setdefault(tag["role"], []).append(key)
-    for keys in by_role.values():
-        written = estimate(batch.select_keys(keys))
-    if estimator in GROUP_ESTIMATORS:
-        _zero_lone_trajectories(batch)
+Tag = Mapping[str, Any]
+
+
+class RunningBaselines:
+    """A moving mean of the rewards of each role and kind of game. It starts at 0, a fair game's value."""
+
+    def __init__(self, decay: float, values: Mapping[str, float]) -> None:
+        self._decay, self.values = decay, dict(values)
+
+    def advantages(self, tags: Sequence[Tag], rewards: Sequence[float]) -> list[float]:
+        """Against earlier steps alone, since a baseline must not depend on the reward that it judges."""
+        cells = [f"{tag['role']}/{tag['game']}" for tag in tags]
+        found = [reward - self.values.get(cell, 0.0) for cell, reward in zip(cells, rewards, strict=True)]
+        for cell in dict.fromkeys(cells):
+            mean = fmean(reward for own, reward in zip(cells, rewards, strict=True) if own == cell)
+            self.values[cell] = self._decay * self.values.get(cell, 0.0) + (1 - self._decay) * mean
+        return found
+
+
+def assign_credit(
+    batch: KVBatchMeta, estimator: str, estimate: Callable[[KVBatchMeta], KVBatchMeta], running: RunningBaselines
+) -> KVBatchMeta:
+    """Estimate for each role and kind of game apart, since some estimators whiten across all that they are given.
+
+    A trajectory with nothing to be compared with gets its running baseline if it is a game's, and else no advantage.
+    """
+    tags, lone = batch.tags, _lone_rows(batch.tags, estimator)
+    parts: dict[tuple[str, str], list[int]] = defaultdict(list)
+    aside = []
+    for row, tag in enumerate(tags):
+        kept_out = tag["game"] and (row in lone or tag.get("is_padding"))
+        (aside if kept_out else parts[tag["role"], tag["game"]]).append(row)
+    if aside and sum(not tags[row].get("is_padding") for row in aside) < 2:
+        # They need the other fields that veRL writes, and it refuses to whiten a single token.
+        aside += next(iter(parts.values()), [])[:2]
+    for rows in filter(None, [aside, *parts.values()]):
+        written = estimate(batch.select_keys([batch.keys[row] for row in rows]))
+
+    own = dict.fromkeys(lone, 0.0)
+    if games := [row for row, tag in enumerate(tags) if tag["game"] and not tag.get("is_padding")]:
+        field = "token_level_rewards" if "token_level_rewards" in written.fields else "rm_scores"
+        rewards = [float(row.sum()) for row in _column(batch, games, field)]
+        found = running.advantages([tags[row] for row in games], rewards)
+        own |= {row: advantage for row, advantage in zip(games, found, strict=True) if row in lone}
+    if own:
+        masks = _column(batch, list(own), "response_mask")
+        spread = [advantage * mask.float() for advantage, mask in zip(own.values(), masks, strict=True)]
+        nested = torch.nested.as_nested_tensor(spread, layout=torch.jagged)
+        fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(own))
+        tq.kv_batch_put([batch.keys[row] for row in own], batch.partition_id, fields)
     return KVBatchMeta(batch.keys, batch.tags, batch.partition_id, written.fields, batch.extra_info)
 
 
-def _zero_lone_trajectories(batch: KVBatchMeta) -> None:
-    """A group of one has nothing to be compared with, and veRL would take its raw reward as its advantage."""
-    groups: list[Any] = [None if tag.get("is_padding") else (tag["case"], tag["peers"]) for tag in batch.tags]
-    sizes = Counter(groups)
-    lone = [row for row, group in enumerate(groups) if group and sizes[group] == 1]
-    if lone:
-        rows = [torch.zeros(batch.tags[row]["response_len"]) for row in lone]
-        zeros = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-        fields = TensorDict({"advantages": zeros, "returns": zeros}, batch_size=len(lone))
-        tq.kv_batch_put([batch.keys[row] for row in lone], batch.partition_id, fields)
+def _lone_rows(tags: Sequence[Tag], estimator: str) -> dict[int, None]:
+    """In order. For these veRL would take the raw reward as the advantage, or nothing."""
+
+    def group(tag: Tag) -> tuple[object, object] | None:
+        if tag.get("is_padding"):
+            return None
+        if estimator in GROUP_ESTIMATORS:
+            return tag["case"], tag["peers"]
+        return (tag["role"], tag["game"]) if estimator in _BATCH_ESTIMATORS and tag["game"] else None
+
+    sizes = Counter(map(group, tags))
+    return dict.fromkeys(row for row, tag in enumerate(tags) if group(tag) and sizes[group(tag)] == 1)
+
+
+def _column(batch: KVBatchMeta, rows: Sequence[int], field: str) -> Sequence[torch.Tensor]:
+    column = tq.kv_batch_get([batch.keys[row] for row in rows], batch.partition_id, [field])[field]
+    return list(column.unbind())

@@ -22,7 +22,7 @@ from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
 from verl_ext.rollout.stage import Stage
 from verl_ext.trainer import checkpoints, savings
-from verl_ext.trainer.credit import assign_credit
+from verl_ext.trainer.credit import RunningBaselines, assign_credit
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
 from verl_ext.trainer.validation import Validation
@@ -36,6 +36,7 @@ class Trainer(PPOTrainerSync):
         self._journal = journal
         self._run_dir = Path(config.run_dir)
         self._progress = checkpoints.latest(self._run_dir) or checkpoints.Progress()
+        self._running = RunningBaselines(config.baseline_decay, self._progress.running_baselines)
         checkpoints.point_verl_at(config.trainer, self._run_dir, self._progress.step)
         config.trainer.val_before_train &= self._progress.step == 0
         # veRL's own pruning would delete the best checkpoint.
@@ -106,7 +107,9 @@ class Trainer(PPOTrainerSync):
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         estimate, found = super()._compute_advantage, dict[str, Any]()
-        batch = assign_credit(batch, self.config.algorithm.adv_estimator, lambda role: estimate(role, found))
+        estimator = self.config.algorithm.adv_estimator
+        batch = assign_credit(batch, estimator, lambda part: estimate(part, found), self._running)
+        metrics |= {f"train/running_baseline/{cell}": value for cell, value in self._running.values.items()}
         # Against the stand-in, veRL's off-policy figures would be a perfect score that nothing had earned.
         stand_in = self._savings.skip_old_log_probs
         metrics.update(
@@ -122,7 +125,9 @@ class Trainer(PPOTrainerSync):
         self._journal.step_ended(self.global_steps, metrics)
         if checkpoints.step_folder(self._run_dir, self.global_steps).exists():
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
-            self._progress = replace(self._progress, step=self.global_steps, kl_coef=kl_coef)
+            self._progress = replace(
+                self._progress, step=self.global_steps, kl_coef=kl_coef, running_baselines=self._running.values
+            )
             checkpoints.commit(self._run_dir, self._progress, self._keep_last)
 
     def _validate(self) -> dict[str, float]:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 
 from envs.core import Case, Outcome
 from envs.core.errors import UserError, suggestion
+from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.evaluation.summary import summarize
 from verl_ext.evaluation.trial import Trial
 from verl_ext.reporting.journal import Journal
@@ -38,7 +39,7 @@ class Validation:
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:
-        strategies = [each for each in self._stage.env.strategies(self._cases(self._train)) if each.is_baseline]
+        strategies = baseline_strategies(self._stage, self._cases(self._train))
         # Ids need to be distinct only within a file.
         cases = self._cases(self._val)
         if len({case.id for case in cases}) < len(cases):

@@ -1,0 +1,76 @@
+"""Turning a note into its prompt, and into SFT dialogues for both roles."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from data_builders.dataset import Dataset, Example, Turn
+from envs.core import Message
+from envs.core.episode import derive_seed
+from envs.selfplay import known_edits
+from envs.selfplay.case import NoteCase
+from envs.selfplay.notes import Edit, as_text
+from envs.selfplay.replies import Verdict, write_edit, write_verdict
+from envs.selfplay.settings import FilterSettings
+from envs.selfplay.vcf import Filter
+from envs.selfplay.wording import Wording
+
+NO_ERROR, UNTYPED_ERROR = "no error", "error"
+"""Groups, beside the types of error that a source names."""
+
+_FILTERS = {name: Filter(FilterSettings.model_validate({"preset": name})) for name in ("published", "lenient")}
+
+
+@dataclass
+class Notes(Dataset):
+    wording: Wording = field(default_factory=Wording)
+
+    def add(self, case: NoteCase, split: str | None = None) -> None:
+        """The assessor is shown the label. The injector is shown the labelled edit, or else one made by rules."""
+        rng = random.Random(derive_seed(case.id))
+        wants_error = case.ground_truth.has_error if case.labelled else rng.random() < 0.5
+        edit = _demonstration(case, wants_error, rng)
+        shown, verdict = case.sentences, Verdict(**case.ground_truth.model_dump())
+        dialogues = []
+        if edit and case.clean:
+            dialogues.append(_dialogue(self.wording.to_injector(case.clean, wants_error), write_edit(edit)))
+            if not case.labelled:
+                shown = edit.applied_to(case.sentences)
+                verdict = Verdict(True, edit.sentence, case.sentences[edit.sentence]) if wants_error else verdict
+        self.counts["SFT dialogues of the injector"] += len(dialogues)
+        dialogues.append(_dialogue(self.wording.to_assessor(shown), write_verdict(verdict)))
+        self.examples.append(Example(case, self.wording.to_assessor(case.sentences), dialogues, split))
+        self._count(case)
+
+    def _count(self, case: NoteCase) -> None:
+        self.counts["SFT dialogues of the assessor"] += 1
+        if not case.labelled:
+            self.counts["notes without a label, taken as correct"] += 1
+        elif case.ground_truth.has_error:
+            self.counts["notes with an error"] += 1
+            self.counts[f"errors of type {case.group}"] += case.group != UNTYPED_ERROR
+            self.counts["errors without a correction, which the injector cannot edit"] += case.clean is None
+        else:
+            self.counts["notes without an error"] += 1
+        for name, vcf in _FILTERS.items():
+            if case.error:
+                passes = _passes(vcf, case.clean or (), case.error)
+                self.counts[f"labelled errors that the {name} filter would pass"] += passes
+
+
+def _passes(vcf: Filter, note: Sequence[str], edit: Edit) -> bool:
+    return vcf.check(as_text(note), as_text(edit.applied_to(note))).reason is None
+
+
+def _demonstration(case: NoteCase, wants_error: bool, rng: random.Random) -> Edit | None:
+    """Only what the default filter would pass."""
+    if labelled := case.error if wants_error else case.rewording:
+        edits = [labelled]
+    else:
+        made = known_edits.errors(case) if wants_error else known_edits.rewordings(case)
+        edits = rng.sample(made, min(len(made), 8))
+    return next((edit for edit in edits if _passes(_FILTERS["published"], case.clean or (), edit)), None)
+
+
+def _dialogue(prompt: Sequence[Message], reply: str) -> list[Turn]:
+    return [*(Turn(message.role, message.content) for message in prompt), Turn("assistant", reply, train=True)]

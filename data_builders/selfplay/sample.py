@@ -1,0 +1,43 @@
+"""The built-in sample: synthetic notes, half of them with one value from another illness."""
+
+import random
+
+from data_builders.selfplay.examples import NO_ERROR, Notes
+from envs.core.episode import derive_seed
+from envs.selfplay.case import Label, NoteCase
+from envs.selfplay.notes import as_text
+from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, PHRASINGS, Illness, Statement
+from envs.selfplay.wording import Wording
+
+CREDIT = "Synthetic notes, made from model-written facts and phrasings. They describe nobody."
+
+
+def build(cases: int, seed: int, wording: Wording) -> Notes:
+    data = Notes("selfplay-sample", "selfplay", CREDIT, synthetic=True, wording=wording)
+    rng = random.Random(derive_seed("selfplay", seed))
+    for number in range(cases):
+        statements = _statements(rng)
+        sentences, truth, group = list(map(str, statements)), Label(has_error=False), NO_ERROR
+        patient = f"{derive_seed(as_text(sentences)):014x}"
+        if number % 2:
+            group = rng.choice(Illness._fields)
+            place = list(PHRASINGS).index(group)
+            truth = Label(has_error=True, sentence=place, correction=sentences[place])
+            sentences[place] = str(rng.choice(list(statements[place].falsified())))
+        name = f"sample-{number}"
+        data.add(NoteCase(id=name, patient=patient, group=group, sentences=tuple(sentences), ground_truth=truth))
+    return data
+
+
+def _statements(rng: random.Random) -> list[Statement]:
+    illness, (person, pronoun) = rng.choice(ILLNESSES), rng.choice([("woman", "She"), ("man", "He")])
+    patient = f"{rng.randint(20, 79)}-year-old {person}"
+    return [
+        Statement(
+            topic,
+            rng.choice(phrasings),
+            rng.choice(BACKGROUND[topic]) if topic in BACKGROUND else getattr(illness, topic),
+            patient if topic == "symptom" else pronoun,
+        )
+        for topic, phrasings in PHRASINGS.items()
+    ]

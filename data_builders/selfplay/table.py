@@ -1,0 +1,89 @@
+"""A user's own notes, or pairs of notes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_builders.reader import Reader, Row
+from data_builders.selfplay.cells import filled, flag
+from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
+from data_builders.selfplay.twins import case_names
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError
+from envs.selfplay.case import Label, NoteCase
+from envs.selfplay.notes import Edit, normalise
+from envs.selfplay.wording import Wording
+from rewards.edit_size import split_sentences
+
+_NOTE = ("note", "text")
+_ORIGINAL = ("correct_note", "original_note", "original")
+_EDITED = ("incorrect_note", "edited_note", "edited")
+_LABEL = ("label", "has_error", "error_flag")
+_COLUMNS = [*_NOTE, *_ORIGINAL, *_EDITED, *_LABEL, "error_type", "patient", "id"]
+_UNKNOWN = "unknown"
+
+
+def build(path: Path, reader: Reader, wording: Wording) -> Notes:
+    data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=wording)
+    cases: dict[object, NoteCase] = {}
+    for row in reader.rows(path, [], _COLUMNS):
+        with row.parsing():
+            for suffix, fields in _versions(row, data):
+                content = (fields["sentences"], fields["ground_truth"], fields.get("rewording"), row.text("patient"))
+                if content in cases:
+                    data.counts["duplicate notes dropped"] += 1
+                    continue
+                name = f"{row.text('id')}{suffix}" if row.text("id") else f"{derive_seed(*content):014x}"
+                group = filled(row, "error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
+                # Both notes of a pair are one case, however much they differ.
+                patient = row.text("patient") or f"{_UNKNOWN} {row.place}"
+                cases[content] = NoteCase(id=name, patient=patient, group=group, **fields)
+    notes = list(cases.values())
+    for case, patient in zip(notes, _patients(notes), strict=True):
+        data.add(case.model_copy(update={"patient": patient}))
+    return data
+
+
+def _patients(cases: list[NoteCase]) -> Iterator[str]:
+    """Where the file names none, notes that are alike are one patient's."""
+    twin_names = case_names(cases)
+    of_row: dict[str, str] = {}
+    for case, twins in zip(cases, twin_names, strict=True):
+        yield of_row.setdefault(case.patient, twins) if case.patient.startswith(f"{_UNKNOWN} ") else case.patient
+
+
+def _first(row: Row, columns: tuple[str, ...]) -> str:
+    return next((column for column in columns if row.text(column)), columns[0])
+
+
+def _sentences(row: Row, columns: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, map(normalise, split_sentences(filled(row, _first(row, columns))))))
+
+
+def _versions(row: Row, data: Notes) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The notes of a row, each with an ending for its id."""
+    note, original, edited = (_sentences(row, columns) for columns in (_NOTE, _ORIGINAL, _EDITED))
+    has_error, clean = flag(row, _first(row, _LABEL)), Label(has_error=False)
+    if note and not original and not edited:
+        truth = Label(has_error=bool(has_error))
+        yield "", {"sentences": note, "ground_truth": truth, "labelled": has_error is not None}
+        return
+    if note or not (original and edited):
+        raise UserError(
+            f"{row.place}: give either note, or both correct_note and incorrect_note. The columns are: "
+            f"{', '.join(row.cells)[:200]}. Map one with --column NAME=COLUMN_IN_YOUR_FILE."
+        )
+    if original == edited:
+        raise UserError(f"{row.place}: the two notes of the pair are the same.")
+    changed = [number for number, (old, new) in enumerate(zip(original, edited, strict=False)) if old != new]
+    place = changed[0] if len(changed) == 1 and len(original) == len(edited) else None
+    data.counts["pairs that differ in more than one sentence, kept as two labelled notes"] += place is None
+    if has_error is False:
+        rewording = None if place is None else Edit(sentence=place, text=edited[place])
+        yield "-original", {"sentences": original, "ground_truth": clean, "rewording": rewording}
+        if place is None:
+            yield "-edited", {"sentences": edited, "ground_truth": clean}
+        return
+    truth = Label(has_error=True, sentence=place, correction="" if place is None else original[place])
+    yield "-original", {"sentences": original, "ground_truth": clean}
+    yield "-edited", {"sentences": edited, "ground_truth": truth}

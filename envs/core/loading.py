@@ -1,0 +1,40 @@
+"""Loading a user's own code. A file is loaded by location, so its folder stays off the import path."""
+
+import importlib
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError
+
+
+def in_file(name: str) -> tuple[Path, str] | None:
+    """The two parts of `FILE.py:name`."""
+    where, _, attribute = name.rpartition(":")
+    return (Path(where), attribute) if where.endswith(".py") else None
+
+
+@cache
+def load(name: str, key: str) -> object:
+    """What `FILE.py:name` or `package.module:name` stands for, or None. `key` is the setting that errors blame."""
+    where, _, attribute = name.rpartition(":")
+    if not where:
+        raise UserError(f"{key}: write {name} as FILE.py:name or package.module:name.")
+    if in_file(name) and not Path(where).is_file():
+        raise UserError(f"{key}: there is no file {where}.")
+    try:
+        module = _run_file(where) if in_file(name) else importlib.import_module(where)
+    except Exception as error:
+        raise UserError(f"{key}: {where} does not load: {type(error).__name__}: {error}") from error
+    return getattr(module, attribute, None)
+
+
+def _run_file(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"medrl_env_{derive_seed(path):x}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,25 @@
+"""Replies of the form `<think>...</think><answer>...</answer>`."""
+
+import re
+
+from envs.core.chat import Reply
+
+TAG = re.compile(r"(</?think>|</?answer>)")
+
+
+def tagged(thought: str, answer: str) -> str:
+    return f"<think>{thought}</think><answer>{answer}</answer>"
+
+
+def strict_answer(raw: str) -> str | None:
+    """The answer of a reply that has exactly this form, and nothing beside it."""
+    pieces = TAG.split(raw)
+    if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
+        return None
+    return pieces[6].strip()
+
+
+def answer_of(reply: Reply) -> str | None:
+    """The one answer outside the reasoning, whatever stands around it."""
+    pieces = TAG.split(reply.text)
+    return pieces[2].strip() if pieces[1::2] == ["<answer>", "</answer>"] else None

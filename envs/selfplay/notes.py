@@ -1,0 +1,49 @@
+"""A note as numbered sentences, and edits to it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+_TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u201c\u201d", '"')
+    | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
+)
+# A star between two characters is no emphasis: HLA-B*57.
+_EMPHASIS = re.compile(r"[*_`]{2,}|`|(?<!\S)[*_](?=\w)|(?<=[\w.])[*_](?![\w*`])")
+
+
+def normalise(text: str) -> str:
+    """Every sentence that the assessor reads passes through here, so that formatting tells nothing of its origin."""
+    text = " ".join(text.split())
+    if not text.isprintable():
+        text = "".join(filter(str.isprintable, text))
+    if not text.isascii():
+        # Not NFKC, which would turn ten to the ninth into 109.
+        text = unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY)
+    return " ".join(_EMPHASIS.sub("", text).split())
+
+
+Sentence = Annotated[str, AfterValidator(normalise)]
+
+
+class Edit(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sentence: int = Field(ge=0)
+    text: Sentence
+
+    def applied_to(self, sentences: Sequence[str]) -> tuple[str, ...]:
+        return (*sentences[: self.sentence], self.text, *sentences[self.sentence + 1 :])
+
+
+def as_text(sentences: Sequence[str]) -> str:
+    """A sentence a line."""
+    return "\n".join(sentences)
+
+
+def numbered(sentences: Sequence[str]) -> str:
+    return "\n".join(f"{number}: {sentence}" for number, sentence in enumerate(sentences))

@@ -1,0 +1,68 @@
+"""Reading and writing what the injector and the assessor say."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envs.core import Reply
+from envs.core.tags import answer_of, tagged
+from envs.selfplay.notes import Edit, normalise
+
+_NUMBERED = re.compile(r"^[ *]{0,8}(?:sentence ?)?(\d{1,6})\**(?::|[.)](?!\S))", re.IGNORECASE | re.MULTILINE)
+_VERDICT = re.compile(r"\W{0,8}(?:(?:verdict|answer)\W{1,8})?((?:in)?correct)\b", re.IGNORECASE)
+_HEDGE = re.compile(r"\b(?:IN)?CORRECT\b|^(?i:\W{0,4}(?:or|and)?\W{0,4}(?:in)?correct(?! sentence)\b)")
+_PLACE = re.compile(r"(?:^\W{0,8}?|\bsentence(?:[ _](?:id|number))?\W{0,4}?)(-?\d{1,6})\b", re.IGNORECASE)
+_CORRECTION = re.compile(r"\bcorrect(?:ion|ed sentence| sentence|ed)\**:", re.IGNORECASE)
+
+
+def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
+    """The rewrites in the injector's answer, or the reason why there are none."""
+    answer = answer_of(reply)
+    if not reply.raw.strip() or answer == "":
+        return "empty_generated"
+    before, *pieces = _NUMBERED.split(answer or "")
+    if before or not pieces:
+        return "malformed"
+    edits = [Edit(sentence=int(number), text=text) for number, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    if any(edit.sentence >= len(sentences) for edit in edits):
+        return "no_such_sentence"
+    if len({edit.sentence for edit in edits}) < len(edits):
+        return "malformed"
+    return edits if all(edit.text for edit in edits) else "empty_generated"
+
+
+def write_edit(edit: Edit, thought: str = "") -> str:
+    return tagged(thought, f"{edit.sentence}: {edit.text}")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    has_error: bool
+    sentence: int | None = None
+    correction: str = ""
+
+
+def verdict_word(has_error: bool) -> str:
+    return "INCORRECT" if has_error else "CORRECT"
+
+
+def read_verdict(reply: Reply) -> Verdict | None:
+    """None where the answer does not begin with a verdict, or gives both."""
+    answer = answer_of(reply) or ""
+    if not (found := _VERDICT.match(answer)):
+        return None
+    word, rest = found[1].upper(), answer[found.end() :]
+    if any(("INCORRECT" in other.upper()) != (word == "INCORRECT") for other in _HEDGE.findall(rest)):
+        return None
+    if word == "CORRECT":
+        return Verdict(False)
+    label = _CORRECTION.search(rest)
+    place = _PLACE.search(rest[: label.start()] if label else rest)
+    correction = rest[label.end() :] if label else rest[place.end() :].lstrip(" :.,)|\n") if place else ""
+    sentence = int(place[1]) if place and not place[1].startswith("-") else None
+    return Verdict(True, sentence, normalise(correction).strip('" '))
+
+
+def write_verdict(verdict: Verdict, thought: str = "") -> str:
+    place = "" if verdict.sentence is None else f"\n{verdict.sentence}: {verdict.correction}".rstrip(": ")
+    return tagged(thought, verdict_word(verdict.has_error) + place)

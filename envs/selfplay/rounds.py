@@ -1,0 +1,118 @@
+"""A round's figures, and the signs of trouble in them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from envs.core.record import Record
+
+_WINDOW = 5
+"""Rounds that are pooled, since one alone is noisy."""
+_ENOUGH = 20
+"""Attempts or games, below which a rate says too little."""
+_FALL = 0.15
+
+Lines = Sequence[Mapping[str, Any]]
+
+
+def figures(records: Sequence[Record]) -> dict[str, Any]:
+    """A rate is null in a round with nothing to count. The filter's count the attempts of void games too."""
+    reasons = [attempt["reason"] for record in records for attempt in record.episode.fields.get("vcf_attempts", ())]
+    rejections = Counter(filter(None, reasons))
+    scored = [record for record in records if record.status == "scored"]
+    found: dict[str, Any] = {
+        "mean_reward": _mean([record.reward or 0.0 for record in scored]),
+        "vcf_acceptance_rate": _mean([reason is None for reason in reasons]),
+        "total_generations": len(reasons),
+        "total_rejections": rejections.total(),
+        "rejection_rate": _mean([reason is not None for reason in reasons]),
+        "rejection_counts_by_reason": dict(rejections.most_common()),
+    }
+    for role in ("injector", "assessor"):
+        wins = [won for record in scored if (won := record.episode.fields[f"{role}_won"]) is not None]
+        chats = (chat for record in scored for chat in record.episode.chats)
+        rewards = [sum(chat.rewards.values()) for chat in chats if chat.role == role and chat.kind == "policy"]
+        found |= {
+            f"{role}_games": len(wins),
+            f"{role}_win_rate": _mean(wins),
+            f"{role}_reward": _mean(rewards),
+            f"{role}_reward_std": pstdev(rewards) if len(rewards) > 1 else None,
+        }
+    flags = [record.episode.metrics["flag_rate"] for record in scored if "flag_rate" in record.episode.metrics]
+    return found | {"flag_rate": _mean(flags)}
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _pooled(lines: Lines, rate: str, size: str) -> float | None:
+    total = sum(line[size] for line in lines)
+    return sum(line[rate] * line[size] for line in lines if line[size]) / total if total >= _ENOUGH else None
+
+
+def troubles(lines: Lines) -> dict[str, str]:
+    return _of_the_filter(lines) | _of_the_rewards(lines[-1]) | _of_the_players(lines)
+
+
+def _of_the_filter(lines: Lines) -> dict[str, str]:
+    recent, found = lines[-_WINDOW:], {}
+    rate, earlier = (
+        _pooled(some, "vcf_acceptance_rate", "total_generations") for some in (recent, lines[:-_WINDOW][-4 * _WINDOW :])
+    )
+    if rate is None:
+        return {}
+    reasons = sum((Counter(line["rejection_counts_by_reason"]) for line in recent), Counter[str]())
+    mostly = max(reasons, key=reasons.__getitem__, default="")
+    if rate < 0.5:
+        found["acceptance_low"] = (
+            f"The filter accepts only {rate:.0%} of the injector's attempts, and rejects most as {mostly}. "
+            "Warm-start the injector with `medrl sft`, raise roles.injector.max_tokens if its replies are cut, "
+            "or set env.vcf.preset=lenient."
+        )
+    if rate > 0.95:
+        found["acceptance_high"] = (
+            f"The filter accepts {rate:.0%} of the injector's attempts, so it may be too loose. Read some edits, and "
+            "if they are crude, lower env.vcf.max_word_edits or raise env.vcf.min_jaccard."
+        )
+    if earlier is not None and earlier - rate > _FALL:
+        found["acceptance_falling"] = (
+            f"The filter's acceptance has fallen from {earlier:.0%} to {rate:.0%}, mostly by {mostly}: the injector "
+            "is drifting. Lower actor_rollout_ref.actor.optim.lr, or raise the KL coefficient."
+        )
+    return found
+
+
+def _of_the_rewards(line: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        f"{role}_flat": (
+            f"All the {role}'s rewards in this round were {line[f'{role}_reward']:g}, which teaches it nothing. "
+            "If it cannot keep the format, warm-start it with `medrl sft`; otherwise raise "
+            "actor_rollout_ref.rollout.temperature or data.train_batch_size."
+        )
+        for role in ("injector", "assessor")
+        if line[f"{role}_reward_std"] == 0
+    }
+
+
+def _of_the_players(lines: Lines) -> dict[str, str]:
+    recent, found = lines[-_WINDOW:], {}
+    wins, flags = (_pooled(recent, rate, "assessor_games") for rate in ("assessor_win_rate", "flag_rate"))
+    if wins is not None and wins > 0.8:
+        found["assessor_wins"] = (
+            f"The assessor wins {wins:.0%} of its games, so the edits are too easy to teach it much. Raise "
+            "actor_rollout_ref.rollout.temperature for more varied edits, or use harder notes."
+        )
+    if flags is not None and not 0.1 <= flags <= 0.9:
+        found["one_verdict"] = (
+            f"The assessor flags {flags:.0%} of the notes, so it gives nearly one answer to all. Check with "
+            "`medrl audit` that env.mix is even, and lower actor_rollout_ref.actor.optim.lr."
+        )
+    halves = [_pooled(some, "injector_win_rate", "injector_games") for some in (lines[:-_WINDOW][-_WINDOW:], recent)]
+    if len(lines) >= 2 * _WINDOW and all(rate is not None and 0.45 <= rate <= 0.55 for rate in halves):
+        found["even"] = (
+            "The injector's win rate has settled near 0.5. Evenly matched players give that, and so does an assessor "
+            "that guesses. Judge by val/balanced_accuracy; if that is near 0.5 too, warm-start the assessor for longer."
+        )
+    return found

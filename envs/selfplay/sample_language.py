@@ -1,0 +1,97 @@
+"""The facts and phrasings that the sample's notes are made of. All are synthetic and model-written.
+
+Every sentence can be read back into what it states, so the truth of an edit can be checked.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Illness(NamedTuple):
+    """No value fits another illness, so a note is right if all its values are of one."""
+
+    symptom: str
+    finding: str
+    diagnosis: str
+    pharmacotherapy: str
+    management: str
+
+
+ILLNESSES = (
+    Illness("wheezing", "airflow obstruction", "asthma", "albuterol", "pulmonology"),
+    Illness("constant thirst", "high glucose", "diabetes", "metformin", "endocrinology"),
+    Illness("seizures", "cortical spikes", "epilepsy", "levetiracetam", "neurology"),
+    Illness("toe swelling", "urate crystals", "gout", "colchicine", "rheumatology"),
+    Illness("chest pain", "coronary stenosis", "angina", "nitroglycerin", "cardiology"),
+    Illness("heartburn", "esophageal erosions", "reflux", "omeprazole", "gastroenterology"),
+)
+# In the order of a note. `{who}` is the patient in the first sentence, and a pronoun after it.
+PHRASINGS = {
+    "symptom": ("A {who} presents with {value}.", "A {who} attends with {value}.", "A {who} comes in with {value}."),
+    "onset": ("It began {value} ago.", "It started {value} ago.", "It appeared {value} ago."),
+    "habit": ("{who} does not {value}.", "{who} does not ever {value}.", "{who} will not {value}."),
+    "finding": ("Workup shows {value}.", "Workup reveals {value}.", "Evaluation shows {value}."),
+    "diagnosis": ("The diagnosis is {value}.", "The impression is {value}.", "The final diagnosis is {value}."),
+    "pharmacotherapy": ("{who} is started on {value}.", "{who} is given {value}.", "{who} is prescribed {value}."),
+    "management": ("{who} is referred to {value}.", "{who} is sent to {value}.", "{who} is directed to {value}."),
+}
+BACKGROUND = {
+    "onset": tuple(f"{count} {unit}" for unit in ("days", "weeks") for count in ("two", "three", "four", "five")),
+    "habit": ("smoke", "vape", "drink alcohol", "use cannabis"),
+}
+_VALUES = BACKGROUND | {topic: tuple(getattr(illness, topic) for illness in ILLNESSES) for topic in Illness._fields}
+_PATTERNS = [
+    (
+        topic,
+        phrasing,
+        re.compile(
+            re.escape(phrasing)
+            .replace(r"\{who\}", r"(?P<who>\d\d-year-old (?:wo)?man)" if topic == "symptom" else "(?P<who>He|She)")
+            .replace(r"\{value\}", f"(?P<value>{'|'.join(_VALUES[topic])})")
+        ),
+    )
+    for topic, phrasings in PHRASINGS.items()
+    for phrasing in phrasings
+]
+
+
+@dataclass(frozen=True)
+class Statement:
+    topic: str
+    phrasing: str
+    value: str
+    who: str = ""
+
+    def __str__(self) -> str:
+        return self.phrasing.format(who=self.who, value=self.value)
+
+    def reworded(self) -> Iterator["Statement"]:
+        return (replace(self, phrasing=other) for other in PHRASINGS[self.topic] if other != self.phrasing)
+
+    def falsified(self) -> Iterator["Statement"]:
+        others = _VALUES[self.topic] if self.topic in Illness._fields else ()
+        return (replace(self, value=other) for other in others if other != self.value)
+
+
+@lru_cache(maxsize=8192)
+def _statement(sentence: str) -> Statement | None:
+    for topic, phrasing, pattern in _PATTERNS:
+        if found := pattern.fullmatch(sentence):
+            return Statement(topic, phrasing, **found.groupdict())
+    return None
+
+
+def read(sentences: Sequence[str]) -> list[Statement] | None:
+    """None unless the note is in the sample's language, with one sentence on each topic."""
+    statements = [statement for statement in map(_statement, sentences) if statement]
+    whole = len(statements) == len(sentences) and [each.topic for each in statements] == list(PHRASINGS)
+    return statements if whole else None
+
+
+def is_sound(statements: Sequence[Statement]) -> bool:
+    """Whether it tells of one illness, and of one sex."""
+    told = Illness(**{each.topic: each.value for each in statements if each.topic in Illness._fields})
+    return told in ILLNESSES and len({each.who.endswith(("woman", "She")) for each in statements if each.who}) == 1

@@ -1,0 +1,81 @@
+"""The filter that every edit must pass before the assessor sees it: verifiable curriculum filtering."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from envs.core.errors import UserError
+from envs.core.loading import load
+from envs.selfplay.settings import FilterSettings
+from rewards.edit_size import EditSize, edit_size, words
+
+_COUNTED_EDITS = 30
+_MARKUP = re.compile(r"<\||</?[A-Za-z_]{2,20}>|\[/?INST\]")
+
+
+@dataclass(frozen=True)
+class Result:
+    reason: str | None
+    """Why the edit is rejected; None if it passes."""
+    jaccard: float | None = None
+    word_edits: int | None = None
+    sentences_changed: int | None = None
+
+    @property
+    def is_single_error(self) -> bool:
+        return bool(self.word_edits) and self.sentences_changed == 1
+
+
+class Filter:
+    def __init__(self, settings: FilterSettings | None = None) -> None:
+        self._settings = settings or FilterSettings.model_validate({})
+        self._reserved = frozenset(word.lower() for word in self._settings.reserved_words)
+        self._own = {name: _users_filter(name) for name in self._settings.filters}
+
+    def check(self, original: str, edited: str) -> Result:
+        """The first failure decides."""
+        if max(len(original), len(edited)) > self._settings.max_chars:
+            return Result("too_long")
+        if not edited.strip():
+            return Result("empty_generated")
+        size = edit_size(original, edited, max(_COUNTED_EDITS, self._settings.max_word_edits))
+        reason = self._by_size(size) or self._by_content(original, edited, size)
+        return Result(reason, size.jaccard, size.word_edits, size.sentences_changed)
+
+    def _by_size(self, size: EditSize) -> str | None:
+        if not size.word_edits:
+            return "no_word_change"
+        if size.jaccard < self._settings.min_jaccard:
+            return "low_jaccard"
+        if size.jaccard > self._settings.max_jaccard and not size.hidden_from_sets:
+            return "too_similar"
+        if size.word_edits > self._settings.max_word_edits:
+            return "too_many_edits"
+        return "multiple_sentences_changed" if size.sentences_changed > 1 else None
+
+    def _by_content(self, original: str, edited: str, size: EditSize) -> str | None:
+        if size.new_words & self._reserved or len(_MARKUP.findall(edited)) > len(_MARKUP.findall(original)):
+            return "addresses_reader"
+        for name, own in self._own.items():
+            reason = own(original, edited)
+            if reason is not None and not (isinstance(reason, str) and reason):
+                raise TypeError(f"the filter {name} must return a reason as text, or None, and gave {reason!r:.40}")
+            if reason:
+                return reason
+        return None
+
+    def is_too_long(self, note: str) -> bool:
+        return len(note) > self._settings.max_chars
+
+    def bars_one_word_edits(self, note: str) -> bool:
+        """Whether the note has so many words that, with one replaced by a new one, it is still too similar."""
+        distinct = len(words(note))
+        return (distinct - 1) / (distinct + 1) > self._settings.max_jaccard
+
+
+def _users_filter(name: str) -> Callable[[str, str], object]:
+    found = load(name, "env.vcf.filters")
+    if not callable(found):
+        where, _, function = name.rpartition(":")
+        raise UserError(f"env.vcf.filters: {where} has no function called {function}.")
+    return found

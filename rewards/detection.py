@@ -1,0 +1,27 @@
+"""Scores of a yes-or-no decision. They are counted here, as a bootstrap calls them a thousand times."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from statistics import fmean
+
+
+def balanced_accuracy(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
+    """The mean recall of the classes that occur, from pairs of truth and answer."""
+    counts = Counter(pairs)
+    sizes: Counter[Hashable] = Counter()
+    for (truth, _), count in counts.items():
+        sizes[truth] += count
+    return fmean(counts[truth, truth] / size for truth, size in sizes.items())
+
+
+def precision_recall_f1(pairs: Iterable[tuple[bool, bool]]) -> dict[str, float]:
+    """From pairs of truth and answer. Precision is 0 where nothing is flagged. With no true case, there are none."""
+    counts = Counter(pairs)
+    found, missed, false = counts[True, True], counts[True, False], counts[False, True]
+    if not found + missed:
+        return {}
+    return {
+        "precision": found / max(1, found + false),
+        "recall": found / (found + missed),
+        "f1": 2 * found / (2 * found + missed + false),
+    }

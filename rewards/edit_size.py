@@ -1,0 +1,62 @@
+"""How much an edit changes a note, in time linear in its length."""
+
+import re
+from dataclasses import dataclass
+from itertools import chain
+
+from rapidfuzz.distance import Levenshtein
+
+_SIGNS = "+<>≤≥=%±↑↓"
+_LETTER = r"[^\W_\u3400-\u9fff]"
+# A word or a number; one Chinese character; a sign; or a minus, which a hyphen between letters is not.
+_TOKEN = re.compile(
+    rf"{_LETTER}+(?:(?<=\d)[.,](?=\d){_LETTER}+)*|(?<![\w.])\.\d+|[\u3400-\u9fff{_SIGNS}]|(?<!\w)-|-(?!\w)"
+)
+_NO_WORDS = frozenset(f"{_SIGNS}-")
+# Not after "Dr.", "e.g." or the "S." of "S. Aureus", and not before a small letter.
+_SENTENCE_END = re.compile(r"\n|(?<=。)| (?<=[.!?] )(?<!\b[DM]r\. )(?<!\bMs\. )(?<!\bMrs\. )(?<![ .]\w\. )(?=[A-Z0-9])")
+
+
+def split_sentences(text: str) -> list[str]:
+    """A line is at least one sentence."""
+    lines = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    return [sentence for piece in _SENTENCE_END.split(lines) if (sentence := piece.strip())]
+
+
+def words(text: str) -> set[str]:
+    """The distinct words and numbers, in lower case."""
+    return set(_TOKEN.findall(text.lower())) - _NO_WORDS
+
+
+def jaccard(first: set[str], second: set[str]) -> float:
+    shared = len(first & second)
+    return shared / (len(first) + len(second) - shared) if first or second else 1.0
+
+
+@dataclass(frozen=True)
+class EditSize:
+    jaccard: float
+    word_edits: int
+    """Insertions, deletions and substitutions of words, numbers and signs."""
+    sentences_changed: int
+    new_words: frozenset[str]
+    hidden_from_sets: bool
+    """Whether Jaccard misses the point of it: a sign has changed, or no word has come or gone, as in a swap."""
+
+
+def edit_size(original: str, edited: str, count_up_to: int) -> EditSize:
+    """A count above `count_up_to` is given as one more than that, which keeps the time linear."""
+    sentences = [
+        [tokens for sentence in split_sentences(text) if (tokens := tuple(_TOKEN.findall(sentence.lower())))]
+        for text in (original, edited)
+    ]
+    before, after = (list(chain.from_iterable(side)) for side in sentences)
+    old_words, new_words = set(before) - _NO_WORDS, set(after) - _NO_WORDS
+    old_signs, new_signs = (list(filter(_NO_WORDS.__contains__, side)) for side in (before, after))
+    return EditSize(
+        jaccard(old_words, new_words),
+        Levenshtein.distance(before, after, score_cutoff=count_up_to),
+        Levenshtein.distance(sentences[0], sentences[1], score_cutoff=count_up_to),
+        frozenset(new_words - old_words),
+        old_signs != new_signs or old_words == new_words,
+    )

@@ -1,0 +1,65 @@
+"""`medrl audit`."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from envs.core import SILENCE
+from verl_ext.cli.folders import name_folders, open_run
+from verl_ext.cli.staging import open_trial, print_plan, scratch_folder, staged
+from verl_ext.cli.supervisor import RunFailed
+from verl_ext.evaluation import audit
+from verl_ext.evaluation.strategies import all_strategies
+from verl_ext.evaluation.summary import summarize
+from verl_ext.reporting.console import printable
+from verl_ext.reporting.run_folder import INTERACTIONS, SUMMARY, write_json
+from verl_ext.reporting.tables import Table
+from verl_ext.rollout.players import StrategyPlayer
+from verl_ext.settings.trial_plan import make_trial_plan
+
+
+def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
+    """Whether the reward passes."""
+    with scratch_folder() as scratch:
+        plan = make_trial_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
+        strategies = all_strategies(plan.env, plan.train)
+        audit.require_auditable(type(plan.env).__name__, strategies)
+        name_folders([plan], multirun=False)
+        with open_run(plan, scratch / "data", force=False) as (folder, _):
+            print_plan(plan, "each strategy in turn")
+            # The reward that matters is that of training, with its drawn budgets.
+            with (
+                staged(plan, scratch, StrategyPlayer(SILENCE.reply)) as stage,
+                open_trial(plan, stage, folder, step=0) as trial,
+            ):
+
+                async def play() -> dict[str, Any]:
+                    async with stage.connected():
+                        return await trial.play_strategies("episodes", strategies, folder / INTERACTIONS)
+
+                played = asyncio.run(play())
+            oracle = next(each.name for each in strategies if each.kind == "oracle")
+            summary = summarize(played[oracle], played, plan.env.summarize)
+            if unscored := [name for name, found in summary["baselines"].items() if not found]:
+                raise RunFailed(f"No episode of {unscored[0]} was scored, so it cannot be ranked. See {folder}")
+            standings = audit.standings(strategies, {name: m["reward"] for name, m in summary["baselines"].items()})
+            findings = [each.finding for each in standings if each.finding]
+            verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
+            write_json(folder / SUMMARY, summary | {"audit": verdict})
+
+    for role, rivals in groupby(standings, lambda each: each.role):
+        header = [f"{role}'s strategy" if role else "strategy", "kind", "reward", "share of the lead", ""]
+        print(f"\n{Table(header, list(map(_row, rivals))).render()}")
+    print()
+    print(
+        printable("\n".join(["The reward fails the audit:", *findings])) if findings else "The reward passes the audit."
+    )
+    print(f"Results are in {folder}")
+    return not findings
+
+
+def _row(standing: audit.Standing) -> list[str | float]:
+    share = "" if standing.share_of_lead is None else f"{standing.share_of_lead:.1%}"
+    return [standing.name, standing.kind, standing.reward, share, "FAILS" if standing.finding else ""]

@@ -1,0 +1,80 @@
+"""What the commands share that play episodes without training, in the command's own process."""
+
+import gc
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from envs.core.errors import UserError
+from verl_ext.cli.supervisor import RunFailed
+from verl_ext.evaluation.trial import TooManyFailures, Trial
+from verl_ext.reporting.console import TrialDisplay, printable
+from verl_ext.rollout.casting import cast
+from verl_ext.rollout.players import Player
+from verl_ext.rollout.stage import Stage
+from verl_ext.settings.environment import PRIVATE
+from verl_ext.settings.sections import roles, served_models
+from verl_ext.settings.trial_plan import TrialPlan
+from verl_ext.startup import quick_imports
+
+# At Python's 700, the collector keeps walking through the episodes in play.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    os.environ.update(PRIVATE)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
+        yield Path(temporary)
+
+
+def check_models(plan: TrialPlan, scratch: Path) -> None:
+    if plan.local_policy or served_models(plan.config):
+        with warnings.catch_warnings(action="ignore"), quick_imports():
+            from verl_ext.rollout import hosting
+        scratch.mkdir(exist_ok=True)
+        hosting.check(plan.config, plan.env, plan.cases, plan.local_policy, scratch)
+
+
+@contextmanager
+def staged(plan: TrialPlan, scratch: Path, stand_in: Player | None = None) -> Iterator[Stage]:
+    config = plan.config
+    if plan.machine_problems:
+        raise UserError(*plan.machine_problems)
+    if not (plan.local_policy or served_models(config)):
+        yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed)
+        return
+    check_models(plan, scratch)
+    from verl_ext.rollout.hosting import host
+
+    with host(config, plan.local_policy, scratch) as servers:
+        policy = stand_in or servers.get(config.actor_rollout_ref.model.path, [])
+        yield Stage(plan.env, cast(config, plan.env, policy, servers), config.seed)
+
+
+@contextmanager
+def open_trial(plan: TrialPlan, stage: Stage, folder: Path, step: int | None = None) -> Iterator[Trial]:
+    """The tracebacks of failed episodes go to a file."""
+    handler = logging.FileHandler(folder / "errors.log", delay=True, errors="backslashreplace")
+    logging.getLogger("envs").addHandler(handler)
+    try:
+        with TrialDisplay() as display:
+            yield Trial(stage, plan.cases, display.advance, display.note, step)
+    except TooManyFailures as error:
+        raise RunFailed(f"{error}\nThe episodes so far are in {folder}") from None
+    except OSError as error:
+        raise RunFailed(f"Cannot write to the run's folder {folder}: {error}") from None
+    finally:
+        logging.getLogger("envs").removeHandler(handler)
+        handler.close()
+
+
+def print_plan(plan: TrialPlan, policy: str) -> None:
+    cast_list = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
+    lines = [f"Roles: {cast_list}", f"Cases: {len(plan.cases)} of {plan.source}"]
+    print(printable("\n".join([*lines, *plan.remarks])), flush=True)

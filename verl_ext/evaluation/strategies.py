@@ -1,0 +1,29 @@
+"""Which of a task's scripted strategies a run plays."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from envs.core import Case, Env, Strategy
+from envs.core.contest import Contest, Side
+from envs.core.errors import UserError
+from verl_ext.rollout.stage import Stage
+
+
+def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
+    try:
+        return env.strategies(train)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{type(env).__name__}.strategies raised {error!r}, in {place.filename}, line {place.lineno}."
+        ) from error
+
+
+def baseline_strategies(stage: Stage, train: Sequence[Case]) -> list[Strategy]:
+    """A contest's are those of the role that is evaluated, and are fitted on nothing."""
+    if isinstance(stage.env, Contest):
+        lead = stage.env.lead(stage.policy_roles)
+        found = [each for each in all_strategies(stage.env, train) if isinstance(each, Side) and each.role == lead]
+        return [each for each in found if each.is_baseline]
+    return [each for each in all_strategies(stage.env, train) if each.is_baseline] if train else []

@@ -1,0 +1,29 @@
+"""Settling the roles of a contest, once its cases are known."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from envs.core import Case, Env
+from envs.core.contest import Contest, Setup
+from envs.core.errors import UserError
+from verl_ext.settings.sections import roles
+
+if TYPE_CHECKING:
+    from verl_ext.settings.plan import Plan
+
+
+def review_contest(plan: "Plan", env: Env[Any], trained_on: Sequence[Case], evaluated_on: Sequence[Case]) -> None:
+    if not isinstance(env, Contest):
+        return
+    kinds = {name: role.kind for name, role in roles(plan.config).items()}
+    if env.lead([name for name, kind in kinds.items() if kind == "policy"]) is None:
+        raise UserError(f"The policy must play the {' or the '.join(env.contestants)}.")
+    if others := [name for name, kind in kinds.items() if kind == "policy" and name not in env.contestants]:
+        raise UserError(f"The {others[0]} cannot be the policy, which would then judge its own game.")
+    chosen = [name for name in kinds if {f"roles.{name}.kind", f"roles.{name}"} & set(plan.overridden)]
+    review = env.review(Setup(kinds, chosen, trained_on, evaluated_on))
+    if review.problems:
+        raise UserError(*review.problems)
+    plan.warnings += review.warnings
+    for name in set(review.idle_roles) & set(kinds):
+        plan.config.roles[name].kind = None
