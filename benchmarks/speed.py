@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, scenarios
+from benchmarks import evaluation, note_filter, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
@@ -25,7 +25,7 @@ _TRAINERS = {
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
-_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit")
+_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit", "filter")
 
 
 def needed_gflop(work: Workload) -> float:
@@ -97,6 +97,7 @@ def main() -> None:
                     "demo": scenarios.demo,
                     "api_evaluation": evaluation.api_evaluation,
                     "audit": lambda out: evaluation.audit(arguments.data / "mtmeddialog", out),
+                    "filter": lambda _: note_filter.speed(medec),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

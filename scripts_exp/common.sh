@@ -21,13 +21,18 @@ setting() {
     settings+=("$1='${2//\'/\\\'}'")
 }
 
+unquoted() {
+    local value=${1#[\"\']}
+    echo "${value%[\"\']}"
+}
+
 # prepare EXPERIMENT FOLDER_NAME ARGUMENT... fills `settings`, and sets RUN_DIR.
 prepare() {
     settings=("experiment=$1")
     RUN_DIR=${RUN_DIR:-runs/$2-$(date +%Y%m%d-%H%M%S)}
     for argument in "${@:3}"; do
         case $argument in
-            run_dir=*) RUN_DIR=${argument#*=} && RUN_DIR=${RUN_DIR#[\"\']} && RUN_DIR=${RUN_DIR%[\"\']} ;;
+            run_dir=*) RUN_DIR=$(unquoted "${argument#*=}") ;;
             --multirun | -m) fail "A script makes one run. Call medrl itself for --multirun." ;;
         esac
     done

@@ -20,36 +20,31 @@ _ORIGINAL = ("correct_note", "original_note", "original")
 _EDITED = ("incorrect_note", "edited_note", "edited")
 _LABEL = ("label", "has_error", "error_flag")
 _COLUMNS = [*_NOTE, *_ORIGINAL, *_EDITED, *_LABEL, "error_type", "patient", "id"]
-_UNKNOWN = "unknown"
 
 
 def build(path: Path, reader: Reader, wording: Wording) -> Notes:
     data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=wording)
-    cases: dict[object, NoteCase] = {}
+    cases: list[NoteCase] = []
+    places: dict[object, int] = {}
+    pairs, named = [], set()
     for row in reader.rows(path, [], _COLUMNS):
+        patient, own = row.text("patient"), []
         with row.parsing():
             for suffix, fields in _versions(row, data):
-                content = (fields["sentences"], fields["ground_truth"], fields.get("rewording"), row.text("patient"))
-                if content in cases:
+                content = (fields["sentences"], fields["ground_truth"], fields.get("rewording"), patient)
+                own.append(places.setdefault(content, len(cases)))
+                if own[-1] < len(cases):
                     data.counts["duplicate notes dropped"] += 1
                     continue
                 name = f"{row.text('id')}{suffix}" if row.text("id") else f"{derive_seed(*content):014x}"
                 group = filled(row, "error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
-                # Both notes of a pair are one case, however much they differ.
-                patient = row.text("patient") or f"{_UNKNOWN} {row.place}"
-                cases[content] = NoteCase(id=name, patient=patient, group=group, **fields)
-    notes = list(cases.values())
-    for case, patient in zip(notes, _patients(notes), strict=True):
-        data.add(case.model_copy(update={"patient": patient}))
+                cases.append(NoteCase(id=name, patient=patient or name, group=group, **fields))
+        pairs.append((own[0], own[-1]))
+        named.update(own if patient else ())
+    # Where the file names no patient, notes that are alike or paired are one patient's.
+    for place, (case, twins) in enumerate(zip(cases, case_names(cases, pairs), strict=True)):
+        data.add(case if place in named else case.model_copy(update={"patient": twins}))
     return data
-
-
-def _patients(cases: list[NoteCase]) -> Iterator[str]:
-    """Where the file names none, notes that are alike are one patient's."""
-    twin_names = case_names(cases)
-    of_row: dict[str, str] = {}
-    for case, twins in zip(cases, twin_names, strict=True):
-        yield of_row.setdefault(case.patient, twins) if case.patient.startswith(f"{_UNKNOWN} ") else case.patient
 
 
 def _first(row: Row, columns: tuple[str, ...]) -> str:

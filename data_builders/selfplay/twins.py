@@ -1,7 +1,7 @@
 """Finding notes that are versions of one case, which no split may divide."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from envs.core.episode import derive_seed
 from envs.selfplay.case import NoteCase
@@ -17,8 +17,8 @@ _BOILERPLATE = 32
 """Notes, beyond which a run of words says nothing of a case."""
 
 
-def case_names(cases: Sequence[NoteCase]) -> list[str]:
-    """A name for each note, which its twins share. It does not depend on the notes' ids."""
+def case_names(cases: Sequence[NoteCase], pairs: Iterable[tuple[int, int]] = ()) -> list[str]:
+    """A name for each note, which its twins share, and the notes that it is paired with. Ids play no part."""
     texts = [as_text(case.clean or case.sentences) for case in cases]
     vocabularies = [words(text) for text in texts]
     leader = list(range(len(texts)))
@@ -29,6 +29,8 @@ def case_names(cases: Sequence[NoteCase]) -> list[str]:
             note = leader[note]
         return note
 
+    for first, second in pairs:
+        leader[root(first)] = root(second)
     holders: dict[int, list[int]] = defaultdict(list)
     for note, text in enumerate(texts):
         tokens = text.lower().split()

@@ -1,21 +1,54 @@
+import pytest
 import torch
 from transfer_queue import KVBatchMeta
 
 from verl_ext.trainer import credit
 
 
-def test_roles_are_estimated_apart_and_a_group_of_one_gets_no_advantage(monkeypatch):
-    places = [("doctor", 1, 0), ("doctor", 1, 0), ("critic", 1, 1), ("critic", 1, 1), ("doctor", 2, 0)]
-    tags = [{"role": role, "case": case, "peers": peers, "response_len": 3} for role, case, peers in places]
-    batch = KVBatchMeta(list("abcdep"), [*tags, tags[0] | {"is_padding": True}], "train")
-    estimated, written = [], {}
-    monkeypatch.setattr(credit.tq, "kv_batch_put", lambda keys, _, fields: written.update({tuple(keys): fields}))
+@pytest.fixture
+def assign(monkeypatch):
+    """Each row is a role, a kind of game, a case and a reward. Gives the parts that veRL got, and our advantages."""
 
-    def estimate(part):
-        estimated.append(part.keys)
-        return part
+    def call(rows, estimator, running):
+        keys, estimated, written = list("abcdefgh"[: len(rows)]), [], {}
+        tags = [{"role": role, "game": game, "case": case, "peers": role} for role, game, case, _ in rows]
+        rewards = {key: torch.tensor([0, 0, float(row[3])]) for key, row in zip(keys, rows, strict=True)}
+        batch = KVBatchMeta([*keys, "p"], [*tags, tags[0] | {"is_padding": True}], "train")
 
-    assert credit.assign_credit(batch, "grpo", estimate).keys == batch.keys
-    assert estimated == [list("abep"), list("cd")]
-    assert list(written) == [("e",)]
-    assert torch.equal(written["e",]["advantages"].values(), torch.zeros(3))
+        def get(wanted, _, fields):
+            return {
+                fields[0]: torch.stack([rewards[k] if "rm_" in fields[0] else torch.tensor([1, 0, 1]) for k in wanted])
+            }
+
+        def put(wanted, _, fields):
+            written.update(zip(wanted, (row.tolist() for row in fields["advantages"].unbind()), strict=True))
+
+        def estimate(part):
+            estimated.append("".join(part.keys))
+            return KVBatchMeta(part.keys, part.tags, "train", ["advantages"])
+
+        monkeypatch.setattr(credit.tq, "kv_batch_get", get)
+        monkeypatch.setattr(credit.tq, "kv_batch_put", put)
+        assert credit.assign_credit(batch, estimator, estimate, running).keys == batch.keys
+        return estimated, written
+
+    return call
+
+
+def test_roles_are_estimated_apart_and_a_group_of_one_gets_no_advantage(assign):
+    rows = [
+        ("doctor", "", 1, 1),
+        ("doctor", "", 1, 2),
+        ("critic", "", 1, 3),
+        ("critic", "", 1, 4),
+        ("doctor", "", 2, 5),
+    ]
+    assert assign(rows, "grpo", credit.RunningBaselines(0.95, {})) == (["abep", "cd"], {"e": [0, 0, 0]})
+
+
+def test_a_games_lone_chat_is_judged_by_earlier_steps_alone(assign):
+    running = credit.RunningBaselines(0.75, {"assessor/real": 0.5})
+    rows = [("injector", "error", 1, 1), ("injector", "error", 2, -2), ("assessor", "real", 3, -1)]
+    estimated, written = assign(rows, "reinforce_plus_plus", running)
+    assert (estimated[-1], written) == ("ab", {"c": [-1.5, 0, -1.5]})
+    assert running.values == {"assessor/real": 0.75 * 0.5 - 0.25, "injector/error": 0.25 * -0.5}

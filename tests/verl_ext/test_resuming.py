@@ -110,6 +110,16 @@ def test_a_key_that_a_later_release_adds_is_no_change(train, tmp_path):
     assert train()[0] == 0
 
 
+def test_a_run_from_before_the_running_baselines_goes_on(train, tmp_path):
+    config = OmegaConf.load(tmp_path / "run/config.yaml")
+    del config.baseline_decay
+    OmegaConf.save(config, tmp_path / "run/config.yaml")
+    progress = '{"step": 4, "best_step": 4, "best_score": 1.0, "summary": null, "kl_coef": null, "log_bytes": {}}'
+    (tmp_path / "run/checkpoints/global_step_4/progress.json").write_text(progress)
+    status, printed = train()
+    assert (status, "Resuming after step 4" in printed) == (0, True), printed
+
+
 def test_a_checkpoint_without_its_optimiser_is_not_resumed(train, tmp_path):
     next((tmp_path / "run").rglob("optim_*")).unlink()
     status, printed = train()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from verl_ext.settings.compose import compose_config
+from verl_ext.settings.sections import make_env
 
-SCRIPTS = sorted(file for file in (Path(__file__).parents[2] / "scripts_exp").glob("*.sh") if file.stem != "common")
+FOLDER = Path(__file__).parents[2] / "scripts_exp"
+SCRIPTS = sorted(FOLDER.glob("doctor_agent_*.sh"))
 CHECK_FLAGS = {"train": [], "sft": ["--sft"], "eval": ["--eval"]}
 
 
@@ -43,13 +46,13 @@ def test_what_a_script_composes_passes_the_check(calls, medrl, tiny_model, scrip
 
 def test_a_resumed_script_exports_to_the_same_place_and_keeps_the_old_export(calls, tmp_path):
     (tmp_path / "mine/model").mkdir(parents=True)
-    assert calls(SCRIPTS[0].with_name("doctor_agent_sft.sh"), RUN_DIR="mine")[-1] == ["export", "mine", "mine/model"]
+    assert calls(FOLDER / "doctor_agent_sft.sh", RUN_DIR="mine")[-1] == ["export", "mine", "mine/model"]
     assert [path.name for path in (tmp_path / "mine").iterdir()] == ["model-old-1"]
 
 
 def test_an_experiment_that_needs_a_warm_start_says_so(calls):
     with pytest.raises(subprocess.CalledProcessError) as raised:
-        calls(SCRIPTS[0].with_name("doctor_agent_rm.sh"))
+        calls(FOLDER / "doctor_agent_rm.sh")
     assert (raised.value.returncode, "Set MODEL" in raised.value.stderr) == (2, True)
 
 
@@ -75,3 +78,60 @@ def test_the_published_settings(name, turns, overlap):
     ]
     assert (data.train_batch_size, actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n) == (128, 128)
     assert data.max_prompt_length + data.max_response_length == 6528
+
+
+def medserl_settings(overrides):
+    config, problems = compose_config(overrides)
+    assert not problems
+    actor, vcf = config.actor_rollout_ref.actor, make_env(config).config.vcf
+    return {
+        "PRETRAIN": config.model,
+        "ROLLOUT_BATCH_SIZE": config.data.train_batch_size,
+        "TRAIN_BATCH_SIZE": actor.ppo_mini_batch_size,
+        "MICRO_TRAIN_BATCH_SIZE": actor.ppo_max_token_len_per_gpu // 2048,
+        "VCF_MIN_JACCARD": vcf.min_jaccard,
+        "VCF_MAX_JACCARD": vcf.max_jaccard,
+        "VCF_MAX_WORD_EDITS": vcf.max_word_edits,
+        "VCF_MAX_RETRIES": config.env.attempts,
+        "ACTOR_LEARNING_RATE": actor.optim.lr,
+        "KL_COEF": config.algorithm.kl_ctrl.kl_coef,
+        "MAX_EPOCHS": config.trainer.total_epochs,
+    }
+
+
+def test_medserls_variables_and_their_published_defaults(calls):
+    defaults = medserl_settings(calls(FOLDER / "medserl_train.sh")[0][1:])
+    assert list(defaults.values()) == ["Qwen/Qwen3-4B", 64, 16, 2, 0.85, 0.99, 6, 3, 5e-7, 1e-4, 5]
+    chosen = dict(zip(defaults, ["my model", 12, 4, 3, 0.5, 0.9, 7, 2, 1e-05, 0.01, 1], strict=True))
+    variables = {name: str(value) for name, value in chosen.items()}
+    assert medserl_settings(calls(FOLDER / "medserl_train.sh", **variables)[0][1:]) == chosen
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        calls(FOLDER / "medserl_train.sh", KL_COEF="small")
+    assert "KL_COEF must be a number" in raised.value.stderr
+
+
+@pytest.mark.parametrize(("name", "source"), [("my notes.jsonl", ["notes"]), ("MEDEC-MS.csv", ["medec", "--resplit"])])
+def test_notes_in_prompt_data_are_built_with_the_runs_prompts(calls, tmp_path, name, source):
+    (tmp_path / name).touch()
+    built, trained, _ = calls(FOLDER / "medserl_train.sh", "env.prompts='a b'", PROMPT_DATA=name, RUN_DIR="mine")
+    assert built == ["data", *source, "--data_path", name, "--prompts", "a b", "--output_dir", "mine-data"]
+    assert "data.train_files='mine-data/train.parquet'" in trained
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_each_stage_of_the_pipeline_passes_the_check(calls, medrl, tiny_model, tmp_path, hardware):
+    medrl("data", "sample", "--task", "selfplay", "--output_dir", "it's my, data")
+    variables = {"PRETRAIN": str(tiny_model), "PROMPT_DATA": "it's my, data", "RUN_DIR": "p", "MAX_EPOCHS": "2"}
+    stages = calls(FOLDER / "medserl_pipeline.sh", f"hardware={hardware}", "sft.optim.lr=0.5", **variables)
+    assert [stage[0] for stage in stages] == ["sft", "export", "train", "export", "eval", "eval", "compare"]
+    models = []
+    for command, *overrides in stages:
+        if command == "export":
+            shutil.copytree(tiny_model, tmp_path / "exports" / overrides[1])
+        elif command in CHECK_FLAGS:
+            models += [each for each in overrides if each.startswith("model=")]
+            overrides = [each.replace("model='p/", "model='exports/p/") for each in overrides if each != "--force"]
+            status, printed = medrl("check", *CHECK_FLAGS[command], *overrides)
+            assert (status, "built-in sample" in printed) == (0, False), printed
+    assert models == [f"model='{model}'" for model in (tiny_model, "p/sft/model", "p/sft/model", "p/rl/model")]
+    assert calls(FOLDER / "medserl_pipeline.sh", SKIP_SFT="1", **variables)[0][0] == "train"
