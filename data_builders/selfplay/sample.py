@@ -1,4 +1,4 @@
-"""The built-in sample: synthetic notes, half of them with one value from another illness."""
+"""The built-in sample: synthetic notes, half of them with one value that does not fit the illness."""
 
 import random
 
@@ -6,7 +6,7 @@ from data_builders.selfplay.examples import NO_ERROR, Notes
 from envs.core.episode import derive_seed
 from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import as_text
-from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, PHRASINGS, Illness, Statement
+from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
 from envs.selfplay.wording import Wording
 
 CREDIT = "Synthetic notes, made from model-written facts and phrasings. They describe nobody."
@@ -20,7 +20,7 @@ def build(cases: int, seed: int, wording: Wording) -> Notes:
         sentences, truth, group = list(map(str, statements)), Label(has_error=False), NO_ERROR
         patient = f"{derive_seed(as_text(sentences)):014x}"
         if number % 2:
-            group = rng.choice(Illness._fields)
+            group = rng.choice(list(MISFITS))
             place = list(PHRASINGS).index(group)
             truth = Label(has_error=True, sentence=place, correction=sentences[place])
             sentences[place] = str(rng.choice(list(statements[place].falsified())))

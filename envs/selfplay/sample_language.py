@@ -28,6 +28,14 @@ ILLNESSES = (
     Illness("chest pain", "coronary stenosis", "angina", "nitroglycerin", "cardiology"),
     Illness("heartburn", "esophageal erosions", "reflux", "omeprazole", "gastroenterology"),
 )
+# The sample's errors. These fit none of the illnesses, so a small model can learn them by sight. A value of another
+# illness is an error too, which an injector is free to find.
+MISFITS = {
+    "finding": ("gallstones", "blast cells", "a fracture", "a tapeworm"),
+    "diagnosis": ("malaria", "appendicitis", "glaucoma", "psoriasis"),
+    "pharmacotherapy": ("penicillin", "ivermectin", "cisplatin", "levothyroxine"),
+    "management": ("obstetrics", "audiology", "orthodontics", "neonatology"),
+}
 # In the order of a note. `{who}` is the patient in the first sentence, and a pronoun after it.
 PHRASINGS = {
     "symptom": ("A {who} presents with {value}.", "A {who} attends with {value}.", "A {who} comes in with {value}."),
@@ -42,7 +50,9 @@ BACKGROUND = {
     "onset": tuple(f"{count} {unit}" for unit in ("days", "weeks") for count in ("two", "three", "four", "five")),
     "habit": ("smoke", "vape", "drink alcohol", "use cannabis"),
 }
-_VALUES = BACKGROUND | {topic: tuple(getattr(illness, topic) for illness in ILLNESSES) for topic in Illness._fields}
+_VALUES = BACKGROUND | {
+    topic: (*(getattr(illness, topic) for illness in ILLNESSES), *MISFITS.get(topic, ())) for topic in Illness._fields
+}
 _PATTERNS = [
     (
         topic,
@@ -72,8 +82,7 @@ class Statement:
         return (replace(self, phrasing=other) for other in PHRASINGS[self.topic] if other != self.phrasing)
 
     def falsified(self) -> Iterator["Statement"]:
-        others = _VALUES[self.topic] if self.topic in Illness._fields else ()
-        return (replace(self, value=other) for other in others if other != self.value)
+        return (replace(self, value=other) for other in MISFITS.get(self.topic, ()))
 
 
 @lru_cache(maxsize=8192)
