@@ -25,7 +25,7 @@ _FILTERS = {name: Filter(FilterSettings.model_validate({"preset": name})) for na
 class Notes(Dataset):
     wording: Wording = field(default_factory=Wording)
 
-    def add(self, case: NoteCase, split: str | None = None) -> None:
+    def add(self, case: NoteCase, split: str | None = None, thought: str = "") -> None:
         """The assessor is shown the label. The injector is shown the labelled edit, or else one made by rules."""
         rng = random.Random(derive_seed(case.id))
         wants_error = case.ground_truth.has_error if case.labelled else rng.random() < 0.5
@@ -38,7 +38,7 @@ class Notes(Dataset):
                 shown = edit.applied_to(case.sentences)
                 verdict = Verdict(True, edit.sentence, case.sentences[edit.sentence]) if wants_error else verdict
         self.counts["SFT dialogues of the injector"] += len(dialogues)
-        dialogues.append(_dialogue(self.wording.to_assessor(shown), write_verdict(verdict)))
+        dialogues.append(_dialogue(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
         self.examples.append(Example(case, self.wording.to_assessor(case.sentences), dialogues, split))
         self._count(case)
 

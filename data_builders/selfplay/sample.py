@@ -23,10 +23,18 @@ def build(cases: int, seed: int, wording: Wording) -> Notes:
             group = rng.choice(list(MISFITS))
             place = list(PHRASINGS).index(group)
             truth = Label(has_error=True, sentence=place, correction=sentences[place])
-            sentences[place] = str(rng.choice(list(statements[place].falsified())))
-        name = f"sample-{number}"
-        data.add(NoteCase(id=name, patient=patient, group=group, sentences=tuple(sentences), ground_truth=truth))
+            statements[place] = rng.choice(list(statements[place].falsified()))
+        shown = tuple(map(str, statements))
+        case = NoteCase(id=f"sample-{number}", patient=patient, group=group, sentences=shown, ground_truth=truth)
+        data.add(case, thought=_checklist(statements, truth.sentence))
     return data
+
+
+def _checklist(statements: list[Statement], wrong: int | None) -> str:
+    """The assessor's reasoning: whether each value fits the symptom."""
+    checked = ((place, each) for place, each in enumerate(statements) if each.topic in MISFITS)
+    marks = ", ".join(f"{each.value} {'no' if place == wrong else 'yes'}" for place, each in checked)
+    return f"For {statements[0].value}: {marks}."
 
 
 def _statements(rng: random.Random) -> list[Statement]:

@@ -131,7 +131,7 @@ def test_a_note_is_one_case_with_whatever_pair_it_recurs_in(build, tmp_path):
         {"correct_note": "He is hot. Cool him.", "incorrect_note": "She was cold and pale. Bleed her."},
         {"correct_note": "He is hot. Cool him.", "incorrect_note": "Nothing ails the boy. Send for help."},
     ]
-    found = cases(build("notes", write(tmp_path / "notes.jsonl", *rows)))
+    found = cases(build("notes", write(tmp_path / "notes.jsonl", *rows), "--val_share", "0", "--test_share", "0"))
     assert (len(found), len({case.patient for case in found})) == (4, 1)
 
 
