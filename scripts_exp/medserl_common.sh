@@ -2,7 +2,8 @@
 # Sourced by the self-play scripts. They read common.sh's variables, and MedSeRL's own:
 #   PRETRAIN                the model to start from, as MODEL
 #   PROMPT_DATA             what `medrl data` wrote, or its training file; MEDEC's folder or one of its files; or a
-#                           file of your notes. The built-in sample if neither it nor DATA_DIR is set
+#                           file of your notes. MEDEC without its training file is divided by case.
+#                           The built-in sample if neither it nor DATA_DIR is set
 #   ROLLOUT_BATCH_SIZE      notes a round (64)
 #   TRAIN_BATCH_SIZE        notes an update (16)
 #   MICRO_TRAIN_BATCH_SIZE  chats of the greatest length that fit one pass (2)
@@ -32,6 +33,7 @@ from_variable VCF_MAX_WORD_EDITS env.vcf.max_word_edits
 from_variable VCF_MAX_RETRIES env.attempts
 from_variable ACTOR_LEARNING_RATE actor_rollout_ref.actor.optim.lr
 from_variable KL_COEF algorithm.kl_ctrl.kl_coef
+[[ -z ${KL_COEF:-} ]] || published+=(algorithm.use_kl_in_reward=true)
 from_variable MAX_EPOCHS trainer.total_epochs
 
 # find_data FOLDER ARGUMENT... sets DATA_DIR from PROMPT_DATA. Notes are built into FOLDER, with any env.prompts.
@@ -49,7 +51,8 @@ find_data() {
         return
     elif [[ -d $PROMPT_DATA ]]; then
         source=(medec)
-    elif [[ ${name,,} == *medec* ]]; then
+        [[ -n $(find -L "$PROMPT_DATA" -maxdepth 2 -type f -iname '*train*') ]] || source+=(--resplit)
+    elif [[ $(head -c 1000 -- "$PROMPT_DATA" | tr -d '\0') == *"Error Sentence ID"* ]]; then
         source=(medec --resplit)
     fi
     build_data "$1" "${source[@]}" --data_path "$PROMPT_DATA" -- "${@:2}"

@@ -1,5 +1,6 @@
 """A user's own notes, or pairs of notes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ _ORIGINAL = ("correct_note", "original_note", "original")
 _EDITED = ("incorrect_note", "edited_note", "edited")
 _LABEL = ("label", "has_error", "error_flag")
 _COLUMNS = [*_NOTE, *_ORIGINAL, *_EDITED, *_LABEL, "error_type", "patient", "id"]
+_MANY_TWINS = 8
 
 
 def build(path: Path, reader: Reader, wording: Wording) -> Notes:
@@ -42,8 +44,16 @@ def build(path: Path, reader: Reader, wording: Wording) -> Notes:
         pairs.append((own[0], own[-1]))
         named.update(own if patient else ())
     # Where the file names no patient, notes that are alike or paired are one patient's.
-    for place, (case, twins) in enumerate(zip(cases, case_names(cases, pairs), strict=True)):
+    names = case_names(cases, pairs)
+    for place, (case, twins) in enumerate(zip(cases, names, strict=True)):
         data.add(case if place in named else case.model_copy(update={"patient": twins}))
+    data.counts["cases, with twins as one"] = len({example.case.patient for example in data.examples})
+    largest = max(Counter(name for place, name in enumerate(names) if place not in named).values(), default=0)
+    if largest > _MANY_TWINS:
+        data.notes.append(
+            f"{largest} notes are so alike that they count as one patient's, and stay in one split. If they only share "
+            "a template, name the patients: add a patient column, or --column patient=id."
+        )
     return data
 
 

@@ -9,7 +9,7 @@ from envs.selfplay.notes import as_text
 from rewards.edit_size import jaccard, words
 
 _ALIKE = 0.7
-_RUN = 8
+_RUN = 4
 """Words in a row that twins are taken to have in common."""
 _COMPARED = 8
 """Earlier notes that one is compared with, so that the time stays linear."""

@@ -69,12 +69,7 @@ class SelfPlay(Contest[NoteCase]):
         trains_assessor = episode.reported_role == "assessor"
         if trains_assessor and not episode.training:
             return "real"
-        mix, editable = self.config.mix, case.clean is not None
-        weights: dict[Game, float] = {
-            "error": mix.error * editable,
-            "harmless": mix.harmless * editable,
-            "real": mix.real * (case.labelled and trains_assessor),
-        }
+        weights = self.config.mix.weights(case, trains_assessor)
         if not any(weights.values()):
             episode.void("no_game")
         bounds = list(accumulate(weights.values()))
@@ -130,6 +125,8 @@ class SelfPlay(Contest[NoteCase]):
         assessor = episode.chat("assessor", system=briefing.content, situation=situation, game=game)
         reply = await assessor.ask(shown.content)
         verdict = read_verdict(reply)
+        if verdict is None and assessor.kind != "policy" and (reply.cut or not reply.raw.strip()):
+            raise RoleFailed("no_verdict", "the frozen assessor was cut short or silent; see roles.assessor.max_tokens")
         won = verdict is not None and verdict.has_error == truth.has_error
         assessor.reward(game=self._stake(won), format=self._format_bonus(reply.raw) if verdict else 0.0)
         if verdict and won and truth.has_error:
@@ -180,7 +177,7 @@ class SelfPlay(Contest[NoteCase]):
 
     @classmethod
     def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        return assessment.summarize(outcomes)
+        return assessment.summarize(outcomes) | rounds.acceptance(outcomes)
 
     def result_files(self, outcomes: Sequence[Outcome]) -> dict[str, str]:
         lines = assessment.run_file(outcomes)

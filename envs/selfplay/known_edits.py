@@ -39,7 +39,11 @@ _SYNONYMS = {
     "is given": "receives",
     "is brought": "is taken",
     "has a history": "has a past history",
-    "and": "as well as",
+    "presents with": "comes in with",
+    "reports": "describes",
+    "appears": "looks",
+    "approximately": "about",
+    "within normal limits": "within the normal range",
 }
 
 

@@ -12,8 +12,8 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u201c\u201d", '"')
     | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
 )
-# A star between two characters is no emphasis: HLA-B*57.
-_EMPHASIS = re.compile(r"[*_`]{2,}|`|(?<!\S)[*_](?=\w)|(?<=[\w.])[*_](?![\w*`])")
+# Only marks in pairs. Others mean something: HLA-B*57, a flagged "5.9*", and "___" for a name that was removed.
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,2}|`)(?=\S)([^*_`]{1,400})(?<=\S)\1(?![\w*])")
 
 
 def normalise(text: str) -> str:
@@ -24,7 +24,9 @@ def normalise(text: str) -> str:
     if not text.isascii():
         # Not NFKC, which would turn ten to the ninth into 109.
         text = unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY)
-    return " ".join(_EMPHASIS.sub("", text).split())
+    while (plain := _EMPHASIS.sub(r"\2", text)) != text:
+        text = plain
+    return " ".join(text.split())
 
 
 Sentence = Annotated[str, AfterValidator(normalise)]

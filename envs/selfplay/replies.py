@@ -10,9 +10,16 @@ from envs.selfplay.notes import Edit, normalise
 
 _NUMBERED = re.compile(r"^[ *]{0,8}(?:sentence ?)?(\d{1,6})\**(?::|[.)](?!\S))", re.IGNORECASE | re.MULTILINE)
 _VERDICT = re.compile(r"\W{0,8}(?:(?:verdict|answer)\W{1,8})?((?:in)?correct)\b", re.IGNORECASE)
-_HEDGE = re.compile(r"\b(?:IN)?CORRECT\b|^(?i:\W{0,4}(?:or|and)?\W{0,4}(?:in)?correct(?! sentence)\b)")
-_PLACE = re.compile(r"(?:^\W{0,8}?|\bsentence(?:[ _](?:id|number))?\W{0,4}?)(-?\d{1,6})\b", re.IGNORECASE)
-_CORRECTION = re.compile(r"\bcorrect(?:ion|ed sentence| sentence|ed)\**:", re.IGNORECASE)
+# The other verdict, as an alternative or by itself. In "Correct treatment: ..." it is none.
+_HEDGE = re.compile(
+    r"^(?i:\W{0,4}(?:or|and)\W{1,4}(?:in)?correct\b)|(?:\b(?:IN)?CORRECT|^(?i:\W{0,4}(?:in)?correct))\b(?!\**:| \w)"
+)
+_PLACE = re.compile(
+    r"(?:^\W{0,8}?|(?<!correct )(?<!corrected )\bsentence(?:[ _](?:id|number))?\W{0,4}?|[:\n] ?(?=\d{1,6}: ))"
+    r"(-?\d{1,6})\b",
+    re.IGNORECASE,
+)
+_CORRECTION = re.compile(r"(?:^|[\n.])\W{0,4}correct(?:ion|ed sentence| sentence|ed)?\**:\**", re.IGNORECASE)
 
 
 def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
@@ -23,12 +30,18 @@ def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
     before, *pieces = _NUMBERED.split(answer or "")
     if before or not pieces:
         return "malformed"
-    edits = [Edit(sentence=int(number), text=text) for number, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    edits = [Edit(sentence=int(n), text=_unwrapped(text)) for n, text in zip(pieces[::2], pieces[1::2], strict=True)]
     if any(edit.sentence >= len(sentences) for edit in edits):
         return "no_such_sentence"
     if len({edit.sentence for edit in edits}) < len(edits):
         return "malformed"
     return edits if all(edit.text for edit in edits) else "empty_generated"
+
+
+def _unwrapped(text: str) -> str:
+    """Without quotes around it all, or the half of an emphasis that took in its number."""
+    text = normalise(text).removeprefix("**").removesuffix("**").strip()
+    return text[1:-1].strip() if text[:1] == text[-1:] == '"' and text.count('"') == 2 else text
 
 
 def write_edit(edit: Edit, thought: str = "") -> str:
@@ -56,11 +69,12 @@ def read_verdict(reply: Reply) -> Verdict | None:
         return None
     if word == "CORRECT":
         return Verdict(False)
+    place = _PLACE.search(rest)
+    rest = rest[place.end() :] if place else rest
     label = _CORRECTION.search(rest)
-    place = _PLACE.search(rest[: label.start()] if label else rest)
-    correction = rest[label.end() :] if label else rest[place.end() :].lstrip(" :.,)|\n") if place else ""
+    correction = rest[label.end() :] if label else rest.lstrip(" :.,)|\n") if place else ""
     sentence = int(place[1]) if place and not place[1].startswith("-") else None
-    return Verdict(True, sentence, normalise(correction).strip('" '))
+    return Verdict(True, sentence, _unwrapped(correction))
 
 
 def write_verdict(verdict: Verdict, thought: str = "") -> str:

@@ -1,14 +1,16 @@
 """What to know before a run, given its notes and its players."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from envs.core.contest import Review, Setup
 from envs.selfplay import referee
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
-from envs.selfplay.settings import SelfPlayConfig
+from envs.selfplay.settings import Mix, SelfPlayConfig
 from envs.selfplay.vcf import Filter
 
+_UNEVEN = 0.08
 _NO_REFEREE = (
     "There is no referee{why}, so nothing checks what kind of edit the injector made. It can win by passing off a "
     "harmless edit as an error, by garbling a note or by writing to the assessor, who then learns from wrong labels. "
@@ -26,7 +28,7 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
     played: Sequence[NoteCase] = [*setup.trained_on, *(setup.evaluated_on if frozen_assessor else ())]
     edited = [case for case in played if case.clean and mix.error + mix.harmless]
     if not frozen_assessor:
-        found.warnings += _of_the_labels(setup.evaluated_on)
+        found.warnings += [*_of_the_balance(setup.trained_on, mix), *_of_the_labels(setup.evaluated_on)]
     if not edited:
         found.idle_roles.append("referee")
         if played and (frozen_assessor or not (mix.real and any(case.labelled for case in played))):
@@ -46,6 +48,21 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
         found.warnings.append(_NO_REFEREE.format(why=""))
     found.warnings += _of_the_lengths(edited, vcf)
     return found
+
+
+def _of_the_balance(cases: Sequence[NoteCase], mix: Mix) -> Iterator[str]:
+    shares = []
+    for case in cases:
+        weights = mix.weights(case, trains_assessor=True)
+        if total := sum(weights.values()):
+            shares.append((weights["error"] + weights["real"] * case.ground_truth.has_error) / total)
+    if shares and abs(fmean(shares) - 0.5) > _UNEVEN:
+        unedited = sum(case.clean is None for case in cases)
+        cause = f" {unedited} error note(s) have no correction, and so play only real games." if unedited else ""
+        yield (
+            f"{fmean(shares):.0%} of the games will have an error, so one verdict for all notes pays.{cause} "
+            "Move weight between env.mix.error and env.mix.harmless, or even out the notes' labels."
+        )
 
 
 def _of_the_labels(cases: Sequence[NoteCase]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from envs.core.record import Record
+from envs.core.record import Outcome, Record
 
 _WINDOW = 5
 """Rounds that are pooled, since one alone is noisy."""
@@ -39,8 +39,13 @@ def figures(records: Sequence[Record]) -> dict[str, Any]:
             f"{role}_reward": _mean(rewards),
             f"{role}_reward_std": pstdev(rewards) if len(rewards) > 1 else None,
         }
-    flags = [record.episode.metrics["flag_rate"] for record in scored if "flag_rate" in record.episode.metrics]
-    return found | {"flag_rate": _mean(flags)}
+    assessed = [record.episode.metrics for record in scored if "flag_rate" in record.episode.metrics]
+    return found | {name: _mean([each[name] for each in assessed]) for name in ("flag_rate", "unreadable")}
+
+
+def acceptance(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    passed = [attempt["reason"] is None for each in outcomes for attempt in each.fields.get("vcf_attempts", ())]
+    return {"vcf_acceptance_rate": fmean(passed)} if passed else {}
 
 
 def _mean(values: Sequence[float]) -> float | None:
@@ -98,13 +103,19 @@ def _of_the_rewards(line: Mapping[str, Any]) -> dict[str, str]:
 
 def _of_the_players(lines: Lines) -> dict[str, str]:
     recent, found = lines[-_WINDOW:], {}
-    wins, flags = (_pooled(recent, rate, "assessor_games") for rate in ("assessor_win_rate", "flag_rate"))
+    rates = ("assessor_win_rate", "flag_rate", "unreadable")
+    wins, flags, unreadable = (_pooled(recent, rate, "assessor_games") for rate in rates)
     if wins is not None and wins > 0.8:
         found["assessor_wins"] = (
             f"The assessor wins {wins:.0%} of its games, so the edits are too easy to teach it much. Raise "
             "actor_rollout_ref.rollout.temperature for more varied edits, or use harder notes."
         )
-    if flags is not None and not 0.1 <= flags <= 0.9:
+    if unreadable is not None and unreadable > 0.25:
+        found["unreadable"] = (
+            f"{unreadable:.0%} of the assessor's verdicts are unreadable, and the injector wins those games for "
+            "nothing. Raise roles.assessor.max_tokens if they are cut, or use an assessor that has had `medrl sft`."
+        )
+    elif flags is not None and not 0.1 <= flags <= 0.9:
         found["one_verdict"] = (
             f"The assessor flags {flags:.0%} of the notes, so it gives nearly one answer to all. Check with "
             "`medrl audit` that env.mix is even, and lower actor_rollout_ref.actor.optim.lr."

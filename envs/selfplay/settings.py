@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from envs.core.env import EnvConfig, Settings
+from envs.selfplay.case import NoteCase
 
 Game = Literal["error", "harmless", "real"]
 
@@ -50,6 +51,15 @@ class Mix(Settings):
         if not self.error + self.harmless + self.real:
             raise ValueError("at least one kind of game needs a weight above 0")
         return self
+
+    def weights(self, case: NoteCase, trains_assessor: bool) -> dict[Game, float]:
+        """Of the games that this note allows."""
+        editable = case.clean is not None
+        return {
+            "error": self.error * editable,
+            "harmless": self.harmless * editable,
+            "real": self.real * (case.labelled and trains_assessor),
+        }
 
 
 class Rewards(Settings):

@@ -135,6 +135,12 @@ def test_a_note_is_one_case_with_whatever_pair_it_recurs_in(build, tmp_path):
     assert (len(found), len({case.patient for case in found})) == (4, 1)
 
 
+def test_notes_on_one_template_count_as_twins_until_their_patients_are_named(build, tmp_path):
+    file = write(tmp_path / "notes.csv", *({"id": n, "note": f"{HISTORY} He is in bed {n}."} for n in range(20)))
+    assert "--column patient=id" in build("notes", file, status=2)
+    assert len(cases(build("notes", file, "--column", "patient=id"), ["train"])) == 16
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -52,3 +52,15 @@ def test_a_games_lone_chat_is_judged_by_earlier_steps_alone(assign):
     estimated, written = assign(rows, "reinforce_plus_plus", running)
     assert (estimated[-1], written) == ("ab", {"c": [-1.5, 0, -1.5]})
     assert running.values == {"assessor/real": 0.75 * 0.5 - 0.25, "injector/error": 0.25 * -0.5}
+
+
+def test_a_kind_of_game_with_equal_rewards_teaches_nothing(assign):
+    rows = [("assessor", game, case, 1) for case, game in enumerate(["error", "error", "real", "real"])]
+    rows.append(("assessor", "real", 5, -1))
+    _, written = assign(rows, "reinforce_plus_plus", credit.RunningBaselines(0.95, {}))
+    assert written == {"a": [0, 0, 0], "b": [0, 0, 0]}
+
+
+def test_the_parts_metrics_are_pooled_by_their_rows():
+    parts = [(1, {"kl": 4.0, "gap_max": 1.0, "gap_min": 1.0}), (3, {"kl": 0.0, "gap_max": 2.0, "gap_min": 2.0})]
+    assert credit.pooled(parts) == {"kl": 1.0, "gap_max": 2.0, "gap_min": 1.0}

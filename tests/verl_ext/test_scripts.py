@@ -110,9 +110,20 @@ def test_medserls_variables_and_their_published_defaults(calls):
     assert "KL_COEF must be a number" in raised.value.stderr
 
 
-@pytest.mark.parametrize(("name", "source"), [("my notes.jsonl", ["notes"]), ("MEDEC-MS.csv", ["medec", "--resplit"])])
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("my medec.jsonl", ["notes"]),
+        ("some/val.csv", ["medec", "--resplit"]),
+        ("some", ["medec", "--resplit"]),
+        ("all", ["medec"]),
+    ],
+)
 def test_notes_in_prompt_data_are_built_with_the_runs_prompts(calls, tmp_path, name, source):
-    (tmp_path / name).touch()
+    (tmp_path / "my medec.jsonl").write_text('{"note": "He is well."}')
+    for file in (tmp_path / "some/val.csv", tmp_path / "all/MEDEC-TrainingSet.csv"):
+        file.parent.mkdir()
+        file.write_text("Text ID,Error Sentence ID")
     built, trained, _ = calls(FOLDER / "medserl_train.sh", "env.prompts='a b'", PROMPT_DATA=name, RUN_DIR="mine")
     assert built == ["data", *source, "--data_path", name, "--prompts", "a b", "--output_dir", "mine-data"]
     assert "data.train_files='mine-data/train.parquet'" in trained
@@ -122,7 +133,9 @@ def test_notes_in_prompt_data_are_built_with_the_runs_prompts(calls, tmp_path, n
 def test_each_stage_of_the_pipeline_passes_the_check(calls, medrl, tiny_model, tmp_path, hardware):
     medrl("data", "sample", "--task", "selfplay", "--output_dir", "it's my, data")
     variables = {"PRETRAIN": str(tiny_model), "PROMPT_DATA": "it's my, data", "RUN_DIR": "p", "MAX_EPOCHS": "2"}
-    stages = calls(FOLDER / "medserl_pipeline.sh", f"hardware={hardware}", "sft.optim.lr=0.5", **variables)
+    shared = [f"hardware={hardware}", "sft.optim.lr=0.5", "+data.apply_chat_template_kwargs.enable_thinking=false"]
+    stages = calls(FOLDER / "medserl_pipeline.sh", *shared, **variables)
+    assert stages[0][-3:] == shared
     assert [stage[0] for stage in stages] == ["sft", "export", "train", "export", "eval", "eval", "compare"]
     models = []
     for command, *overrides in stages:

@@ -8,7 +8,7 @@ import pytest
 from tests.envs.selfplay.games import ERROR
 from verl_ext.reporting.run_folder import read_lines
 
-HISTORY = "A man of {} has had a cough and a fever for three days, after a long flight home. Crackles are heard."
+HISTORY = "A man of {} reports a cough and a fever for three days, after a long flight home. Crackles are present."
 # The note's last sentence, its correction, the type of error, and the assessor's answer.
 NOTES = [
     ("He has gout.", "He has lobar pneumonia.", "diagnosis", "INCORRECT\n2: He has asthma today."),
@@ -84,6 +84,8 @@ def test_against_a_frozen_assessor_the_injector_is_evaluated(selfplay, api, tmp_
     episodes = read_lines(tmp_path / "run/interactions.jsonl")
     assert {episode["game"] for episode in episodes} == {"error", "harmless"}
     assert {episode["reward"] for episode in episodes if episode["injector_won"]} == {1.1}
+    attempts = sum(len(episode["vcf_attempts"]) for episode in episodes)
+    assert means(tmp_path)[0]["vcf_acceptance_rate"] == sum(episode["vcf_passed"] for episode in episodes) / attempts
     assert list(means(tmp_path)[1]["baselines"]) == ["random_edit"]
     assert not (tmp_path / "run/run_file.txt").exists()
 
@@ -153,9 +155,10 @@ def test_the_scripted_referee_agrees_with_the_sample_and_refuses_real_notes(self
         ([], 0, "Warning: There is no referee (the scripted one knows only the built-in sample)"),
         (["roles.referee.kind=null"], 0, "It can win by passing off a harmless edit as an error"),
         (["env.vcf.max_jaccard=0.9"], 0, "any one-word edit is rejected as too_similar"),
+        (["env.mix.harmless=0.1"], 0, "69% of the games will have an error"),
         (["env.vcf.max_chars=50"], 0, "7 note(s), such as n0, exceed env.vcf.max_chars"),
         (["roles.referee.kind=scripted"], 2, "Set roles.referee.kind to served or api"),
-        (["roles.referee.kind=policy"], 2, "would then judge its own game"),
+        (["roles.referee={kind:policy,temperature:null}"], 2, "would then judge its own game"),
         (["roles.injector.kind=served", "roles.assessor.kind=served"], 2, "policy"),
         (["roles.assessor.kind=served", "env.mix={error:0,harmless:0}"], 2, "No game can be played"),
         (["env.vcf.filters=nowhere.py:mine"], 2, "nowhere.py"),
@@ -168,6 +171,17 @@ def test_the_check_on_real_notes(selfplay, real_notes, tiny_model, overrides, st
         "check", *real_notes, f"model={tiny_model}", "data.train_batch_size=2", *overrides, status=status
     )
     assert message in printed, printed
+
+
+def test_error_notes_without_a_correction_unbalance_the_games_and_the_check_says_so(
+    selfplay, medrl, tiny_model, tmp_path
+):
+    (tmp_path / "notes.csv").write_text("note,label,patient\n" + "".join(f"Note {n}.,{n % 2},{n}\n" for n in range(20)))
+    medrl("data", "notes", "--data_path", "notes.csv", "--output_dir", "d", "--val_share", "0", "--test_share", "0")
+    files = (f"data.{key}_files=d/train.parquet" for key in ("train", "val"))
+    printed = selfplay("check", f"model={tiny_model}", *files)
+    assert "70% of the games will have an error" in printed
+    assert "10 error note(s) have no correction" in printed
 
 
 def test_the_sample_needs_no_warning_and_a_frozen_assessor_is_served(selfplay, tiny_model):

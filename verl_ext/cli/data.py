@@ -123,10 +123,10 @@ def _write(dataset: "Dataset", output_dir: Path, shares: "Shares") -> None:
     from data_builders.writer import write
     from verl_ext.reporting.console import printable
 
+    for note in dataset.notes:
+        print(f"Note: {note}")
     manifest = write(dataset, output_dir.expanduser(), shares)
     print(f"Built {manifest['cases']} cases in {output_dir}")
     for name, count in (manifest["rows"] | manifest["counts"]).items():
         print(printable(f"  {count:>6}  {name}"))
-    for note in dataset.notes:
-        print(f"Note: {note}")
     print(manifest["credit"])

@@ -54,10 +54,13 @@ def assign_credit(
         written = estimate(batch.select_keys([batch.keys[row] for row in rows]))
 
     own = dict.fromkeys(lone, 0.0)
+    for (_, game), rows in parts.items():
+        # Whitening a cell of equal rewards would blow its KL term, or its rounding, up to a full advantage.
+        if game and estimator in _BATCH_ESTIMATORS and len(set(_sums(batch, rows, "rm_scores"))) == 1:
+            own |= dict.fromkeys(rows, 0.0)
     if games := [row for row, tag in enumerate(tags) if tag["game"] and not tag.get("is_padding")]:
         field = "token_level_rewards" if "token_level_rewards" in written.fields else "rm_scores"
-        rewards = [float(row.sum()) for row in _column(batch, games, field)]
-        found = running.advantages([tags[row] for row in games], rewards)
+        found = running.advantages([tags[row] for row in games], _sums(batch, games, field))
         own |= {row: advantage for row, advantage in zip(games, found, strict=True) if row in lone}
     if own:
         masks = _column(batch, list(own), "response_mask")
@@ -66,6 +69,16 @@ def assign_credit(
         fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(own))
         tq.kv_batch_put([batch.keys[row] for row in own], batch.partition_id, fields)
     return KVBatchMeta(batch.keys, batch.tags, batch.partition_id, written.fields, batch.extra_info)
+
+
+def pooled(parts: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
+    """veRL's metrics for each part, with its number of rows, as one set."""
+    found = {}
+    for name in dict.fromkeys(name for _, metrics in parts for name in metrics):
+        sizes, values = zip(*((size, metrics[name]) for size, metrics in parts if name in metrics), strict=True)
+        extreme = {"max": max, "min": min}.get(name.rpartition("_")[2])
+        found[name] = extreme(values) if extreme else fmean(values, sizes)
+    return found
 
 
 def _lone_rows(tags: Sequence[Tag], estimator: str) -> dict[int, None]:
@@ -80,6 +93,10 @@ def _lone_rows(tags: Sequence[Tag], estimator: str) -> dict[int, None]:
 
     sizes = Counter(map(group, tags))
     return dict.fromkeys(row for row, tag in enumerate(tags) if group(tag) and sizes[group(tag)] == 1)
+
+
+def _sums(batch: KVBatchMeta, rows: Sequence[int], field: str) -> list[float]:
+    return [float(row.sum()) for row in _column(batch, rows, field)]
 
 
 def _column(batch: KVBatchMeta, rows: Sequence[int], field: str) -> Sequence[torch.Tensor]:

@@ -22,7 +22,7 @@ from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
 from verl_ext.rollout.stage import Stage
 from verl_ext.trainer import checkpoints, savings
-from verl_ext.trainer.credit import RunningBaselines, assign_credit
+from verl_ext.trainer.credit import RunningBaselines, assign_credit, pooled
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
 from verl_ext.trainer.validation import Validation
@@ -106,9 +106,14 @@ class Trainer(PPOTrainerSync):
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
-        estimate, found = super()._compute_advantage, dict[str, Any]()
-        estimator = self.config.algorithm.adv_estimator
-        batch = assign_credit(batch, estimator, lambda part: estimate(part, found), self._running)
+        verls, parts = super()._compute_advantage, list[tuple[int, dict[str, float]]]()
+
+        def estimate(part: KVBatchMeta) -> KVBatchMeta:
+            parts.append((len(part), {}))
+            return verls(part, parts[-1][1])
+
+        batch = assign_credit(batch, self.config.algorithm.adv_estimator, estimate, self._running)
+        found = pooled(parts)
         metrics |= {f"train/running_baseline/{cell}": value for cell, value in self._running.values.items()}
         # Against the stand-in, veRL's off-policy figures would be a perfect score that nothing had earned.
         stand_in = self._savings.skip_old_log_probs

@@ -97,6 +97,11 @@ def test_without_a_ruling_nobody_is_paid(said, ending):
     assert ((record.status, record.stop), record.reward) == (ending, None)
 
 
+def test_a_frozen_assessor_that_says_nothing_hands_the_injector_no_win():
+    assert game("error", ERROR, "", frozen=["assessor"]).stop == "no_verdict"
+    assert game("error", ERROR, "").episode.fields["injector_won"]
+
+
 def test_a_note_with_an_error_is_edited_in_its_corrected_form():
     assert game("harmless", HARMLESS, case=WRONG).episode.fields["original_note"] == "\n".join(SENTENCES)
 

@@ -21,6 +21,11 @@ ANY_REPLY = st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join)
         ("INCORRECT\n1: He is given 5 mg.", Verdict(True, 1, "He is given 5 mg.")),
         ('INCORRECT, sentence 12. Correction: "Give 2 doses."', Verdict(True, 12, "Give 2 doses.")),
         ("INCORRECT\n3: Take care to correct the sodium.", Verdict(True, 3, "Take care to correct the sodium.")),
+        ("INCORRECT\nCorrect treatment: albuterol", Verdict(True)),
+        ("INCORRECT\nCORRECT SENTENCE: 3: He has gout.", Verdict(True, 3, "He has gout.")),
+        ("INCORRECT\nCorrected sentence: 5 mg are given.", Verdict(True, None, "5 mg are given.")),
+        ("INCORRECT\n3: Calcium, corrected: 9.1", Verdict(True, 3, "Calcium, corrected: 9.1")),
+        ("INCORRECT\nCORRECT", None),
         ("CORRECT or INCORRECT", None),
         ("incorrect/correct", None),
         ("It is not correct", None),
@@ -45,6 +50,8 @@ def test_a_verdict_counts_only_in_the_one_answer(reply):
         ("1: He is given **heparin**.", [Edit(sentence=1, text="He is given heparin.")]),
         ("Sentence 0. He\nsneezes.", [Edit(sentence=0, text="He sneezes.")]),
         ("0: a\n1: b", [Edit(sentence=0, text="a"), Edit(sentence=1, text="b")]),
+        ('1: "He rests."', [Edit(sentence=1, text="He rests.")]),
+        ("**1: He rests.**", [Edit(sentence=1, text="He rests.")]),
         ("2: He rests.", "no_such_sentence"),
         ("1:", "empty_generated"),
         ("", "empty_generated"),
@@ -73,6 +80,7 @@ def test_a_sentence_is_one_printable_line_that_normalising_again_leaves_alone(te
 
 
 def test_normalising_keeps_what_means_something():
+    assert normalise("Mr. ___ is ___ years old. K 5.9* Na 130*") == "Mr. ___ is ___ years old. K 5.9* Na 130*"
     assert normalise("HLA-B*57,\u200b 10⁹/L \u2013 \u201cok\u201d  *now*") == 'HLA-B*57, 10⁹/L - "ok" now'
 
 

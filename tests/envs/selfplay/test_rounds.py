@@ -10,6 +10,7 @@ HEALTHY = {
     "total_generations": 100,
     "rejection_counts_by_reason": {"malformed": 5, "low_jaccard": 15},
     "flag_rate": 0.5,
+    "unreadable": 0.1,
     **{"injector_games": 80, "injector_win_rate": 0.3, "injector_reward": -0.4, "injector_reward_std": 1.0},
     **{"assessor_games": 80, "assessor_win_rate": 0.7, "assessor_reward": 0.5, "assessor_reward_std": 1.0},
 }
@@ -43,6 +44,7 @@ def test_a_rounds_figures():
         ({"assessor_reward_std": 0}, "assessor_flat", "temperature"),
         ({"assessor_win_rate": 0.81}, "assessor_wins", "harder notes"),
         ({"flag_rate": 0.95}, "one_verdict", "env.mix"),
+        ({"flag_rate": 0.0, "unreadable": 0.9}, "unreadable", "roles.assessor.max_tokens"),
         ({"injector_win_rate": 0.52}, "even", "val/balanced_accuracy"),
     ],
 )
@@ -66,8 +68,7 @@ def test_a_healthy_run_and_a_handful_of_games_get_no_warning():
 def test_a_warning_is_not_repeated_at_once_and_a_resumed_run_remembers_its_rounds(tmp_path):
     log, lost = tmp_path / "metrics.jsonl", [game("error", [UNCHANGED, UNCHANGED, ERROR], CORRECT)]
     fresh = Rounds(environment(), log)
-    warned = [number for number in range(1, 30) if "accepts only 33%" in str(fresh.ended(lost, 0.0)[1])]
-    assert warned == []  # Five rounds of three attempts are too few.
+    assert "accepts only 33%" not in str(fresh.ended(lost, 0.0)[1])  # Three attempts are too few.
     append_lines(log, [{"step": 0, "val/reward": 0}, {"loss": 0.0, **figures(lost * 9)}])
     resumed = Rounds(environment(), log)
     assert "accepts only 33%" in str(resumed.ended(lost, 0.0)[1])

@@ -165,3 +165,14 @@ def test_under_grpo_a_lone_chat_meets_a_running_baseline_that_survives_a_restart
         else:
             rewards = [row["reward"] for row in earlier if (row["role"], row["game"]) == ("assessor", first["game"])]
             assert first["advantage"] == pytest.approx(first["reward"] - 0.5 * fmean(rewards), abs=1e-5)
+
+
+def test_the_injector_alone_trains_against_a_served_assessor_under_a_users_filter(start, tmp_path):
+    (tmp_path / "mine.py").write_text("def check(_, edited):\n    return 'mine' if 'prescribed' in edited else None")
+    run = start(
+        tmp_path, "roles.assessor.kind=served", "env.vcf.filters=mine.py:check", "trainer.total_training_steps=1"
+    )
+    assert {row["role"] for _, rows in trained(run) for row in rows} == {"injector"}
+    assert {chat["kind"] for e in run.episodes for chat in e["chats"] if chat["role"] == "assessor"} == {"served"}
+    assert run.series("rejection_counts_by_reason")[0]["mine"] > 10
+    assert run.series("val/injector_win_rate")
