@@ -6,6 +6,7 @@ from data_builders.selfplay.examples import NO_ERROR, Notes
 from envs.core.episode import derive_seed
 from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import as_text
+from envs.selfplay.replies import verdict_word
 from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
 from envs.selfplay.wording import Wording
 
@@ -31,10 +32,10 @@ def build(cases: int, seed: int, wording: Wording) -> Notes:
 
 
 def _checklist(statements: list[Statement], wrong: int | None) -> str:
-    """The assessor's reasoning: whether each value fits the symptom."""
-    checked = ((place, each) for place, each in enumerate(statements) if each.topic in MISFITS)
-    marks = ", ".join(f"{each.value} {'no' if place == wrong else 'yes'}" for place, each in checked)
-    return f"For {statements[0].value}: {marks}."
+    """The assessor's reasoning: whether each value fits the symptom, up to the first that does not."""
+    marks = [f"{each.value} ok" for each in statements[:wrong] if each.topic in MISFITS]
+    marks += [] if wrong is None else [f"{statements[wrong].value} wrong"]
+    return f"For {statements[0].value}: {', '.join(marks)}: {verdict_word(wrong is not None)}"
 
 
 def _statements(rng: random.Random) -> list[Statement]:
