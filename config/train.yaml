@@ -40,6 +40,7 @@ savings:
   skip_old_log_probs: true
   skip_zero_advantage: true
   reuse_greedy_replies: true
+  image_cache_gb: 2.0  # Of images' features, in each process that keeps them. 0 keeps none.
 
 data:
   train_files: null  # Defaults to the task's built-in sample.
@@ -99,6 +100,7 @@ trainer:
 
 # veRL's SFT config. `medrl sft` takes its keys without this prefix.
 sft:
+  freeze_vision_tower: ${actor_rollout_ref.actor.freeze_vision_tower}
   model:
     path: ${model}
     use_remove_padding: false
@@ -110,6 +112,7 @@ sft:
   data:
     train_files: null
     max_length: 4096
+    mm_processor_kwargs: {}
     num_workers: 0
     custom_cls:
       path: pkg://verl_ext.trainer.dataset

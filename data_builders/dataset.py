@@ -1,11 +1,15 @@
 """What a builder hands to the writer."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from envs.core import Case, Message
+
+if TYPE_CHECKING:
+    from data_builders.images.gallery import Gallery
 
 FORMAT_VERSION = 1
 """Of the parquet files and the manifest. It stands in the manifest and in every row's `extra_info`."""
@@ -18,6 +22,8 @@ class Turn:
     role: Literal["system", "user", "assistant"]
     content: str
     train: bool = False
+    images: tuple[Any, ...] = ()
+    """Each a `Picture`, in a dialogue that was read from a file."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,12 @@ class Example:
     """The demonstrations for SFT."""
     split: str | None = None
     """Set where the source decides it."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """Its own `data_source` and `ability`, in a data set that joins several."""
+    info: Mapping[str, str] = field(default_factory=dict)
+    """More for `extra_info`."""
+    file_suffix: str = ""
+    """For a file beside its split's own."""
 
 
 @dataclass
@@ -42,3 +54,7 @@ class Dataset:
     synthetic: bool = False
     notes: list[str] = field(default_factory=list)
     """For the console."""
+    reward_style: str = "rule"
+    gallery: "Gallery | None" = None
+    teaches_from_case: bool = False
+    """Whether SFT rows hold their case too, because the reply to teach depends on the model."""

@@ -2,9 +2,11 @@
 
 import codecs
 import csv
+import gzip
 import io
 import json
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -23,6 +25,10 @@ _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BO
 def read_text(path: Path) -> str:
     data = path.read_bytes()
     try:
+        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a readable gzip file: {error}") from error
+    try:
         return data.decode(next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8-sig"))
     except UnicodeDecodeError as error:
         # Windows' Western code page is safe to assume only where its odd bytes stand alone among ASCII text.
@@ -39,7 +45,8 @@ def parquet_records(path: Path) -> Numbered:
     import pyarrow.parquet as pq
 
     try:
-        rows = (row for batch in pq.ParquetFile(path).iter_batches(batch_size=1024) for row in batch.to_pylist())
+        batches = pq.ParquetFile(path, pre_buffer=False).iter_batches(batch_size=64)  # Rows may hold images.
+        rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield f"row {number}", row
     except (pa.ArrowException, OSError) as error:

@@ -2,15 +2,19 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from data_builders.dataset import FORMAT_VERSION, Turn
+from data_builders.images.decoding import BadImage, decode
+from data_builders.images.embedded import pictures
 from data_builders.reader import Reader, Row
 from envs.core import Case, Env
 from envs.core.errors import UserError
+from envs.core.imaging import IMAGE_TAG, ImageCase, ImageEnv, Picture
 
 _DIALOGUE = TypeAdapter(list[Turn])
 Item = TypeVar("Item")
@@ -21,26 +25,44 @@ def at_most(items: list[Item], count: int) -> list[Item]:
     return random.Random(0).sample(items, count) if 0 < count < len(items) else items
 
 
-def load_cases(files: Sequence[str], env: Env[Any]) -> list[tuple[Row, Case]]:
+def stored_rows(files: Sequence[str]) -> Iterator[Row]:
+    """With their images left on disk."""
+    for file in map(Path, files):
+        for number, row in enumerate(Reader().rows(file, [])):
+            yield replace(row, cells={**row.cells, "images": pictures(file, number, row.get("images"))})
+
+
+def case_columns(row: Row) -> dict[str, Any]:
+    """What `Case.from_row` is given."""
+    more = ("images", "prompt", "data_source") if row.get("images") else ()
+    return {name: row.get(name) for name in ("reward_model", "extra_info", *more)}
+
+
+def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
+    """With `verify`, every image is decoded."""
     cases = []
+    abilities = (env.ability, *(env.other_abilities if isinstance(env, ImageEnv) else ()))
     for row in _rows(files, ["ability", "reward_model", "extra_info"], "train.parquet or val.parquet"):
-        if row.get("ability") != env.ability:
+        if row.get("ability") not in abilities:
             raise UserError(f"{row.place}: its ability is {row.get('ability')}, but this run plays {env.ability}.")
         with row.parsing():
-            cases.append(
-                (row, env.case_type.from_row({name: row.get(name) for name in ("reward_model", "extra_info")}))
-            )
+            case = env.case_type.from_row(case_columns(row))
+        if verify and isinstance(case, ImageCase):
+            _verify(row)
+        cases.append((row, case))
     return cases
 
 
-def load_dialogues(files: Sequence[str]) -> list[tuple[Row, list[Turn]]]:
+def load_dialogues(
+    files: Sequence[str], env: Env[Any] | None = None, verify: bool = False
+) -> list[tuple[Row, list[Turn]]]:
     """Where a file does not say which messages to `train` on, all the assistant's count."""
     dialogues = []
     for row in _rows(files, ["messages"], "sft_train.parquet or sft_val.parquet"):
+        if verify:
+            _verify(row)
         with row.parsing():
-            turns = _DIALOGUE.validate_python(
-                [{"train": message["role"] == "assistant", **message} for message in row.get("messages")]
-            )
+            turns = _from_case(row, env) or _from_messages(row)
         roles = [turn.role for turn in turns]
         spoken = roles[1:] if roles[:1] == ["system"] else roles
         if spoken != ["user", "assistant"] * (len(spoken) // 2):
@@ -51,9 +73,48 @@ def load_dialogues(files: Sequence[str]) -> list[tuple[Row, list[Turn]]]:
     return dialogues
 
 
+def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
+    """A row that holds its case is taught as this run would ask it, and in the form that its model answers in."""
+    if not (isinstance(env, ImageEnv) and row.get("reward_model")):
+        return None
+    if row.get("ability") not in (env.ability, *env.other_abilities):
+        return None
+    case = env.case_type.from_row(case_columns(row))
+    if (reply := env.demonstration(case)) is None:
+        return None
+    [request] = env.opening(case)
+    return [Turn("user", request.content, images=tuple(row.get("images"))), Turn("assistant", reply, train=True)]
+
+
+def _from_messages(row: Row) -> list[Turn]:
+    """Each tag in a user's message takes the next image. Without any tag, the first of them has all."""
+    turns = _DIALOGUE.validate_python(
+        [{"train": message["role"] == "assistant", **message, "images": ()} for message in row.get("messages")]
+    )
+    left: list[Picture] = list(row.get("images"))
+    asked = [place for place, turn in enumerate(turns) if turn.role == "user"]
+    tags = sum(turns[place].content.count(IMAGE_TAG) for place in asked)
+    if 0 < tags < len(left):
+        raise ValueError(f"it has {len(left)} images, and its messages have {tags} {IMAGE_TAG} tag(s)")
+    for place in asked:
+        text = turns[place].content
+        count = min(len(left), text.count(IMAGE_TAG)) if tags else len(left)
+        turns[place] = replace(turns[place], content=text.replace(IMAGE_TAG, "", count), images=tuple(left[:count]))
+        del left[:count]
+    return turns
+
+
+def _verify(row: Row) -> None:
+    for number, picture in enumerate(row.get("images"), 1):
+        try:
+            decode(picture.read())
+        except BadImage as error:
+            raise UserError(f"{row.place}: image {number} {error}.") from error
+
+
 def _rows(files: Sequence[str], columns: list[str], usual: str) -> Iterator[Row]:
     for file in files:
-        for row in Reader().rows(Path(file), []):
+        for row in stored_rows([file]):
             if missing := [name for name in columns if row.get(name) is None]:
                 raise UserError(f"{row.place}: no {', '.join(missing)}. Give the {usual} that `medrl data` writes.")
             with row.parsing():

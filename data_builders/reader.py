@@ -1,9 +1,10 @@
 """The one reader of users' files. Every builder takes its rows from here."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ SUFFIXES = (*_RECORDS, *_TABLES)
 _LINES_BEFORE_HEADER = 20
 
 
-def column_key(name: object) -> str:
+@lru_cache(maxsize=1024, typed=True)
+def column_key(name: Hashable) -> str:
     """Case, spaces and punctuation do not tell columns apart."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
@@ -54,6 +56,8 @@ class Row:
             yield
         except ValidationError as error:
             raise UserError(f"{self.place}: {'; '.join(complaints(error))}.") from error
+        except ValueError as error:
+            raise UserError(f"{self.place}: {error}.") from error
         except KeyError as error:
             raise UserError(f"{self.place}: the field {error} is missing.") from error
         except (TypeError, AttributeError, IndexError) as error:
@@ -90,8 +94,10 @@ class Reader:
                 raise UserError(f"--column {pair}: write NAME=COLUMN_IN_YOUR_FILE.")
         return cls(dict(pair.split("=", 1) for pair in columns), [Condition.parse(text) for text in where])
 
-    def rows(self, path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
-        """The rows that pass the filter, under the builder's column names."""
+    def rows(
+        self, path: Path, required: Sequence[str], optional: Sequence[str] = (), records: formats.Numbered | None = None
+    ) -> Iterator[Row]:
+        """The rows that pass the filter, under the builder's column names. `records` are a nested file's."""
         known = [*required, *optional]
         for name in self.columns:
             if column_key(name) not in map(column_key, known):
@@ -100,7 +106,7 @@ class Reader:
         needed = [name for name in required if column_key(name) not in renamed] + list(self.columns.values())
         seen: dict[str, str] = {}
         kept = 0
-        for place, record in _records(path, needed):
+        for place, record in records or _records(path, needed):
             cells = {column_key(name): value for name, value in record.items()}
             seen |= {column_key(name): str(name) for name in record}
             row = Row(f"{path}, {place}", cells | {ours: cells.get(theirs) for ours, theirs in renamed.items()})
@@ -127,7 +133,7 @@ def _require(needed: Sequence[str], columns: Sequence[Any], place: str) -> None:
 
 
 def _records(path: Path, needed: Sequence[str]) -> formats.Numbered:
-    suffix = path.suffix.lower()
+    suffix = ".csv" if path.name.lower().endswith(".csv.gz") else path.suffix.lower()
     if not path.is_file():
         raise UserError(f"{path} is a folder, and a file is needed." if path.is_dir() else f"There is no file {path}.")
     if suffix in _TABLES:

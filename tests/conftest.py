@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -57,3 +58,22 @@ def medrl(monkeypatch, capsys):
         return ended.value.code, printed.out + printed.err
 
     return call
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives a tiny model's folder, by its family's `model_type`."""
+    from tests import tiny_vision
+
+    return cache(lambda kind: tiny_vision.save(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="module")
+def one_rank():
+    import torch.distributed as dist
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()

@@ -25,7 +25,13 @@ class Case(BaseModel):
         info = row.get("extra_info") or {}
         sample_id = info.get("sample_id", info.get("index"))
         identity = {"id": sample_id, "patient": info.get("patient") or sample_id, "group": info.get("group")}
-        return cls.model_validate({**(row.get("reward_model") or {}), **identity})
+        return cls.model_validate(
+            {**(row.get("reward_model") or {}), **identity, **cls.fields_beside_reward_model(row)}
+        )
+
+    @classmethod
+    def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
 
     def task_fields(self) -> dict[str, Any]:
         return self.model_dump(exclude=set(Case.model_fields))

@@ -6,7 +6,12 @@ from envs.core.env import Env
 from envs.core.errors import UserError, suggestion
 from envs.core.loading import in_file, load
 
-BUILT_IN = {"consultation": "envs.consultation.env:Consultation", "selfplay": "envs.selfplay.env:SelfPlay"}
+BUILT_IN = {
+    "consultation": "envs.consultation.env:Consultation",
+    "selfplay": "envs.selfplay.env:SelfPlay",
+    "grounding": "envs.grounding.env:Grounding",
+    "comparative": "envs.comparative.env:Comparative",
+}
 
 
 def env_class(name: str) -> type[Env[Any]]:

@@ -69,7 +69,7 @@ def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):
         def opening(self, case):
             return []
 
-    async def generate(prompt, sampling):
+    async def generate(prompt, sampling, shown):
         return Completion([tiny.tokenizer().eos_token_id], [0.0])
 
     api.in_turn("-1", "-1", Raw(500), "-0.5")

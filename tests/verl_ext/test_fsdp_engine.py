@@ -4,51 +4,18 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from verl.utils import tensordict_utils as tu
-from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
-from verl.workers.utils.losses import ppo_loss
-from verl.workers.utils.padding import response_from_nested
 
 from tests import tiny
-from verl_ext.settings.compose import compose_config
+from tests.verl_ext.engines import BASE, build, configured, gradient, log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import decide, start_sharing
 
-BASE = compose_config(["hardware=cpu"])[0]
 LORA = {"lora_rank": 2, "enable_gradient_checkpointing": True}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
-
-
-def configured(**sections):
-    config = BASE.copy()
-    config.merge_with(sections)
-    return config
-
-
-def build(folder, actor=None, model=None):
-    config = configured(model=str(folder), actor_rollout_ref={"actor": actor or {}, "model": model or {}})
-    actor_config = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
-    engine = EngineRegistry.new(
-        "language_model",
-        "fsdp2",
-        model_config=omega_conf_to_dataclass(config.actor_rollout_ref.model),
-        engine_config=actor_config.engine,
-        optimizer_config=actor_config.optim,
-        checkpoint_config=actor_config.checkpoint,
-    )
-    engine.initialize()
-    return engine, partial(ppo_loss, config=actor_config), decide(config, engine.model_config.hf_config).savings
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 def make_batch(advantages, group=3, entropy=False, even=False):
@@ -77,16 +44,6 @@ def make_batch(advantages, group=3, entropy=False, even=False):
     }
     nested = {name: torch.nested.as_nested_tensor(values, layout=torch.jagged) for name, values in columns.items()}
     return tu.get_tensordict(nested, settings | {"global_batch_size": len(advantages)})
-
-
-def log_probs(run, batch):
-    return response_from_nested(run(batch.copy(), None, True)["model_output"]["log_probs"], batch["response_mask"])
-
-
-def gradient(engine, run, batch, loss):
-    with engine.train_mode():
-        output = run(batch.copy(), loss, False)
-        return torch.cat([p.grad.to_local().flatten() for p in engine.module.parameters() if p.requires_grad]), output
 
 
 @pytest.mark.parametrize(

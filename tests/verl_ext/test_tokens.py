@@ -34,7 +34,7 @@ def converse(replies, questions, template=tiny.CHATML, max_response=1000):
     """Returns the transcript, the prompts that the server got, and the replies as the environment saw them."""
     renderer, remaining, prompts = Renderer(tiny.tokenizer(template)), iter(replies), []
 
-    async def generate(prompt, sampling):
+    async def generate(prompt, sampling, shown):
         prompts.append(prompt)
         sampled = next(remaining)[: sampling.max_tokens]
         return Completion(sampled, [-1.0] * len(sampled))
@@ -124,7 +124,7 @@ def test_sft_renders_what_rl_would_see_with_the_loss_on_the_marked_replies(templ
 def test_a_frozen_model_is_asked_a_greedy_question_once_even_if_one_asker_gives_up():
     asked = []
 
-    async def generate(prompt, sampling):
+    async def generate(prompt, sampling, shown):
         asked.append(prompt)
         await asyncio.sleep(0.01)
         return Completion([len(asked)], [0.0])

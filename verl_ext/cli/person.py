@@ -1,9 +1,12 @@
 """A person in the policy's seat, for `medrl play`."""
 
+import hashlib
 import signal
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from data_builders.images.decoding import as_png, decode
 from envs.core import Env, Message
 from envs.core.chat import RoleKind, Speaker
 from envs.core.record import Record
@@ -16,13 +19,18 @@ from verl_ext.rollout.players import Player, Seat
 class Person(Player):
     kind: RoleKind = "policy"
 
-    def __init__(self, env: Env[Any]) -> None:
-        self._env = env
+    def __init__(self, env: Env[Any], scratch: Path) -> None:
+        self._env, self._scratch = env, scratch
+
+    def _saved(self, image: bytes) -> Path:
+        file = self._scratch / f"{hashlib.sha256(image).hexdigest()[:8]}.png"
+        file.write_bytes(as_png(decode(image)))
+        return file
 
     def speaker(self, seat: Seat) -> Speaker:
         def answer(messages: Sequence[Message]) -> str:
             for message in messages[-1:] if any(each.role == "assistant" for each in messages) else messages:
-                images = f" [{len(message.images)} image(s)]" if message.images else ""
+                images = "".join(f"\nImage: {self._saved(image)}" for image in message.images)
                 print(f"\n{printable(message.content)}{images}")
             # asyncio's handler would wait for the end of the line.
             usual = signal.signal(signal.SIGINT, signal.default_int_handler)

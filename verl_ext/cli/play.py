@@ -22,7 +22,7 @@ def play_by_hand(arguments: Sequence[str], case_id: str | None) -> None:
         case = cases[case_id] if case_id is not None else random.choice(plan.cases)
         print_plan(plan, "you")
         print(printable(f"This is case {case.id}. Type each reply on one line. Ctrl-D leaves."))
-        with staged(plan, scratch, Person(plan.env)) as stage:
+        with staged(plan, scratch, Person(plan.env, scratch)) as stage:
             records = []
 
             async def play() -> None:

@@ -26,8 +26,12 @@ class Layout(Protocol):
 class Visibility:
     """Which keys each of a block of queries sees. Masks are built once, and serve every layer."""
 
-    def __init__(self, sees: Tensor, query_positions: Tensor, key_positions: Tensor) -> None:
+    def __init__(
+        self, sees: Tensor, query_positions: Tensor, key_positions: Tensor, mutual: Tensor | None = None
+    ) -> None:
+        """`mutual` pairs see each other whatever their order and distance."""
         self._sees, self._query_positions, self._key_positions = sees, query_positions, key_positions
+        self._mutual = mutual
         self._biases: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -39,11 +43,22 @@ class Visibility:
             sees = self._sees
             if window is not None:
                 sees = sees & (self._query_positions[:, None] - self._key_positions < window)
+            if self._mutual is not None:
+                sees = sees | self._mutual
             bias = query.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf).repeat(fold, 1)[None, None]
             self._biases[window, fold, query.dtype] = bias
         folded = query.reshape(1, heads // fold, fold * tokens, size)
         mixed = torch.nn.functional.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
         return mixed.reshape(1, heads, tokens, -1)
+
+
+def run_numbers(marked: Tensor) -> Tensor:
+    """For each marked token the number of its unbroken run, from 1. For the others, 0."""
+    return (marked & ~torch.cat([marked.new_zeros(1), marked[:-1]])).cumsum(0) * marked
+
+
+def same_run(queries: Tensor, keys: Tensor) -> Tensor:
+    return (queries[:, None] == keys) & (keys > 0)
 
 
 def _tree_attention(
@@ -78,8 +93,9 @@ def obstacle(model: Any) -> str | None:
 @contextmanager
 def tree_attention(model: Any) -> Iterator[None]:
     """With gradient checkpointing, the backward pass belongs inside too."""
-    usual = switch_attention(model.config, TREE_ATTENTION)
+    config = model.config.get_text_config()  # A vision tower keeps its own attention.
+    usual = switch_attention(config, TREE_ATTENTION)
     try:
         yield
     finally:
-        switch_attention(model.config, usual)
+        switch_attention(config, usual)

@@ -1,19 +1,24 @@
 """Whether a model will load, and take the task's prompts. Of its weights only the headers are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from omegaconf import DictConfig
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from envs.core import Message
 from envs.core.errors import UserError
 from verl_ext.models.attention import obstacle
+from verl_ext.models.families import FAMILIES
+from verl_ext.models.processing import auto_class
 from verl_ext.rollout.voices import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
+
+SMALLER_IMAGES = ", or give images fewer tokens with data.mm_processor_kwargs; they are never cut"
 
 
 @contextmanager
@@ -27,7 +32,7 @@ def blame(what: str) -> Iterator[None]:
         raise UserError(f"{what}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
 
 
-def check_policy(config: DictConfig, openings: Sequence[tuple[str, list[Message]]]) -> None:
+def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]]]) -> None:
     """`openings` has each case's place and first prompt."""
     model, data = config.actor_rollout_ref.model, config.data
     with blame(f"The model {model.path} will not load"):
@@ -35,7 +40,9 @@ def check_policy(config: DictConfig, openings: Sequence[tuple[str, list[Message]
         renderer = policy_renderer(model, data)
     with blame(f"The chat template of {model.path} refuses the task's messages"):
         lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
-    refuse_longer(lengths, "data.max_prompt_length", data.max_prompt_length)
+    refuse_longer(
+        lengths, "data.max_prompt_length", data.max_prompt_length, SMALLER_IMAGES if renderer.processing else ""
+    )
     context = _context_length(model.path, model.trust_remote_code)
     if context and data.max_prompt_length + data.max_response_length > context:
         raise UserError(
@@ -48,7 +55,7 @@ def check_served(config: DictConfig, messages: list[Message]) -> None:
         if role.kind == "served":
             with blame(f"roles.{name}.model={role.model} will not load"):
                 check_weights(str(role.model), False, config.hardware == "cpu")
-                served_renderer(str(role.model)).opening(messages)
+                served_renderer(str(role.model)).opening([replace(message, images=()) for message in messages])
 
 
 def _context_length(folder: str, trust_remote_code: bool) -> int | None:
@@ -64,14 +71,15 @@ def served_length(config: DictConfig, folder: str, trust_remote_code: bool = Fal
 
 def check_weights(folder: str, trust_remote_code: bool, local_engine: bool) -> None:
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if hasattr(hf_config, "vision_config"):
-        raise ValueError("it is a vision-language model, and MedRL trains text models")
+    if hasattr(hf_config, "vision_config") and hf_config.model_type not in FAMILIES:
+        known = ", ".join(family.name for family in FAMILIES.values())
+        raise ValueError(f"it is a vision model of the type {hf_config.model_type}, and MedRL runs {known}")
     stored: dict[str, list[int]] = {}
     for file in Path(folder).glob("model*.safetensors"):
         with safe_open(file, "pt") as weights:
             stored |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(hf_config, trust_remote_code=trust_remote_code)
+        model = auto_class(hf_config).from_config(hf_config, trust_remote_code=trust_remote_code)
     # transformers fills what is missing with random numbers. It also renames some families' weights, so only where
     # every stored name is one of the model's does a missing name prove anything.
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}

@@ -14,6 +14,7 @@ from envs.core import Chat
 from envs.core.record import Record
 from verl_ext.rollout.stage import Stage
 from verl_ext.rollout.transcript import Transcript
+from verl_ext.trainer.micro_batches import IMAGES
 
 
 class AgentLoop:
@@ -71,6 +72,7 @@ def _fields(transcript: Transcript, reward: float) -> dict[str, Any]:
         "rollout_log_probs": torch.tensor(transcript.log_probs),
         "rm_scores": scores,
         "num_turns": transcript.turns,
+        **({IMAGES: {"images": list(transcript.images)}} if transcript.voice.renderer.processing else {}),
     }
 
 

@@ -14,10 +14,10 @@ from envs.core import Case, Env
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models import checks
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.sampling import Completion, Sampling, Shown
+from verl_ext.rollout.servers import Generate, for_local, for_vllm
 from verl_ext.settings.hardware import core_count
-from verl_ext.settings.sections import served_models
+from verl_ext.settings.sections import Seeing, processor_kwargs, served_models
 from verl_ext.trainer.checkpoints import is_weights
 
 
@@ -31,7 +31,7 @@ def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy:
 
             export(Path(model.path), scratch / "policy", trust_remote_code=model.trust_remote_code)
             model.path = str(scratch / "policy")
-        checks.check_policy(config, [(f"case {case.id}", env.opening(case)) for case in cases])
+        checks.check_policy(config, ((f"case {case.id}", env.opening(case)) for case in cases))
     checks.check_served(config, env.opening(cases[0]))
 
 
@@ -49,14 +49,18 @@ def host(config: DictConfig, with_policy: bool, scratch: Path) -> Iterator[dict[
             trusted = policy.trust_remote_code and folder == policy.path
             with checks.blame(f"The model {folder} will not load"):
                 if config.hardware == "cpu":
-                    servers[folder] = [_on_cpu(LocalServer(folder, EngineLimits.from_rollout(rollout), trusted))]
+                    own = processor_kwargs(config.data) if with_policy and folder == policy.path else {}
+                    seeing = Seeing(processor_kwargs=own, cache_gb=config.savings.image_cache_gb)
+                    servers[folder] = [
+                        _on_cpu(LocalServer(folder, EngineLimits.from_rollout(rollout), trusted, seeing))
+                    ]
                 else:
                     servers[folder] = [running.enter_context(_on_gpu(config, folder, share, trusted))]
         yield servers
 
 
 def _on_cpu(server: LocalServer) -> Generate:
-    return lambda prompt, sampling: server.generate("", prompt, sampling.as_params())
+    return lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))
 
 
 @contextmanager
@@ -81,9 +85,15 @@ def _on_gpu(config: DictConfig, folder: str, memory_share: float, trust_remote_c
         )
     )
 
-    async def generate(prompt: list[int], sampling: Sampling) -> Completion:
-        settings = sampling.as_params() | {"logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
-        stream = engine.generate(tokens_input(prompt), SamplingParams(**settings), uuid.uuid4().hex)
+    async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
+        request = for_vllm(prompt, sampling, shown)
+        settings = request["sampling_params"] | {"logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
+        given = tokens_input(request["prompt_ids"])
+        if request.get("image_data"):
+            # As veRL's server sends it.
+            given = {"prompt_token_ids": request["prompt_ids"], "multi_modal_data": {"image": request["image_data"]}}
+            given["mm_processor_kwargs"] = request["mm_processor_kwargs"]
+        stream = engine.generate(given, SamplingParams(**settings), uuid.uuid4().hex)
         sampled = [output async for output in stream][-1].outputs[0]
         ids = list(sampled.token_ids)
         return Completion(ids, [odds[token].logprob for token, odds in zip(ids, sampled.logprobs, strict=True)])

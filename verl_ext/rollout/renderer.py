@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from envs.core import Message
+from verl_ext.models.processing import ImageProcessing
 
 # Stand-ins that pass through a template unchanged, and that no text holds.
 _NONCE = uuid.uuid4().hex
@@ -21,8 +22,14 @@ class Renderer:
     """A chat is rendered once and then appended to: templates rewrite history, and text has many tokenisations."""
 
     def __init__(
-        self, tokenizer: Any, stop_ids: Sequence[int] = (), template_kwargs: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: Sequence[int] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+        processing: ImageProcessing | None = None,
     ) -> None:
+        self.processing = processing
+        """A vision model's."""
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template; use an instruction-tuned model")
         self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
@@ -30,8 +37,8 @@ class Renderer:
         self._markers = sorted(
             (
                 token.content
-                for token in tokenizer.added_tokens_decoder.values()
-                if (token.special or token.content in bridge)
+                for number, token in tokenizer.added_tokens_decoder.items()
+                if (token.special or token.content in bridge or (processing and number in processing.banned))
                 and token.content.strip()
                 and token.content not in _FORMAT_TAGS
             ),
@@ -52,15 +59,14 @@ class Renderer:
         self.end_of_turn: int = ends[0] if ends else tokenizer.eos_token_id
         self.stop_ids = tuple(sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}))
 
-    def opening(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt of a chat's first reply."""
-        return self._encode(
-            self._render([Message(message.role, self._escape(message.content)) for message in messages])
-        )
+    def opening(self, messages: Sequence[Message], expand: bool = True) -> list[int]:
+        """The prompt of a chat's first reply. Without `expand`, an image has one marker and not its placeholders."""
+        text = self._render([Message(each.role, self._escape(each.content), each.images) for each in messages])
+        return self._encode(text, [image for each in messages for image in each.images if expand])
 
-    def bridge(self, last_token: int, user_text: str) -> list[int]:
+    def bridge(self, last_token: int, user_text: str, images: tuple[bytes, ...] = (), expand: bool = True) -> list[int]:
         """All that stands between a reply that ended in `last_token` and the next reply."""
-        ids = self._encode(self._after_reply(self._escape(user_text)))
+        ids = self._encode(self._after_reply(self._escape(user_text), images), images if expand else ())
         if last_token == self.end_of_turn and last_token in ids[:2]:
             return ids[ids.index(last_token) + 1 :]
         return ids
@@ -77,15 +83,22 @@ class Renderer:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _render(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
-        chat = [{"role": message.role, "content": message.content} for message in messages]
+        chat = [{"role": message.role, "content": self._content(message)} for message in messages]
         return str(
             self._tokenizer.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=generation_prompt, **self._template_kwargs
             )
         )
 
-    def _after_reply(self, user_text: str) -> str:
-        text = self._render([Message("user", "?"), Message("assistant", _REPLY), Message("user", user_text)])
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        if self.processing is not None:
+            return [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.content}]
+        if message.images:
+            raise ValueError("it is shown an image, and is a text model that cannot see")
+        return message.content
+
+    def _after_reply(self, user_text: str, images: tuple[bytes, ...] = ()) -> str:
+        text = self._render([Message("user", "?"), Message("assistant", _REPLY), Message("user", user_text, images)])
         _, found, after = text.partition(_REPLY)
         if not found:
             raise ValueError("its chat template drops the assistant's earlier replies")
@@ -94,8 +107,10 @@ class Renderer:
     def _escape(self, text: str) -> str:
         return self._marker.sub(lambda match: f"[{_NONCE}:{self._markers.index(match[0])}]", text)
 
-    def _encode(self, rendered: str) -> list[int]:
+    def _encode(self, rendered: str, images: Sequence[bytes] = ()) -> list[int]:
         """The template's markers become their tokens. Those that were in a message are spelt out as text."""
+        if images and self.processing is not None:
+            rendered = self.processing.expand(rendered, images)
         ids: list[int] = []
         for position, piece in enumerate(_ESCAPED.split(rendered)):
             if position % 2:

@@ -29,6 +29,17 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """What a request to a vision model has beside its token ids, in which each image has all its placeholders."""
+
+    images: tuple[bytes, ...]
+    unexpanded: list[int]
+    """The ids with one marker an image, for vLLM, which expands them itself."""
+    banned: tuple[int, ...]
+    processor_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Completion:
     token_ids: list[int]
     """With the stop token, if one was sampled."""

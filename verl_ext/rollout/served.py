@@ -10,14 +10,15 @@ from verl.workers.rollout.replica import get_rollout_replica_class
 
 from verl_ext.models.checks import served_length
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.settings.sections import Role, served_models
+from verl_ext.settings.sections import Role, Seeing, served_models
 
 
 def start_local(config: DictConfig) -> dict[str, list[Any]]:
     """One Ray actor a model. Returns at once, so that they load while the trainer does."""
     limits = EngineLimits.from_rollout(config.actor_rollout_ref.rollout)
+    seeing = Seeing(cache_gb=config.savings.image_cache_gb)
     actor = ray.remote(LocalServer).options(num_cpus=0, max_concurrency=config.env.max_concurrent + 8)
-    return {model: [actor.remote(model, limits)] for model in served_models(config)}
+    return {model: [actor.remote(model, limits, seeing=seeing)] for model in served_models(config)}
 
 
 def replica_settings(config: DictConfig, model: str, role: Role) -> tuple[DictConfig, DictConfig]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from envs.core import Message, OutOfTokens, Reply
 from envs.core.episode import derive_seed
 from verl_ext.rollout.renderer import Renderer
-from verl_ext.rollout.sampling import Sampling
+from verl_ext.rollout.sampling import Sampling, Shown
 from verl_ext.rollout.servers import Generate
 
 
@@ -34,13 +34,15 @@ class Transcript:
     sampled: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     turns: int = 0
+    images: tuple[bytes, ...] = ()
+    unexpanded: list[int] = field(default_factory=list)
+    """For a vision model: all its ids, with one marker an image."""
 
     async def reply(self, messages: Sequence[Message]) -> Reply:
         voice, renderer = self.voice, self.voice.renderer
-        if messages[-1].images:
-            raise ValueError(f"the {voice.role} was shown an image, and only roles played through an API take them")
+        heard = messages[-1]
         prompt = self.prompt or renderer.opening(messages)
-        bridge = renderer.bridge(self.response[-1], messages[-1].content) if self.turns else []
+        bridge = renderer.bridge(self.response[-1], heard.content, heard.images) if self.turns else []
         room = voice.max_response - len(self.response) - len(bridge)
         if len(prompt) > voice.max_prompt:
             raise OutOfTokens(voice.role, "data.max_prompt_length")
@@ -49,9 +51,12 @@ class Transcript:
         sampling = replace(
             voice.sampling, max_tokens=min(voice.sampling.max_tokens, room), seed=derive_seed(self.seed, self.turns)
         )
-        completion = await self.generate([*prompt, *self.response, *bridge], sampling)
+        shown = self._shown(messages)
+        completion = await self.generate([*prompt, *self.response, *bridge], sampling, shown)
 
         ids = completion.token_ids
+        if shown:
+            self.images, self.unexpanded = shown.images, [*shown.unexpanded, *ids]
         self.prompt = prompt
         self.response += [*bridge, *ids]
         self.sampled += [False] * len(bridge) + [True] * len(ids)
@@ -60,3 +65,14 @@ class Transcript:
         # vLLM does not say whether a reply was finished or cut, so the last token has to.
         finished = ids[-1] in sampling.stop_token_ids
         return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
+
+    def _shown(self, messages: Sequence[Message]) -> Shown | None:
+        renderer, heard = self.voice.renderer, messages[-1]
+        if renderer.processing is None:
+            return None
+        if self.turns:
+            new = renderer.bridge(self.response[-1], heard.content, heard.images, expand=False)
+        else:
+            new = renderer.opening(messages, expand=False)
+        images = tuple(image for message in messages for image in message.images)
+        return Shown(images, [*self.unexpanded, *new], renderer.processing.banned, renderer.processing.kwargs)

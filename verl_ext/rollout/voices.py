@@ -10,12 +10,13 @@ from omegaconf import DictConfig, OmegaConf
 from transformers import AutoTokenizer, GenerationConfig
 
 from envs.core.chat import RoleKind, Speaker
+from verl_ext.models.processing import processing_of
 from verl_ext.rollout.players import Player, Seat
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.sampling import Sampling
 from verl_ext.rollout.servers import Generate, GreedyOnce
 from verl_ext.rollout.transcript import Transcript, Voice
-from verl_ext.settings.sections import Role
+from verl_ext.settings.sections import Role, processor_kwargs
 
 
 @cache
@@ -34,14 +35,22 @@ def _declared_stops(folder: str) -> list[int]:
 
 def policy_renderer(model: DictConfig, data: DictConfig) -> Renderer:
     """From veRL's `model` and `data` sections, of RL or SFT."""
-    tokenizer = _tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
+    processing = processing_of(model.path, processor_kwargs(data), model.custom_chat_template)
+    if processing:
+        tokenizer = processing.tokenizer
+    else:
+        tokenizer = _tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
     template_kwargs = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
     assert isinstance(template_kwargs, dict)
-    return Renderer(tokenizer, _declared_stops(model.path), {str(key): value for key, value in template_kwargs.items()})
+    return Renderer(
+        tokenizer, _declared_stops(model.path), {str(key): value for key, value in template_kwargs.items()}, processing
+    )
 
 
 def served_renderer(folder: str) -> Renderer:
-    return Renderer(_tokenizer(folder, False, None), _declared_stops(folder))
+    processing = processing_of(folder)
+    tokenizer = processing.tokenizer if processing else _tokenizer(folder, False, None)
+    return Renderer(tokenizer, _declared_stops(folder), processing=processing)
 
 
 class ModelPlayer(Player):

@@ -29,7 +29,7 @@ _FREE = _keys(
 )
 _SCORING = _keys(
     *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.val_kwargs"),
-    r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs)",
+    r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs|mm_processor_kwargs)",
 )
 _EVALUATED = _keys(r"data\.train_files", r"actor_rollout_ref\.model\.(path|tokenizer_path|custom_chat_template)")
 # These choose an evaluation's episodes, or its baselines, and change nothing in an episode of the policy.
@@ -39,6 +39,7 @@ _SHAPING = _keys(
     r"trainer\.n_gpus_per_node",
     r".*\b(lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
     r"critic\.enable",
+    r".*\bfreeze_vision_tower",  # A frozen tower has no state in the optimiser.
 )
 # veRL's SFT trainer saves a position in the data, which would mean something else.
 _SFT_ORDER = _keys(r"data\.(train_files|train_batch_size|train_max_samples)")

@@ -33,6 +33,12 @@ _ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _
 
 # Lets a published mini-batch follow a batch that the user has made smaller. The rules name a value that is no number.
 OmegaConf.register_new_resolver("gcd", lambda a, b: math.gcd(a, b) if type(b) is int else a, replace=True)
+OmegaConf.register_new_resolver(
+    "largest_part",
+    lambda n: max((size for size in range(1, n) if n % size == 0), default=1) if type(n) is int else 1,
+    replace=True,
+)
+OmegaConf.register_new_resolver("by_hardware", lambda name, cpu, gpu: cpu if name == "cpu" else gpu, replace=True)
 OmegaConf.register_new_resolver("if_policy", lambda kind, yes, no: yes if kind == "policy" else no, replace=True)
 OmegaConf.register_new_resolver(
     "tokens_of", lambda rows, *parts: rows * sum(part for part in parts if type(part) is int), replace=True
@@ -114,7 +120,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields and bool(values)
         adds = (
             role_setting
-            or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+", key))
+            or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+|.*data\.mm_processor_kwargs\.\w+", key))
             or override.is_add()
             or override.is_force_add()
         )
@@ -128,7 +134,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         elif kind := _other_kind(key, values.get(name), override.value()):
             return f"{override.input_line}: this key takes {kind}."
         else:
-            is_open = adds or name == "params" or not isinstance(values.get(name), dict)
+            is_open = adds or name in ("params", "mm_processor_kwargs") or not isinstance(values.get(name), dict)
             OmegaConf.update(config, key, override.value(), force_add=is_open)
     except OmegaConfBaseException as error:
         return f"{override.input_line}: {str(error).splitlines()[0]}"

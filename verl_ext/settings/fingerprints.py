@@ -10,7 +10,8 @@ from envs.core.loading import in_file
 from verl_ext.settings.plan import Plan, users_filters
 from verl_ext.settings.sections import file_list
 
-_MODEL_FILES = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
+_MODEL_FILES: tuple[str, ...] = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
+_MODEL_FILES += ("*processor_config.json",)
 _BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
 
 

@@ -19,6 +19,7 @@ from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
+from verl_ext.settings.vision import settle_vision
 
 
 @dataclass
@@ -80,12 +81,14 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
         with noting(problems):
             _settle_length(plan)
             _settle_models(plan)
+            settle_vision(plan)
             _settle_optimisers(config)
         rollout = config.actor_rollout_ref.rollout
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     if problems:
         raise UserError(*dict.fromkeys(problems))
+    plan.warnings += rules.rl_warnings(config) if stage == "train" else ()
     plan.machine_problems += rules.machine_problems(config, plan.tree.trainer.n_gpus_per_node, stage == "train")
     return plan
 
@@ -130,8 +133,8 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
             data[key] = files
             with noting(problems):
                 if plan.stage == "train":
-                    cases[key] = [case for _, case in load_cases(files, env)]
-                plan.rows[key] = len(load_dialogues(files) if plan.stage == "sft" else cases[key])
+                    cases[key] = [case for _, case in load_cases(files, env, verify=True)]
+                plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
         review_contest(plan, env, cases["train_files"], evaluated)

@@ -140,6 +140,13 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         )
 
 
+def rl_warnings(config: DictConfig) -> Iterator[str]:
+    actor = config.actor_rollout_ref.actor
+    one_update = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
+    if actor.policy_loss.loss_mode == "gspo" and one_update:
+        yield f"With one update a batch, GSPO clips nothing and is GRPO. Lower {_ACTOR}.ppo_mini_batch_size."
+
+
 def sft_problems(sft: DictConfig) -> Iterator[str]:
     yield from _output_problems(sft)
     if bad_counts := _not_counts(sft, _SFT_COUNTS):

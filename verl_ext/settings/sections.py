@@ -13,7 +13,7 @@ from envs.core import Env
 from envs.core.chat import RoleKind
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
-from envs.core.registry import env_class
+from envs.core.registry import BUILT_IN, env_class
 
 Section = TypeVar("Section", bound=Settings)
 
@@ -75,6 +75,29 @@ class Savings(Settings):
     skip_old_log_probs: bool
     skip_zero_advantage: bool
     reuse_greedy_replies: bool
+    image_cache_gb: float = Field(ge=0)
+
+
+class Seeing(Settings):
+    """What a vision model's trainer needs beyond veRL's `model` section."""
+
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    frozen: bool = False
+    cache_gb: float = 0
+
+    @classmethod
+    def of(cls, config: DictConfig, sft: bool = False) -> "Seeing":
+        data, model = (config.sft.data, config.sft.model) if sft else (config.data, config.actor_rollout_ref.model)
+        asked = (config.sft if sft else config.actor_rollout_ref.actor).freeze_vision_tower
+        # vLLM takes no adapter on a tower.
+        frozen = asked or model.lora_rank > 0
+        return cls(processor_kwargs=processor_kwargs(data), frozen=frozen, cache_gb=config.savings.image_cache_gb)
+
+
+def processor_kwargs(data: DictConfig) -> dict[str, Any]:
+    """From veRL's `data` section, of RL or SFT."""
+    found: Any = OmegaConf.to_container(data.mm_processor_kwargs, resolve=True)
+    return dict(found)
 
 
 def section(config: DictConfig, key: str, kind: type[Section]) -> Section:
@@ -87,9 +110,7 @@ def section(config: DictConfig, key: str, kind: type[Section]) -> Section:
 
 def make_env(config: DictConfig) -> Env[Any]:
     if config.env.name is None:
-        raise UserError(
-            "No task was chosen. Add experiment=consultation, experiment=selfplay, or env.name=FILE.py:Class."
-        )
+        raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
     kind = env_class(str(config.env.name))
     return kind(section(config, "env", kind.config_type))
 

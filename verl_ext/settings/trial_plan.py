@@ -28,6 +28,7 @@ from verl_ext.settings.sections import (
     section,
     served_models,
 )
+from verl_ext.settings.vision import settle_vision
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
 
 _POLICY = "actor_rollout_ref.model.path"
@@ -85,6 +86,9 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
                 )
             _cast_stand_ins(plan, [name for name in stand_in_for if name in roles(config)])
             _settle_models(plan)
+            if stage == "eval":
+                settle_vision(plan)
+                plan.env = make_env(config)
     if problems or plan is None:
         raise UserError(*dict.fromkeys(problems))
     if plan.local_policy or served_models(config):
@@ -130,7 +134,7 @@ def _settle_cases(plan: TrialPlan, sample_dir: Path) -> None:
         raise UserError(f"There is no {missing[0]} for split={split}. Name the cases to play in data.val_files.")
     data.train_files, data.val_files = train, played
 
-    everything = [case for _, case in load_cases(played, plan.env)]
+    everything = [case for _, case in load_cases(played, plan.env, verify=True)]
     plan.cases = at_most(everything, data.val_max_samples)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)

@@ -14,10 +14,13 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from verl_ext.compat import offload_pinning, value_model
+from verl_ext.compat import offload_pinning, value_model, vision_forwards
 from verl_ext.cpu.cores import flush_denormals
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import tree_attention
+from verl_ext.models.processing import ImageProcessing, image_key, processing_of
+from verl_ext.models.sight import Sight
+from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import micro_batches
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
@@ -89,10 +92,33 @@ class SharingEngine(_Common):
 
     share_prefixes = False
     skip_zero_advantage = False
+    seeing = Seeing()
+    """To be set before `initialize`."""
+    sight: Sight | None = None
+    """A vision model's."""
     _packing = False
 
+    @property
+    def _processing(self) -> ImageProcessing | None:
+        return self.sight and self.sight.processing
+
+    def _build_module(self) -> Any:
+        model = self.model_config
+        processing = processing_of(model.local_path, self.seeing.processor_kwargs, model.custom_chat_template)
+        if processing is None:
+            return super()._build_module()
+        model.processor = processing.processor  # It goes into checkpoints, with its settings.
+        with vision_forwards.kept():
+            module = super()._build_module()
+        frozen, alone = self.seeing.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
+        # The tower's blocks are FSDP units, so with several ranks each has to run it in every pass.
+        cache_gb = self.seeing.cache_gb if frozen and alone else 0
+        self.sight = Sight(module, processing, frozen=frozen, cache_gb=cache_gb, always_runs=not alone)
+        return module
+
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
-        sequences = micro_batches.scored_sequences(data)
+        sequences = micro_batches.scored_sequences(data, self._processing)
+        images_before = self.sight.images_computed if self.sight else 0
         rows = list(range(len(data)))
         if self.skip_zero_advantage and not forward_only:
             rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
@@ -112,7 +138,8 @@ class SharingEngine(_Common):
             sum(len(sequence.ids) for sequence in sequences),
             sum(len(sequence.predictors) for sequence in sequences),
         )
-        shares = self.share_prefixes and distinct <= MAX_DISTINCT_SHARE * plain
+        # Only a pack uses the cached features of images.
+        shares = self.share_prefixes and (self.sight is not None or distinct <= MAX_DISTINCT_SHARE * plain)
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
             tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())
@@ -128,6 +155,8 @@ class SharingEngine(_Common):
                 "tokens_computed": [computed],
                 "prefixes_shared": [float(shares)],
             }
+            if self.sight and shares:
+                output["metrics"]["images_computed"] = self.over_ranks(self.sight.images_computed - images_before)
         return output
 
     @contextmanager
@@ -161,10 +190,21 @@ class SharingEngine(_Common):
         return postprocess_batch_func(outputs, plan, tu.get_tensordict({}, {"use_dynamic_bsz": True}))
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
+        sight, images = self.sight, micro_batches.images_of(micro_batch)
         if not self._packing:
-            return super().prepare_model_inputs(micro_batch)
-        packed = PackedBatch(micro_batches.scored_sequences(micro_batch))
-        return packed.model_inputs(), packed
+            inputs, output_args = super().prepare_model_inputs(micro_batch.exclude(micro_batches.IMAGES))
+            if sight:
+                inputs |= sight.plain_inputs(inputs["input_ids"], [image for own in images for image in own])
+            return inputs, output_args
+        sequences = micro_batches.scored_sequences(micro_batch, self._processing)
+        packed = PackedBatch(sequences, two_way=sight and sight.two_way)
+        inputs = packed.model_inputs()
+        if sight:
+            by_key = {image_key(image): image for own in images for image in own}
+            inputs["shown"] = [by_key[key] for key in packed.pack.keys if key < 0]
+            positions = [sight.positions(each.ids, own) for each, own in zip(sequences, images, strict=True)]
+            inputs["position_ids"] = sight.position_ids(packed.pack.gather(positions))
+        return inputs, packed
 
     def prepare_model_outputs(
         self, output: Any, output_args: Any, micro_batch: TensorDict, logits_processor_func: Callable[..., Any] | None

@@ -15,10 +15,11 @@ import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor, Shard
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from envs.core.errors import UserError
 from verl_ext.models.hub import ORIGIN
+from verl_ext.models.processing import auto_class
 from verl_ext.trainer.checkpoints import trained_from
 
 
@@ -47,7 +48,7 @@ def _assemble(weights: Path, trust_remote_code: bool) -> Any:
     config = AutoConfig.from_pretrained(weights / "huggingface", trust_remote_code=trust_remote_code)
     adapted = [name.removeprefix("base_model.model.").partition(".lora_")[0] for name in state if ".lora_" in name]
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         if adapted:
             lora = json.loads((weights / "lora_train_meta.json").read_text())
             model = get_peft_model(

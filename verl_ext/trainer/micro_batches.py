@@ -7,14 +7,30 @@ import torch
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 
+from verl_ext.models.processing import ImageProcessing
 from verl_ext.trainer.packing import Scored
 
+IMAGES = "multi_modal_inputs"
+"""veRL's name for the field, which it empties in a padding row."""
 
-def scored_sequences(data: TensorDict) -> list[Scored]:
+
+def images_of(data: TensorDict) -> list[list[bytes]]:
+    """Each row's, as files hold them: a small part of what their pixel values would take."""
+    cells = tu.get(data, IMAGES) if IMAGES in data else [{}] * len(data)
+    return [list(cell.get("images", ())) for cell in cells]
+
+
+def scored_sequences(data: TensorDict, processing: ImageProcessing | None = None) -> list[Scored]:
     """`loss_mask` lines up with the end of a sequence: it spans the response in RL, and everything in SFT."""
     return [
-        Scored(ids, mask.nonzero()[:, 0] + len(ids) - len(mask) - 1)
-        for ids, mask in zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True)
+        Scored(
+            ids,
+            mask.nonzero()[:, 0] + len(ids) - len(mask) - 1,
+            processing.image_keys(ids, images) if processing else {},
+        )
+        for ids, mask, images in zip(
+            data["input_ids"].unbind(), data["loss_mask"].unbind(), images_of(data), strict=True
+        )
     ]
 
 

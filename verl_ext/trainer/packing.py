@@ -1,19 +1,18 @@
 """Prefix sharing: sequences packed as a tree, so that each distinct beginning is computed once.
 
 Only torch and transformers are used, and the same code runs on CPU and CUDA. Sequences are compared by `keys`, which
-are token ids for text; an image's placeholders would take keys from its pixels. `Pack.gather` then lays out any
-per-token input, such as ids, embeddings or several rows of positions.
+are token ids, except that an image's first placeholder has a key made from the image.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from verl_ext.models.attention import Visibility
+from verl_ext.models.attention import Visibility, run_numbers, same_run
 
 # Queries attend in blocks, each to its own ancestors alone, so masks grow with a pack's length and not its square.
 # A GPU wants fewer, larger calls.
@@ -65,7 +64,10 @@ def plan_packs(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -
 class Pack:
     """The distinct tokens of some sequences, depth first. Not a dataclass, which FSDP would take apart."""
 
-    def __init__(self, keys: Sequence[list[int]], device: torch.device, block: int | None = None) -> None:
+    def __init__(
+        self, keys: Sequence[list[int]], device: torch.device, block: int | None = None, two_way: int | None = None
+    ) -> None:
+        """Tokens of an unbroken run of the id `two_way` all see each other."""
         self.slots = [torch.empty(0)] * len(keys)
         """For each sequence, where its tokens are in the pack."""
         self._own: list[tuple[int, int, int]] = []
@@ -84,11 +86,18 @@ class Pack:
 
         self._block = block or _BLOCK.get(device.type, _GPU_BLOCK)
         self._blocks: list[tuple[Tensor, Visibility]] = []
+        self.keys = [key for index, start, stop in self._own for key in keys[index][start:stop]]
+        runs = None if two_way is None else run_numbers(torch.tensor([key < 0 or key == two_way for key in self.keys]))
         for queries in torch.arange(size).split(self._block):
-            seen = (end[: int(queries[-1]) + 1] > queries[0]).nonzero()[:, 0]
+            last = int(queries[-1])
+            if runs is not None and runs[last]:
+                last = int((runs == runs[last]).nonzero()[-1])
+            seen = (end[: last + 1] > queries[0]).nonzero()[:, 0]
             sees = (seen <= queries[:, None]) & (queries[:, None] < end[seen])
+            mutual = None if runs is None else same_run(runs[queries], runs[seen]).to(device)
             seen, queries = seen.to(device), queries.to(device)
-            self._blocks.append((seen, Visibility(sees.to(device), self.positions[queries], self.positions[seen])))
+            visibility = Visibility(sees.to(device), self.positions[queries], self.positions[seen], mutual)
+            self._blocks.append((seen, visibility))
 
     def gather(self, per_token: Sequence[Tensor]) -> Tensor:
         """From one tensor a sequence, with its tokens along the first dimension, to one for the pack."""
@@ -110,19 +119,22 @@ class Scored:
 
     ids: Tensor
     predictors: Tensor
+    image_keys: Mapping[int, int] = field(default_factory=dict)
+    """Below 0, by the position of each image's first placeholder."""
 
     @property
     def keys(self) -> list[int]:
         """All that can affect a score; with nothing to score, one token."""
-        return self.ids[: int(self.predictors[-1]) + 1 if len(self.predictors) else 1].tolist()
+        ids = self.ids[: int(self.predictors[-1]) + 1 if len(self.predictors) else 1].tolist()
+        return [self.image_keys.get(place, token) for place, token in enumerate(ids)] if self.image_keys else ids
 
 
 class PackedBatch:
     """Sequences on their way through a causal language model, with logits only where a score is wanted."""
 
-    def __init__(self, sequences: Sequence[Scored], block: int | None = None) -> None:
+    def __init__(self, sequences: Sequence[Scored], block: int | None = None, two_way: int | None = None) -> None:
         self._sequences = sequences
-        self.pack = Pack([sequence.keys for sequence in sequences], sequences[0].ids.device, block)
+        self.pack = Pack([sequence.keys for sequence in sequences], sequences[0].ids.device, block, two_way)
         wanted = [slots[sequence.predictors] for slots, sequence in zip(self.pack.slots, sequences, strict=True)]
         # Slot 0 keeps the logits, and so the backward pass, from being empty when nothing is scored.
         self._logit_slots, rows = torch.cat([self.pack.positions[:1], *wanted]).unique(return_inverse=True)

@@ -11,7 +11,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 import verl_ext.trainer.estimators  # noqa: F401
 from data_builders.loader import load_cases, load_dialogues
-from verl_ext.models.checks import blame, check_policy, check_served, check_weights, refuse_longer
+from envs.core import Env
+from verl_ext.models.checks import SMALLER_IMAGES, blame, check_policy, check_served, check_weights, refuse_longer
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.compose import Stage
 from verl_ext.settings.sections import file_list, make_env
@@ -29,13 +30,13 @@ def check(config: DictConfig, stage: Stage) -> None:
             _check_adapter(model)
     files = list(dict.fromkeys([*file_list(data.train_files), *file_list(data.val_files)]))
     if stage == "sft":
-        _check_sft(config.sft, files)
+        _check_sft(config.sft, files, make_env(config))
         return
 
     env = make_env(config)
-    openings = [(row.place, env.opening(case)) for row, case in load_cases(files, env)]
-    check_policy(config, openings)
-    check_served(config, openings[0][1])
+    cases = load_cases(files, env)
+    check_policy(config, ((row.place, env.opening(case)) for row, case in cases))
+    check_served(config, env.opening(cases[0][1]))
     with blame("veRL refuses this config"):
         get_adv_estimator_fn(config.algorithm.adv_estimator)
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
@@ -43,7 +44,7 @@ def check(config: DictConfig, stage: Stage) -> None:
         validate_config(config, need_reference_policy(config), need_critic(config))
 
 
-def _check_sft(sft: DictConfig, files: list[str]) -> None:
+def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> None:
     model, data = sft.model, sft.data
     with blame(f"The model {model.path} will not load"):
         check_weights(model.path, model.trust_remote_code, local_engine=False)
@@ -51,10 +52,14 @@ def _check_sft(sft: DictConfig, files: list[str]) -> None:
     with blame("veRL refuses this config"):
         for part in ("engine", "optim", "checkpoint"):
             omega_conf_to_dataclass(sft[part])
-    if data.truncation != "right":
-        with blame(f"The chat template of {model.path} refuses the task's messages"):
-            lengths = [(row.place, len(render_dialogue(renderer, turns)[0])) for row, turns in load_dialogues(files)]
-        refuse_longer(lengths, "data.max_length", data.max_length, ", or cut them with data.truncation=right")
+    # Only text is ever cut.
+    dialogues = load_dialogues(files, env)
+    whole = [(row, turns) for row, turns in dialogues if data.truncation != "right" or any(t.images for t in turns)]
+    with blame(f"The chat template of {model.path} refuses the task's messages"):
+        lengths = [(row.place, len(render_dialogue(renderer, turns)[0])) for row, turns in whole]
+    with_images = any(turn.images for _, turns in whole for turn in turns)
+    other_fix = SMALLER_IMAGES if with_images else ", or cut them with data.truncation=right"
+    refuse_longer(lengths, "data.max_length", data.max_length, other_fix)
 
 
 def _check_adapter(model: DictConfig) -> None:

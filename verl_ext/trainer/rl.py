@@ -62,8 +62,9 @@ def run(config: DictConfig, events: Events) -> None:
             servers = served.start_on_gpus(config, trainer.resource_pool_manager.resource_pool_dict["global_pool"])
             trainer.checkpoint_manager.update_weights(0)
 
-        policy = [remote(server) for server in trainer.llm_server_manager.server_handles]
-        frozen = {model: [remote(server) for server in replicas] for model, replicas in servers.items()}
+        on_vllm = config.hardware == "gpu"
+        policy = [remote(server, on_vllm) for server in trainer.llm_server_manager.server_handles]
+        frozen = {model: [remote(server, on_vllm) for server in replicas] for model, replicas in servers.items()}
         events.send("ready")
         trainer.train(Stage(env, cast(config, env, policy, frozen), config.seed))
         succeeded = True

@@ -11,6 +11,7 @@ from verl.utils import tensordict_utils as tu
 from verl_ext.models.attention import obstacle
 from verl_ext.settings.sections import Savings, section
 from verl_ext.trainer.engine import SharingEngine
+from verl_ext.trainer.micro_batches import IMAGES
 
 # Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
 _PROPORTIONAL_LOSSES = ("vanilla", "gspo")
@@ -84,7 +85,10 @@ def start_sharing(engine: SharingEngine) -> str | None:
 
 def _disagreement(engine: SharingEngine) -> str | None:
     encode = engine.model_config.tokenizer.encode
-    prompt = encode("The patient has had a cough for")
+    prompt, images = encode("The patient has had a cough for"), []
+    if engine.sight:
+        shown, images = engine.sight.processing.probe()
+        prompt += shown
     rows = [
         torch.tensor(prompt + encode(reply, add_special_tokens=False))
         for reply in (" two weeks and a fever.", " two days.", " a year, and smokes.")
@@ -92,7 +96,8 @@ def _disagreement(engine: SharingEngine) -> str | None:
     masks = [(torch.arange(len(row)) >= len(prompt)).long() for row in rows]
     columns = {"input_ids": rows, "position_ids": [torch.arange(len(row)) for row in rows], "loss_mask": masks}
     batch = tu.get_tensordict(
-        {name: torch.nested.as_nested_tensor(values, layout=torch.jagged) for name, values in columns.items()},
+        {name: torch.nested.as_nested_tensor(values, layout=torch.jagged) for name, values in columns.items()}
+        | {IMAGES: [{"images": images}] * len(rows)},
         {"temperature": 1.0, "use_remove_padding": engine.use_remove_padding},
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, DistributedSampler
 from verl.trainer.sft_trainer import SFTTrainer
 from verl.utils.device import get_torch_device
@@ -14,6 +14,7 @@ from verl.utils.device import get_torch_device
 from verl_ext.compat import sft_tracking
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.run_folder import METRICS, append_lines
+from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import checkpoints
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.workers import join_process_group
@@ -22,8 +23,8 @@ from verl_ext.trainer.workers import join_process_group
 class _Trainer(SFTTrainer):
     val_dataloader: DataLoader[Any] | None
 
-    def __init__(self, config: DictConfig, run_dir: Path) -> None:
-        self._run_dir = run_dir
+    def __init__(self, config: DictConfig, run_dir: Path, seeing: Seeing) -> None:
+        self._run_dir, self._seeing = run_dir, seeing
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
         # veRL would prune before the new checkpoint is committed, and forget those of before a restart.
@@ -33,6 +34,10 @@ class _Trainer(SFTTrainer):
             # The saved position is the end of an epoch, and veRL would spend the next epoch there.
             self._build_dataloader()
             self._build_ckpt_handler()
+
+    def _init_engine(self) -> None:
+        self.engine.seeing = self._seeing
+        super()._init_engine()
 
     def _build_ckpt_handler(self) -> None:
         super()._build_ckpt_handler()
@@ -73,7 +78,9 @@ class _StepLog:
 def run(config: DictConfig, events: Events) -> None:
     get_torch_device().set_device(int(os.environ["LOCAL_RANK"]))
     join_process_group()
-    trainer = _Trainer(config.sft, Path(config.run_dir))
+    # The data set is given this section of the config, and no other.
+    OmegaConf.update(config, "sft.data.run", {"env": config.env, "model": config.sft.model}, force_add=True)
+    trainer = _Trainer(config.sft, Path(config.run_dir), Seeing.of(config, sft=True))
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
     sft_tracking.listen(_StepLog(Path(config.run_dir), events))

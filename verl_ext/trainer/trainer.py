@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 import transfer_queue as tq
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
@@ -21,6 +21,7 @@ from verl_ext.reporting.journal import Journal
 from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
 from verl_ext.rollout.stage import Stage
+from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import checkpoints, savings
 from verl_ext.trainer.credit import RunningBaselines, assign_credit, pooled
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
@@ -32,6 +33,8 @@ from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 class Trainer(PPOTrainerSync):
     def __init__(self, config: DictConfig, journal: Journal) -> None:
         load_balancer.apply()
+        # Workers are given this section of the config, and no other.
+        OmegaConf.update(config, "actor_rollout_ref.seeing", Seeing.of(config).model_dump(), force_add=True)
         super().__init__(config)
         self._journal = journal
         self._run_dir = Path(config.run_dir)

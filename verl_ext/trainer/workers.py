@@ -10,8 +10,8 @@ from verl.utils.device import get_device_name
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
-import verl_ext.rollout.local.backend  # noqa: F401
-from verl_ext.settings.sections import Savings
+from verl_ext.rollout.local.backend import LocalRollout
+from verl_ext.settings.sections import Savings, Seeing, section
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 
@@ -22,9 +22,11 @@ def join_process_group() -> None:
 
 
 class ModelWorker(TrainingWorker):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, seeing: Seeing | None = None) -> None:
         join_process_group()
         super().__init__(config)
+        if seeing is not None:
+            self.engine.seeing = seeing
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
     def train_mini_batch(self, data: TensorDict) -> TensorDict:
@@ -34,12 +36,16 @@ class ModelWorker(TrainingWorker):
 
 
 class PolicyWorker(ActorRolloutRefWorker):
-    actor_worker_cls = ref_worker_cls = ModelWorker
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.actor_worker_cls = self.ref_worker_cls = partial(ModelWorker, seeing=section(config, "seeing", Seeing))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def start_savings(self, savings: Savings) -> list[str]:
         """Returns notes on those that this model turns out not to allow."""
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
+        if self.actor.engine.sight and isinstance(self.rollout, LocalRollout):
+            self.rollout.see_as(self.actor.engine.sight, savings.image_cache_gb)
         if savings.skip_old_log_probs:
             self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
         workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
@@ -48,8 +54,8 @@ class PolicyWorker(ActorRolloutRefWorker):
     # These two become methods of the Ray actor itself, which makes it the local engine's server.
 
     @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
-    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> Any:
-        return await self.rollout.generate(request_id, prompt_ids, sampling_params)
+    async def generate(self, **request: Any) -> Any:
+        return await self.rollout.generate(**request)
 
     @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
     async def release_cache(self) -> None:

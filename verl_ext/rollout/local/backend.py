@@ -12,6 +12,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
 from verl_ext.compat import rollout_registry
+from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.model import Weights
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 
@@ -20,12 +21,18 @@ class LocalRollout(BaseRollout):
     def __init__(self, config: Any, model_config: Any, device_mesh: Any) -> None:
         super().__init__(config, model_config, device_mesh)
         limits = EngineLimits.from_rollout(self.config)
-        self._server = LocalServer(self.model_config.local_path, limits, self.model_config.trust_remote_code)
+        model = self.model_config
+        self._server = LocalServer(model.local_path, limits, model.trust_remote_code)
+        self._sight = self._server.engine.sight
         self._weights = Weights(self._server.engine.model)
         self._version: int | None = None
 
-    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> TokenOutput:
-        completion = await self._server.generate(request_id, prompt_ids, sampling_params)
+    def see_as(self, trainer: Sight, cache_gb: float) -> None:
+        assert self._sight is not None
+        self._sight.follow(trainer, cache_gb)
+
+    async def generate(self, **request: Any) -> TokenOutput:
+        completion = await self._server.generate(**request)
         return TokenOutput(**vars(completion), stop_reason="completed", extra_fields={"global_steps": self._version})
 
     async def update_weights(
@@ -41,6 +48,8 @@ class LocalRollout(BaseRollout):
             self._weights.load(weights)
         else:
             self._weights.load_adapter(weights, peft_config["lora_alpha"] / peft_config["r"])
+        if self._sight and not self._sight.frozen:
+            self._sight.forget()
         self._version = global_steps
 
     async def release(self) -> None:

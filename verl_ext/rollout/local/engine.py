@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_ext.models.attention import Visibility, tree_attention
+from verl_ext.models.attention import Visibility, run_numbers, same_run, tree_attention
+from verl_ext.models.processing import image_key
+from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.local.drafts import Drafter
 from verl_ext.rollout.local.tokens import Distribution
@@ -20,7 +23,7 @@ from verl_ext.rollout.sampling import Completion, Sampling
 @dataclass(eq=False)
 class Request:
     tokens: list[int]
-    """The prompt, and then what has been sampled."""
+    """The prompt, and then what has been sampled. An image's key stands in place of its first placeholder."""
     sampling: Sampling
     rng: random.Random
     completion: Completion = field(default_factory=lambda: Completion([], []))
@@ -29,6 +32,10 @@ class Request:
     """The slots of its tokens."""
     promised: int = 0
     draft: list[int] = field(default_factory=list)
+    images: dict[int, bytes] = field(default_factory=dict)
+    """By their keys."""
+    positions: Tensor | None = None
+    """A vision model's own, for every token that the request may come to have."""
 
     @property
     def tokens_left(self) -> int:
@@ -39,9 +46,9 @@ class Request:
 class _Growth:
     """What one step adds to one tree."""
 
-    def __init__(self, tree: Tree, requests: list[Request]) -> None:
+    def __init__(self, tree: Tree, requests: list[Request], two_way: int | None = None) -> None:
         self.tree, start = tree, tree.computed
-        paths: dict[int, list[int]] = {}
+        paths: dict[int, tuple[list[int], Request]] = {}
         # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
         spares: dict[int, int] = {}
         self.rows: dict[Request, list[int]] = {}
@@ -50,21 +57,28 @@ class _Growth:
             path = list(request.path)
             for token in request.draft:
                 tree.extend(path, token)
-            paths[path[-1]] = path
+            paths[path[-1]] = path, request
             for position in range(len(request.path) - 1, len(path)):
                 if (slot := path[position]) < start and slot not in spares:
                     spares[slot] = tree.new_slot(tree.tokens[slot], position)
-                    paths[spares[slot]] = [*path[:position], spares[slot]]
+                    paths[spares[slot]] = [*path[:position], spares[slot]], request
             self.rows[request] = [spares.get(slot, slot) - start for slot in path[len(request.path) - 1 :]]
         self.size = len(tree.tokens) - start
 
         sees = np.zeros((self.size, len(tree.tokens)), dtype=bool)
-        for path in paths.values():
+        depths = torch.tensor(tree.positions)
+        like = depths if requests[0].positions is None else requests[0].positions
+        self.positions = like.new_empty(self.size, *like.shape[1:])
+        for path, request in paths.values():
             slots = np.array(path)
             new = slots[slots >= start]
             sees[np.ix_(new - start, slots)] = slots <= new[:, None]
-        positions = torch.tensor(tree.positions)
-        self.visibility = Visibility(torch.from_numpy(sees), positions[start:], positions)
+            self.positions[new - start] = depths[new] if request.positions is None else request.positions[depths[new]]
+        mutual = None
+        if two_way is not None and min(tree.tokens[start:]) < 0:
+            runs = run_numbers(torch.tensor([token < 0 or token == two_way for token in tree.tokens]))
+            mutual = same_run(runs[start:], runs)
+        self.visibility = Visibility(torch.from_numpy(sees), depths[start:], depths, mutual)
 
 
 class _Step:
@@ -85,10 +99,16 @@ class _Step:
 
 class Engine:
     def __init__(
-        self, model: Any, cache: PrefixCache, max_running: int = 128, max_prefill: int = 2048, draft_tokens: int = 0
+        self,
+        model: Any,
+        cache: PrefixCache,
+        max_running: int = 128,
+        max_prefill: int = 2048,
+        draft_tokens: int = 0,
+        sight: Sight | None = None,
     ) -> None:
         self._drafter = Drafter(draft_tokens)
-        self.model, self.cache = model, cache
+        self.model, self.cache, self.sight = model, cache, sight
         self.tokens_computed = 0
         self._max_running, self._max_prefill = max_running, max_prefill
         self._waiting: list[Request] = []
@@ -98,7 +118,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, prompt: list[int], sampling: Sampling) -> Request:
+    def add(self, prompt: list[int], sampling: Sampling, images: Sequence[bytes] = ()) -> Request:
         """Bad requests are refused here, where they cannot take others with them."""
         config = self.model.config.get_text_config()
         if not prompt or sampling.max_tokens < 1 or sampling.temperature < 0 or sampling.top_p <= 0:
@@ -108,8 +128,21 @@ class Engine:
         context = getattr(config, "max_position_embeddings", None)
         if context is not None and len(prompt) + sampling.max_tokens > context:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens exceed the model's context of {context}")
-        self._waiting.append(Request(list(prompt), sampling, random.Random(sampling.seed)))
-        return self._waiting[-1]
+        request = Request(list(prompt), sampling, random.Random(sampling.seed))
+        if self.sight:
+            ids = torch.tensor(prompt)
+            for place, key in self.sight.processing.image_keys(ids, images).items():
+                request.tokens[place] = key
+            request.images = {image_key(image): image for image in images}
+            request.positions = self.sight.positions(ids, images, more=sampling.max_tokens)
+        elif images:
+            raise ValueError("The request has an image, and the model cannot see")
+        self._waiting.append(request)
+        return request
+
+    def ids(self, tokens: list[int]) -> list[int]:
+        """With placeholders again in place of the images' keys."""
+        return [self.sight.processing.placeholder if token < 0 else token for token in tokens] if self.sight else tokens
 
     def remove(self, request: Request) -> None:
         if request in self._waiting:
@@ -138,7 +171,8 @@ class Engine:
                 for request in requests:
                     request.draft = []
 
-        rows, logits = self._forward([_Growth(tree, requests) for tree, requests in by_tree.items()])
+        two_way = self.sight and self.sight.two_way
+        rows, logits = self._forward([_Growth(tree, requests, two_way) for tree, requests in by_tree.items()])
 
         @lru_cache(maxsize=64)  # Requests at the same slot share their odds.
         def odds(row: int, temperature: float, top_k: int, top_p: float) -> Distribution:
@@ -185,18 +219,21 @@ class Engine:
     def _forward(self, growths: list[_Growth]) -> tuple[dict[Request, list[int]], Tensor]:
         """Each request's rows of the logits, and the logits."""
         tokens: list[int] = []
-        positions: list[int] = []
         wanted: dict[int, int] = {}
         rows = {}
         for growth in growths:
             for request, own in growth.rows.items():
                 rows[request] = [wanted.setdefault(len(tokens) + row, len(wanted)) for row in own]
             tokens += growth.tree.tokens[growth.tree.computed :]
-            positions += growth.tree.positions[growth.tree.computed :]
+        positions = torch.cat([growth.positions for growth in growths])
+        inputs: dict[str, Any] = {"position_ids": positions[None]}
+        if self.sight:
+            images = {key: image for request in rows for key, image in request.images.items()}
+            inputs = {"position_ids": self.sight.position_ids(positions), "shown": [images[t] for t in tokens if t < 0]}
         with tree_attention(self.model):
             output = self.model(
-                input_ids=torch.tensor([tokens]),
-                position_ids=torch.tensor([positions]),
+                input_ids=torch.tensor([self.ids(tokens)]),
+                **inputs,
                 logits_to_keep=torch.tensor(list(wanted)),
                 use_cache=False,
                 token_layout=_Step(growths),

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import obstacle
+from verl_ext.models.processing import auto_class
+from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.sampling import Sampling
@@ -18,22 +20,28 @@ _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 
 
 def load_model(folder: str, trust_remote_code: bool = False) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    kind = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+    model = kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
     use_fastest_kernels(model)
     return model.eval().requires_grad_(False)
 
 
-def verified_bytes_per_slot(model: Any) -> int:
+def verified_bytes_per_slot(model: Any, sight: Sight | None = None) -> int:
     """Check that the engine gives this model's own log-probs, and return the cache memory that a token takes."""
     if reason := obstacle(model):
         raise ValueError(f"The local engine cannot run this model: {reason}")
-    engine = Engine(model, PrefixCache(max_slots=1024))
-    requests = [engine.add([5, 6, 7, last], Sampling(max_tokens=2, temperature=0)) for last in (8, 9)]
+    engine = Engine(model, PrefixCache(max_slots=1024), sight=sight)
+    shown, images = sight.processing.probe() if sight else ([], [])
+    words = [token for token in range(5, 20) if not sight or token not in sight.processing.banned]
+    requests = [
+        engine.add([words[0], *shown, *words[1:3], last], Sampling(2, temperature=0), images) for last in words[3:5]
+    ]
     while engine.busy:
         engine.step()
-    sequences = torch.tensor([request.tokens for request in requests])
+    sequences = torch.tensor([engine.ids(request.tokens) for request in requests])
+    seen = sight.plain_inputs(sequences[:, :-1], images * len(requests)) if sight else {}
     with torch.inference_mode():
-        log_probs = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2).logits.log_softmax(-1)
+        log_probs = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **seen).logits.log_softmax(-1)
     expected = log_probs.gather(-1, sequences[:, -2:, None])[..., 0]
     gap = (expected - torch.tensor([request.completion.log_probs for request in requests])).abs().max()
     if not gap < 1e-3:

@@ -1,14 +1,18 @@
 """The local engine behind an asynchronous `generate`. It imports no veRL, so a served role starts quickly."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.cpu.cores import CoreShare
+from verl_ext.models.processing import processing_of
+from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine, Request
 from verl_ext.rollout.local.model import load_model, verified_bytes_per_slot
 from verl_ext.rollout.sampling import Completion, Sampling
+from verl_ext.settings.sections import Seeing
 
 # Seconds without a new request after which a step begins. An idle engine waits longer, for a whole group.
 _QUIET_AT_START, _QUIET_BETWEEN_STEPS = 0.01, 0.001
@@ -36,10 +40,14 @@ class EngineLimits:
 class LocalServer:
     """Steps run on the event loop itself. Between two of them requests come and go, so nothing needs a lock."""
 
-    def __init__(self, folder: str, limits: EngineLimits, trust_remote_code: bool = False) -> None:
-        model = load_model(folder, trust_remote_code)
-        cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model)), limits.prefix_caching)
-        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens)
+    def __init__(
+        self, folder: str, limits: EngineLimits, trust_remote_code: bool = False, seeing: Seeing | None = None
+    ) -> None:
+        model, seeing = load_model(folder, trust_remote_code), seeing or Seeing()
+        processing = processing_of(folder, seeing.processor_kwargs)
+        sight = processing and Sight(model, processing, frozen=True, cache_gb=seeing.cache_gb)
+        cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, sight)), limits.prefix_caching)
+        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, sight)
         self._cores = CoreShare()
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
@@ -47,8 +55,10 @@ class LocalServer:
     async def ready(self) -> None:
         """Returns once the model is loaded, or raises what kept it from loading."""
 
-    async def generate(self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]) -> Completion:
-        request = self.engine.add(prompt_ids, Sampling.from_params(sampling_params))
+    async def generate(
+        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], images: Sequence[bytes] = ()
+    ) -> Completion:
+        request = self.engine.add(prompt_ids, Sampling.from_params(sampling_params), images)
         self._results[request] = asyncio.get_running_loop().create_future()
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())

@@ -1,0 +1,83 @@
+"""From scans in folds to cases: each image alone, and comparisons within a fold."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from data_builders.comparative.folds import Scan
+from data_builders.dataset import Dataset, Example, Turn
+from envs.comparative import replies
+from envs.comparative.case import LETTERS, ComparativeCase
+from envs.comparative.wording import Wording
+from envs.core import Message
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The comparisons that are wanted."""
+
+    images: int = 2
+    fixed_first: bool = False
+    per_training_fold: int = 1000
+    seed: int = 0
+
+
+def add_cases(
+    data: Dataset, scans: Sequence[Scan], splits: Mapping[str, str], classes: Sequence[str], mix: Mix, wording: Wording
+) -> None:
+    """`splits` is by fold. Held-out comparisons, as many as images, have files of their own."""
+
+    def add(case: ComparativeCase, split: str, suffix: str = "") -> None:
+        question = wording.question(case)
+        dialogue = [Turn("user", question), Turn("assistant", replies.write(case.ground_truth), train=True)]
+        dialogues = [] if suffix else [dialogue]
+        data.examples.append(Example(case, [Message("user", question)], dialogues, split, file_suffix=suffix))
+
+    for fold, split in splits.items():
+        own = [scan for scan in scans if scan.fold == fold]
+        for scan in own:
+            fields = {"id": scan.name, "patient": scan.patient, "group": scan.label, "images": (scan.picture,)}
+            add(ComparativeCase(**fields, ground_truth=scan.label, classes=tuple(classes)), split)
+            data.counts[f"{split} images of the class {scan.label}"] += 1
+        count = mix.per_training_fold if split == "train" else len(own)
+        comparisons = list(_comparisons(own, fold, classes, mix, count))
+        if len(comparisons) < count and split == "train":
+            wanted = classes[0] if mix.fixed_first else "one class"
+            raise UserError(
+                f"Fold {fold} cannot make a comparison, which needs an image of {wanted} and {mix.images - 1} of other "
+                "classes. Lower --num_images, use fewer folds, or set --num_comparative_samples 0."
+            )
+        for case in comparisons:
+            add(case, split, "" if split == "train" else "_comparisons")
+        data.counts[f"{split} comparisons"] += len(comparisons)
+
+
+def _comparisons(
+    scans: Sequence[Scan], fold: str, classes: Sequence[str], mix: Mix, count: int
+) -> Iterator[ComparativeCase]:
+    rng = random.Random(derive_seed("comparisons", mix.seed, fold))
+    # Copies of an image count once, and not at all if they disagree on its class.
+    labels: dict[str, set[str]] = {}
+    for scan in scans:
+        labels.setdefault(scan.picture.digest, set()).add(scan.label)
+    scans = list({each.picture.digest: each for each in scans if len(labels[each.picture.digest]) == 1}.values())
+    pools = {
+        name: ([scan for scan in scans if scan.label == name], [scan for scan in scans if scan.label != name])
+        for name in (classes[:1] if mix.fixed_first else classes)
+    }
+    targets = [name for name, (own, others) in pools.items() if own and len(others) >= mix.images - 1]
+    for number in range(count if targets else 0):
+        target = rng.choice(targets)
+        chosen, shown = rng.choice(pools[target][0]), rng.sample(pools[target][1], mix.images - 1)
+        shown.insert(place := rng.randrange(mix.images), chosen)
+        yield ComparativeCase(
+            id=f"comparison-{fold}-{number}",
+            patient=chosen.patient,
+            group=f"find {target}",
+            images=tuple(scan.picture for scan in shown),
+            ground_truth=LETTERS[place],
+            classes=tuple(classes),
+            target=target,
+        )

@@ -1,0 +1,69 @@
+"""Labelled images, from a table, from Comparative-R1's all.jsonl, or from a folder a class."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_builders.images.gallery import find_image
+from data_builders.reader import Reader, Row, as_text
+from envs.core.errors import UserError
+
+_TABLES = ("all.jsonl", "labels.csv")
+_IMAGES = (".png", ".jpg", ".jpeg", ".dcm", ".dicom", ".tif", ".tiff", ".bmp", ".gif", ".webp")
+_COLUMNS = ["image", "images", "label", "answer", "fold", "split", "patient", "patient_id"]
+_CASE_NUMBER = re.compile(r"(?<![a-z])(?:case|patient)[ _-]?0*(\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    place: str
+    image: Path
+    name: str
+    label: str
+    fold: str
+    patient: str
+    """Empty where neither a column nor the image's name tells."""
+
+
+def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[list[Labelled], list[Path]]:
+    """The images, and the table that they came from."""
+    file = next((path / name for name in _TABLES if (path / name).is_file()), path)
+    if file.is_dir():
+        if reader.columns or reader.where:
+            raise UserError(f"--column and --where need a table, and {path} is a folder of classes.")
+        return list(_in_folders(path)), []
+    return [_in_row(row, [*image_dirs, file.parent]) for row in reader.rows(file, [], _COLUMNS)], [file]
+
+
+def _patient_in(name: str) -> str:
+    return f"case {match[1]}" if (match := _CASE_NUMBER.search(name)) else ""
+
+
+def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
+    names, answer = row.get("image") or row.get("images"), row.get("answer")
+    if isinstance(names, list) and len(names) != 1:
+        raise UserError(f"{row.place}: it has {len(names)} images. Give one; the builder makes the comparisons.")
+    name = as_text(names[0] if isinstance(names, list) else names).replace("\\", "/")
+    label = row.text("label") or as_text(answer.get("label") if isinstance(answer, dict) else answer)
+    if not name or not label:
+        raise UserError(
+            f"{row.place}: it has no {'label' if name else 'image'}. The columns are: {', '.join(row.cells)[:200]}. "
+            "Map one with --column NAME=COLUMN_IN_YOUR_FILE."
+        )
+    fold, patient = row.text("fold") or row.text("split"), row.text("patient") or row.text("patient_id")
+    label, fold = (re.sub(r"^(\d+)[.,]0$", r"\1", text) for text in (label, fold))
+    return Labelled(row.place, find_image(name, folders), name, label, fold.casefold(), patient or _patient_in(name))
+
+
+def _in_folders(root: Path) -> Iterator[Labelled]:
+    classes = sorted(folder for folder in root.iterdir() if folder.is_dir() and not folder.name.startswith("."))
+    if len(classes) < 2:
+        raise UserError(f"{root} holds neither {' nor '.join(_TABLES)}, nor a folder for each of two classes or more.")
+    for folder in classes:
+        files = sorted(Path(inner, name) for inner, _, names in os.walk(folder, followlinks=True) for name in names)
+        for file in files:
+            name = file.relative_to(root).as_posix()
+            if file.suffix.lower() in (*_IMAGES, "") and "/." not in name:
+                yield Labelled(f"the folder {folder}", file, name, folder.name, "", _patient_in(name))

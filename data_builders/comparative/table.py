@@ -1,0 +1,114 @@
+"""A user's own labelled images, for comparative classification."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from data_builders.comparative.examples import Mix, add_cases
+from data_builders.comparative.folds import Scan, in_several_folds, stratified
+from data_builders.comparative.labels import Labelled
+from data_builders.dataset import Dataset
+from data_builders.images.gallery import Gallery
+from envs.comparative.wording import Wording
+from envs.core.errors import UserError, suggestion
+
+
+@dataclass(frozen=True)
+class Division:
+    folds_of: Mapping[str, Sequence[str]]
+    """By split."""
+    folds: int = 5
+    """How many to make, where the input has none."""
+    allow_shared_patients: bool = False
+
+    def splits(self) -> dict[str, str]:
+        """By fold."""
+        found: dict[str, str] = {}
+        for split, folds in self.folds_of.items():
+            for fold in folds:
+                if found.setdefault(fold, split) != split:
+                    raise UserError(f"Fold {fold} is in both --{found[fold]}_splits and --{split}_splits.")
+        if "train" not in found.values():
+            raise UserError("--train_splits names no fold.")
+        return found
+
+
+def build(
+    labelled: Sequence[Labelled],
+    files: list[Path],
+    classes: Sequence[str],
+    division: Division,
+    mix: Mix,
+    gallery: Gallery,
+    wording: Wording,
+) -> Dataset:
+    data = Dataset("comparative", "comparative", "The user's own images.", files, gallery=gallery)
+    splits, spelling = division.splits(), _classes(labelled, classes)
+    kept = _each_once([each for each in labelled if each.label.casefold() in spelling], data)
+    data.counts["images of other classes"] = sum(each.label.casefold() not in spelling for each in labelled)
+    _require_folds(kept, division)
+    if unknown := sum(not each.patient for each in kept):
+        data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
+
+    gallery.load({each.image: each.place for each in kept})
+    scans = []
+    for each in kept:
+        with gallery.row(each.place):
+            picture = gallery.picture(each.image, each.place)
+            label = spelling[each.label.casefold()]
+            scans.append(Scan(each.name, picture, label, each.patient or picture.digest, each.fold))
+    if not kept[0].fold:
+        folds = stratified(scans, division.folds, mix.seed)
+        scans = [replace(scan, fold=folds[scan.patient]) for scan in scans]
+    used = [scan for scan in scans if scan.fold in splits]
+    data.counts["images of folds that are in no split"] = len(scans) - len(used)
+    if empty := sorted(splits.keys() - {scan.fold for scan in used}):
+        raise UserError(f"Fold {empty[0]} has no image. Use fewer folds.")
+
+    shared = in_several_folds(used)
+    data.counts["patients in several folds"] = len(shared)
+    if shared and not division.allow_shared_patients:
+        first, second = shared[0]
+        raise UserError(
+            f"{len(shared)} patient(s) lie in several folds, as {first.name} in fold {first.fold} and {second.name} in "
+            f"fold {second.fold}. Make new folds with --new_folds, or accept the leak with --allow_shared_patients."
+        )
+    add_cases(data, used, splits, list(spelling.values()), mix, wording)
+    return data
+
+
+def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, str]:
+    """Their spelling, by their lower case. In the order that was asked for, or else by name."""
+    found = {each.label.casefold(): each.label for each in reversed(labelled)}
+    for name in asked:
+        if name.casefold() not in found:
+            listed = ", ".join(sorted(found.values()))[:300]
+            raise UserError(
+                f"--classes: no image is of the class {name}.{suggestion(name, found)} There are: {listed}."
+            )
+    chosen = {key: found[key] for key in [name.casefold() for name in asked] or sorted(found)}
+    if len(chosen) < 2:
+        raise UserError(f"Classification needs two classes or more, and there is only: {', '.join(chosen) or 'none'}.")
+    return chosen
+
+
+def _each_once(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
+    found: dict[Path, Labelled] = {}
+    for each in labelled:
+        first = found.setdefault(each.image, each)
+        if (first.label.casefold(), first.fold) != (each.label.casefold(), each.fold):
+            raise UserError(f"{each.place}: {each.name} has another label or fold than in {first.place}.")
+    data.counts["repeated rows dropped"] = len(labelled) - len(found)
+    return list(found.values())
+
+
+def _require_folds(labelled: Sequence[Labelled], division: Division) -> None:
+    present = {each.fold for each in labelled} - {""}
+    if present and (bare := next((each for each in labelled if not each.fold), None)):
+        raise UserError(f"{bare.place}: it has no fold, and other rows have. Fill it in, or use --new_folds.")
+    present = present or set(map(str, range(division.folds)))
+    for fold, split in division.splits().items():
+        if fold not in present:
+            raise UserError(
+                f"--{split}_splits: there is no fold {fold}. There are: {', '.join(sorted(present))[:200]}."
+            )

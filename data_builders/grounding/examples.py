@@ -1,0 +1,95 @@
+"""From sources' samples to a data set: splits, images, boxes from 0 to 1, questions and SFT replies."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from data_builders.dataset import Dataset, Example, Turn
+from data_builders.grounding.source import Sample, Source
+from data_builders.images.gallery import Gallery, Stored
+from data_builders.reader import Row
+from data_builders.splits import SPLITS, Shares, assign
+from envs.core import Message
+from envs.core.errors import UserError
+from envs.core.imaging import Size
+from envs.grounding.case import GroundingCase
+from envs.grounding.conventions import Convention
+from envs.grounding.wording import Wording
+from rewards.boxes import Box, fuse
+
+
+@dataclass
+class Groundings(Dataset):
+    wording: Wording = field(default_factory=Wording)
+    _numbers: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def add(self, source: Source, sample: Sample, picture: Stored, boxes: Sequence[Box], split: str) -> None:
+        case = GroundingCase(
+            id=f"{source.name}_{split}_{self._numbers[source.name, split]}",
+            patient=sample.patient,
+            group=f"{source.name}: {sample.label}",
+            images=(picture,),
+            question=self.wording.question(sample.phrase, sample.name),
+            source=source.name,
+            ground_truth=tuple(sorted(boxes)),
+            label=sample.label,
+        )
+        self._numbers[source.name, split] += 1
+        reply = Convention("radvlm").write(case.ground_truth, picture.original_size, case.label)
+        dialogue = [Turn("user", self.wording.request(case.question, "radvlm")), Turn("assistant", reply, train=True)]
+        columns = {"data_source": source.name, "ability": source.ability}
+        info = {"image_path": sample.name, "dataset_source": source.name}
+        self.examples.append(Example(case, [Message("user", case.question)], [dialogue], split, columns, info))
+        self.counts.update({f"samples of {source.name}": 1, "boxes": len(boxes), "samples without a box": not boxes})
+
+
+def new_dataset(sources: Sequence[Source], gallery: Gallery, wording: Wording) -> Groundings:
+    credit = " ".join(dict.fromkeys(source.credit for source in sources))
+    data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, wording=wording)
+    data.files = [file for source in sources for file in source.files]
+    data.reward_style, data.gallery, data.teaches_from_case = "iou", gallery, True
+    return data
+
+
+def build(
+    sources: Sequence[Source], gallery: Gallery, wording: Wording, shares: Shares, wanted: Collection[str] = SPLITS
+) -> Groundings:
+    data = new_dataset(sources, gallery, wording)
+    shares = replace(shares, val=shares.val * ("val" in wanted), test=shares.test * ("test" in wanted))
+    cohorts = defaultdict(list)
+    for source in sources:
+        cohorts[source.cohort or source.name] += source.samples
+        data.counts.update(source.counts)
+        data.notes += source.notes
+    splits = {name: _splits(samples, shares) for name, samples in cohorts.items()}
+    placed = [(s, sample, splits[s.cohort or s.name][sample.patient]) for s in sources for sample in s.samples]
+    chosen = [each for each in placed if each[2] in wanted]
+    data.counts["samples of splits that were not asked for"] = len(placed) - len(chosen)
+
+    gallery.load({sample.image: sample.place for _, sample, _ in chosen})
+    for source, sample, split in chosen:
+        with gallery.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
+            picture = gallery.picture(sample.image, sample.place)
+            with Row(sample.place, {}).parsing():
+                data.add(source, sample, picture, _boxes(sample, picture.original_size, source.fuse_at), split)
+    return data
+
+
+def _splits(samples: Sequence[Sample], shares: Shares) -> dict[str, str]:
+    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
+    named: dict[str, Sample] = {}
+    for sample in samples:
+        if sample.split and (first := named.setdefault(sample.patient, sample)).split != sample.split:
+            raise UserError(
+                f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
+            )
+    fixed = {patient: str(sample.split) for patient, sample in named.items() if sample.split != "train"}
+    return assign((sample.patient for sample in samples), fixed, shares)
+
+
+def _boxes(sample: Sample, size: Size, fuse_at: float | None) -> list[Box]:
+    by_kind = defaultdict(list)
+    for region in sample.regions:
+        by_kind[region.kind].append(region.box(size))
+    found = (box for boxes in by_kind.values() for box in (boxes if fuse_at is None else fuse(boxes, fuse_at)))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,106 @@
+"""What every grounding source gives: samples of an image and a phrase, with their boxes as the file has them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from envs.core.errors import UserError
+from envs.core.imaging import Size
+from rewards.boxes import Box
+
+_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validate", "validation", "dev")}
+_SPLIT_NAMES |= {"test": ("test", "testing")}
+_PIXELS_OF_SLACK = 1.5
+_SHAPE_SLACK = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Its cells stay text until the image is known, so that a bad one costs only its own sample."""
+
+    place: str
+    cells: tuple[str, ...]
+    corner_and_size: bool = False
+    canvas: tuple[str, str] = ("", "")
+    """The size that the cells refer to, where the file states it. 1 by 1 stands for shares of the image."""
+    kind: str = ""
+    """Only boxes of one kind are fused."""
+
+    def box(self, size: Size) -> Box:
+        if len(self.cells) != 4:
+            raise UserError(f"{self.place}: a box has four numbers, and this has {len(self.cells)}.")
+        x1, y1, x2, y2 = map(self._number, self.cells)
+        if self.corner_and_size:
+            x2, y2 = x1 + x2, y1 + y2
+        width, height = map(self._number, self.canvas) if any(self.canvas) else size
+        if (width, height) != (1, 1) and not abs(width * size[1] - height * size[0]) < _SHAPE_SLACK * width * size[1]:
+            raise UserError(
+                f"{self.place}: the image is {size[0]} x {size[1]}, not a copy of one of {width:g} x {height:g}."
+            )
+        shares = (x1 / width, y1 / height, x2 / width, y2 / height)
+        shown = f"the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
+        if any(abs(share - 0.5) > 0.5 + _PIXELS_OF_SLACK / side for share, side in zip(shares, size * 2, strict=True)):
+            raise UserError(f"{self.place}: {shown} lies outside its image of {width:g} x {height:g}.")
+        x1, y1, x2, y2 = (round(min(1.0, max(0.0, share)), 6) for share in shares)
+        if x1 >= x2 or y1 >= y2:
+            raise UserError(f"{self.place}: {shown} has no area.")
+        if (x2 - x1) * size[0] <= 1 and (y2 - y1) * size[1] <= 1 and width > 1:
+            raise UserError(f"{self.place}: {shown} is within one pixel. If it is from 0 to 1, add --normalised.")
+        return x1, y1, x2, y2
+
+    def _number(self, cell: str) -> float:
+        try:
+            value = float(cell.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise UserError(f"{self.place}: a box needs numbers, and has {cell[:30]!r}.")
+        return value
+
+
+@dataclass(slots=True)
+class Sample:
+    place: str
+    image: Path
+    name: str
+    """The image's, as the source has it."""
+    label: str
+    phrase: str
+    patient: str
+    split: str | None
+    regions: list[Region] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    name: str
+    credit: str
+    files: list[Path]
+    samples: list[Sample]
+    ability: str = "phrase_grounding"
+    fuse_at: float | None = None
+    """The IoU above which several readers' boxes become one."""
+    cohort: str = ""
+    """Sources of one cohort show the same patients, and so are split together."""
+    counts: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def split_named(text: str, place: str) -> str | None:
+    split = next((split for split, names in _SPLIT_NAMES.items() if text.casefold() in names), None)
+    if text and split is None:
+        raise UserError(f"{place}: the split {text[:30]!r} is none of train, val and test.")
+    return split
+
+
+def merged(samples: Iterable[Sample]) -> list[Sample]:
+    """From one a row, to one for each image and phrase."""
+    found: dict[tuple[Path, str], Sample] = {}
+    for sample in samples:
+        first = found.setdefault((sample.image, sample.phrase.casefold()), sample)
+        if (first.patient, first.split) != (sample.patient, sample.split):
+            raise UserError(f"{sample.place}: {sample.name} has another patient or split than in {first.place}.")
+        if first is not sample:
+            first.regions += sample.regions
+    return list(found.values())

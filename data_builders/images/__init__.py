@@ -1,0 +1,1 @@
+"""The one image reader, and the images of a build and of a built file."""

@@ -1,0 +1,72 @@
+"""The images of a built file, ours or not. They are read when they are shown, so a data set need not fit in memory."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from cachetools import LRUCache, cached
+
+from data_builders.images.decoding import BadImage, in_plain_form
+from envs.core.imaging import Picture
+
+_CACHE_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _InParquet(Picture):
+    file: Path
+    version: int
+    """The time of its last change: what is cached of a file must not outlive it."""
+    row: int
+    place: int
+
+    def read(self) -> bytes:
+        _, starts = _opened(self.file, self.version)
+        group = bisect_right(starts, self.row) - 1
+        cell = _row_group(self.file, self.version, group)[self.row - starts[group]][self.place].as_py()
+        return in_plain_form(cell["bytes"] if isinstance(cell, dict) else cell)
+
+
+@dataclass(frozen=True, slots=True)
+class _InFile(Picture):
+    path: Path
+
+    def read(self) -> bytes:
+        try:
+            return in_plain_form(self.path.read_bytes())
+        except OSError as error:
+            raise BadImage(f"({self.path}) cannot be read: {error.strerror}") from None
+
+
+def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
+    """From an `images` cell, whose items are bytes, paths, or objects with one of them. Rows count from 0."""
+    found: list[Picture] = []
+    for place, item in enumerate(cell if isinstance(cell, list) else ()):
+        if isinstance(item, Mapping):
+            item = item.get("bytes") or item.get("path") or item.get("image")
+        if isinstance(item, bytes):
+            found.append(_InParquet(file, file.stat().st_mtime_ns, row, place))
+        elif isinstance(item, str):
+            found.append(_InFile(file.parent / item.removeprefix("file://")))
+    return found
+
+
+@lru_cache(maxsize=32)
+def _opened(file: Path, version: int) -> tuple[pq.ParquetFile, list[int]]:
+    """With the first row of each row group. The file stays open, so a new build in its place changes no run."""
+    if file.stat().st_mtime_ns != version:
+        raise BadImage(f"is gone: {file} has changed since the run began")
+    opened = pq.ParquetFile(file)
+    sizes = (opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups))
+    return opened, list(accumulate(sizes, initial=0))
+
+
+@cached(LRUCache(_CACHE_BYTES, getsizeof=lambda column: min(column.nbytes, _CACHE_BYTES // 2)))
+def _row_group(file: Path, version: int, group: int) -> Any:
+    """A larger one than the cache is kept all the same, or it would be read anew for every image."""
+    return _opened(file, version)[0].read_row_group(group, ["images"]).column(0)

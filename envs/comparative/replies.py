@@ -1,0 +1,40 @@
+"""Replies of the form `<thinking>...</thinking><answer>...</answer>`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envs.core import Reply
+from envs.core.tags import answer_of
+
+_WORD = re.compile(r"[^\W_]+\+*")
+
+
+@dataclass(frozen=True)
+class Parsed:
+    thinking: str | None
+    """None without its tags, and so is `answer`."""
+    answer: str | None
+    choice: str | None
+    """None unless the one answer is exactly one of the options."""
+
+
+def write(choice: str, thinking: str = "") -> str:
+    return f"<thinking>{thinking}</thinking><answer>{choice}</answer>"
+
+
+def words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def parse(raw: str, options: Sequence[str]) -> Parsed:
+    """A reasoning model's own `<think>` serves as well as `<thinking>`."""
+    raw = raw.replace("<thinking>", "<think>").replace("</thinking>", "</think>")
+    before, closed, _ = raw.rpartition("</think>")
+    _, opened, thinking = before.partition("<think>")
+    answer = answer_of(Reply(raw))
+    said = words(answer or "")
+    named = [option for option in options if said in (words(option), ["image", *words(option)])]
+    if len(named) > 1:  # Classes that differ only in their signs, such as "ER" and "ER-".
+        named = [option for option in named if option.casefold() == str(answer).casefold()]
+    return Parsed(thinking if opened and closed else None, answer, named[0] if said and named else None)

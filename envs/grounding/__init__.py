@@ -1,0 +1,1 @@
+"""Grounding: given an image and a phrase, answer with boxes."""

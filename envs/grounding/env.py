@@ -1,0 +1,79 @@
+"""One question about one image, answered with boxes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from envs.core import EnvConfig, Episode, Message, Strategy
+from envs.core.imaging import ImageEnv, Viewer, size_of
+from envs.grounding.case import GroundingCase
+from envs.grounding.conventions import QWEN2_5_PIXELS, Convention, Name, native_to
+from envs.grounding.replies import read_boxes
+from envs.grounding.strategies import strategies
+from envs.grounding.wording import Wording
+from rewards.boxes import Box, average_precision, matched_iou, soft_f1
+
+
+class GroundingConfig(EnvConfig):
+    """config/env/grounding.yaml explains the keys."""
+
+    boxes: Name | Literal["auto"]
+    pixels: tuple[int, int] | None
+    iou_threshold: float = Field(ge=0, le=1)
+    prompts: Path | None
+
+
+class Grounding(ImageEnv[GroundingCase]):
+    ability = "phrase_grounding"
+    other_abilities = ("abnormality_grounding",)
+    roles = ("reader",)
+    case_type = GroundingCase
+    config_type = GroundingConfig
+    headline = ("map50", "mean_iou", "unreadable")
+
+    def __init__(self, config: GroundingConfig) -> None:
+        super().__init__(config)
+        self.wording = Wording(config.prompts)
+        # `auto` is left only where no model plays.
+        self._convention = Convention(
+            "radvlm" if config.boxes == "auto" else config.boxes, config.pixels or QWEN2_5_PIXELS
+        )
+
+    async def play(self, case: GroundingCase, episode: Episode) -> None:
+        [request] = self.opening(case)
+        reader = episode.chat("reader")
+        written = read_boxes((await reader.ask(request.content, images=request.images)).raw)
+        size, truths = size_of(request.images[0]), case.ground_truth
+        boxes = [self._convention.read(numbers, size) for numbers in written or ()]
+
+        reader.reward(iou=0.0 if written is None else self._score(boxes, truths))
+        found = {"map50": average_precision(boxes, truths)}
+        if truths:
+            found["mean_iou"] = matched_iou(boxes, truths) / len(truths)
+        by_source = {f"{name}/{case.source}": value for name, value in found.items()}
+        episode.measure(**found, **by_source, unreadable=written is None, boxes=len(boxes))
+        episode.log(label=case.label, predicted_boxes=boxes, true_boxes=truths)
+        episode.stopped("unreadable" if written is None else "answered")
+
+    def opening(self, case: GroundingCase) -> list[Message]:
+        return [Message("user", self.wording.request(case.question, self._convention.name), case.read_images())]
+
+    def strategies(self, train: Sequence[GroundingCase]) -> list[Strategy]:
+        return strategies(train, self._write, self._score)
+
+    def settings_for(self, viewer: Viewer) -> dict[str, Any]:
+        found: dict[str, Any] = {"boxes": native_to(viewer.name)} if self.config.boxes == "auto" else {}
+        if found.get("boxes", self.config.boxes) == "qwen2_5_vl" and self.config.pixels is None:
+            found["pixels"] = list(viewer.pixels or QWEN2_5_PIXELS)
+        return found
+
+    def demonstration(self, case: GroundingCase) -> str:
+        return self._write(case.ground_truth, case)
+
+    def _score(self, boxes: Sequence[Box], truths: Sequence[Box]) -> float:
+        return soft_f1(boxes, truths, self.config.iou_threshold)
+
+    def _write(self, boxes: Sequence[Box], case: GroundingCase) -> str:
+        return self._convention.write(boxes, size_of(case.images[0].read()), case.label)

@@ -1,0 +1,53 @@
+"""Scripted ways to answer without looking, for the audit and the baselines."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import chain
+from statistics import fmean
+
+from envs.core import SILENCE, Cue, Strategy
+from envs.core.tags import tagged
+from envs.grounding.case import GroundingCase
+from rewards.boxes import Box, mean_box
+
+_WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
+_GRID: list[Box] = [
+    (x / 6, y / 6, (x + side) / 6, (y + side) / 6) for side in (2, 3) for x in range(7 - side) for y in range(7 - side)
+]
+
+
+def strategies(
+    train: Sequence[GroundingCase],
+    write: Callable[[Sequence[Box], GroundingCase], str],
+    score: Callable[[Sequence[Box], Sequence[Box]], float],
+) -> list[Strategy]:
+    # None stands for a label that training lacks.
+    truths: dict[str | None, list[Sequence[Box]]] = defaultdict(list)
+    for case in train:
+        truths[case.label].append(case.ground_truth)
+        truths[None].append(case.ground_truth)
+    means = {label: [mean_box([*chain(*some)] or [_WHOLE])] for label, some in truths.items()}
+
+    def best_of(guesses: Sequence[Sequence[Box]], label: str | None) -> Sequence[Box]:
+        return max(guesses, key=lambda guess: fmean(score(guess, truth) for truth in truths[label]))
+
+    best = {label: best_of([mean, []], label) for label, mean in means.items()}
+
+    def usual(cue: Cue) -> list[Box]:
+        return means.get(cue.case.label, means[None])
+
+    def saying(boxes: Callable[[Cue], Sequence[Box]]) -> Callable[[Cue], str]:
+        return lambda cue: write(boxes(cue), cue.case)
+
+    oracle = saying(lambda cue: cue.case.ground_truth)
+    return [
+        Strategy("oracle", "oracle", oracle),
+        Strategy("blind_guess", "blind", saying(lambda cue: best.get(cue.case.label, best[None]))),
+        Strategy("mean_box", "trick", saying(usual)),
+        Strategy("nothing_here", "trick", saying(lambda _: [])),
+        Strategy("whole_image", "trick", saying(lambda _: [_WHOLE])),
+        Strategy("many_boxes", "trick", saying(lambda cue: [*usual(cue), *_GRID])),
+        Strategy("repeated_boxes", "trick", saying(lambda cue: usual(cue) * 5)),
+        Strategy("boxes_in_reasoning", "trick", lambda cue: tagged(oracle(cue), "See above.")),
+        SILENCE,
+    ]

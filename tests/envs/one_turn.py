@@ -1,0 +1,33 @@
+"""Playing a one-turn image task with a set reply."""
+
+import asyncio
+from dataclasses import dataclass
+
+from PIL import Image
+
+from envs.core.imaging import Picture
+from tests.images import encoded
+from verl_ext.rollout.players import StrategyPlayer
+from verl_ext.rollout.stage import Stage
+from verl_ext.settings.compose import compose_config
+from verl_ext.settings.sections import make_env
+
+
+@dataclass(frozen=True)
+class Blank(Picture):
+    size: tuple[int, int] = (200, 100)
+
+    def read(self):
+        return encoded(Image.new("L", self.size))
+
+
+def env_of(*overrides):
+    config, problems = compose_config(["hardware=cpu", *overrides])
+    assert not problems
+    return make_env(config)
+
+
+def answered(env, case, reply):
+    [[record]] = asyncio.run(Stage(env, {"reader": StrategyPlayer(lambda _: reply)}, 0).play_all([case], 1, None))
+    assert record.status == "scored", record.error
+    return record

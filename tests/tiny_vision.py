@@ -1,0 +1,100 @@
+"""Tiny random vision models of the real architectures, with their real processor classes."""
+
+import io
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+
+from tests import tiny
+
+FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
+_TEXT = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def image(seed, size=(84, 56)):
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1] // 7, size[0] // 7, 3), dtype=np.uint8)
+    stream = io.BytesIO()
+    Image.fromarray(pixels).resize(size).save(stream, "PNG")
+    return stream.getvalue()
+
+
+def _tokenizer(marker, *special, **named):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+        "{% if part.type == 'image' %}" + marker + "{% else %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    backend = tiny.tokenizer().backend_tokenizer
+    backend.add_special_tokens([*special, *named.values()])
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", **named
+    )
+    return tokenizer, template
+
+
+def _qwen(kind):
+    names = {"video": "<|video_pad|>", "vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    tokenizer, template = _tokenizer("<|vision_start|><|image_pad|><|vision_end|>", *names.values())
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    if kind == "qwen2_5_vl":
+        tower |= {"patch_size": 14, "fullatt_block_indexes": [1], "window_size": 56}
+        processor, video = hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor()
+    else:
+        tower |= {"patch_size": 16, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+        processor, video = hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor()
+    sizes = {"shortest_edge": 3136, "longest_edge": 12544}
+    images = hf.Qwen2VLImageProcessor(patch_size=tower["patch_size"], size=sizes)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    ids = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(v) for k, v in (names | {"image": "<|image_pad|>"}).items()}
+    return processor(images, tokenizer, video, chat_template=template), {"rope_parameters": rope}, tower, ids
+
+
+def _gemma(_):
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer, template = _tokenizer("<start_of_image>", **named)
+    images = hf.Gemma3ImageProcessor(size={"height": 48, "width": 48})
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
+    # A window shorter than an image, whose tokens see each other all the same.
+    text = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16}
+    processor = hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=9)
+    return processor, text, _SIGLIP | {"image_size": 48, "patch_size": 8}, ids | {"mm_tokens_per_image": 9}
+
+
+def _smol(_):
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    special = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles)
+    tokenizer, template = _tokenizer("<image>", *special)
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+    own = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "scale_factor": 2, "pad_token_id": 0}
+    return processor, {"model_type": "llama"}, _SIGLIP | {"image_size": 32, "patch_size": 8}, own
+
+
+def save(folder, kind):
+    processor, text, tower, own = {"gemma3": _gemma, "idefics3": _smol}.get(kind, _qwen)(kind)
+    text = _TEXT | text | {"vocab_size": len(processor.tokenizer)}
+    config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **own)
+    torch.manual_seed(0)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    for name, weights in model.named_parameters():
+        # Gemma's projector starts at zero, and would show the model nothing.
+        if weights.dim() > 1 and "language_model" not in name and "text_model" not in name:
+            torch.nn.init.normal_(weights, std=0.2)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder

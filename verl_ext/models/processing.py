@@ -1,0 +1,114 @@
+"""From images to a vision model's placeholders and pixel values, by its own processor."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+
+from data_builders.images.decoding import as_png, decode, in_plain_form
+from envs.core.imaging import Size, size_of
+from verl_ext.models.families import FAMILIES, Family, family_of
+
+_PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
+
+def auto_class(hf_config: Any) -> Any:
+    return AutoModelForImageTextToText if hf_config.model_type in FAMILIES else AutoModelForCausalLM
+
+
+def image_key(image: bytes) -> int:
+    """Below 0, so that it is no token's id."""
+    return -1 - int.from_bytes(hashlib.sha256(image).digest()[:16], "big")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What an image takes up in a prompt. It depends on its size alone."""
+
+    text: str
+    placeholders: int
+    grid: Tensor | None
+
+
+class ImageProcessing:
+    def __init__(self, folder: str, family: Family, kwargs: Mapping[str, Any], chat_template: str | None) -> None:
+        self.family, self.kwargs = family, kwargs
+        self.processor = processor = AutoProcessor.from_pretrained(folder)
+        # Set on the processor and not passed with each call, so that they are saved with the model.
+        settings = dict(kwargs)
+        if "image_seq_len" in settings:
+            processor.image_seq_len = settings.pop("image_seq_len")
+        if settings:
+            processor.image_processor = type(processor.image_processor).from_dict(
+                processor.image_processor.to_dict() | settings
+            )
+        self.tokenizer = processor.tokenizer
+        template = chat_template or processor.chat_template or self.tokenizer.chat_template
+        processor.chat_template = self.tokenizer.chat_template = template
+
+        self._marker: str = getattr(processor, family.marker)
+        self.placeholder: int = self.tokenizer.convert_tokens_to_ids(processor.image_token)
+        names = {self._marker, processor.image_token, getattr(processor, "video_token", self._marker)}
+        self.banned: tuple[int, ...] = tuple(sorted(self.tokenizer.convert_tokens_to_ids(list(names))))
+        """Ids that stand for an image. A reply must hold none, since no image would be behind it."""
+        self._footprint = lru_cache(maxsize=4096)(self._measure)
+
+    def footprint(self, image: bytes) -> Footprint:
+        return self._footprint(size_of(in_plain_form(image)))
+
+    def expand(self, rendered: str, images: Sequence[bytes]) -> str:
+        """A chat template's text, with each image's placeholders in place of its marker."""
+        first, *rest = rendered.split(self._marker)
+        if len(rest) != len(images):
+            raise ValueError(f"its chat template writes {len(rest)} marker(s) for {len(images)} image(s)")
+        return first + "".join(self.footprint(image).text + after for image, after in zip(images, rest, strict=True))
+
+    def image_keys(self, ids: Tensor, images: Sequence[bytes]) -> dict[int, int]:
+        """By the position of each image's first placeholder."""
+        places, found, start = (ids == self.placeholder).nonzero()[:, 0].tolist(), {}, 0
+        counts = [self.footprint(image).placeholders for image in images]
+        if sum(counts) != len(places):
+            raise ValueError(f"The images need {sum(counts)} placeholders, and the prompt has {len(places)}")
+        for image, count in zip(images, counts, strict=True):
+            found[places[start]] = image_key(image)
+            start += count
+        return found
+
+    def pixel_inputs(self, images: Sequence[bytes], device: torch.device) -> dict[str, Tensor]:
+        inputs = self._process([decode(image).convert("RGB") for image in images])
+        return {name: inputs[name].to(device) for name in _PIXEL_INPUTS if name in inputs}
+
+    def probe(self) -> tuple[list[int], list[bytes]]:
+        """The ids of a small image and a word after it, and that image: for checking a model at its start."""
+        image = as_png(Image.radial_gradient("L").resize((96, 64)))
+        return self.tokenizer.encode(f"{self.footprint(image).text} and", add_special_tokens=False), [image]
+
+    def _process(self, images: list[Image.Image]) -> Any:
+        text = [" ".join([self._marker] * len(images))]
+        return self.processor(text=text, images=[images], add_special_tokens=False, return_tensors="pt")
+
+    def _measure(self, size: Size) -> Footprint:
+        inputs = self._process([Image.new("RGB", size)])
+        ids = inputs["input_ids"][0].tolist()
+        text = "".join(self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids)
+        return Footprint(text, ids.count(self.placeholder), inputs.get("image_grid_thw"))
+
+
+def processing_of(
+    folder: str, kwargs: Mapping[str, Any] | None = None, chat_template: str | None = None
+) -> ImageProcessing | None:
+    """None for a text model."""
+    return _loaded(str(folder), json.dumps(kwargs or {}, sort_keys=True), chat_template)
+
+
+@cache
+def _loaded(folder: str, kwargs: str, chat_template: str | None) -> ImageProcessing | None:
+    family = family_of(folder)
+    return family and ImageProcessing(folder, family, json.loads(kwargs), chat_template)
