@@ -63,3 +63,24 @@ train_and_export() {
     fi
     "$MEDRL" export "$RUN_DIR" "$RUN_DIR/model"
 }
+
+# The overrides that from_variable has found.
+published=()
+
+# from_variable NAME KEY [PREFIX SUFFIX]
+from_variable() {
+    [[ -n ${!1:-} ]] || return 0
+    [[ ${!1} =~ ^[0-9]*\.?[0-9]+([eE]-?[0-9]+)?$ ]] || fail "$1 must be a number, and is '${!1}'."
+    published+=("$2=${3:-}${!1}${4:-}")
+}
+
+# build_data FOLDER SOURCE OPTION... -- ARGUMENT...
+build_data() {
+    local command=() argument
+    DATA_DIR=$1 && shift
+    while [[ $1 != -- ]]; do command+=("$1") && shift; done
+    for argument in "$@"; do
+        [[ $argument != env.prompts=* ]] || command+=(--prompts "$(unquoted "${argument#*=}")")
+    done
+    "$MEDRL" data "${command[@]}" --output_dir "$DATA_DIR"
+}

@@ -13,14 +13,6 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 MODEL=${PRETRAIN:-${MODEL:-}}
-published=()
-
-# from_variable NAME KEY [PREFIX SUFFIX]
-from_variable() {
-    [[ -n ${!1:-} ]] || return 0
-    [[ ${!1} =~ ^[0-9]*\.?[0-9]+([eE]-?[0-9]+)?$ ]] || fail "$1 must be a number, and is '${!1}'."
-    published+=("$2=${3:-}${!1}${4:-}")
-}
 
 from_variable ROLLOUT_BATCH_SIZE data.train_batch_size
 from_variable TRAIN_BATCH_SIZE actor_rollout_ref.actor.ppo_mini_batch_size
@@ -56,15 +48,4 @@ find_data() {
         source=(medec --resplit)
     fi
     build_data "$1" "${source[@]}" --data_path "$PROMPT_DATA" -- "${@:2}"
-}
-
-# build_data FOLDER SOURCE OPTION... -- ARGUMENT...
-build_data() {
-    local command=() argument
-    DATA_DIR=$1 && shift
-    while [[ $1 != -- ]]; do command+=("$1") && shift; done
-    for argument in "$@"; do
-        [[ $argument != env.prompts=* ]] || command+=(--prompts "$(unquoted "${argument#*=}")")
-    done
-    "$MEDRL" data "${command[@]}" --output_dir "$DATA_DIR"
 }
