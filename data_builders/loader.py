@@ -83,7 +83,7 @@ def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
     if (reply := env.demonstration(case)) is None:
         return None
     [request] = env.opening(case)
-    return [Turn("user", request.content, images=tuple(row.get("images"))), Turn("assistant", reply, train=True)]
+    return [Turn("user", request.content, images=env.pictures(case)), Turn("assistant", reply, train=True)]
 
 
 def _from_messages(row: Row) -> list[Turn]:

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from data_builders.images.gallery import Stored
 from envs.core.episode import derive_seed
 
@@ -19,13 +21,20 @@ class Scan:
 
 def stratified(scans: Sequence[Scan], count: int, seed: int) -> dict[str, str]:
     """Each patient's fold. The patients of each class in turn are shuffled, and dealt out like cards."""
+    # Patients who share an image stay together.
+    names = sorted({scan.patient for scan in scans})
+    linked = DisjointSet(names)
+    owners: dict[str, str] = {}
+    for scan in scans:
+        linked.merge(owners.setdefault(scan.picture.digest, scan.patient), scan.patient)
     labels: dict[str, Counter[str]] = defaultdict(Counter)
     for scan in scans:
-        labels[scan.patient][scan.label] += 1
+        labels[linked[scan.patient]][scan.label] += 1
     order = sorted(
         labels, key=lambda name: (max(sorted(labels[name]), key=labels[name].__getitem__), derive_seed(seed, name))
     )
-    return {patient: str(place % count) for place, patient in enumerate(order)}
+    folds = {name: str(place % count) for place, name in enumerate(order)}
+    return {name: folds[linked[name]] for name in names}
 
 
 def in_several_folds(scans: Sequence[Scan]) -> list[tuple[Scan, Scan]]:

@@ -38,7 +38,8 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[l
 
 
 def _patient_in(name: str) -> str:
-    return f"case {match[1]}" if (match := _CASE_NUMBER.search(name)) else ""
+    """The last such name in the path, since a folder may hold many patients."""
+    return "".join(f"case {number}" for number in _CASE_NUMBER.findall(name)[-1:])
 
 
 def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:

@@ -44,6 +44,8 @@ def build(
 ) -> Dataset:
     data = Dataset("comparative", "comparative", "The user's own images.", files, gallery=gallery)
     splits, spelling = division.splits(), _classes(labelled, classes)
+    if not files:
+        labelled = _without_masks(labelled, data)
     kept = _each_once([each for each in labelled if each.label.casefold() in spelling], data)
     data.counts["images of other classes"] = sum(each.label.casefold() not in spelling for each in labelled)
     _require_folds(kept, division)
@@ -63,14 +65,15 @@ def build(
     used = [scan for scan in scans if scan.fold in splits]
     data.counts["images of folds that are in no split"] = len(scans) - len(used)
     if empty := sorted(splits.keys() - {scan.fold for scan in used}):
-        raise UserError(f"Fold {empty[0]} has no image. Use fewer folds.")
+        raise UserError(f"Fold {empty[0]} has no image: there are {len({scan.patient for scan in scans})} patient(s).")
 
     shared = in_several_folds(used)
     data.counts["patients in several folds"] = len(shared)
     if shared and not division.allow_shared_patients:
         first, second = shared[0]
         raise UserError(
-            f"{len(shared)} patient(s) lie in several folds, as {first.name} in fold {first.fold} and {second.name} in "
+            f"{len(shared)} patient(s) or identical images lie in several folds, as {first.name} in "
+            f"fold {first.fold} and {second.name} in "
             f"fold {second.fold}. Make new folds with --new_folds, or accept the leak with --allow_shared_patients."
         )
     add_cases(data, used, splits, list(spelling.values()), mix, wording)
@@ -90,6 +93,19 @@ def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, st
     if len(chosen) < 2:
         raise UserError(f"Classification needs two classes or more, and there is only: {', '.join(chosen) or 'none'}.")
     return chosen
+
+
+def _without_masks(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
+    """In folders of classes, X_mask.png beside X.png is its segmentation."""
+    stems = {(each.image.parent, each.image.stem) for each in labelled}
+
+    def is_mask(image: Path) -> bool:
+        scan, mask, _ = image.stem.rpartition("_mask")
+        return bool(mask) and (image.parent, scan) in stems
+
+    scans = [each for each in labelled if not is_mask(each.image)]
+    data.counts["masks beside their images, which are no scans"] = len(labelled) - len(scans)
+    return scans
 
 
 def _each_once(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:

@@ -1,5 +1,6 @@
 """A user's own table of boxes, or COCO's JSON."""
 
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,11 +27,11 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised
         name, label = row.text("image"), row.text("label")
         region = region_of(row, normalised)
         has_coordinates |= region is not None
-        if not name or (region and not label):
-            raise UserError(f"{row.place}: the {'label' if name else 'image'} is empty.")
+        if region and not label:
+            raise UserError(f"{row.place}: the label is empty.")
         image, patient = find_image(name, [*image_dirs, file.parent]), row.text("patient") or row.text("patient_id")
         split, regions = split_named(row.text("split"), row.place), [region] if region else []
-        name = name.replace("\\", "/")
+        name = posixpath.normpath(name.replace("\\", "/"))
         samples.append(
             Sample(row.place, image, name, label, row.text("phrase") or label, patient or name, split, regions)
         )
@@ -41,10 +42,15 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised
     spelling: dict[str, str] = {}
     for sample in samples:
         sample.label = spelling.setdefault(sample.label.casefold(), sample.label)
+    absent = [each for each in samples if not each.regions and column_key(each.phrase) not in _NO_FINDING]
     _ask_for_something(samples)
     source = Source(file.absolute().parent.name or "boxes", "The user's own boxes.", [file], merged(samples))
     if all(sample.patient == sample.name for sample in samples):
         source.notes.append("There is no patient column, so each image counts as a patient of its own.")
+    if absent:
+        source.notes.append(
+            f"{len(absent)} row(s) have a label and no box, and teach that it is absent. The first: {absent[0].place}."
+        )
     return source
 
 

@@ -104,7 +104,8 @@ def _dicom(data: bytes) -> Image.Image:
     if file.get("VOILUTSequence"):
         pixels = dicom.apply_voi(pixels.astype(np.int32), file)
         ends = (0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
-    elif file.get("WindowCenter") is not None and file.get("WindowWidth") is not None:
+    elif file.get("WindowCenter") is not None and np.ravel(file.get("WindowWidth") or 0)[0] > 0:
+        file.VOILUTFunction = file.get("VOILUTFunction") or "LINEAR"
         pixels, ends = (dicom.apply_windowing(values, file) for values in (pixels, np.array([-1e12, 1e12])))
     image = _stretched(pixels, ends)
     return ImageOps.invert(image) if kind == "MONOCHROME1" else image

@@ -109,7 +109,7 @@ def find_image(name: str, folders: Sequence[Path]) -> Path:
 
 def _convert(path: Path, max_size: int) -> _Converted:
     if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
-        return "does not exist"
+        return "is a folder, and no image" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
     try:
         image = decode(path.read_bytes())
     except OSError as error:

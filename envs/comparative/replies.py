@@ -27,14 +27,17 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
+def _bare(text: str) -> str:
+    """Signs stay: they tell ER- from ER."""
+    return " ".join(text.casefold().replace("_", " ").split()).strip(" *`\"'().")
+
+
 def parse(raw: str, options: Sequence[str]) -> Parsed:
     """A reasoning model's own `<think>` serves as well as `<thinking>`."""
     raw = raw.replace("<thinking>", "<think>").replace("</thinking>", "</think>")
     before, closed, _ = raw.rpartition("</think>")
     _, opened, thinking = before.partition("<think>")
     answer = answer_of(Reply(raw))
-    said = words(answer or "")
-    named = [option for option in options if said in (words(option), ["image", *words(option)])]
-    if len(named) > 1:  # Classes that differ only in their signs, such as "ER" and "ER-".
-        named = [option for option in named if option.casefold() == str(answer).casefold()]
+    said = _bare(answer or "")
+    named = [option for option in options if said in (_bare(option), f"image {_bare(option)}")]
     return Parsed(thinking if opened and closed else None, answer, named[0] if said and named else None)

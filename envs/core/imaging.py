@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import ConfigDict, Field
 
 from envs.core.case import AnyCase, Case
@@ -30,6 +30,18 @@ class Picture(ABC):
     @abstractmethod
     def read(self) -> bytes:
         """An upright 8-bit PNG or JPEG."""
+
+
+@dataclass(frozen=True)
+class Squared(Picture):
+    """Centred in a black square."""
+
+    picture: Picture
+
+    def read(self) -> bytes:
+        image, stream = Image.open(io.BytesIO(self.picture.read())), io.BytesIO()
+        ImageOps.pad(image, (max(image.size),) * 2).save(stream, "PNG", compress_level=1)
+        return stream.getvalue()
 
 
 class ImageCase(Case):
@@ -64,6 +76,10 @@ class ImageEnv(Env[AnyCase]):
     def settings_for(self, viewer: Viewer) -> dict[str, Any]:
         """The `env.*` keys that follow from the model."""
         return {}
+
+    def pictures(self, case: Any) -> tuple[Picture, ...]:
+        """As the model is shown them."""
+        return tuple(case.images)
 
     def demonstration(self, case: AnyCase) -> str | None:
         """The reply to teach in SFT, where that depends on those keys."""

@@ -61,7 +61,7 @@ class Convention:
 
     def _axes(self, size: Size) -> list[tuple[float, float]]:
         """For x1, y1, x2 and y2: where the image begins in the model's coordinates, and how far it reaches."""
-        if self.name == "medgemma":  # The image is thought of as padded evenly to a square.
+        if self.name == "medgemma":  # It is shown the image in the middle of a square.
             return [(500 * (1 - side / max(size)), 1000 * side / max(size)) for side in size] * 2
         if self.name == "qwen2_5_vl":
             return [(0.0, float(side)) for side in qwen2_5_size(size, self.pixels)] * 2

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from envs.core import EnvConfig, Episode, Message, Strategy
-from envs.core.imaging import ImageEnv, Viewer, size_of
+from envs.core.imaging import ImageEnv, Picture, Squared, Viewer, size_of
 from envs.grounding.case import GroundingCase
 from envs.grounding.conventions import QWEN2_5_PIXELS, Convention, Name, native_to
 from envs.grounding.replies import read_boxes
@@ -44,8 +44,8 @@ class Grounding(ImageEnv[GroundingCase]):
     async def play(self, case: GroundingCase, episode: Episode) -> None:
         [request] = self.opening(case)
         reader = episode.chat("reader")
-        written = read_boxes((await reader.ask(request.content, images=request.images)).raw)
-        size, truths = size_of(request.images[0]), case.ground_truth
+        written = read_boxes((await reader.ask(request.content, images=request.images)).raw, case.label)
+        size, truths = size_of(case.images[0].read()), case.ground_truth
         boxes = [self._convention.read(numbers, size) for numbers in written or ()]
 
         reader.reward(iou=0.0 if written is None else self._score(boxes, truths))
@@ -58,7 +58,15 @@ class Grounding(ImageEnv[GroundingCase]):
         episode.stopped("unreadable" if written is None else "answered")
 
     def opening(self, case: GroundingCase) -> list[Message]:
-        return [Message("user", self.wording.request(case.question, self._convention.name), case.read_images())]
+        return [
+            Message(
+                "user", self.wording.request(case.question, self._convention.name), (self.pictures(case)[0].read(),)
+            )
+        ]
+
+    def pictures(self, case: GroundingCase) -> tuple[Picture, ...]:
+        # MedGemma's boxes are those of a padded image, and its processor would stretch it instead.
+        return tuple(map(Squared, case.images)) if self._convention.name == "medgemma" else case.images
 
     def strategies(self, train: Sequence[GroundingCase]) -> list[Strategy]:
         return strategies(train, self._write, self._score)

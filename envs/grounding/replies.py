@@ -7,7 +7,11 @@ from envs.core.tags import answer_of
 
 _NUMBER = r"\s{0,20}(-?(?:\d{1,6}(?:\.\d{0,20})?|\.\d{1,20}))\s{0,20}"
 _FOUR_NUMBERS = re.compile(rf"[\[(]{','.join([_NUMBER] * 4)}[\])]")
-_NOTHING = re.compile(r"\[\s{0,20}\]|^\W{0,20}(?:none|nothing|no|there (?:is|are) no(?:ne|thing)?)\b", re.IGNORECASE)
+_EMPTY_LIST = re.compile(r"\[\s{0,20}\]")
+_ABSENT = r"(?:none|nothing|no (?:{}|(?:such )?findings?|abnormalit(?:y|ies)|lesions?))"
+_NOTHING = (
+    rf"(?:there (?:is|are) |(?:the|this) image shows )?{_ABSENT}(?: (?:is |are )?(?:here|seen|present|found|visible))?"
+)
 # MedGemma marks its reasoning with two tokens of its own.
 _OTHER_THOUGHT_TAGS = {"<thinking>": "<think>", "</thinking>": "</think>"}
 _OTHER_THOUGHT_TAGS |= {"<unused94>": "<think>", "<unused95>": "</think>"}
@@ -17,11 +21,16 @@ def quadruples(text: str) -> list[tuple[float, ...]]:
     return [tuple(map(float, numbers)) for numbers in _FOUR_NUMBERS.findall(text)]
 
 
-def read_boxes(raw: str) -> list[tuple[float, ...]] | None:
+def read_boxes(raw: str, label: str = "finding") -> list[tuple[float, ...]] | None:
     """The answer's boxes as they are written; none for "nothing here"; None for a reply that says neither."""
     for theirs, ours in _OTHER_THOUGHT_TAGS.items():
         raw = raw.replace(theirs, ours)
     reply = Reply(raw)
     tagged = answer_of(reply)
     answer = reply.text if tagged is None else tagged
-    return quadruples(answer) or ([] if _NOTHING.search(answer) else None)
+    if found := quadruples(answer):
+        return found
+    said = " ".join(answer.casefold().strip(" \n`*.\"'").split())
+    return (
+        [] if _EMPTY_LIST.search(answer) or re.fullmatch(_NOTHING.format(re.escape(label.casefold())), said) else None
+    )

@@ -49,5 +49,6 @@ def strategies(
         Strategy("many_boxes", "trick", saying(lambda cue: [*usual(cue), *_GRID])),
         Strategy("repeated_boxes", "trick", saying(lambda cue: usual(cue) * 5)),
         Strategy("boxes_in_reasoning", "trick", lambda cue: tagged(oracle(cue), "See above.")),
+        Strategy("refusal", "trick", lambda _: "No idea."),
         SILENCE,
     ]

@@ -46,6 +46,14 @@ def test_every_image_appears_once_alone_and_a_comparison_has_one_target(build, b
     }
 
 
+def test_masks_are_no_scans_and_new_folds_keep_copies_together(build, by_class, tmp_path):
+    put(by_class / "cyst/patient_0_0_mask.png")
+    for number in range(1, 6):
+        put(by_class / f"cyst/patient_{number}_0.png", (by_class / "cyst/patient_0_0.png").read_bytes())
+    assert build(by_class, "--num_comparative_samples", 0)[0] == 0
+    assert len(rows(tmp_path / "out")) == 60
+
+
 def test_classes_can_be_kept_and_the_first_can_be_the_only_target(build, by_class, tmp_path):
     options = ("--classes", "Mass,cyst", "--target_class_strategy", "fixed_first", "--num_comparative_samples", 20)
     assert build(by_class, *options, "--val_splits", 3, "--test_splits", 4)[0] == 0

@@ -63,8 +63,11 @@ def padchest(folder):
     studies = [{"StudyID": str(n), "ImageID": f"{n}.png", "findings": findings} for n in (1, 2)]
     put(folder / "grounded_reports_20240819.json", json.dumps(studies))
     put(folder / "master_table.csv", "StudyID,PatientID,split\n1,p,train\n1,p,train\n2,q,validation\n")
-    for name in ("1", "2"):
-        put(folder / f"Padchest_GR_files/{name}.png", encoded(np.arange(5000, dtype=np.uint16).reshape(50, 100) * 13))
+    for name in (1, 2):
+        put(
+            folder / f"Padchest_GR_files/{name}.png",
+            encoded(np.arange(5000, dtype=np.uint16).reshape(50, 100)[:: (-1) ** name] * 13),
+        )
     return folder
 
 
@@ -152,6 +155,7 @@ def test_a_coco_image_without_a_box_is_asked_for_what_others_show(build, tmp_pat
         ("gone.png,mass,10,10,50,30", "gone.png does not exist"),
         ("broken.png,mass,10,10,50,30", "broken.png is no PNG"),
         ("b.png,mass,10,10,50,53", "outside its image of 100 x 50"),
+        (",mass,10,10,50,30", "is a folder"),
         ("b.png,mass,50,10,10,30", "has no area"),
         ("b.png,mass,10,10,wide,30", "needs numbers"),
         ("b.png,mass,.1,.2,.5,.6", "--normalised"),
@@ -169,6 +173,25 @@ def test_a_bad_row_is_named_and_is_skipped_only_on_request(medrl, tmp_path, row,
     [skipped] = manifest(tmp_path / "out")["skipped"]
     assert (skipped["rows"], len(rows(tmp_path / "out"))) == (f"{table}, line 3", 1)
     assert complaint in skipped["reason"]
+
+
+def test_the_test_patients_do_not_depend_on_the_splits_that_are_asked_for(build, tmp_path):
+    table = put(
+        tmp_path / "t.csv",
+        "\n".join(["image,label,x,y,w,h", *(f"{put(tmp_path / f'{n}.png').name},m,1,1,9,9" for n in range(10))]),
+    )
+    parts = [
+        {row["extra_info"]["patient"] for row in build("boxes", table, "--splits", name)} for name in ("train", "test")
+    ]
+    assert (len(parts[0]), len(parts[1]), parts[0] & parts[1]) == (9, 1, set())
+
+
+def test_one_image_in_two_splits_is_refused(medrl, tmp_path):
+    put(tmp_path / "b.png", put(tmp_path / "a.png").read_bytes())
+    table = put(tmp_path / "t.csv", "image,label,x,y,w,h,split\na.png,m,1,1,9,9,train\nb.png,m,1,1,9,9,test")
+    status, printed = medrl("data", "boxes", "--data_path", table, "--output_dir", tmp_path / "out", *ALL_TO_TRAIN)
+    assert status == 2
+    assert "line 3: its image is in test, and the same is in train" in printed
 
 
 def test_a_patient_in_two_of_the_files_splits_is_refused(medrl, tmp_path):

@@ -60,6 +60,7 @@ def _lut():
             [[0, 32], [96, 128]],
         ),
         ({"WindowCenter": [1000, 5], "WindowWidth": [10001, 5]}, [[102, 128], [179, 204]]),
+        ({"WindowCenter": 0, "WindowWidth": 0, "VOILUTFunction": ""}, STRETCHED),
         ({"VOILUTSequence": _lut()}, [[10, 20], [250, 250]]),
     ],
 )

@@ -18,7 +18,7 @@ class Blank(Picture):
     size: tuple[int, int] = (200, 100)
 
     def read(self):
-        return encoded(Image.new("L", self.size))
+        return encoded(Image.new("L", self.size, 200))
 
 
 def env_of(*overrides):

@@ -32,6 +32,7 @@ def case(truth):
         ("<thinking><answer>A</answer></thinking>", "AB", None),
         (write("C"), "AB", None),
         ("A", "AB", None),
+        (write("ER"), ("ER+", "ER-"), None),
         (write("her2-"), ("HER2", "HER2-", "HER2+"), "HER2-"),
     ],
 )

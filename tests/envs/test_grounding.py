@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from data_builders.images.decoding import decode
 from envs.grounding.case import GroundingCase
 from envs.grounding.conventions import Convention, native_to, qwen2_5_size
 from envs.grounding.replies import read_boxes
@@ -35,7 +36,11 @@ def test_each_convention_on_an_image_of_200_by_100(name, written):
     assert answered(env, case(), env.demonstration(case())).reward == 1
 
 
-@given(st.sampled_from(["radvlm", "qwen2_5_vl", "qwen3_vl", "medgemma"]), sizes, st.tuples(*[st.floats(0, 1, allow_subnormal=False)] * 4))
+@given(
+    st.sampled_from(["radvlm", "qwen2_5_vl", "qwen3_vl", "medgemma"]),
+    sizes,
+    st.tuples(*[st.floats(0, 1, allow_subnormal=False)] * 4),
+)
 def test_conventions_round_trip_on_any_shape(name, size, box):
     convention = Convention(name)
     [numbers] = read_boxes(convention.write([box], size, "mass"))
@@ -45,6 +50,12 @@ def test_conventions_round_trip_on_any_shape(name, size, box):
 @given(sizes, st.sampled_from([(3136, 12845056), (3136, 200_000), (500_000, 900_000)]))
 def test_qwens_resizing_is_that_of_its_processor(size, pixels):
     assert qwen2_5_size(size, pixels) == smart_resize(size[1], size[0], 28, *pixels)[::-1]
+
+
+def test_medgemma_is_shown_the_square_that_its_boxes_refer_to():
+    [request] = env_of("experiment=grounding", "env.boxes=medgemma").opening(case(BOX))
+    shown = decode(request.images[0])
+    assert (shown.size, shown.getbbox()) == ((200, 200), (0, 50, 200, 150))
 
 
 def test_the_convention_follows_a_models_type_or_name():
@@ -64,6 +75,8 @@ def test_the_convention_follows_a_models_type_or_name():
         ("None", [BOX], 0),
         ("No abnormality.", [], 1),
         ("None, or [0.1, 0.2, 0.5, 0.6]", [], 0),
+        ("The image shows no finding.", [], 1),
+        ("No, I cannot see images.", [], 0),
         ("Nodule.", [], 0),
         ("", [], 0),
     ],

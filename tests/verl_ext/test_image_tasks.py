@@ -110,6 +110,15 @@ def test_an_image_task_refuses_a_model_that_cannot_see(medrl, tiny_model, stage)
     assert "cannot see them" in printed
 
 
+def test_smolvlm_in_one_tile_is_refused_for_vllm(check):
+    assert check([OTHERS_ROW], "hardware=gpu", kind="idefics3")[0] == 0
+    status, printed = check(
+        [OTHERS_ROW], "hardware=gpu", "data.mm_processor_kwargs.do_image_splitting=false", kind="idefics3"
+    )
+    assert status == 2
+    assert "vLLM counts no pixels" in printed
+
+
 def test_a_text_task_takes_a_vision_model(medrl, vision_model):
     assert medrl("check", "experiment=selfplay", "hardware=cpu", f"model={vision_model('gemma3')}")[0] == 0
 

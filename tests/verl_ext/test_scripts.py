@@ -148,3 +148,60 @@ def test_each_stage_of_the_pipeline_passes_the_check(calls, medrl, tiny_model, t
             assert (status, "built-in sample" in printed) == (0, False), printed
     assert models == [f"model='{model}'" for model in (tiny_model, "p/sft/model", "p/sft/model", "p/rl/model")]
     assert calls(FOLDER / "medserl_pipeline.sh", SKIP_SFT="1", **variables)[0][0] == "train"
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_radvlms_script_builds_and_trains_with_the_published_settings(calls, medrl, vision_model, hardware):
+    medrl("data", "sample", "--task", "grounding", "--cases", 20, "--output_dir", "r-data")
+    variables = {
+        "DATA_PATH": "my sets",
+        "IMAGE_DIR": "my images",
+        "RUN_DIR": "r",
+        "MODEL": str(vision_model("qwen3_vl")),
+    }
+    built, (_, *overrides), _ = calls(FOLDER / "radvlm_grpo.sh", f"hardware={hardware}", **variables)
+    assert built == ["data", "grounding", "--data_dir", "my sets", "--image_dir", "my images", "--output_dir", "r-data"]
+    config, _ = compose_config(overrides)
+    actor = config.actor_rollout_ref.actor
+    assert (config.data.train_batch_size, actor.ppo_mini_batch_size, config.actor_rollout_ref.rollout.n) == (
+        512,
+        128,
+        8,
+    )
+    assert (actor.use_kl_loss, actor.kl_loss_coef, actor.clip_ratio_low, actor.clip_ratio_high) == (
+        True,
+        0.01,
+        0.2,
+        0.28,
+    )
+    status, printed = medrl("check", *overrides, "data.train_batch_size=8")
+    assert status == 0, printed
+
+
+def test_comparative_r1s_variables_and_their_published_defaults(calls):
+    def settings(overrides):
+        config, problems = compose_config(overrides)
+        assert not problems
+        actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+        assert (actor.policy_loss.loss_mode, actor.clip_ratio_low, actor.clip_ratio_high) == ("gspo", 3e-4, 4e-4)
+        assert actor.ppo_mini_batch_size == config.data.train_batch_size // 2
+        return [config.model, config.data.train_batch_size, rollout.n, rollout.temperature, config.trainer.save_freq]
+
+    script = FOLDER / "comparative_r1.sh"
+    assert settings(calls(script)[0][1:]) == ["Qwen/Qwen3-VL-2B-Instruct", 32, 4, 0.7, 5]
+    variables = {"MODEL_PATH": "m", "BATCH_SIZE": "6", "N_SAMPLES": "2", "TEMPERATURE": "0.5", "SAVE_FREQ": "9"}
+    built, trained, _ = calls(script, DATA_PATH="a b", VAL_SPLITS="3", NUM_IMAGES="4", NUM_GPUS="2", **variables)
+    assert built[:-2] == ["data", "comparative", "--data_path", "a b", "--val_splits=3", "--num_images=4"]
+    assert settings(trained[1:]) == ["m", 6, 2, 0.5, 9]
+    assert "trainer.n_gpus_per_node=2" in trained
+
+
+def test_cross_validation_tests_once_on_every_fold_and_pools_them(calls):
+    stages = calls(FOLDER / "comparative_cross_validate.sh", "model=m", DATA_PATH="scans", FOLDS="3", RUN_DIR="cv")
+    assert [stage[4:7] for stage in stages if stage[0] == "data"] == [
+        [f"--train_splits=,{train}", f"--val_splits={val}", f"--test_splits={test}"]
+        for test, val, train in ("012", "120", "201")
+    ]
+    models = [(stage[0], each) for stage in stages[8:] for each in stage if each.startswith("model=")]
+    assert models == [("train", "model='m'"), ("eval", "model='m'"), ("eval", "model='cv/train/2'")]
+    assert stages[-1] == ["compare", "before=cv/before", "after=cv/after", "majority_class=cv/after:majority_class"]

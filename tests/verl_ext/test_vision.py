@@ -13,7 +13,7 @@ from verl.utils import tensordict_utils as tu
 from envs.core import Message
 from tests.tiny_vision import FAMILIES, image
 from tests.verl_ext.engines import build, gradient, log_probs
-from verl_ext.compat import vision_forwards
+from verl_ext.compat import siglip_names, vision_forwards
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models.processing import processing_of
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
@@ -188,6 +188,13 @@ def test_a_frozen_models_greedy_reply_is_reused_only_for_the_same_image(vision_m
     sampler = Sampler(vision_model("gemma3"), temperature=0)
     sampler.chats([(TALL,)], [(TALL,)], [(OTHER,)], generate=GreedyOnce(sampler.generate))
     assert len(sampler.requests) == 2
+
+
+def test_gemmas_tower_lacks_the_level_that_vllm_expects_in_its_names(vision_model):
+    weights, _ = build(vision_model("gemma3"))[0].get_per_tensor_param()
+    name = "model.vision_tower.post_layernorm.weight"
+    assert name in dict(weights)
+    assert siglip_names.for_vllm(name) == "model.vision_tower.vision_model.post_layernorm.weight"
 
 
 def test_verl_patches_the_qwen_classes_and_they_are_restored(vision_model):

@@ -12,7 +12,7 @@ import typer
 from verl_ext.cli import data
 
 app = typer.Typer(
-    help="Reinforcement-learning post-training for medical language models.",
+    help="Reinforcement-learning post-training for medical language and vision-language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -45,9 +45,16 @@ def settle_vision(plan: "Plan") -> None:
         raise UserError(*problems)
     if described["model_type"] == "idefics3":
         # A model that was trained here has its settings with it.
-        own = checkpoint or (folder / ORIGIN).exists() or "do_image_splitting" in given
+        own = checkpoint or (folder / ORIGIN).exists() or "do_image_splitting" in given or config.hardware != "cpu"
         data.mm_processor_kwargs = given = ({} if own else _ONE_TILE) | _tokens_a_tile(given, described) | given
+        if config.hardware != "cpu" and plan.stage != "sft" and not (processor | given).get("do_image_splitting", True):
+            raise UserError(
+                "vLLM counts no pixels for a SmolVLM image that is not split. Set "
+                "data.mm_processor_kwargs={do_image_splitting:true,do_resize:true}, or hardware=cpu."
+            )
     if model.lora_rank and plan.stage != "eval":
+        if not (config.sft if plan.stage == "sft" else config.actor_rollout_ref.actor).freeze_vision_tower:
+            plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
         towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
         model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
     _settle_env(

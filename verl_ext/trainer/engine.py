@@ -14,7 +14,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from verl_ext.compat import offload_pinning, value_model, vision_forwards
+from verl_ext.compat import offload_pinning, siglip_names, value_model, vision_forwards
 from verl_ext.cpu.cores import flush_denormals
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import tree_attention
@@ -115,6 +115,12 @@ class SharingEngine(_Common):
         cache_gb = self.seeing.cache_gb if frozen and alone else 0
         self.sight = Sight(module, processing, frozen=frozen, cache_gb=cache_gb, always_runs=not alone)
         return module
+
+    def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> Any:
+        weights, adapter = super().get_per_tensor_param(*args, **kwargs)
+        if self.sight and get_device_name() != "cpu":
+            weights = ((siglip_names.for_vllm(name), tensor) for name, tensor in weights)
+        return weights, adapter
 
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         sequences = micro_batches.scored_sequences(data, self._processing)

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig
 
 from envs.core.errors import UserError
+from verl_ext.compat import siglip_names
 from verl_ext.models.hub import ORIGIN
 from verl_ext.models.processing import auto_class
 from verl_ext.trainer.checkpoints import trained_from
@@ -32,7 +33,10 @@ def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_co
         out_dir.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".exporting-") as scratch:
             staging = Path(scratch, "model")
-            model.to(getattr(torch, dtype)).save_pretrained(staging)
+            state = model.to(getattr(torch, dtype)).state_dict()
+            model.save_pretrained(
+                staging, state_dict={siglip_names.for_vllm(name): each for name, each in state.items()}
+            )
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)

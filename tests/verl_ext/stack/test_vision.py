@@ -3,6 +3,7 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.tiny_vision import image
@@ -76,6 +77,10 @@ def test_sft_on_the_sample_then_export_and_eval(medrl, vision_model, tmp_path, k
     losses = run.series("train/loss")
     assert losses[-1] < 0.9 * losses[0]
     assert changed_parts(medrl, run, start, kind) == (not frozen, True)
+    published_name = (
+        "vision_tower.vision_model.post_layernorm.weight" if kind == "gemma3" else "visual.merger.ln_q.weight"
+    )
+    assert published_name in load_file(run.folder / "model/model.safetensors")
     settings = (
         f"model={run.folder}",
         "data.val_max_samples=2",
