@@ -11,6 +11,7 @@ reward = runpy.run_path(str(Path(__file__).with_name("workloads.py")))["reward"]
 
 class Note(Case):
     text: str
+    image: Path | None = None
 
 
 class Checksum(Env[Note]):
@@ -20,7 +21,8 @@ class Checksum(Env[Note]):
 
     async def play(self, case: Note, episode: Episode) -> None:
         reader = episode.chat("reader")
-        reader.reward(checksum=reward((await reader.ask(case.text)).raw))
+        [prompt] = self.opening(case)
+        reader.reward(checksum=reward((await reader.ask(prompt.content, images=prompt.images)).raw))
 
     def opening(self, case: Note) -> list[Message]:
-        return [Message("user", case.text)]
+        return [Message("user", case.text, (case.image.read_bytes(),) if case.image else ())]

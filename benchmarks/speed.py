@@ -11,10 +11,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, note_filter, scenarios
+from benchmarks import evaluation, image_builder, note_filter, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
-from benchmarks.workloads import MODEL, WORKLOADS, Workload, prompts
+from benchmarks.workloads import WORKLOADS, Workload, images, prompts
 
 RESULTS = Path(__file__).parent / "results" / "speed.json"
 # `trl` is TRL as it is installed. `trl_tuned` has the allocator settings and matrix kernels of `medrl` and `verl`.
@@ -23,23 +23,31 @@ _TRAINERS = {
     "W1_times_ten": ("medrl",),
     "long_replies": ("medrl", "verl", "trl", "trl_tuned"),
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
+    "images": ("medrl", "verl", "trl", "trl_tuned"),
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
-_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit", "filter")
+_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit", "filter", "image_builder")
 
 
 def needed_gflop(work: Workload) -> float:
     """The matrix products of a step that computes each token once: one pass to sample, and three to train."""
-    model = AutoConfig.from_pretrained(MODEL)
+    whole = AutoConfig.from_pretrained(work.model)
+    model = whole.get_text_config()
     attention = 2 * model.head_dim * (model.num_attention_heads + model.num_key_value_heads)
     body = model.num_hidden_layers * model.hidden_size * (attention + 3 * model.intermediate_size)
     replies = work.prompts * work.rollouts * work.reply_tokens
     weights = body * (work.prompts * work.prompt_tokens + replies) + model.hidden_size * model.vocab_size * replies
-    return float(4 * 2 * weights / 1e9)
+    seeing = 0
+    if work.sees:  # A frozen tower makes one pass.
+        tower = whole.vision_config
+        a_patch = tower.num_hidden_layers * tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
+        seeing = work.prompts * (tower.image_size // tower.patch_size) ** 2 * a_patch
+    return float(2 * (4 * weights + seeing) / 1e9)
 
 
-def compare_trainers(name: str, medec: Path, trl_python: Path, folder: Path) -> dict[str, Any]:
-    texts = prompts(WORKLOADS[name], medec)
+def compare_trainers(name: str, medec: Path, breast_us: Path, trl_python: Path, folder: Path) -> dict[str, Any]:
+    work = WORKLOADS[name]
+    texts = images(work, breast_us) if work.sees else prompts(work, medec)
     runners: dict[str, Callable[[Path], Timing]] = {
         "medrl": lambda out: run_medrl(name, texts, out),
         "medrl_checkpointing": lambda out: run_medrl(name, texts, out, _CHECKPOINTING),
@@ -54,7 +62,7 @@ def compare_trainers(name: str, medec: Path, trl_python: Path, folder: Path) -> 
     for trainer in _TRAINERS[name]:
         (folder / trainer).mkdir()
         speed, timing = matrix_gflops(), runners[trainer](folder / trainer)
-        share = needed_gflop(WORKLOADS[name]) / timing.seconds / speed
+        share = needed_gflop(work) / timing.seconds / speed
         result[trainer] = timing.seconds
         result["details"][trainer] = vars(timing) | {"matrix_gflops": speed, "share_of_matrix_speed": share}
         print(
@@ -72,14 +80,17 @@ def _machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(_PARTS)}. All by default.")
-    parser.add_argument("--data", type=Path, required=True, help="Holds medec/*.csv and mtmeddialog/*.parquet.")
+    parser.add_argument("--data", type=Path, required=True, help="Holds medec/, mtmeddialog/ and breast_us/.")
     parser.add_argument("--trl_python", type=Path, required=True)
     arguments = parser.parse_args()
     parts = arguments.parts or _PARTS
     if unknown := set(parts) - set(_PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
     medec = next(arguments.data.glob("medec/*.csv"), Path())
-    if set(parts) - {"start", "demo", "api_evaluation"} and not (
+    breast_us, with_images = arguments.data / "breast_us", {"images", "image_builder"}
+    if with_images & set(parts) and not breast_us.is_dir():
+        parser.error(f"{arguments.data} lacks breast_us/. Set MEDRL_DATA; see docs/performance.md")
+    if set(parts) - {"start", "demo", "api_evaluation", *with_images} and not (
         medec.is_file() and (arguments.data / "mtmeddialog").is_dir()
     ):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
@@ -89,7 +100,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             if part in _TRAINERS:
-                result = compare_trainers(part, medec, arguments.trl_python, folder)
+                result = compare_trainers(part, medec, breast_us, arguments.trl_python, folder)
             else:
                 result = {"matrix_gflops": matrix_gflops()} | {
                     "dialogue_rollout": lambda out: scenarios.dialogue_rollout(arguments.data / "mtmeddialog", out),
@@ -98,6 +109,7 @@ def main() -> None:
                     "api_evaluation": evaluation.api_evaluation,
                     "audit": lambda out: evaluation.audit(arguments.data / "mtmeddialog", out),
                     "filter": lambda _: note_filter.speed(medec),
+                    "image_builder": lambda out: image_builder.build(breast_us, out),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

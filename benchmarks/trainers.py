@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measure import peak_memory_gb
-from benchmarks.workloads import LEARNING_RATE, MODEL, STEPS, WORKLOADS
+from benchmarks.workloads import IMAGE_QUESTION, LEARNING_RATE, STEPS, WORKLOADS
 from verl_ext.cpu.environment import ALLOCATOR
 from verl_ext.reporting.run_folder import METRICS, read_lines
 
 MEDRL = [sys.executable, "-m", "verl_ext"]
 SAVINGS_OFF = [
     "savings={share_prefixes:false,skip_old_log_probs:false,skip_zero_advantage:false,reuse_greedy_replies:false}",
+    "savings.image_cache_gb=0",
     "actor_rollout_ref.rollout.enable_prefix_caching=false",
     "actor_rollout_ref.rollout.engine_kwargs.local.draft_tokens=0",
 ]
@@ -41,9 +42,10 @@ class Timing:
 
 def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
     work = WORKLOADS[name]
+    cases = [{"text": IMAGE_QUESTION, "image": prompt} if work.sees else {"text": prompt} for prompt in prompts]
     rows = [
-        {"ability": "checksum", "reward_model": {"text": text}, "extra_info": {"index": index}}
-        for index, text in enumerate(prompts)
+        {"ability": "checksum", "reward_model": case, "extra_info": {"index": index}}
+        for index, case in enumerate(cases)
     ]
     pq.write_table(pa.Table.from_pylist(rows), folder / "train.parquet")
     return [
@@ -59,6 +61,7 @@ def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
         f"actor_rollout_ref.actor.optim.lr={LEARNING_RATE}",
         # GRPO has nothing to compare a single rollout with.
         f"algorithm.adv_estimator={'grpo' if work.rollouts > 1 else 'reinforce_plus_plus'}",
+        f"actor_rollout_ref.actor.freeze_vision_tower={work.sees}",
         "trainer.val_before_train=false",
         "trainer.test_freq=-1",
         "trainer.save_freq=-1",
@@ -66,7 +69,11 @@ def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
 
 
 def run_medrl(name: str, prompts: list[str], folder: Path, *changes: str) -> Timing:
-    overrides = [*task_overrides(name, prompts, folder), f"model={MODEL}", f"trainer.total_training_steps={STEPS}"]
+    overrides = [
+        *task_overrides(name, prompts, folder),
+        f"model={WORKLOADS[name].model}",
+        f"trainer.total_training_steps={STEPS}",
+    ]
     memory = peak_memory_gb([*MEDRL, "train", *overrides, *changes], folder / "console.log")
     lines = read_lines(folder / "run" / METRICS)
     if WORKLOADS[name].rollouts > 1 and any(line["train/flat_groups"] for line in lines):

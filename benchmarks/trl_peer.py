@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from PIL import Image
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import LEARNING_RATE, MODEL, STEPS, WORKLOADS, reward
+from benchmarks.workloads import IMAGE_QUESTION, LEARNING_RATE, STEPS, WORKLOADS, reward
 from verl_ext.cpu.linear import use_fastest_kernels
 
 
@@ -31,7 +32,15 @@ def checksum(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 
 def main(name: str, prompts_file: str, micro_batch: str, out_dir: str, tuned: str = "") -> None:
     work = WORKLOADS[name]
-    rows = [{"prompt": [{"role": "user", "content": text}]} for text in json.loads(Path(prompts_file).read_text())]
+    prompts, processor = json.loads(Path(prompts_file).read_text()), None
+    rows: list[dict[str, Any]] = [
+        {"prompt": [{"role": "user", "content": IMAGE_QUESTION if work.sees else text}]} for text in prompts
+    ]
+    if work.sees:
+        rows = [row | {"image": Image.open(path).convert("RGB")} for row, path in zip(rows, prompts, strict=True)]
+        processor = AutoProcessor.from_pretrained(
+            work.model, do_image_splitting=False, do_resize=False, padding_side="left"
+        )
     config = GRPOConfig(
         output_dir=out_dir,
         use_cpu=True,
@@ -54,7 +63,17 @@ def main(name: str, prompts_file: str, micro_batch: str, out_dir: str, tuned: st
         report_to="none",
     )
     clock = StepClock()
-    trainer = GRPOTrainer(MODEL, checksum, args=config, train_dataset=Dataset.from_list(rows), callbacks=[clock])
+    trainer = GRPOTrainer(
+        work.model,
+        checksum,
+        args=config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=processor,
+        callbacks=[clock],
+    )
+    if work.sees:
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
     if tuned:
         use_fastest_kernels(trainer.model)
     trainer.train()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_QUESTION = "Describe the lesion in this ultrasound image."
 LEARNING_RATE = 1e-6
 STEPS = 4  # The first warms up, and the median is of the rest.
 INSTRUCTION = "\n\nDoes this note contain a medical error? Explain your answer."
@@ -17,6 +19,12 @@ class Workload:
     rollouts: int
     prompt_tokens: int
     reply_tokens: int
+    sees: bool = False
+    """Whether a prompt is an image's path. The image is one tile, and the tower is frozen."""
+
+    @property
+    def model(self) -> str:
+        return VISION_MODEL if self.sees else MODEL
 
 
 WORKLOADS = {
@@ -24,12 +32,18 @@ WORKLOADS = {
     "long_replies": Workload(prompts=2, rollouts=8, prompt_tokens=128, reply_tokens=96),
     "nothing_shared": Workload(prompts=4, rollouts=1, prompt_tokens=256, reply_tokens=24),
     "W1_times_ten": Workload(prompts=20, rollouts=8, prompt_tokens=256, reply_tokens=24),
+    "images": Workload(prompts=2, rollouts=8, prompt_tokens=86, reply_tokens=24, sees=True),
 }
 
 
 def reward(reply: str) -> float:
     """A checksum of the reply: rewards differ within a group, so no trainer can skip any trajectory."""
     return zlib.crc32(reply.encode()) / 2**32
+
+
+def images(work: Workload, breast_us: Path) -> list[str]:
+    """New ones in every step, so that no features are left from an earlier one."""
+    return [str(file.resolve()) for file in sorted(breast_us.glob("images/*.jpg"))[: work.prompts * STEPS]]
 
 
 def prompts(work: Workload, medec_file: Path) -> list[str]:
