@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, image_builder, note_filter, scenarios
+from benchmarks import evaluation, image_builder, note_filter, report_rules, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import WORKLOADS, Workload, images, prompts
@@ -26,7 +26,17 @@ _TRAINERS = {
     "images": ("medrl", "verl", "trl", "trl_tuned"),
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
-_PARTS = (*_TRAINERS, "dialogue_rollout", "start", "demo", "api_evaluation", "audit", "filter", "image_builder")
+_PARTS: tuple[str, ...] = (
+    *_TRAINERS,
+    "dialogue_rollout",
+    "start",
+    "demo",
+    "api_evaluation",
+    "audit",
+    "filter",
+    "image_builder",
+)
+_PARTS += ("rules",)
 
 
 def needed_gflop(work: Workload) -> float:
@@ -80,7 +90,7 @@ def _machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(_PARTS)}. All by default.")
-    parser.add_argument("--data", type=Path, required=True, help="Holds medec/, mtmeddialog/ and breast_us/.")
+    parser.add_argument("--data", type=Path, required=True, help="Holds the public data sets.")
     parser.add_argument("--trl_python", type=Path, required=True)
     arguments = parser.parse_args()
     parts = arguments.parts or _PARTS
@@ -90,7 +100,9 @@ def main() -> None:
     breast_us, with_images = arguments.data / "breast_us", {"images", "image_builder"}
     if with_images & set(parts) and not breast_us.is_dir():
         parser.error(f"{arguments.data} lacks breast_us/. Set MEDRL_DATA; see docs/performance.md")
-    if set(parts) - {"start", "demo", "api_evaluation", *with_images} and not (
+    if "rules" in parts and not (arguments.data / "iu_xray").is_dir():
+        parser.error(f"{arguments.data} lacks iu_xray/. Set MEDRL_DATA; see docs/performance.md")
+    if set(parts) - {"start", "demo", "api_evaluation", "rules", *with_images} and not (
         medec.is_file() and (arguments.data / "mtmeddialog").is_dir()
     ):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
@@ -109,6 +121,7 @@ def main() -> None:
                     "api_evaluation": evaluation.api_evaluation,
                     "audit": lambda out: evaluation.audit(arguments.data / "mtmeddialog", out),
                     "filter": lambda _: note_filter.speed(medec),
+                    "rules": lambda _: report_rules.measure(arguments.data / "iu_xray"),
                     "image_builder": lambda out: image_builder.build(breast_us, out),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))

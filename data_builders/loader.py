@@ -82,8 +82,12 @@ def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
     case = env.case_type.from_row(case_columns(row))
     if (reply := env.demonstration(case)) is None:
         return None
-    [request] = env.opening(case)
-    return [Turn("user", request.content, images=env.pictures(case)), Turn("assistant", reply, train=True)]
+    *before, request = env.opening(case)
+    asked = [
+        *(Turn(each.role, each.content) for each in before),
+        Turn("user", request.content, images=env.pictures(case)),
+    ]
+    return [*asked, Turn("assistant", reply, train=True)]
 
 
 def _from_messages(row: Row) -> list[Turn]:

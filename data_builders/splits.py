@@ -1,12 +1,15 @@
 """Dividing patients between train, val and test."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 
 SPLITS = ("train", "val", "test")
+_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validate", "validation", "dev")}
+_SPLIT_NAMES |= {"test": ("test", "testing")}
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,46 @@ def assign(patients: Iterable[str], fixed: dict[str, str], shares: Shares) -> di
             "--test_share to 0."
         )
     return fixed | dict(zip(free, drawn + ["train"] * (len(free) - len(drawn)), strict=True))
+
+
+def split_named(text: str, place: str) -> str | None:
+    split = next((split for split, names in _SPLIT_NAMES.items() if text.casefold() in names), None)
+    if text and split is None:
+        raise UserError(f"{place}: the split {text[:30]!r} is none of train, val and test.")
+    return split
+
+
+class Placed(Protocol):
+    place: str
+    patient: str
+    split: str | None
+
+
+def keep_or_draw(samples: Sequence[Placed], shares: Shares, with_val: bool = True) -> dict[str, str]:
+    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
+    named: dict[str, Placed] = {}
+    for sample in samples:
+        if sample.split and (first := named.setdefault(sample.patient, sample)).split != sample.split:
+            raise UserError(
+                f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
+            )
+    fixed = {patient: str(sample.split) for patient, sample in named.items() if sample.split != "train"}
+    if not with_val and "test" in fixed.values():
+        shares = replace(shares, val=0)
+    # The test patients are the same whichever splits are asked for.
+    drawn = assign((sample.patient for sample in samples), fixed, shares)
+    return {name: "train" if split == "val" and not with_val else split for name, split in drawn.items()} | fixed
+
+
+class Apart:
+    """Keeps any one image within one split."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, tuple[str, str]] = {}
+
+    def require(self, digest: str, split: str, place: str) -> None:
+        other_split, other = self._first_seen.setdefault(digest, (split, place))
+        if other_split != split:
+            raise UserError(
+                f"{place}: its image is in {split}, and the same is in {other_split} by {other}. Give both one patient."
+            )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-_ORDER = 4
+ORDER = 4
 
 
 @cache
@@ -33,8 +33,8 @@ def bleu_counts(answer: str, reference: str) -> list[int]:
     return [score.sys_len, score.ref_len, *score.counts, *score.totals]
 
 
-def corpus_bleu(counts: Iterable[Sequence[int]]) -> float:
-    """BLEU-4 from 0 to 1. Where no answer has four words, it is taken over the orders that there are."""
+def corpus_bleu(counts: Iterable[Sequence[int]], order: int = ORDER) -> float:
+    """From 0 to 1. Where no answer has as many words as `order`, it is taken over the orders that there are."""
     length, reference_length, *ngrams = map(sum, zip(*counts, strict=True))
-    matching, total = ngrams[:_ORDER], ngrams[_ORDER:]
-    return float(_bleu().compute_bleu(matching, total, length, reference_length, "exp", None, True).score / 100)
+    matching, total = ngrams[:order], ngrams[ORDER : ORDER + order]
+    return float(_bleu().compute_bleu(matching, total, length, reference_length, "exp", None, True, order).score / 100)

@@ -77,3 +77,12 @@ def one_rank():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         yield
         dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def scorers(tmp_path_factory):
+    """Their folder, and the override that chooses them."""
+    from tests import tiny_scorers
+
+    folder = tmp_path_factory.mktemp("scorers")
+    return folder, tiny_scorers.save(folder)

@@ -2,15 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.grounding.source import Sample, Source
 from data_builders.images.gallery import Gallery, Stored
 from data_builders.reader import Row
-from data_builders.splits import SPLITS, Shares, assign
+from data_builders.splits import SPLITS, Apart, Shares, keep_or_draw
 from envs.core import Message
-from envs.core.errors import UserError
 from envs.core.imaging import Size
 from envs.grounding.case import GroundingCase
 from envs.grounding.conventions import Convention
@@ -60,43 +59,22 @@ def build(
         cohorts[source.cohort or source.name] += source.samples
         data.counts.update(source.counts)
         data.notes += source.notes
-    splits = {name: _splits(samples, shares, "val" in wanted) for name, samples in cohorts.items()}
+    splits = {name: keep_or_draw(samples, shares, "val" in wanted) for name, samples in cohorts.items()}
     placed = [(s, sample, splits[s.cohort or s.name][sample.patient]) for s in sources for sample in s.samples]
     chosen = [each for each in placed if each[2] in wanted]
     data.counts["samples of splits that were not asked for"] = len(placed) - len(chosen)
 
     if "train" in wanted and "val" not in wanted and shares.val:
         data.notes.append("No validation patients are drawn, so train has them. Take no val from another build.")
-    first_seen: dict[str, tuple[str, str]] = {}
+    apart = Apart()
     gallery.load({sample.image: sample.place for _, sample, _ in chosen})
     for source, sample, split in chosen:
         with gallery.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
             picture = gallery.picture(sample.image, sample.place)
-            other_split, other = first_seen.setdefault(picture.digest, (split, sample.place))
-            if other_split != split:
-                raise UserError(
-                    f"{sample.place}: its image is in {split}, and the same is in {other_split} by {other}. "
-                    "Give both one patient."
-                )
+            apart.require(picture.digest, split, sample.place)
             with Row(sample.place, {}).parsing():
                 data.add(source, sample, picture, _boxes(sample, picture.original_size, source.fuse_at), split)
     return data
-
-
-def _splits(samples: Sequence[Sample], shares: Shares, with_val: bool) -> dict[str, str]:
-    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
-    named: dict[str, Sample] = {}
-    for sample in samples:
-        if sample.split and (first := named.setdefault(sample.patient, sample)).split != sample.split:
-            raise UserError(
-                f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
-            )
-    fixed = {patient: str(sample.split) for patient, sample in named.items() if sample.split != "train"}
-    if not with_val and "test" in fixed.values():
-        shares = replace(shares, val=0)
-    # The test patients are the same whichever splits are asked for.
-    drawn = assign((sample.patient for sample in samples), fixed, shares)
-    return {name: "train" if split == "val" and not with_val else split for name, split in drawn.items()} | fixed
 
 
 def _boxes(sample: Sample, size: Size, fuse_at: float | None) -> list[Box]:

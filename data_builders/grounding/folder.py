@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_builders.grounding import ms_cxr, padchest, table, vindr
-from data_builders.grounding.locating import look_for
 from data_builders.grounding.source import Source
+from data_builders.locating import look_for
 from data_builders.reader import Reader
 from envs.core.errors import UserError
 

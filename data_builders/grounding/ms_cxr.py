@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_builders.grounding import coco
-from data_builders.grounding.locating import look_for, require
-from data_builders.grounding.source import Sample, Source, merged, split_named
+from data_builders.grounding.source import Sample, Source, merged
 from data_builders.grounding.table import region_of
 from data_builders.images.gallery import find_image
+from data_builders.locating import look_for, require
 from data_builders.reader import Reader
+from data_builders.splits import split_named
 from envs.core.errors import UserError
 
 PATTERNS = ("MS_CXR_Local_Alignment_*.csv", "MS_CXR_Local_Alignment_*.json")

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from data_builders.grounding.locating import require
-from data_builders.grounding.source import Region, Sample, Source, merged, split_named
+from data_builders.grounding.source import Region, Sample, Source, merged
 from data_builders.images.gallery import find_image
+from data_builders.locating import require
 from data_builders.reader import Reader, as_text
+from data_builders.splits import split_named
 from envs.core.errors import UserError
 
 PATTERNS = ("grounded_reports_*.json",)

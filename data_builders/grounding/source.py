@@ -9,8 +9,6 @@ from envs.core.errors import UserError
 from envs.core.imaging import Size
 from rewards.boxes import Box
 
-_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validate", "validation", "dev")}
-_SPLIT_NAMES |= {"test": ("test", "testing")}
 _PIXELS_OF_SLACK = 1.5
 _SHAPE_SLACK = 0.02
 
@@ -85,13 +83,6 @@ class Source:
     """Sources of one cohort show the same patients, and so are split together."""
     counts: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-def split_named(text: str, place: str) -> str | None:
-    split = next((split for split, names in _SPLIT_NAMES.items() if text.casefold() in names), None)
-    if text and split is None:
-        raise UserError(f"{place}: the split {text[:30]!r} is none of train, val and test.")
-    return split
 
 
 def merged(samples: Iterable[Sample]) -> list[Sample]:

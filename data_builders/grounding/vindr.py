@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from data_builders.grounding.locating import require
 from data_builders.grounding.source import Sample, Source, merged
 from data_builders.grounding.table import region_of
+from data_builders.locating import require
 from data_builders.reader import Reader
 from envs.core.errors import UserError
 

@@ -20,6 +20,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+class CustomReward(Settings):
+    function: str
+    weight: float = 1.0
+    role: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
 class EnvConfig(Settings):
     """The `env.*` keys that every task has; config/train.yaml explains them. Subclasses add their own."""
 
@@ -27,6 +34,7 @@ class EnvConfig(Settings):
     deadline: float = Field(gt=0)
     max_failed_share: float = Field(ge=0, le=1)
     max_concurrent: int = Field(gt=0)
+    custom_rewards: dict[str, CustomReward] = Field(default_factory=dict)
 
 
 class Env(ABC, Generic[AnyCase]):

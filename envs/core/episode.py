@@ -2,13 +2,15 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
 
 Casting = Callable[[str, int], tuple[RoleKind, Speaker]]
 """Gives a role's next chat, by its number in the episode, a speaker."""
+Scorer = Callable[[str, bool], Awaitable[Any]]
+"""A frozen model that reads a text. It is also told whether the text is a reference, and so worth remembering."""
 
 
 class Void(Exception):
@@ -32,12 +34,14 @@ class Episode:
         policy_roles: Collection[str] = (),
         quantile: float = 0.0,
         rollout: int = 0,
+        scorers: Mapping[str, Scorer] | None = None,
     ) -> None:
         self.training = training
         self.roles = roles
         """Those that somebody plays, which tells whether an optional one is there."""
         self.policy_roles = policy_roles
         self.rollout = rollout
+        self.scorers = scorers or {}
         self.quantile = quantile
         """From 0 to 1, and spread evenly over the cases of a step: a mix that is drawn by it is met closely."""
         self.reported_role: str | None = None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
+from envs.core import custom_rewards
 from envs.core.case import Case
 from envs.core.chat import BadReward, OutOfTokens, RoleFailed
 from envs.core.env import Env
@@ -19,7 +20,12 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
     def failed(stop: str, cause: str) -> Record:
         return Record(case, rollout, episode, "failed", stop, f"case {case.id}: {cause}")
 
-    game = asyncio.ensure_future(env.play(case, episode))
+    async def play_and_pay() -> None:
+        await env.play(case, episode)
+        if env.config.custom_rewards:
+            await custom_rewards.pay(env.config.custom_rewards, case, episode)
+
+    game = asyncio.ensure_future(play_and_pay())
     try:
         # Not `wait_for`, whose TimeoutError could not be told from one that the environment raised.
         await asyncio.wait([game], timeout=env.config.deadline)

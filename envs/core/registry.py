@@ -11,6 +11,7 @@ BUILT_IN = {
     "selfplay": "envs.selfplay.env:SelfPlay",
     "grounding": "envs.grounding.env:Grounding",
     "comparative": "envs.comparative.env:Comparative",
+    "report": "envs.report.env:Report",
 }
 
 

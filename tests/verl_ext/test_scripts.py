@@ -205,3 +205,19 @@ def test_cross_validation_tests_once_on_every_fold_and_pools_them(calls):
     models = [(stage[0], each) for stage in stages[8:] for each in stage if each.startswith("model=")]
     assert models == [("train", "model='m'"), ("eval", "model='m'"), ("eval", "model='cv/train/2'")]
     assert stages[-1] == ["compare", "before=cv/before", "after=cv/after", "majority_class=cv/after:majority_class"]
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_curvs_script_warm_starts_and_trains_with_the_published_settings(calls, medrl, vision_model, scorers, hardware):
+    medrl("data", "sample", "--task", "report", "--cases", 20, "--output_dir", "c/data")
+    variables = {"DATA_PATH": "my set", "RUN_DIR": "c", "LORA_RANK": "4"}
+    built, sft, _, train, _ = calls(FOLDER / "curv.sh", f"hardware={hardware}", scorers[1], **variables)
+    assert built == ["data", "mimic-cxr", "--data_path", "my set", "--output_dir", "c/data"]
+    config, _ = compose_config(train[1:])
+    data, rollout, model = config.data, config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
+    assert (data.train_batch_size, data.max_response_length, data.mm_processor_kwargs.max_pixels) == (16, 1536, 602112)
+    assert (rollout.n, rollout.top_p, rollout.top_k, model.lora_rank, model.path) == (8, 0.9, 50, 4, "c/sft/model")
+    for command, *overrides in (sft, train):
+        tiny = (f"model={vision_model('qwen2_5_vl')}", "data.train_batch_size=8")
+        status, printed = medrl("check", *CHECK_FLAGS[command], *overrides, *tiny)
+        assert status == 0, printed

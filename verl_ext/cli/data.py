@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from verl_ext.cli import image_data
+from verl_ext.cli import image_data, report_data
 from verl_ext.cli.building import (
     Columns,
     DataPath,
@@ -36,6 +36,7 @@ class Task(StrEnum):
     selfplay = "selfplay"
     grounding = "grounding"
     comparative = "comparative"
+    report = "report"
 
 
 def _add_source(name: str, module: str, summary: str) -> None:
@@ -115,3 +116,4 @@ def sample(
 
 
 image_data.add_commands(app)
+report_data.add_commands(app)

@@ -36,7 +36,7 @@ SkipBadRows = Annotated[
 Splits = Annotated[list[str] | None, typer.Option("--splits", help="Those to build, as in --splits train test.")]
 MoreSplits = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
-_MAX_SIZE = 1024
+MAX_SIZE = 1024
 _GROUNDING_SOURCES = {
     "ms-cxr": ("ms_cxr", {}, "MS-CXR: its CSV or COCO file, or their folder."),
     "vindr-cxr": ("vindr", {}, "VinDr-CXR, with all of an image's abnormalities as one sample."),
@@ -69,7 +69,7 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
         more_splits: MoreSplits = None,
         splits: Splits = None,
         image_dir: ImageDirs = None,
-        max_size: MaxSize = _MAX_SIZE,
+        max_size: MaxSize = MAX_SIZE,
         skip_bad_rows: SkipBadRows = False,
         normalised: Annotated[bool, typer.Option("--normalised", help="For boxes: they run from 0 to 1.")] = False,
         column: Columns = None,
@@ -102,8 +102,7 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
 
 
 def _wanted(splits: Sequence[str] | None, more: Sequence[str] | None) -> Sequence[str]:
-    from data_builders.grounding.source import split_named
-    from data_builders.splits import SPLITS
+    from data_builders.splits import SPLITS, split_named
 
     if more and not splits:
         raise typer.BadParameter(f"{more[0]} belongs to no option.")
@@ -131,7 +130,7 @@ def comparative(
         int, typer.Option("--num_comparative_samples", min=0, help="For each training fold.")
     ] = 1000,
     image_dir: ImageDirs = None,
-    max_size: MaxSize = _MAX_SIZE,
+    max_size: MaxSize = MAX_SIZE,
     skip_bad_rows: SkipBadRows = False,
     column: Columns = None,
     where: Where = None,

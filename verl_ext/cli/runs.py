@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
 from verl_ext.cli.folders import name_folders, open_run
+from verl_ext.cli.staging import load_scorers
 from verl_ext.cli.supervisor import supervise
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.settings.compose import Stage, sweep
@@ -76,6 +77,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
             with quick_imports():
                 from verl_ext.trainer import preflight
             preflight.check(plan.config, stage)
+        load_scorers(plan, only_to_check=True)
     _print_plan(plan)
     for problem in plan.machine_problems:
         print(f"Not on this machine: {problem}")

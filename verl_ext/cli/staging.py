@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from envs.core.episode import Scorer
 from envs.core.errors import UserError
 from verl_ext.cli.supervisor import RunFailed
 from verl_ext.evaluation.trial import TooManyFailures, Trial
@@ -17,6 +18,8 @@ from verl_ext.rollout.casting import cast
 from verl_ext.rollout.players import Player
 from verl_ext.rollout.stage import Stage
 from verl_ext.settings.environment import PRIVATE
+from verl_ext.settings.plan import Plan
+from verl_ext.settings.scorers import scoring_models
 from verl_ext.settings.sections import roles, served_models
 from verl_ext.settings.trial_plan import TrialPlan
 from verl_ext.startup import quick_imports
@@ -41,20 +44,30 @@ def check_models(plan: TrialPlan, scratch: Path) -> None:
         hosting.check(plan.config, plan.env, plan.cases, plan.local_policy, scratch)
 
 
+def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
+    """A check may be for another machine, and so loads them on the CPU."""
+    if plan.stage == "sft" or (chosen := scoring_models(plan.config)) is None:
+        return {}
+    with warnings.catch_warnings(action="ignore"), quick_imports():
+        from verl_ext.scorers.host import in_process
+    return in_process(chosen.model_copy(update={"gpu": False}) if only_to_check else chosen)
+
+
 @contextmanager
 def staged(plan: TrialPlan, scratch: Path, stand_in: Player | None = None) -> Iterator[Stage]:
     config = plan.config
     if plan.machine_problems:
         raise UserError(*plan.machine_problems)
+    scorers = load_scorers(plan)
     if not (plan.local_policy or served_models(config)):
-        yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed)
+        yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed, scorers)
         return
     check_models(plan, scratch)
     from verl_ext.rollout.hosting import host
 
     with host(config, plan.local_policy, scratch) as servers:
         policy = stand_in or servers.get(config.actor_rollout_ref.model.path, [])
-        yield Stage(plan.env, cast(config, plan.env, policy, servers), config.seed)
+        yield Stage(plan.env, cast(config, plan.env, policy, servers), config.seed, scorers)
 
 
 @contextmanager

@@ -81,6 +81,6 @@ def _read_run(folder: Path, part: str) -> Run:
         if role and role.get("kind") not in (None, "policy")
     }
     limits = ("deadline", "max_failed_share", "max_concurrent")
-    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in limits}
+    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in limits and v != {}}
     chosen = trained and not part
     return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen)

@@ -4,14 +4,14 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from envs.core import Case, Env, Episode, Strategy
 from envs.core.chat import RoleKind, Speaker
 from envs.core.contest import Side
-from envs.core.episode import derive_seed
+from envs.core.episode import Scorer, derive_seed
 from envs.core.play import play
 from envs.core.record import Record
 from verl_ext.rollout.players import Player, Seat, StrategyPlayer
@@ -41,6 +41,7 @@ class Stage:
     env: Env[Any]
     players: Mapping[str, Player]
     seed: int
+    scorers: Mapping[str, Scorer] = field(default_factory=dict)
 
     @cached_property
     def policy_roles(self) -> list[str]:
@@ -111,5 +112,6 @@ class Stage:
             policy_roles=self.policy_roles,
             quantile=(_offset(self.seed, step) + position * _GOLDEN_RATIO) % 1,
             rollout=rollout,
+            scorers=self.scorers,
         )
         return episode

@@ -121,6 +121,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         adds = (
             role_setting
             or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+|.*data\.mm_processor_kwargs\.\w+", key))
+            or key.startswith("env.custom_rewards")
             or override.is_add()
             or override.is_force_add()
         )

@@ -7,7 +7,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from envs.core.loading import in_file
-from verl_ext.settings.plan import Plan, users_filters
+from verl_ext.settings.plan import Plan, users_filters, users_rewards
+from verl_ext.settings.scorers import scorer_files
 from verl_ext.settings.sections import file_list
 
 _MODEL_FILES: tuple[str, ...] = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
@@ -25,10 +26,15 @@ def fingerprints(plan: Plan) -> dict[str, str]:
     if config.env.get("prompts"):
         found["env.prompts"] = _digest(sorted(Path(config.env.prompts).glob("*.jinja")))
     if names := users_filters(config):
-        located = (f"{_digest([at[0]])}:{at[1]}" if (at := in_file(name)) else name for name in names)
-        found["env.vcf.filters"] = ",".join(located)
+        found["env.vcf.filters"] = ",".join(map(_code, names))
+    found |= {key: _code(name) for key, name in users_rewards(config).items()}
+    found |= {key: _digest([file], sampled=True) for key, file in scorer_files(plan).items()}
     file, _, name = str(config.env.name).rpartition(":")
     return found | {"env.name": f"{_digest([Path(file)])}:{name}"} if file else found
+
+
+def _code(name: str) -> str:
+    return f"{_digest([at[0]])}:{at[1]}" if (at := in_file(name)) else name
 
 
 def _digest(files: Iterable[Path], sampled: bool = False) -> str:

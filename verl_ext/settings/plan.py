@@ -18,8 +18,9 @@ from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
+from verl_ext.settings.scorers import settle_scorers
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
-from verl_ext.settings.vision import settle_vision
+from verl_ext.settings.vision import require_images, settle_vision
 
 
 @dataclass
@@ -82,6 +83,7 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
             _settle_length(plan)
             _settle_models(plan)
             settle_vision(plan)
+            settle_scorers(plan)
             _settle_optimisers(config)
         rollout = config.actor_rollout_ref.rollout
         # Or vLLM would want memory for the model's whole context.
@@ -104,7 +106,24 @@ def anchor_env(config: DictConfig) -> None:
     if config.env.get("prompts"):
         config.env.prompts = absolute(config.env.prompts)
     if names := users_filters(config):
-        config.env.vcf.filters = [f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name for name in names]
+        config.env.vcf.filters = list(map(_anchored, names))
+    for key, name in users_rewards(config).items():
+        OmegaConf.update(config, key, _anchored(name))
+
+
+def _anchored(name: str) -> str:
+    return f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name
+
+
+def users_rewards(config: DictConfig) -> dict[str, str]:
+    """Their functions, by config key. What is malformed is left for the section's own check."""
+    rewards = config.env.get("custom_rewards")
+    named = rewards.items() if isinstance(rewards, DictConfig) else ()
+    return {
+        f"env.custom_rewards.{name!s}.function": str(reward.function)
+        for name, reward in named
+        if isinstance(reward, DictConfig) and reward.get("function")
+    }
 
 
 def users_filters(config: DictConfig) -> list[str]:
@@ -134,6 +153,7 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
             with noting(problems):
                 if plan.stage == "train":
                     cases[key] = [case for _, case in load_cases(files, env, verify=True)]
+                    require_images(cases[key], files)
                 plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []

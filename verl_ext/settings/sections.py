@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
-from envs.core import Env
+from envs.core import Env, custom_rewards
 from envs.core.chat import RoleKind
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
@@ -112,7 +112,9 @@ def make_env(config: DictConfig) -> Env[Any]:
     if config.env.name is None:
         raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
     kind = env_class(str(config.env.name))
-    return kind(section(config, "env", kind.config_type))
+    env = kind(section(config, "env", kind.config_type))
+    custom_rewards.check(env)
+    return env
 
 
 def roles(config: DictConfig) -> dict[str, Role]:

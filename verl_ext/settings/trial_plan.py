@@ -18,6 +18,7 @@ from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.plan import Plan, absolute, anchor_env, noting, settle_served
+from verl_ext.settings.scorers import settle_scorers
 from verl_ext.settings.sections import (
     Role,
     Savings,
@@ -28,7 +29,7 @@ from verl_ext.settings.sections import (
     section,
     served_models,
 )
-from verl_ext.settings.vision import settle_vision
+from verl_ext.settings.vision import require_images, settle_vision
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
 
 _POLICY = "actor_rollout_ref.model.path"
@@ -89,6 +90,7 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
             if stage == "eval":
                 settle_vision(plan)
                 plan.env = make_env(config)
+            settle_scorers(plan)
     if problems or plan is None:
         raise UserError(*dict.fromkeys(problems))
     if plan.local_policy or served_models(config):
@@ -135,6 +137,8 @@ def _settle_cases(plan: TrialPlan, sample_dir: Path) -> None:
     data.train_files, data.val_files = train, played
 
     everything = [case for _, case in load_cases(played, plan.env, verify=True)]
+    if plan.stage != "audit":
+        require_images(everything, played)
     plan.cases = at_most(everything, data.val_max_samples)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)

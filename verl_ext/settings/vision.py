@@ -1,13 +1,14 @@
 """Settling what follows from whether, and how, the policy's model sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from envs.core import Case
 from envs.core.errors import UserError
-from envs.core.imaging import ImageEnv, Viewer
+from envs.core.imaging import ImageCase, ImageEnv, Viewer
 from verl_ext.models.families import FAMILIES, Family, stored_settings
 from verl_ext.models.hub import ORIGIN
 from verl_ext.settings.sections import make_env, processor_kwargs
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 
 # SmolVLM would enlarge every image to 2,048 pixels, and cut that into as many as 17 tiles.
 _ONE_TILE = {"do_image_splitting": False, "do_resize": False}
+
+
+def require_images(cases: Sequence[Case], files: Sequence[str]) -> None:
+    if blind := next((case for case in cases if isinstance(case, ImageCase) and not case.images), None):
+        raise UserError(
+            f"Case {blind.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
+        )
 
 
 def settle_vision(plan: "Plan") -> None:

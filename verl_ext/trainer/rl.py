@@ -17,6 +17,8 @@ from verl_ext.rollout import served
 from verl_ext.rollout.casting import cast
 from verl_ext.rollout.servers import remote
 from verl_ext.rollout.stage import Stage
+from verl_ext.scorers.actor import ScoringActor
+from verl_ext.settings.scorers import scoring_models
 from verl_ext.settings.sections import make_env
 from verl_ext.trainer.trainer import Trainer
 
@@ -52,6 +54,7 @@ def run(config: DictConfig, events: Events) -> None:
     try:
         # Every process spends its first seconds importing, so all are started before any is waited for.
         servers = served.start_local(config) if config.hardware == "cpu" else {}
+        scoring = ScoringActor(chosen) if (chosen := scoring_models(config)) else None
         with ThreadPoolExecutor(1) as background:
             queue = background.submit(tq.init, config.transfer_queue)
             trainer.init()
@@ -65,8 +68,9 @@ def run(config: DictConfig, events: Events) -> None:
         on_vllm = config.hardware == "gpu"
         policy = [remote(server, on_vllm) for server in trainer.llm_server_manager.server_handles]
         frozen = {model: [remote(server, on_vllm) for server in replicas] for model, replicas in servers.items()}
+        scorers = scoring.when_loaded() if scoring else {}
         events.send("ready")
-        trainer.train(Stage(env, cast(config, env, policy, frozen), config.seed))
+        trainer.train(Stage(env, cast(config, env, policy, frozen), config.seed, scorers))
         succeeded = True
     finally:
         if tracking := getattr(trainer, "logger", None):

@@ -1,0 +1,30 @@
+# @package _global_
+env:
+  name: report
+  variant: default  # Of the prompt. Or detailed, concise or educational.
+  prompts: null  # A folder of templates that replace the built-in ones.
+  rewards:  # Each is from 0 to 1, times this.
+    format_cxr: 0.33
+    accuracy_cxr: 0.33
+    coherence_cxr: 0.34
+  accuracy:  # The shares of its three parts.
+    pathologies: 0.4
+    entities: 0.4
+    hedging: 0.2
+    level: complete  # Of entity F1. At simple or partial, two findings can swap their sides for nothing.
+  scorers:
+    entities: rules  # Or radgraph.
+    pathologies: rules  # Or chexbert.
+    gpu: false  # Whether those two get a GPU. In training it is one that the trainer does not use.
+    batch_size: 32
+    radgraph:
+      weights: StanfordAIMI/RRG_scorers  # Or a folder with MODEL_TYPE.tar.gz, or with that unpacked in MODEL_TYPE/.
+      model_type: radgraph-xl  # Or radgraph.
+    chexbert:
+      weights: StanfordAIMI/RRG_scorers  # Or chexbert.pth, or its folder.
+      bert: google-bert/bert-base-uncased  # For its config and tokenizer. Or a folder.
+
+roles:
+  reader:
+    kind: policy
+    max_tokens: ${data.max_response_length}

@@ -1,0 +1,94 @@
+"""From studies to a data set: views, splits, prompts and SFT replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from data_builders.dataset import Dataset, Example, Turn
+from data_builders.images.gallery import Gallery, Stored
+from data_builders.report.source import Source, Study, View
+from data_builders.splits import Apart, Shares, keep_or_draw
+from envs.core.errors import UserError
+from envs.report.case import ReportCase
+from envs.report.replies import joined, remarks
+from envs.report.wording import Wording
+from rewards.reports import rules
+from rewards.reports.reading import DEVICES, NO_FINDING, Reading
+
+
+@dataclass(frozen=True)
+class Choices:
+    frontal_only: bool = False
+    text_only: bool = False
+    allow_missing_section: bool = False
+
+
+def new_dataset(source: Source, gallery: Gallery) -> Dataset:
+    return Dataset(source.name, "report", source.credit, source.files, gallery=gallery, teaches_from_case=True)
+
+
+def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
+    data, kept = new_dataset(source, gallery), []
+    for study in source.studies:
+        study.views = [] if choices.text_only else _shown(study.views, choices.frontal_only)
+        lacks = [f"studies without {name}" for name in ("findings", "impression") if not getattr(study, name)]
+        if study.problem:
+            with gallery.row(study.place):
+                raise UserError(f"{study.place}: {study.problem}.")
+        elif len(lacks) > (choices.allow_missing_section or source.findings_only):
+            data.counts[f"left out: {lacks[0] if len(lacks) == 1 else 'studies without either section'}"] += 1
+        elif not study.views and not choices.text_only:
+            data.counts[f"left out: studies without {'a frontal' if choices.frontal_only else 'an'} image"] += 1
+        else:
+            data.counts.update(f"kept: {lack}" for lack in lacks)
+            kept.append(study)
+    if not kept and data.counts:
+        reasons = "; ".join(f"{count} {reason}" for reason, count in data.counts.items())
+        raise UserError(f"No study is left ({reasons}). See --allow_missing_section and --text_only.")
+
+    if source.findings_only and not choices.text_only:
+        data.notes.append("This layout has no impressions, and so gives no SFT files.")
+    splits, apart = keep_or_draw(kept, shares), Apart()
+    gallery.load({view.path: study.place for study in kept for view in study.views})
+    for study in kept:
+        with gallery.row(study.place):
+            pictures = [gallery.picture(view.path, study.place) for view in study.views]
+            for picture in pictures:
+                apart.require(picture.digest, splits[study.patient], study.place)
+            add(data, study, pictures, splits[study.patient], wording)
+    return data
+
+
+def _shown(views: Sequence[View], frontal_only: bool) -> list[View]:
+    """The first frontal and the first lateral. Images of no stated view take the places that are left."""
+    first = {view.kind: view for view in reversed(views)}
+    unstated = [view for view in views if not view.kind]
+    places = [first.get(kind) or (unstated.pop(0) if unstated else None) for kind in ("frontal", "lateral")]
+    return [view for view in places[: 1 if frontal_only else 2] if view]
+
+
+def add(data: Dataset, study: Study, pictures: Sequence[Stored], split: str, wording: Wording) -> None:
+    reading = rules.read(joined(study.findings, study.impression))
+    case = ReportCase(
+        id=study.name,
+        patient=study.patient,
+        group="with a pathology" if set(reading.positives) - {NO_FINDING, DEVICES} else "without a pathology",
+        images=tuple(pictures),
+        views=tuple(view.kind for view in study.views),
+        indication=study.indication,
+        findings=study.findings,
+        impression=study.impression,
+        thinking=study.thinking or _thinking(reading),
+    )
+    prompt, dialogues = wording.opening(case), []
+    if pictures and study.findings and study.impression:
+        asked = [Turn(message.role, message.content) for message in prompt]
+        dialogues = [[*asked, Turn("assistant", wording.demonstration(case), train=True)]]
+        data.counts["SFT replies whose thinking is written by rule"] += not study.thinking
+    data.examples.append(Example(case, prompt, dialogues, split))
+    data.counts.update(f"{view.kind or 'unstated'} views" for view in study.views)
+
+
+def _thinking(reading: Reading) -> str:
+    """It names what the report finds, or if that is nothing, what it denies."""
+    stated = [(name, status) for name, status in reading.labels.items() if name != NO_FINDING]
+    return remarks([each for each in stated if each[1] != "absent"] or stated or [("abnormality", "absent")])

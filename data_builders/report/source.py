@@ -1,0 +1,70 @@
+"""What every source of reports gives."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from envs.core.errors import UserError
+
+_VIEWS = dict.fromkeys(("frontal", "pa", "ap", "ap axial", "ap lld", "ap rld", "pa lld", "pa rld"), "frontal")
+_VIEWS |= dict.fromkeys(("lateral", "lat", "ll", "rl", "xtable lateral"), "lateral") | {"": ""}
+
+
+class View(NamedTuple):
+    path: Path
+    kind: str
+    """frontal, lateral, other, or empty if the source does not say."""
+
+
+@dataclass(slots=True)
+class Study:
+    place: str
+    name: str
+    patient: str
+    findings: str
+    impression: str
+    indication: str = ""
+    split: str | None = None
+    thinking: str = ""
+    views: list[View] = field(default_factory=list)
+    problem: str = ""
+    """What makes it a bad row."""
+
+    def __post_init__(self) -> None:
+        self.findings, self.impression, self.indication, self.thinking = map(
+            _tidy, (self.findings, self.impression, self.indication, self.thinking)
+        )
+
+
+@dataclass
+class Source:
+    name: str
+    credit: str
+    files: list[Path]
+    studies: list[Study]
+    findings_only: bool = False
+    """Whether its layout has no impression at all."""
+
+
+def _tidy(text: str) -> str:
+    """On one line. A section that holds only redactions is none."""
+    return " ".join(text.split()) if any(map(str.isalpha, re.sub("XXXX|^nan$", "", text))) else ""
+
+
+def view_named(text: str) -> str:
+    return _VIEWS.get(text.casefold(), "other")
+
+
+def merged(studies: Iterable[Study]) -> list[Study]:
+    """From one an image, to one for each name. The report may stand in each of a study's rows, or in one."""
+    found: dict[str, Study] = {}
+    for study in studies:
+        first = found.setdefault(study.name, study)
+        for part in ("patient", "split", "findings", "impression", "indication", "thinking"):
+            if (ours := getattr(study, part)) and getattr(first, part) and ours != getattr(first, part):
+                raise UserError(f"{study.place}: the study {study.name} has another {part} in {first.place}.")
+            setattr(first, part, ours or getattr(first, part))
+        first.views = list(dict.fromkeys(first.views + study.views))
+    return list(found.values())

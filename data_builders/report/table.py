@@ -1,0 +1,30 @@
+"""A user's own table: a row an image, with its study's report."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_builders.images.gallery import find_image
+from data_builders.reader import Reader
+from data_builders.report.source import Source, Study, View, merged, view_named
+from data_builders.splits import split_named
+
+_TEXTS = ("findings", "impression", "indication")
+
+
+def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+    required = [*([] if text_only else ["image"]), "findings", "impression"]
+    optional = [*(["image"] if text_only else []), "indication", "patient", "study", "view", "split", "thinking"]
+    studies, names = [], dict[tuple[str, ...], str]()
+    for number, row in enumerate(reader.rows(path, required, optional), 1):
+        findings, impression, indication = texts = [row.text(name) for name in _TEXTS]
+        patient, name = row.text("patient"), row.text("study")
+        if name:
+            name = f"{patient}/{name}" if patient else name  # Studies are often numbered within a patient.
+        else:
+            name = names.setdefault((patient, *texts), f"row-{number}") if patient else f"row-{number}"
+        split = split_named(row.text("split"), row.place)
+        study = Study(row.place, name, patient or name, findings, impression, indication, split, row.text("thinking"))
+        if image := row.text("image"):
+            study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
+        studies.append(study)
+    return Source("reports", "Your own data.", [path], merged(studies))

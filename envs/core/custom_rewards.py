@@ -1,0 +1,54 @@
+"""Users' own rewards, which are added to any task's parts."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from envs.core.case import Case
+from envs.core.chat import BadReward, Chat
+from envs.core.env import CustomReward, Env
+from envs.core.episode import Episode
+from envs.core.errors import UserError
+from envs.core.loading import load
+
+
+def check(env: Env[Any]) -> None:
+    for name, reward in env.config.custom_rewards.items():
+        _callable(name, reward.model_dump_json())
+        if reward.role is not None and reward.role not in env.roles:
+            raise UserError(f"env.custom_rewards.{name}.role: this task's roles are {', '.join(env.roles)}.")
+
+
+async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode) -> None:
+    """To each chat in which the policy has spoken."""
+    spoken = [c for c in episode.chats if c.kind == "policy" and any(m.role == "assistant" for m in c.messages)]
+    for name, reward in rewards.items():
+        score = _callable(name, reward.model_dump_json())
+        for chat in spoken:
+            if reward.role in (None, chat.role):
+                if name in chat.rewards:
+                    raise BadReward(f"env.custom_rewards.{name} has the name of one of the task's own parts")
+                value = score(case, chat)
+                value = await value if inspect.isawaitable(value) else value
+                if not isinstance(value, numbers.Real):
+                    raise BadReward(f"env.custom_rewards.{name} gave a {type(value).__name__}, and no number")
+                chat.reward(**{name: reward.weight * float(value)})
+
+
+@cache
+def _callable(name: str, settings: str) -> Callable[[Case, Chat], Any]:
+    """A class is made once a process. `settings` is JSON, so that it can be a key."""
+    reward, key = CustomReward.model_validate_json(settings), f"env.custom_rewards.{name}"
+    found: Any = load(reward.function, key)
+    if not callable(found):
+        raise UserError(f"{key}: {reward.function} is no function or class.")
+    try:
+        score, options = (found(**reward.options), {}) if isinstance(found, type) else (found, reward.options)
+        inspect.signature(score).bind("case", "chat", **options)
+    except Exception as error:
+        raise UserError(
+            f"{key}: {reward.function} must take a case and a chat, and its options: {type(error).__name__}: {error}"
+        ) from error
+    return lambda case, chat: score(case, chat, **options)

@@ -1,0 +1,1 @@
+"""Chest X-ray reports: findings, thinking and an impression."""

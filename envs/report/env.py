@@ -1,0 +1,95 @@
+"""One study, answered with a report."""
+
+import asyncio
+from collections.abc import Sequence
+
+from envs.core import Episode, Message, Outcome, Strategy
+from envs.core.imaging import ImageEnv
+from envs.report import replies, scoring
+from envs.report.case import ReportCase
+from envs.report.readers import Readers
+from envs.report.settings import ReportConfig
+from envs.report.strategies import strategies
+from envs.report.wording import Wording
+from rewards import ngrams
+from rewards.reports.agreement import LEVELS, entity_f1, pathology_f1
+from rewards.reports.coherence import without_copies
+
+
+class Report(ImageEnv[ReportCase]):
+    ability = "report"
+    roles = ("reader",)
+    case_type = ReportCase
+    config_type = ReportConfig
+    headline = (
+        *("pathology_f1_micro14/rules", "pathology_f1_micro14/chexbert"),
+        *("accuracy_cxr", "coherence_cxr", "format_cxr"),
+    )
+
+    def __init__(self, config: ReportConfig) -> None:
+        super().__init__(config)
+        self.wording = Wording(config.prompts, config.variant)
+
+    async def play(self, case: ReportCase, episode: Episode) -> None:
+        *system, request = self.opening(case)
+        reader = episode.chat("reader", system=system[0].content if system else None)
+        reply = replies.parse((await reader.ask(request.content, images=request.images)).text)
+
+        read, scorers = Readers(self.config.scorers, episode), self.config.scorers
+        written = {"findings": reply.findings, "impression": reply.impression}
+        wanted = {name: text for name in written if (text := getattr(case, name).strip())}
+        text = replies.joined(*(section if name in wanted else "" for name, section in written.items()))
+        said, truth = await asyncio.gather(
+            read.report(written, text), read.report(wanted, case.ground_truth, reference=True)
+        )
+        scores = {
+            "format_cxr": float(reply.well_formed),
+            "accuracy_cxr": scoring.accuracy(said, truth, self.config.accuracy),
+            "coherence_cxr": await _coherence(reply, said, read) if reply.complete else 0.0,
+        }
+        reader.reward(**{name: weight * scores[name] for name, weight in self.config.rewards})
+
+        episode.measure(**scores)
+        episode.log(report=text, reference=case.ground_truth, labelled_by=scorers.pathologies)
+        episode.log(pathologies=said.pathologies, true_pathologies=truth.pathologies)
+        episode.stopped("reported" if reply.well_formed else "malformed")
+        if not episode.training:
+            ours, theirs = await asyncio.gather(read.entities(text), read.entities(case.ground_truth, reference=True))
+            levels = {level: entity_f1(ours.entities, theirs.entities, level) for level in LEVELS}
+            episode.measure(**{f"entity_f1_{level}/{scorers.entities}": value for level, value in levels.items()})
+            episode.measure(rougeL=ngrams.rouge(text, case.ground_truth)["rougeL"])
+            episode.log(bleu_counts=ngrams.bleu_counts(text, case.ground_truth))
+
+    def opening(self, case: ReportCase) -> list[Message]:
+        return self.wording.opening(case, case.read_images())
+
+    def demonstration(self, case: ReportCase) -> str:
+        return self.wording.demonstration(case)
+
+    def strategies(self, train: Sequence[ReportCase]) -> list[Strategy]:
+        return strategies(train, self.config.accuracy)
+
+    def typed(self, text: str) -> str:
+        """Three sections parted by `|` need no tags."""
+        parts = text.split("|")
+        return replies.write(*parts) if len(parts) == len(replies.SECTIONS) else text
+
+    @classmethod
+    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        found = {}
+        for scorer in sorted({each.fields["labelled_by"] for each in outcomes}):
+            own = (each.fields for each in outcomes if each.fields["labelled_by"] == scorer)
+            scores = pathology_f1([(fields["pathologies"], fields["true_pathologies"]) for fields in own])
+            found |= {f"pathology_f1_{name}/{scorer}": value for name, value in scores.items()}
+        if counts := [each.fields["bleu_counts"] for each in outcomes if "bleu_counts" in each.fields]:
+            total = [list(map(sum, zip(*counts, strict=True)))]
+            found |= {f"bleu{order}": ngrams.corpus_bleu(total, order) for order in range(1, ngrams.ORDER + 1)}
+        return found
+
+
+async def _coherence(reply: replies.Sections, said: scoring.Read, read: Readers) -> float:
+    own_thoughts, *labelled = await asyncio.gather(
+        read.entities(without_copies(reply.thinking, (reply.findings, reply.impression))),
+        *map(read.labels, (reply.findings, reply.thinking, reply.impression)),
+    )
+    return scoring.coherence(own_thoughts, said, labelled)

@@ -1,0 +1,35 @@
+"""The scorers of one episode."""
+
+import asyncio
+from functools import lru_cache
+
+from envs.core import Episode
+from envs.report.scoring import Read
+from envs.report.settings import Scorers
+from rewards.reports import rules
+from rewards.reports.reading import Reading
+
+by_rules = lru_cache(maxsize=4096)(rules.read)
+
+
+class Readers:
+    def __init__(self, chosen: Scorers, episode: Episode) -> None:
+        self._chosen, self._hosted = chosen, episode.scorers
+
+    async def entities(self, text: str, reference: bool = False) -> Reading:
+        return await self._ask(self._chosen.entities, text, reference)
+
+    async def labels(self, text: str, reference: bool = False) -> Reading:
+        return await self._ask(self._chosen.pathologies, text, reference)
+
+    async def report(self, sections: dict[str, str], labelled: str, reference: bool = False) -> Read:
+        """`labelled` is the text whose pathologies count."""
+        whole, *parts = await asyncio.gather(
+            self.labels(labelled, reference), *(self.entities(text, reference) for text in sections.values())
+        )
+        return Read({name: part.entities for name, part in zip(sections, parts, strict=True)}, whole.positives)
+
+    async def _ask(self, scorer: str, text: str, reference: bool) -> Reading:
+        if not text.strip():
+            return Reading()
+        return by_rules(text) if scorer == "rules" else await self._hosted[scorer](text, reference)

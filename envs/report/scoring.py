@@ -1,0 +1,41 @@
+"""Accuracy and coherence, from what the scorers read in a reply and its reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from envs.report.settings import Accuracy
+from rewards.reports.agreement import entity_f1, hedging_agreement, set_f1
+from rewards.reports.coherence import contradicts, overlap
+from rewards.reports.reading import Entity, Reading
+
+
+@dataclass(frozen=True)
+class Read:
+    """A report, as its scorers have read it."""
+
+    sections: Mapping[str, tuple[Entity, ...]]
+    """The entities of its findings and of its impression. A reference may lack one."""
+    pathologies: list[str]
+
+    @property
+    def entities(self) -> list[Entity]:
+        return [entity for section in self.sections.values() for entity in section]
+
+
+def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
+    """From 0 to 1, over the sections that the reference has."""
+    entities = [entity for name in truth.sections for entity in said.sections[name]]
+    if not entities:  # A labeller finds nothing wrong in nonsense, which would pass for a normal report.
+        return 0.0
+    same = said.pathologies == truth.pathologies
+    pathologies = 1.0 if same else set_f1(set(said.pathologies), set(truth.pathologies))
+    by_section = fmean(entity_f1(said.sections[name], each, weights.level) for name, each in truth.sections.items())
+    hedging = hedging_agreement(entities, truth.entities)
+    total = weights.pathologies * pathologies + weights.entities * by_section + weights.hedging * hedging
+    return total / (weights.pathologies + weights.entities + weights.hedging)
+
+
+def coherence(own_thoughts: Reading, said: Read, labelled: list[Reading]) -> float:
+    """`own_thoughts` is the thinking without what it copies. `labelled` has all three sections, whole."""
+    return 0.0 if contradicts(labelled) else overlap(own_thoughts.entities, said.entities)

@@ -1,0 +1,69 @@
+"""The task's `env.*` keys. config/env/report.yaml explains them."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from envs.core import EnvConfig
+from envs.core.env import Settings
+from envs.report.wording import Variant
+from rewards.reports.agreement import Level
+
+
+class Weights(Settings):
+    format_cxr: float = Field(ge=0)
+    accuracy_cxr: float = Field(ge=0)
+    coherence_cxr: float = Field(ge=0)
+
+
+class Accuracy(Settings):
+    pathologies: float = Field(ge=0)
+    entities: float = Field(ge=0)
+    hedging: float = Field(ge=0)
+    level: Level
+
+    @model_validator(mode="after")
+    def _weighs_something(self) -> Self:
+        if not self.pathologies + self.entities + self.hedging:
+            raise ValueError("one of its weights must be above 0")
+        return self
+
+
+class RadGraph(Settings):
+    weights: str
+    model_type: Literal["radgraph", "radgraph-xl"]
+
+    @field_validator("model_type", mode="before")
+    @classmethod
+    def _works_here(cls, name: object) -> object:
+        if name == "modern-radgraph-xl":
+            raise ValueError("modern-radgraph-xl is reported to read wrongly under transformers 5. Use radgraph-xl")
+        return name
+
+
+class CheXbert(Settings):
+    weights: str
+    bert: str
+
+
+class Scorers(Settings):
+    entities: Literal["rules", "radgraph"]
+    pathologies: Literal["rules", "chexbert"]
+    gpu: bool
+    batch_size: int = Field(gt=0)
+    radgraph: RadGraph
+    chexbert: CheXbert
+
+    @property
+    def models(self) -> list[str]:
+        """Those in use that have weights."""
+        return [name for name in (self.entities, self.pathologies) if name != "rules"]
+
+
+class ReportConfig(EnvConfig):
+    variant: Variant
+    prompts: Path | None
+    rewards: Weights
+    accuracy: Accuracy
+    scorers: Scorers

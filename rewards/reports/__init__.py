@@ -1,0 +1,1 @@
+"""Reading chest X-ray reports, and scoring one against another."""

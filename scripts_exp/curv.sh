@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Reports with CURV's settings: SFT and then GRPO, each in a folder under RUN_DIR. Beside common.sh's variables:
+#   DATA_PATH  a data set as it was downloaded, to be built first
+#   SOURCE     its kind: mimic-cxr (the default), chexpert-plus, iu-xray or reports
+#   IMAGE_DIR  where its images are, if not in it
+#   LORA_RANK  trains LoRA of this rank in both stages, and not every weight
+#   SKIP_SFT   1 leaves the warm start out. Its own settings begin with "sft.", as in sft.optim.lr=1e-4
+source "$(dirname "$0")/common.sh"
+
+for_sft=()
+for argument in "$@"; do
+    case $argument in
+        model=* | actor_rollout_ref.model.path=* | run_dir=* | data.train_files=* | data.val_files=*)
+            fail "Each stage has its own ${argument%%=*}. Set MODEL, RUN_DIR or DATA_DIR." ;;
+        sft.* | +sft.* | savings.* | hardware=* | seed=* | trainer.n_gpus_per_node=* | env.* | *data.mm_processor_kwargs*)
+            for_sft+=("$argument") ;;
+    esac
+done
+prepare curv curv "$@"
+root=$RUN_DIR
+
+[[ -z ${DATA_PATH:-} ]] ||
+    build_data "$root/data" "${SOURCE:-mimic-cxr}" --data_path "$DATA_PATH" ${IMAGE_DIR:+--image_dir "$IMAGE_DIR"} -- "$@"
+from_variable LORA_RANK actor_rollout_ref.model.lora_rank
+
+if [[ ${SKIP_SFT:-0} == 0 ]]; then
+    RUN_DIR=$root/sft
+    train_and_export sft curv ${LORA_RANK:+"model.lora_rank=$LORA_RANK"} "${for_sft[@]}"
+    MODEL=$root/sft/model
+fi
+RUN_DIR=$root/rl
+train_and_export train curv "${published[@]}" "$@"

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+from verl_ext.reporting.run_folder import read_lines
+
+CODE = """
+def length(case, chat):
+    return len(chat.messages[-1].content)
+
+class Constant:
+    made = 0
+    def __init__(self, value):
+        Constant.made += 1
+        self.value = value
+    async def __call__(self, case, chat):
+        return self.value * Constant.made
+
+def wordy(case, chat):
+    return "1"
+
+def infinite(case, chat):
+    return float("inf")
+
+def one_argument(text):
+    return 0
+"""
+
+
+@pytest.fixture
+def audit(medrl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rewards.py").write_text(CODE)
+    return lambda task, *more: medrl("audit", f"experiment={task}", "data.val_max_samples=4", "run_dir=run", *more)
+
+
+@pytest.mark.parametrize("task", ["consultation", "selfplay", "grounding", "comparative", "report"])
+def test_a_function_and_a_class_add_weighted_parts_to_the_policys_chats(audit, tmp_path, task):
+    _, printed = audit(
+        task,
+        "env.custom_rewards.length={function:rewards.py:length,weight:-0.001}",
+        "env.custom_rewards.bonus={function:rewards.py:Constant,weight:2,options:{value:3}}",
+    )
+    chats = [chat for line in read_lines(tmp_path / "run/interactions.jsonl") for chat in line["chats"]]
+    assert chats, printed
+    for chat in chats:
+        own = {"length": -0.001 * len(chat["turns"][-1]["content"]), "bonus": 6} if chat["kind"] == "policy" else {}
+        assert {name: value for name, value in chat["rewards"].items() if name in ("length", "bonus")} == own
+    assert "env.custom_rewards.length.function" in json.loads((tmp_path / "run/run.json").read_text())["fingerprints"]
+
+
+def test_one_by_import_path_pays_only_its_role(audit, tmp_path):
+    audit("selfplay", "env.custom_rewards.own={function:operator:is_not,role:injector}")
+    chats = [chat for line in read_lines(tmp_path / "run/interactions.jsonl") for chat in line["chats"]]
+    assert {(chat["role"], chat["rewards"]["own"]) for chat in chats if "own" in chat["rewards"]} == {("injector", 1)}
+
+
+def test_the_audit_finds_a_reward_that_pays_for_length(audit):
+    status, printed = audit("report", "env.custom_rewards.length.function=rewards.py:length")
+    assert (status, "every_finding earns" in printed) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "status", "complaint"),
+    [
+        ("own={function:rewards.py:missing}", 2, "is no function or class"),
+        ("own={function:nowhere.py:length}", 2, "there is no file"),
+        ("own={function:rewards.py:one_argument}", 2, "must take a case and a chat"),
+        ("own={function:rewards.py:Constant}", 2, "'value'"),
+        ("own={function:rewards.py:length,role:doctor}", 2, "roles are reader"),
+        ("own={weight:1}", 2, "env.custom_rewards.own.function"),
+        ("own=rewards.py:length", 2, "env.custom_rewards.own"),
+        ("own={function:rewards.py:wordy}", 1, "gave a str"),
+        ("own={function:rewards.py:infinite}", 1, "is inf"),
+        ("format_cxr={function:rewards.py:length}", 1, "the task's own parts"),
+    ],
+)
+def test_a_bad_reward_is_named(audit, setting, status, complaint):
+    ended, printed = audit("report", f"env.custom_rewards.{setting}")
+    assert (ended, complaint in printed) == (status, True), printed

@@ -1,0 +1,1 @@
+"""RadGraph and CheXbert, and how episodes reach them."""

@@ -1,0 +1,59 @@
+"""Asking a scoring model. Texts that wait together go in one batch, and none is read twice."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import islice
+
+from cachetools import LRUCache
+
+from envs.core import RoleFailed
+from envs.core.episode import Scorer
+from envs.report.settings import Scorers
+from rewards.reports.reading import Reading
+
+_REFERENCES, _REPLIES = 200_000, 4096
+"""They are kept apart, or a step's replies would push the references out."""
+
+
+def clients(chosen: Scorers, read: Callable[[str, list[str]], Awaitable[list[Reading]]]) -> dict[str, Scorer]:
+    return {name: Client(name, partial(read, name), chosen.batch_size) for name in chosen.models}
+
+
+class Client:
+    def __init__(self, name: str, read: Callable[[list[str]], Awaitable[list[Reading]]], batch_size: int) -> None:
+        self._name, self._read, self._batch_size = name, read, batch_size
+        self._references: LRUCache[str, Reading] = LRUCache(_REFERENCES)
+        self._replies: LRUCache[str, Reading] = LRUCache(_REPLIES)
+        self._waiting: dict[str, asyncio.Future[Reading | str]] = {}
+        """Each ends in its reading, or in what went wrong."""
+        self._sender: asyncio.Task[None] | None = None
+
+    async def __call__(self, text: str, reference: bool) -> Reading:
+        found: Reading | str | None = self._references.get(text) or self._replies.get(text)
+        if found is None:
+            if self._sender is None or self._sender.done():
+                # Whatever is left belongs to an earlier step's event loop.
+                self._waiting, self._sender = {}, asyncio.create_task(self._send_all())
+            if text not in self._waiting:
+                self._waiting[text] = asyncio.get_running_loop().create_future()
+            # One episode's deadline must not cancel what others wait for.
+            found = await asyncio.shield(self._waiting[text])
+        if isinstance(found, str):
+            raise RoleFailed("scorer_failed", found)
+        (self._references if reference else self._replies)[text] = found
+        return found
+
+    async def _send_all(self) -> None:
+        while texts := list(islice(self._waiting, self._batch_size)):
+            for text, answer in zip(texts, await self._answers(texts), strict=True):
+                self._waiting.pop(text).set_result(answer)
+
+    async def _answers(self, texts: list[str]) -> list[Reading | str]:
+        try:
+            return [reading for _, reading in zip(texts, await self._read(texts), strict=True)]
+        except Exception as error:
+            if len(texts) > 1:  # A text that breaks the model fails only its own episodes.
+                return [answer for text in texts for answer in await self._answers([text])]
+            cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised.
+            return [f"{self._name} failed: {type(cause).__name__}: {cause}"]
