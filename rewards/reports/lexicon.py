@@ -95,7 +95,8 @@ _CUES = {
     Cue.VERB: "is, are, appears, appear, remains, remain",
     Cue.AND: "and",
     Cue.OR: "or",
-    Cue.END: "but, however, although, though, except, aside from, apart from, other than, otherwise, there is, there are",
+    Cue.END: """but, however, although, though, except, aside from, apart from, other than, otherwise, there is,
+        there are""",
     Cue.NOTHING: "not changed, not significantly changed, partially resolved, nearly resolved, not resolved, "
     "partial resolution of, incomplete resolution of, "
     + ", ".join(f"{denial} {change}" for denial in ("no", "without") for change in _CHANGE),
