@@ -153,7 +153,8 @@ def _write_parquet(rows: list[dict[str, Any]], file: Path) -> None:
         return
     schema = table.schema.append(_IMAGES)
     with pq.ParquetWriter(file, schema, write_statistics=False, use_dictionary=False) as writer:
-        cells, size = [], 0
+        cells: list[list[dict[str, Any]]] = []
+        size = 0
         for done, row in enumerate(rows, 1):
             cells.append([{"bytes": picture.read(), "path": None} for picture in row["images"]])
             size += sum(len(image["bytes"]) for image in cells[-1])

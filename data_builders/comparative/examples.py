@@ -38,8 +38,10 @@ def add_cases(
     for fold, split in splits.items():
         own = [scan for scan in scans if scan.fold == fold]
         for scan in own:
-            fields = {"id": scan.name, "patient": scan.patient, "group": scan.label, "images": (scan.picture,)}
-            add(ComparativeCase(**fields, ground_truth=scan.label, classes=tuple(classes)), split)
+            names = {"id": scan.name, "patient": scan.patient, "group": scan.label}
+            add(
+                ComparativeCase(**names, images=(scan.picture,), ground_truth=scan.label, classes=tuple(classes)), split
+            )
             data.counts[f"{split} images of the class {scan.label}"] += 1
         count = mix.per_training_fold if split == "train" else len(own)
         comparisons = list(_comparisons(own, fold, classes, mix, count))

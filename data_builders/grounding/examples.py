@@ -54,7 +54,7 @@ def build(
     sources: Sequence[Source], gallery: Gallery, wording: Wording, shares: Shares, wanted: Collection[str] = SPLITS
 ) -> Groundings:
     data = new_dataset(sources, gallery, wording)
-    cohorts = defaultdict(list)
+    cohorts: dict[str, list[Sample]] = defaultdict(list)
     for source in sources:
         cohorts[source.cohort or source.name] += source.samples
         data.counts.update(source.counts)

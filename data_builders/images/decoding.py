@@ -100,7 +100,8 @@ def _dicom(data: bytes) -> Image.Image:
         return _stretched(pixels[..., :3], (0, 255 if pixels.max() < 256 else 65535))
     if file.SamplesPerPixel > 1:
         return _stretched(pixels, (0, 2**file.BitsStored - 1))
-    pixels, ends = dicom.apply_modality_lut(pixels, file), None
+    pixels = dicom.apply_modality_lut(pixels, file)
+    ends: Any = None
     if file.get("VOILUTSequence"):
         pixels = dicom.apply_voi(pixels.astype(np.int32), file)
         ends = (0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)

@@ -65,7 +65,9 @@ def _from_xml(file: Path, folders: Sequence[Path]) -> Study:
         return Study(str(file), file.name, file.name, "", "", problem=f"it is not readable XML: {error}")
     texts = {each.get("Label", "").lower(): "".join(each.itertext()) for each in record.iter("AbstractText")}
     name = next((each.get("id") for each in record.iter("uId")), None) or f"CXR{file.stem}"
-    study = Study(str(file), name, name, *(texts.get(part, "") for part in ("findings", "impression", "indication")))
+    study = Study(
+        str(file), name, name, texts.get("findings", ""), texts.get("impression", ""), texts.get("indication", "")
+    )
     study.views = [View(find_image(f"{each.get('id')}.png", folders), "") for each in record.iter("parentImage")]
     return study
 

@@ -66,4 +66,6 @@ def _study(place: str, name: str, patient: str, report: Path) -> Study:
     texts = {
         _SECTION_OF[heading]: text for heading, text in zip(pieces[1::2], pieces[2::2], strict=True) if text.strip()
     }
-    return Study(place, name, patient, *(texts.get(part, "") for part in ("findings", "impression", "indication")))
+    return Study(
+        place, name, patient, texts.get("findings", ""), texts.get("impression", ""), texts.get("indication", "")
+    )

@@ -28,7 +28,7 @@ def build(path: Path, reader: Reader, wording: Wording) -> Notes:
     data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=wording)
     cases: list[NoteCase] = []
     places: dict[object, int] = {}
-    pairs, named = [], set()
+    pairs, named = [], set[int]()
     for row in reader.rows(path, [], _COLUMNS):
         patient, own = row.text("patient"), []
         with row.parsing():

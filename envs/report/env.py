@@ -76,7 +76,7 @@ class Report(ImageEnv[ReportCase]):
 
     @classmethod
     def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        found = {}
+        found: dict[str, float] = {}
         for scorer in sorted({each.fields["labelled_by"] for each in outcomes}):
             own = (each.fields for each in outcomes if each.fields["labelled_by"] == scorer)
             scores = pathology_f1([(fields["pathologies"], fields["true_pathologies"]) for fields in own])

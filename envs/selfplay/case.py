@@ -29,7 +29,7 @@ class NoteCase(Case):
     def _numbers_exist(self) -> Self:
         if not any(self.sentences):
             raise ValueError("the note is empty")
-        for number in (self.ground_truth.sentence, self.rewording and self.rewording.sentence):
+        for number in (self.ground_truth.sentence, self.rewording.sentence if self.rewording else None):
             if number is not None and number >= len(self.sentences):
                 raise ValueError(f"there is no sentence {number}: they are numbered 0 to {len(self.sentences) - 1}")
         return self

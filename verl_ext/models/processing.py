@@ -111,4 +111,4 @@ def processing_of(
 @cache
 def _loaded(folder: str, kwargs: str, chat_template: str | None) -> ImageProcessing | None:
     family = family_of(folder)
-    return family and ImageProcessing(folder, family, json.loads(kwargs), chat_template)
+    return ImageProcessing(folder, family, json.loads(kwargs), chat_template) if family else None

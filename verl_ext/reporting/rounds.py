@@ -30,7 +30,7 @@ class Rounds:
 
 def as_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
     """Trackers take no null and no mapping."""
-    flat = {}
+    flat: dict[str, float] = {}
     for name, value in fields.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{key}": item for key, item in value.items()}

@@ -43,7 +43,7 @@ def assign_credit(
     """
     tags, lone = batch.tags, _lone_rows(batch.tags, estimator)
     parts: dict[tuple[str, str], list[int]] = defaultdict(list)
-    aside = []
+    aside: list[int] = []
     for row, tag in enumerate(tags):
         kept_out = tag["game"] and (row in lone or tag.get("is_padding"))
         (aside if kept_out else parts[tag["role"], tag["game"]]).append(row)

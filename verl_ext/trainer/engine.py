@@ -100,7 +100,7 @@ class SharingEngine(_Common):
 
     @property
     def _processing(self) -> ImageProcessing | None:
-        return self.sight and self.sight.processing
+        return self.sight.processing if self.sight else None
 
     def _build_module(self) -> Any:
         model = self.model_config
@@ -203,7 +203,7 @@ class SharingEngine(_Common):
                 inputs |= sight.plain_inputs(inputs["input_ids"], [image for own in images for image in own])
             return inputs, output_args
         sequences = micro_batches.scored_sequences(micro_batch, self._processing)
-        packed = PackedBatch(sequences, two_way=sight and sight.two_way)
+        packed = PackedBatch(sequences, two_way=sight.two_way if sight else None)
         inputs = packed.model_inputs()
         if sight:
             by_key = {image_key(image): image for own in images for image in own}

@@ -85,7 +85,7 @@ def start_sharing(engine: SharingEngine) -> str | None:
 
 def _disagreement(engine: SharingEngine) -> str | None:
     encode = engine.model_config.tokenizer.encode
-    prompt, images = encode("The patient has had a cough for"), []
+    prompt, images = encode("The patient has had a cough for"), list[bytes]()
     if engine.sight:
         shown, images = engine.sight.processing.probe()
         prompt += shown

@@ -171,7 +171,7 @@ class Engine:
                 for request in requests:
                     request.draft = []
 
-        two_way = self.sight and self.sight.two_way
+        two_way = self.sight.two_way if self.sight else None
         rows, logits = self._forward([_Growth(tree, requests, two_way) for tree, requests in by_tree.items()])
 
         @lru_cache(maxsize=64)  # Requests at the same slot share their odds.

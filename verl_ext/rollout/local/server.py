@@ -45,7 +45,7 @@ class LocalServer:
     ) -> None:
         model, seeing = load_model(folder, trust_remote_code), seeing or Seeing()
         processing = processing_of(folder, seeing.processor_kwargs)
-        sight = processing and Sight(model, processing, frozen=True, cache_gb=seeing.cache_gb)
+        sight = Sight(model, processing, frozen=True, cache_gb=seeing.cache_gb) if processing else None
         cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, sight)), limits.prefix_caching)
         self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, sight)
         self._cores = CoreShare()
