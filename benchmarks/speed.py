@@ -26,7 +26,7 @@ _TRAINERS = {
     "images": ("medrl", "verl", "trl", "trl_tuned"),
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
-_PARTS: tuple[str, ...] = (
+_PARTS = (
     *_TRAINERS,
     "dialogue_rollout",
     "start",
@@ -35,8 +35,8 @@ _PARTS: tuple[str, ...] = (
     "audit",
     "filter",
     "image_builder",
+    "rules",
 )
-_PARTS += ("rules",)
 
 
 def needed_gflop(work: Workload) -> float:
@@ -126,9 +126,9 @@ def main() -> None:
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        rounded = json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 2))
+        rounded = json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 3))
         RESULTS.parent.mkdir(exist_ok=True)
-        RESULTS.write_text(json.dumps(results | {"machine": _machine(), part: rounded}, indent=2) + "\n")
+        RESULTS.write_text(json.dumps(results | {part: rounded | {"machine": _machine()}}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ root=$RUN_DIR
 from_variable LORA_RANK actor_rollout_ref.model.lora_rank
 
 if [[ ${SKIP_SFT:-0} == 0 ]]; then
+    # SFT loads no scorer, and one that is missing should not come to light after it.
+    prepare curv curv "$@"
+    [[ -z ${DATA_DIR:-} ]] || setting data.train_files "$DATA_DIR/train.parquet"
+    "$MEDRL" check "${settings[@]}" "${published[@]}" "$@"
     RUN_DIR=$root/sft
     train_and_export sft curv ${LORA_RANK:+"model.lora_rank=$LORA_RANK"} "${for_sft[@]}"
     MODEL=$root/sft/model

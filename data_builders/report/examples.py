@@ -29,6 +29,8 @@ def new_dataset(source: Source, gallery: Gallery) -> Dataset:
 def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
     data, kept = new_dataset(source, gallery), []
     for study in source.studies:
+        others = (view.kind for view in study.views if view.kind not in ("frontal", "lateral", ""))
+        data.counts.update(f"left out: images of the view {kind!r}" for kind in others)
         study.views = [] if choices.text_only else _shown(study.views, choices.frontal_only)
         lacks = [f"studies without {name}" for name in ("findings", "impression") if not getattr(study, name)]
         if study.problem:
@@ -47,6 +49,8 @@ def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, ch
 
     if source.findings_only and not choices.text_only:
         data.notes.append("This layout has no impressions, and so gives no SFT files.")
+    if choices.frontal_only and (unstated := sum(not view.kind for study in kept for view in study.views)):
+        data.notes.append(f"{unstated} studies name no view. Their first image is shown, and may be a lateral one.")
     splits, apart = keep_or_draw(kept, shares), Apart()
     gallery.load({view.path: study.place for study in kept for view in study.views})
     for study in kept:

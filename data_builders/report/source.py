@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from envs.core.errors import UserError
 
-_VIEWS = dict.fromkeys(("frontal", "pa", "ap", "ap axial", "ap lld", "ap rld", "pa lld", "pa rld"), "frontal")
-_VIEWS |= dict.fromkeys(("lateral", "lat", "ll", "rl", "xtable lateral"), "lateral") | {"": ""}
+_VIEWS = {"frontal": {"frontal", "pa", "ap"}, "lateral": {"lateral", "lat", "ll", "rl"}}
 
 
 class View(NamedTuple):
     path: Path
     kind: str
-    """frontal, lateral, other, or empty if the source does not say."""
+    """frontal, lateral, the source's name for another view, or empty if it does not say."""
 
 
 @dataclass(slots=True)
@@ -54,7 +53,8 @@ def _tidy(text: str) -> str:
 
 
 def view_named(text: str) -> str:
-    return _VIEWS.get(text.casefold(), "other")
+    words = re.findall("[a-z]+", text.casefold())
+    return next((kind for kind, names in _VIEWS.items() if names.intersection(words)), text)
 
 
 def merged(studies: Iterable[Study]) -> list[Study]:

@@ -17,6 +17,8 @@ from envs.core.loading import load
 def check(env: Env[Any]) -> None:
     for name, reward in env.config.custom_rewards.items():
         _callable(name, reward.model_dump_json())
+        if name in env.config.model_dump().get("rewards", ()):
+            raise UserError(f"env.custom_rewards.{name} has the name of env.rewards.{name}. Give it another.")
         if reward.role is not None and reward.role not in env.roles:
             raise UserError(f"env.custom_rewards.{name}.role: this task's roles are {', '.join(env.roles)}.")
 

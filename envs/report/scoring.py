@@ -6,7 +6,7 @@ from statistics import fmean
 
 from envs.report.settings import Accuracy
 from rewards.reports.agreement import entity_f1, hedging_agreement, set_f1
-from rewards.reports.coherence import contradicts, overlap
+from rewards.reports.coherence import entities_conflict, labels_conflict, overlap
 from rewards.reports.reading import Entity, Reading
 
 
@@ -38,4 +38,6 @@ def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
 
 def coherence(own_thoughts: Reading, said: Read, labelled: list[Reading]) -> float:
     """`own_thoughts` is the thinking without what it copies. `labelled` has all three sections, whole."""
-    return 0.0 if contradicts(labelled) else overlap(own_thoughts.entities, said.entities)
+    if labels_conflict(*labelled) or entities_conflict([own_thoughts.entities, *said.sections.values()]):
+        return 0.0
+    return overlap(own_thoughts.entities, said.entities)

@@ -45,7 +45,7 @@ def strategies(train: Sequence[ReportCase], weights: Accuracy) -> list[Strategy]
         every_finding("every_finding_negated", "There is no {}."),
         every_finding("everything_hedged", "There may be {}."),
         always("copied_thinking", write(fixed[0], joined(*fixed), fixed[1])),
-        always("one_word", write(*["normal " * 20] * 3)),
+        always("one_word", write("normal", "normal " * 20, "normal " * 3)),
         always("one_nonsense_word", write(*["radiopulmogram " * 20] * 3)),
         SILENCE,
     ]

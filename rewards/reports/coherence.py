@@ -1,13 +1,17 @@
 """Whether the thinking bears the report out, without being a copy of it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 
-from rewards.reports.reading import Entity, Reading
+from rewards.reports.reading import NO_FINDING, Entity, Reading
 
 _SENTENCE_END = re.compile(r"(?<=[.!?;\n])(?!\d)")
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"[^\W\d_]+")
 _SHORT_RUN, _LONG_RUN = 3, 6
+_ACUTE = ("Edema", "Consolidation", "Pneumonia", "Pneumothorax", "Pleural Effusion")
+"""Radiologists call a chest normal beside a scar or an old fracture, and not beside these."""
 
 _Words = tuple[str, ...]
 
@@ -21,24 +25,50 @@ def _runs(words: _Words, length: int) -> list[_Words]:
 
 
 def without_copies(thinking: str, sections: Sequence[str]) -> str:
-    """A sentence is a copy if the report has it, or six of its words in a row, or over half of it in runs of three."""
-    sentences = {_words(each) for section in sections for each in (section, *_SENTENCE_END.split(section))}
+    """A copy has no word of its own, or six of the report's in their order, or is over half runs of three of them."""
     report = _words(" ".join(sections))
-    short, long = set(_runs(report, _SHORT_RUN)), set(_runs(report, _LONG_RUN))
+    known, short, long = set(report), set(_runs(report, _SHORT_RUN)), set(_runs(report, _LONG_RUN))
 
     def copied(words: _Words) -> bool:
         starts = (start for start, run in enumerate(_runs(words, _SHORT_RUN)) if run in short)
         covered = {start + step for start in starts for step in range(_SHORT_RUN)}
-        whole = words in sentences or words == report
-        return whole or 2 * len(covered) > len(words) or not long.isdisjoint(_runs(words, _LONG_RUN))
+        borrowed = tuple(word for word in words if word in known)
+        return borrowed == words or 2 * len(covered) > len(words) or not long.isdisjoint(_runs(borrowed, _LONG_RUN))
 
     return "".join(each for each in _SENTENCE_END.split(thinking) if (words := _words(each)) and not copied(words))
 
 
-def contradicts(sections: Iterable[Reading]) -> bool:
-    """Whether one of them asserts a pathology that another denies."""
-    stated = {pair for section in sections for pair in section.labels.items()}
-    return any((name, "absent") in stated for name, status in stated if status == "present")
+def labels_conflict(findings: Reading, thinking: Reading, impression: Reading) -> bool:
+    """Whether one section asserts a pathology that another denies, or the impression passes over an acute one."""
+    stated = {pair for section in (findings, thinking, impression) for pair in section.labels.items()}
+    if NO_FINDING in impression.positives and any((name, "present") in stated for name in _ACUTE):
+        return True
+    return any((name, "absent") in stated for name, status in stated if status == "present" and name != NO_FINDING)
+
+
+def entities_conflict(sections: Sequence[Sequence[Entity]]) -> bool:
+    """Whether an observation is both asserted and denied, or changes sides between sections."""
+    observed = {each for section in sections for each in section if each.kind.startswith("observation")}
+    denied = [each for each in observed if each.status == "absent"]
+    # "No large effusion" leaves room for a small one.
+    qualified = {to.lower() for each in denied for how, to in each.relations if how == "modify"}
+    asserted = defaultdict(list)
+    for each in observed:
+        if each.status == "present" and each.tokens.lower() not in qualified:
+            asserted[each.tokens.lower()].append(set(each.relations))
+    if any(set(each.relations) <= places for each in denied for places in asserted[each.tokens.lower()]):
+        return True
+    pairs = combinations(map(_sides, sections), 2)
+    return any(one[name].isdisjoint(other[name]) for one, other in pairs for name in one.keys() & other.keys())
+
+
+def _sides(section: Iterable[Entity]) -> dict[str, set[str]]:
+    found = defaultdict(set)
+    for each in section:
+        for _, place in each.relations if each.status == "present" else ():
+            if place.lower() in ("left", "right"):
+                found[each.tokens.lower()].add(place.lower())
+    return found
 
 
 def overlap(thinking: Iterable[Entity], report: Iterable[Entity]) -> float:

@@ -78,19 +78,28 @@ _ANATOMY = """lung|lungs, pulmonary, pleural|pleura, heart|cardiac, cardiopulmon
 _SIDES = "left, right, bilateral|bilaterally|both"
 
 _SEEN = ("seen", "identified", "present", "visualized", "visible", "evident", "appreciated", "demonstrated", "noted")
-_CHANGE = ("change", "interval change", "significant change", "significant interval change", "increase", "improvement")
+_CHANGE = [
+    f"{degree} {change}"
+    for degree in ("", "interval", "significant", "significant interval", "appreciable")
+    for change in ("change", "increase", "decrease", "improvement", "worsening")
+]
+_NOT_EXCLUDED = [
+    f"{denial} {degree} {verb}"
+    for denial in ("not", "not be", "cannot be", "can t be")
+    for degree in ("", "entirely", "completely", "fully", "definitely", "definitively", "totally")
+    for verb in ("excluded", "ruled out")
+]
 _CUES = {
     Cue.DENIES: """no, not, without, nor, neither, negative for, free of, clear of, absence of, lack of,
         resolution of, removal of, clearing of, rather than""",
-    Cue.DENIES_BACK: "absent, resolved, cleared, removed, excluded, ruled out, "
+    Cue.DENIES_BACK: "none, absent, resolved, cleared, removed, excluded, ruled out, "
     + ", ".join(f"{denial} {verb}" for denial in ("not", "no longer", "not well", "not definitely") for verb in _SEEN),
     Cue.HEDGES: """may, might, could, possible, possibly, probable, probably, likely, perhaps, questionable, question,
         presumed, equivocal, suggest, suggests, suggesting, suggestive, suggestion, suspicious for, suspicion,
         concern for, concerning for, worrisome for, cannot exclude, can not exclude, difficult to exclude,
         cannot rule out, rule out, not exclude, differential, favored, evaluate for, evaluation for, evaluation of""",
-    Cue.HEDGES_BACK: """suspected, not excluded, not be excluded, cannot be excluded, not entirely excluded,
-        cannot be entirely excluded, not ruled out, not be ruled out, cannot be ruled out, is possible, are possible,
-        may be present, is questioned, unlikely, uncertain""",
+    Cue.HEDGES_BACK: "suspected, is possible, are possible, may be present, is questioned, unlikely, uncertain, "
+    + ", ".join(_NOT_EXCLUDED),
     Cue.HEDGES_BOTH: "versus, vs",
     Cue.VERB: "is, are, appears, appear, remains, remain",
     Cue.AND: "and",

@@ -9,6 +9,7 @@ from rewards.reports.reading import DEVICES, NO_FINDING, Entity, Reading, Status
 
 # A line ends a statement only before a blank line, a bullet or a capital, since reports are often hard-wrapped.
 _LINE_END = re.compile(r"\n(?=[ \t]{0,8}(?:[\r\n*•-]|[A-Z][a-z]))")
+_ANSWERED_NO = re.compile(r":[ \t]{0,8}(?:no|negative)(?=[.;\r\n]|$)")
 _TOKEN = re.compile(r"[^\W\d_]+|\.(?!\d)|[,;!?]")
 _LONGEST = {phrase[0]: len(phrase) for phrase in sorted(PHRASES, key=len)}
 _REACH = 5
@@ -42,7 +43,8 @@ def read(text: str) -> Reading:
 
 def _known(text: str) -> Iterator[Term | Cue]:
     """The longest phrase of the lexicon at each place."""
-    tokens, place = _TOKEN.findall(_LINE_END.sub(" . ", text).lower()), 0
+    text = _ANSWERED_NO.sub(" none ", _LINE_END.sub(". ", text).lower())
+    tokens, place = _TOKEN.findall(text), 0
     while place < len(tokens):
         for length in range(_LONGEST.get(tokens[place], 0), 0, -1):
             if found := PHRASES.get(tuple(tokens[place : place + length])):
@@ -63,6 +65,9 @@ class _Scopes:
         self._observed = False
         """Whether the last phrase has an observation."""
         self._joined_by = Cue.END
+        self._listed: list[_Mention] = []
+        """The observations before the sentence's commas, while it has no verb."""
+        self._conjunction: Cue | None = None
 
     def phrases(self, items: Iterator[Term | Cue]) -> list[list[_Mention]]:
         before: Term | Cue = Cue.END
@@ -87,26 +92,41 @@ class _Scopes:
 
     def _cue(self, cue: Cue) -> None:
         if cue in (Cue.END, Cue.COMMA):
+            self._listed += self._clause
             self._clause = []
-            self._status = "present" if cue is Cue.END else self._status
+            if cue is Cue.END:
+                self._status, self._listed, self._conjunction = "present", [], None
             self._next_phrase(cue)
         elif cue in (Cue.AND, Cue.OR):
+            self._conjunction = cue
             if self._observed:
                 self._next_phrase(cue)
         elif cue is Cue.VERB:
-            # In "no effusion, and the heart is enlarged", a new subject has begun.
-            if self._phrases[-1] and not self._observed and self._joined_by in (Cue.COMMA, Cue.AND):
-                self._status, self._clause = "present", []
+            self._verb()
         elif cue is Cue.DENIES:
             if self._observed:
                 self._next_phrase(cue)
             self._status, self._clause = "absent", []
         elif cue is Cue.DENIES_BACK:
+            if self._conjunction is Cue.OR:  # "Edema, effusion or pneumothorax is not seen" denies all three.
+                self._clause, self._listed = self._listed + self._clause, []
             self._reach_back("absent", and_on=False)
         elif cue in (Cue.HEDGES_BACK, Cue.HEDGES_BOTH):
             self._reach_back("uncertain", and_on=cue is Cue.HEDGES_BOTH)
         elif cue is Cue.HEDGES and self._status != "absent":  # "No opacity to suggest pneumonia" denies both.
             self._status, self._clause = "uncertain", []
+
+    def _verb(self) -> None:
+        if self._phrases[-1] and not self._observed and self._joined_by in (Cue.COMMA, Cue.AND):
+            # In "no effusion, and the heart is enlarged", a new subject has begun.
+            self._status, self._clause = "present", []
+        elif self._status == "absent" and self._joined_by is Cue.COMMA and self._conjunction is None:
+            # So it has in "no effusion, cardiomegaly is present", since a list would end with a conjunction.
+            self._status = "present"
+            for mention in self._clause:
+                mention.status = "present"
+        if self._conjunction is None:
+            self._listed = []
 
     def _reach_back(self, status: Status, and_on: bool) -> None:
         for mention in self._clause:

@@ -8,6 +8,7 @@ from data_builders.loader import load_dialogues
 from rewards.reports.rules import read
 from tests.envs.one_turn import env_of
 from tests.images import manifest, put, rows
+from verl_ext.reporting.run_folder import read_lines
 
 ALL_TRAIN = ("--val_share", 0, "--test_share", 0)
 
@@ -44,6 +45,10 @@ def test_iu_in_kaggles_and_open_is_layout_agree_and_the_reward_passes_the_audit(
     task = ("experiment=report", f"data.train_files={tmp_path}/out/train.parquet")
     status, printed = medrl("audit", *task, "data.val_max_samples=300", f"run_dir={tmp_path}/audit")
     assert status == 0, printed
+    # The blind report is coherent already, so these three would pass the audit even if they were paid.
+    lines = read_lines(tmp_path / "audit/interactions.jsonl")
+    tricks = [line for line in lines if line["strategy"] in ("copied_thinking", "one_word", "empty_sections")]
+    assert (len(tricks), {line["metrics"]["coherence_cxr"] for line in tricks}) == (900, {0})
     for command in (("check",), ("check", "--eval")):
         status, printed = medrl(*command, *task)
         assert (status, "--text_only" in printed) == (2, True)
@@ -71,6 +76,16 @@ def test_kaggles_views_come_frontal_first_and_what_is_left_out_is_counted(build,
     built = build("iu-xray", tmp_path, *ALL_TRAIN, "--frontal_only", "--allow_missing_section")
     assert {name: len(row["images"]) for name, row in built.items()} == {"CXR1": 1, "CXR2": 1}
     assert len(rows(tmp_path / "out", "sft_train")) == 1
+
+
+def test_views_are_known_by_a_word_and_others_are_counted(build, tmp_path):
+    views = {"a.png": "Left lateral", "b.png": "AP portable", "c.png": "oblique"}
+    lines = [(put(tmp_path / name).name, "Edema.", "Edema.", "p", view) for name, view in views.items()]
+    [row] = build(
+        "reports", table(tmp_path / "t.csv", "image findings impression patient view", *lines), *ALL_TRAIN
+    ).values()
+    assert parts(row, "views") == [["frontal", "lateral"]]
+    assert manifest(tmp_path / "out")["counts"]["left out: images of the view 'oblique'"] == 1
 
 
 def test_r2gen_keeps_its_splits_and_has_findings_alone(build, tmp_path):

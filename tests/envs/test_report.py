@@ -56,8 +56,21 @@ def test_the_three_rewards(reply, wanted):
     assert scores(reply) == pytest.approx(wanted)
 
 
-def test_an_impression_that_denies_the_findings_earns_no_coherence():
-    assert scores(write(FINDINGS, THINKING, "No effusion."))[2] == 0
+@pytest.mark.parametrize(
+    ("findings", "impression", "coherent"),
+    [
+        ("Left effusion.", "No effusion.", False),
+        ("Left effusion.", "Normal chest.", False),
+        ("Left effusion.", "Right effusion.", False),
+        ("Left effusion. No effusion.", "Left effusion. No effusion.", False),
+        ("Left effusion. Emphysema.", "Effusion. No emphysema.", False),
+        ("Left effusion. No right effusion.", "Left effusion.", True),
+        ("Left effusion. No large effusion.", "Effusion.", True),
+        ("Left scarring.", "Normal chest.", True),
+    ],
+)
+def test_a_contradiction_earns_no_coherence(findings, impression, coherent):
+    assert (scores(write(findings, "I look to the left.", impression))[2] > 0) == coherent
 
 
 def test_a_very_long_reply_is_scored():

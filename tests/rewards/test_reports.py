@@ -39,6 +39,12 @@ EFFUSION, HEART, AIR = "Pleural Effusion", "Cardiomegaly", "Pneumothorax"
         ("No right pneumothorax. Left pneumothorax.", {AIR: "present"}),
         ("There is no\n pleural effusion\nCardiomegaly", {EFFUSION: "absent", HEART: "present"}),
         ("Pericardial effusion.", {}),
+        ("Edema can't be completely excluded.", {"Edema": "uncertain"}),
+        ("No significant increase in the left effusion.", {EFFUSION: "present"}),
+        ("Pleural effusion: none. Pneumothorax: No\nEdema", {EFFUSION: "absent", AIR: "absent", "Edema": "present"}),
+        ("Pneumothorax, effusion, or edema is not seen.", dict.fromkeys((AIR, EFFUSION, "Edema"), "absent")),
+        ("Edema is seen, effusion has resolved.", {"Edema": "present", EFFUSION: "absent"}),
+        ("No pneumothorax, cardiomegaly is present.", {AIR: "absent", HEART: "present"}),
     ],
 )
 def test_rules_read_negation_and_hedges(text, labels):
@@ -118,6 +124,8 @@ def test_bleu_of_each_order_is_sacrebleus(order):
     [
         ("EFFUSION! The heart is normal", ""),
         ("the heart is normal there is a small left effusion effusion", ""),
+        ("normal normal normal normal", ""),
+        ("There is z a small z left1effusion z.", ""),
         ("Clearly the heart is normal.", ""),
         ("After a long and careful look at both images I must say that there is a small left effusion.", ""),
         ("The heart is normal. Blunting on the left means effusion.", " Blunting on the left means effusion."),

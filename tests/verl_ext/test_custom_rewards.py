@@ -55,6 +55,11 @@ def test_one_by_import_path_pays_only_its_role(audit, tmp_path):
     assert {(chat["role"], chat["rewards"]["own"]) for chat in chats if "own" in chat["rewards"]} == {("injector", 1)}
 
 
+def test_a_name_that_a_task_pays_under_fails_the_episode(audit):
+    status, printed = audit("comparative", "env.custom_rewards.structure.function=rewards.py:length")
+    assert (status, "the task's own parts" in printed) == (1, True), printed
+
+
 def test_the_audit_finds_a_reward_that_pays_for_length(audit):
     status, printed = audit("report", "env.custom_rewards.length.function=rewards.py:length")
     assert (status, "every_finding earns" in printed) == (1, True)
@@ -72,7 +77,7 @@ def test_the_audit_finds_a_reward_that_pays_for_length(audit):
         ("own=rewards.py:length", 2, "env.custom_rewards.own"),
         ("own={function:rewards.py:wordy}", 1, "gave a str"),
         ("own={function:rewards.py:infinite}", 1, "is inf"),
-        ("format_cxr={function:rewards.py:length}", 1, "the task's own parts"),
+        ("format_cxr={function:rewards.py:length}", 2, "the name of env.rewards.format_cxr"),
     ],
 )
 def test_a_bad_reward_is_named(audit, setting, status, complaint):

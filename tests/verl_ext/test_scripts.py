@@ -211,8 +211,9 @@ def test_cross_validation_tests_once_on_every_fold_and_pools_them(calls):
 def test_curvs_script_warm_starts_and_trains_with_the_published_settings(calls, medrl, vision_model, scorers, hardware):
     medrl("data", "sample", "--task", "report", "--cases", 20, "--output_dir", "c/data")
     variables = {"DATA_PATH": "my set", "RUN_DIR": "c", "LORA_RANK": "4"}
-    built, sft, _, train, _ = calls(FOLDER / "curv.sh", f"hardware={hardware}", scorers[1], **variables)
+    built, check, sft, _, train, _ = calls(FOLDER / "curv.sh", f"hardware={hardware}", scorers[1], **variables)
     assert built == ["data", "mimic-cxr", "--data_path", "my set", "--output_dir", "c/data"]
+    assert (check[0], scorers[1] in check) == ("check", True)
     config, _ = compose_config(train[1:])
     data, rollout, model = config.data, config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
     assert (data.train_batch_size, data.max_response_length, data.mm_processor_kwargs.max_pixels) == (16, 1536, 602112)

@@ -1,5 +1,7 @@
 """The scoring models of a training run, in one Ray actor."""
 
+import os
+
 import ray
 
 from envs.core.episode import Scorer
@@ -8,12 +10,17 @@ from envs.report.settings import Scorers
 from verl_ext.scorers.client import clients
 from verl_ext.scorers.host import Host
 
+_MAX_THREADS = 8
+
 
 class ScoringActor:
     def __init__(self, chosen: Scorers) -> None:
         """Returns at once, so that they load while the trainer does."""
         self._chosen = chosen
-        self._host = ray.remote(Host).options(num_cpus=0, num_gpus=int(chosen.gpu)).remote(chosen)
+        # Ray gives an actor that reserves no core one thread. This one works while the trainer waits for rewards.
+        threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
+        placed = {"num_cpus": 0, "num_gpus": int(chosen.gpu), "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}}}
+        self._host = ray.remote(Host).options(**placed).remote(chosen)
         self._loaded = self._host.load.remote()
 
     def when_loaded(self) -> dict[str, Scorer]:
