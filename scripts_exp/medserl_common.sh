@@ -18,7 +18,7 @@ from_variable ROLLOUT_BATCH_SIZE data.train_batch_size
 from_variable TRAIN_BATCH_SIZE actor_rollout_ref.actor.ppo_mini_batch_size
 # shellcheck disable=SC2016
 from_variable MICRO_TRAIN_BATCH_SIZE actor_rollout_ref.actor.ppo_max_token_len_per_gpu \
-    '${tokens_of:' ',${data.max_prompt_length},${data.max_response_length}}'
+    '"${tokens_of:' ',${data.max_prompt_length},${data.max_response_length}}"'
 from_variable VCF_MIN_JACCARD env.vcf.min_jaccard
 from_variable VCF_MAX_JACCARD env.vcf.max_jaccard
 from_variable VCF_MAX_WORD_EDITS env.vcf.max_word_edits

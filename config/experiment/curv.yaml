@@ -26,6 +26,7 @@ data:
 actor_rollout_ref:
   actor:
     freeze_vision_tower: false
+    ppo_max_token_len_per_gpu: 8192
     optim:
       lr: 1e-6
   rollout:

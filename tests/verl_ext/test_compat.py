@@ -2,8 +2,8 @@
 
 import ast
 import importlib.util
-import inspect
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,12 +50,15 @@ def test_switching_attention_reaches_every_layer():
 
 
 def test_our_servers_are_asked_with_arguments_that_verls_vllm_server_takes():
-    from verl_ext.rollout.local.server import LocalServer
+    from verl_ext.rollout.sampling import Sampling
+    from verl_ext.rollout.servers import for_vllm
 
     generate = ast.parse(VLLM_SERVER.read_text())
     [theirs] = [n for n in ast.walk(generate) if isinstance(n, ast.AsyncFunctionDef) and n.name == "generate"]
     required = [argument.arg for argument in theirs.args.args[: -len(theirs.args.defaults)]]
-    assert set(required) == set(inspect.signature(LocalServer.generate).parameters)
+    sampling, shown = Sampling(max_tokens=1), SimpleNamespace(unexpanded=[], banned=[], images=[], processor_kwargs={})
+    assert set(required) == {"self", "request_id", *for_vllm([1], sampling, None)}
+    assert set(for_vllm([1], sampling, shown)) <= {argument.arg for argument in theirs.args.args}
 
 
 def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):

@@ -26,7 +26,7 @@ CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() e
 _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
-_NULLABLE = ("total_training_steps", "ckpt_to_keep")
+_NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
 _ROLLOUTS = "actor_rollout_ref.rollout.n"
 _ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _ROLLOUTS}
@@ -150,7 +150,7 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
     wanted = "a number" if key.endswith("_freq") else _KINDS.get(type(default))
     passes = (
         "${" in str(value)
-        or (value is None and key.endswith(_NULLABLE))
+        or (value is None and _NULLABLE.fullmatch(key))
         or (value == "after_each_epoch" and key.startswith("sft."))
         or (wanted == "a list" and type(value) is str)
     )

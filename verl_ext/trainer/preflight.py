@@ -1,5 +1,7 @@
 """The checks that need the model's files and veRL. They too come before Ray starts."""
 
+import copy
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -41,7 +43,15 @@ def check(config: DictConfig, stage: Stage) -> None:
         get_adv_estimator_fn(config.algorithm.adv_estimator)
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
         omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-        validate_config(config, need_reference_policy(config), need_critic(config))
+        validate_config(_checkable_here(config), need_reference_policy(config), need_critic(config))
+
+
+def _checkable_here(config: DictConfig) -> DictConfig:
+    """veRL imports vLLM to check a LoRA rank, and a GPU config may be checked on a machine without it."""
+    if importlib.util.find_spec("vllm") is None:
+        config = copy.deepcopy(config)
+        config.actor_rollout_ref.rollout.name = "local"
+    return config
 
 
 def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> None:
