@@ -48,8 +48,9 @@ def test_radgraph_chexbert_and_a_users_reward_through_the_trainer(medrl, vision_
         "trainer={total_training_steps:2,val_before_train:false}",
     ).succeeded()
     assert run.series("train/failed") == [0, 0]
-    for part in ("accuracy_cxr", "coherence_cxr", "length"):
+    for part in ("format_cxr", "accuracy_cxr", "length"):
         assert min(run.series(f"train/reward/{part}")) > 0
+    assert len(run.series("train/reward/coherence_cxr")) == 2  # Random labels mostly contradict each other.
     assert min(run.series("actor/grad_norm")) > 0
     summary = json.loads((run.folder / "summary.json").read_text())
     for figures in (summary["metrics"], summary["baselines"]["fixed_report"]):
