@@ -23,7 +23,7 @@ _TRAINERS = {
     "W1_times_ten": ("medrl",),
     "long_replies": ("medrl", "verl", "trl", "trl_tuned"),
     "nothing_shared": ("medrl", "verl"),  # TRL's GRPO refuses one rollout a prompt.
-    "images": ("medrl", "verl", "trl", "trl_tuned"),
+    "images": ("medrl", "trl", "verl"),
 }
 _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
 _PARTS = (

@@ -23,7 +23,7 @@ def spy():
         append_lines(
             Path("../rows.jsonl"),
             (
-                {name: tag[name] for name in ("role", "game", "global_steps")}
+                {name: tag[name] for name in ("role", "game", "global_steps", "case", "session")}
                 | {"prompt": prompt.tolist(), "reply": self.tokenizer.decode(reply)}
                 | {"reward": float(scores.sum()), "advantage": float(advantages.mean())}
                 for tag, prompt, reply, scores, advantages in rows

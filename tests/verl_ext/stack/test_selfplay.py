@@ -79,6 +79,7 @@ def run(start, tmp_path_factory):
 def trained(run, step=1):
     """The step's episodes, each with the rows that its chats became."""
     rows = [row for row in read_lines(run.folder.parent / "rows.jsonl") if row["global_steps"] == step]
+    rows.sort(key=lambda row: (row["case"], row["session"]))  # The trainer places cases by their length.
     for episode in run.episodes:
         if (episode["split"], episode["step"]) == ("train", step):
             chats = [chat for chat in episode["chats"] if chat["kind"] == "policy"]
