@@ -46,10 +46,13 @@ class EditSize:
 
 def edit_size(original: str, edited: str, count_up_to: int) -> EditSize:
     """A count above `count_up_to` is given as one more than that, which keeps the time linear."""
-    texts = [split_sentences(text) for text in (original, edited)]
-    # Most sentences are in both, and are read once.
-    tokens = {sentence: tuple(_TOKEN.findall(sentence.lower())) for sentence in {*texts[0], *texts[1]}}
-    sentences = [[tokens[sentence] for sentence in side if tokens[sentence]] for side in texts]
+    lines = original.splitlines(), edited.splitlines()
+    # Most lines are in both, and are read once.
+    read = {
+        line: [tokens for sentence in split_sentences(line) if (tokens := tuple(_TOKEN.findall(sentence.lower())))]
+        for line in {*lines[0], *lines[1]}
+    }
+    sentences = [[tokens for line in side for tokens in read[line]] for side in lines]
     before, after = (list(chain.from_iterable(side)) for side in sentences)
     old_words, new_words = set(before) - _NO_WORDS, set(after) - _NO_WORDS
     old_signs, new_signs = (list(filter(_NO_WORDS.__contains__, side)) for side in (before, after))
