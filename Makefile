@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast bench constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu faults bench constraints
 
 install: $(VENV)/.installed
 
@@ -29,6 +29,23 @@ test: lint
 
 test-fast: install
 	$(BIN)/pytest -m "not stack"
+
+# vLLM needs older releases of a few packages than constraints.txt names, so it has an environment of its own.
+.venv-gpu/.installed: pyproject.toml setup.py | install
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-gpu
+	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu]" pytest hypothesis
+	touch $@
+
+# With the real vLLM, and no GPU.
+test-gpu-config: .venv-gpu/.installed
+	.venv-gpu/bin/pytest tests/gpu/test_vllm.py tests/gpu/test_replicas.py
+
+# Needs a GPU, and downloads the default models.
+test-gpu: .venv-gpu/.installed
+	.venv-gpu/bin/pytest tests/gpu/test_tasks.py
+
+faults: install
+	$(BIN)/python -m benchmarks.faults $(PARTS)
 
 .venv-trl/.installed: benchmarks/trl-requirements.txt | install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-trl

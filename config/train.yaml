@@ -9,12 +9,17 @@ defaults:
   - experiment: null
 
 experiment: null
-model: null  # A hub name or a Hugging Face folder. The hardware file gives the default.
+model: ${default_models.text}  # A hub name or a Hugging Face folder. The hardware file has the defaults.
 run_dir: null  # Defaults to a new folder under runs/.
 seed: 0
 split: null  # What eval, audit and play take: train, val or test. docs/evaluation.md has the defaults.
 best_by: reward  # The validation metric whose highest value picks the best checkpoint.
 baseline_decay: 0.95  # Of the running baseline, for a self-play chat that has no other to be compared with.
+repeatable: false  # Makes a run the same each time, and slower. See docs/runs.md.
+checkpoint_minutes: 15  # A step that ends this long after the last checkpoint saves one too. 0 turns that off.
+resource_timeout: 300  # Seconds that a run waits for a cluster's resources.
+gpu_memory_gb: null  # Of each GPU, for the estimate of memory. By default nvidia-smi is asked.
+served_memory_share: 0.15  # Of a GPU that it shares, for a served model that sets no gpu_memory_utilization.
 
 # For `medrl eval` of a model behind an OpenAI-compatible API. A role of kind api takes the same keys.
 policy:
@@ -55,7 +60,7 @@ data:
 actor_rollout_ref:
   model:
     path: ${model}
-    use_remove_padding: false  # Needs flash-attn.
+    use_remove_padding: false  # On GPUs, this and flash attention are turned on where flash-attn is installed.
     override_config:
       attn_implementation: sdpa
   actor:

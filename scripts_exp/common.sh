@@ -64,6 +64,20 @@ train_and_export() {
     "$MEDRL" export "$RUN_DIR" "$RUN_DIR/model"
 }
 
+# sort_stage_arguments "VARIABLES TO SET INSTEAD" ARGUMENT... fills `for_sft` with those that a warm start shares.
+sort_stage_arguments() {
+    for_sft=()
+    for argument in "${@:2}"; do
+        case $argument in
+            model=* | actor_rollout_ref.model.path=* | run_dir=* | data.train_files=* | data.val_files=*)
+                fail "Each stage has its own ${argument%%=*}. Set $1." ;;
+            sft.* | +sft.* | savings.* | env.* | hardware=* | seed=* | trainer.n_gpus_per_node=* | repeatable=* | \
+                checkpoint_minutes=* | *data.mm_processor_kwargs* | *data.apply_chat_template_kwargs*)
+                for_sft+=("$argument") ;;
+        esac
+    done
+}
+
 # The overrides that from_variable has found.
 published=()
 

@@ -7,15 +7,7 @@
 #   SKIP_SFT   1 leaves the warm start out. Its own settings begin with "sft.", as in sft.optim.lr=1e-4
 source "$(dirname "$0")/common.sh"
 
-for_sft=()
-for argument in "$@"; do
-    case $argument in
-        model=* | actor_rollout_ref.model.path=* | run_dir=* | data.train_files=* | data.val_files=*)
-            fail "Each stage has its own ${argument%%=*}. Set MODEL, RUN_DIR or DATA_DIR." ;;
-        sft.* | +sft.* | savings.* | hardware=* | seed=* | trainer.n_gpus_per_node=* | env.* | *data.mm_processor_kwargs*)
-            for_sft+=("$argument") ;;
-    esac
-done
+sort_stage_arguments "MODEL, RUN_DIR or DATA_DIR" "$@"
 prepare curv curv "$@"
 root=$RUN_DIR
 

@@ -4,15 +4,7 @@
 # medserl_common.sh lists the other variables.
 source "$(dirname "$0")/medserl_common.sh"
 
-for_sft=()
-for argument in "$@"; do
-    case $argument in
-        model=* | actor_rollout_ref.model.path=* | run_dir=* | data.train_files=* | data.val_files=*)
-            fail "Each stage has its own ${argument%%=*}. Set PRETRAIN, RUN_DIR or PROMPT_DATA." ;;
-        sft.* | +sft.* | savings.* | hardware=* | seed=* | trainer.n_gpus_per_node=* | *data.apply_chat_template_kwargs*)
-            for_sft+=("$argument") ;;
-    esac
-done
+sort_stage_arguments "PRETRAIN, RUN_DIR or PROMPT_DATA" "$@"
 prepare medserl medserl-pipeline "$@"
 root=$RUN_DIR
 

@@ -9,6 +9,7 @@ from hypothesis import settings
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+ORIGINAL_VARIABLES = dict(os.environ)
 # As in a run's own processes. veRL reads these when it is first imported.
 os.environ |= {
     "VERL_PLATFORM": "cpu",
@@ -58,6 +59,20 @@ def medrl(monkeypatch, capsys):
         return ended.value.code, printed.out + printed.err
 
     return call
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path_factory):
+    """Puts an nvidia-smi on the path that lists so many cards."""
+
+    def install(count, gb=80):
+        tool = tmp_path_factory.mktemp("bin") / "nvidia-smi"
+        tool.write_text("#!/bin/sh\n" + "".join(f"echo {n}, GPU-{n}, {gb * 1024}\n" for n in range(count)))
+        tool.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tool.parent), prepend=":")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+
+    return install
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Tiny random models with a real tokenizer and chat template, made at test time."""
 
+import json
 from functools import cache
 
 import torch
@@ -57,6 +58,22 @@ def model(kind="llama", seed=0, **changes):
     }
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes)).eval()
+
+
+def hollow(folder, **settings):
+    """A Qwen2 of any size, whose weights are a hole in a file."""
+    config, header, end = AutoConfig.for_model("qwen2", **settings), {}, 0
+    with torch.device("meta"):
+        for name, weights in AutoModelForCausalLM.from_config(config).named_parameters():
+            start, end = end, end + 2 * weights.numel()
+            header[name] = {"dtype": "BF16", "shape": list(weights.shape), "data_offsets": [start, end]}
+    config.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return folder
 
 
 def save(folder, **changes):

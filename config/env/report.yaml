@@ -15,7 +15,10 @@ env:
   scorers:
     entities: rules  # Or radgraph.
     pathologies: rules  # Or chexbert.
-    gpu: false  # Whether those two get a GPU. In training it is one that the trainer does not use.
+    gpu: false  # Whether those two get a GPU.
+    placement: own  # Of that GPU. Or shared, with the policy.
+    replicas: 1  # In training.
+    gpu_memory_utilization: null  # 0.85 of their own GPU, and 0.05 of a shared one.
     batch_size: 32
     radgraph:
       weights: StanfordAIMI/RRG_scorers  # Or a folder with MODEL_TYPE.tar.gz, or with that unpacked in MODEL_TYPE/.

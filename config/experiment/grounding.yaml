@@ -3,7 +3,7 @@ defaults:
   - override /env: grounding
 
 experiment: grounding
-model: ${by_hardware:${hardware},HuggingFaceTB/SmolVLM-256M-Instruct,Qwen/Qwen3-VL-2B-Instruct}
+model: ${default_models.vision}
 
 data:
   max_prompt_length: ${by_hardware:${hardware},1024,4608}

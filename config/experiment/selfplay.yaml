@@ -4,6 +4,7 @@ defaults:
   - override /env: selfplay
 
 experiment: selfplay
+model: ${default_models.selfplay}
 
 data:
   train_batch_size: 16

@@ -1,6 +1,9 @@
 # @package _global_
 hardware: cpu
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+default_models:
+  text: HuggingFaceTB/SmolLM2-135M-Instruct
+  selfplay: ${.text}
+  vision: HuggingFaceTB/SmolVLM-256M-Instruct
 
 data:
   train_batch_size: 6
@@ -33,7 +36,7 @@ critic:
 
 trainer:
   device: cpu
-  n_gpus_per_node: 1  # Ranks, which share the cores.
+  n_gpus_per_node: 1  # Ranks, which share a node's cores.
 
 sft:
   model:

@@ -1,7 +1,10 @@
 # @package _global_
-# One node with NVIDIA GPUs. The command sets trainer.n_gpus_per_node to the number that it finds.
+# One NVIDIA GPU, with models that fit it. Where the command finds more on the machine, it uses them all.
 hardware: gpu
-model: Qwen/Qwen2.5-1.5B-Instruct
+default_models:
+  text: Qwen/Qwen2.5-1.5B-Instruct
+  selfplay: ${.text}
+  vision: Qwen/Qwen3-VL-2B-Instruct
 
 data:
   train_batch_size: 32

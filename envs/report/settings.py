@@ -51,6 +51,9 @@ class Scorers(Settings):
     entities: Literal["rules", "radgraph"]
     pathologies: Literal["rules", "chexbert"]
     gpu: bool
+    placement: Literal["own", "shared"] = "own"
+    replicas: int = Field(default=1, gt=0)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
     batch_size: int = Field(gt=0)
     radgraph: RadGraph
     chexbert: CheXbert

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny
-from verl_ext.settings import rules
 from verl_ext.settings.compose import compose_config, sweep
 from verl_ext.settings.plan import make_plan
 
@@ -164,19 +163,6 @@ def test_weights_of_another_model_are_refused_and_not_replaced_by_random_ones(ch
     tiny.model(num_hidden_layers=3).config.to_json_file(tmp_path / "mixed" / "config.json")
     status, printed = check("model=mixed")
     assert (status, "model.layers.2" in printed) == (2, True), printed
-
-
-def test_a_gpu_selects_verls_vllm_rollout(monkeypatch, tmp_path):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: B'; echo 'GPU 2: C'")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert compose_config([])[0].actor_rollout_ref.rollout.name == "local"
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
-    config, _ = compose_config(["experiment=consultation"])
-    assert (config.hardware, config.trainer.n_gpus_per_node, config.trainer.device) == ("gpu", 2, "cuda")
-    assert config.actor_rollout_ref.rollout.name == "vllm"
-    assert not list(rules.rl_problems(config))
 
 
 def test_a_gpu_config_can_be_checked_but_not_started_without_one(check):

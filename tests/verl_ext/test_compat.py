@@ -35,6 +35,10 @@ def source(module, name):
         ("verl.trainer.ppo.v1.trainer_base", "_setup", "LLMServerManager.create("),
         ("verl.workers.rollout.llm_server", "create", "_init_global_load_balancer()"),
         ("verl.trainer.sft_trainer", "fit", "tracking = Tracking("),
+        ("verl.trainer.ppo.v1.trainer_base", "fit", "self.logger = Tracking("),
+        ("transfer_queue.interface", "init", "name='TransferQueueController', namespace='transfer_queue'"),
+        ("transfer_queue.interface", "_init_from_existing", "ray.get_actor('TransferQueueController', namespace="),
+        ("ray._private.state", "available_resources_per_node", "available_resources"),
     ],
 )
 def test_the_patched_behaviour_is_still_there(module, name, behaviour):
@@ -66,9 +70,9 @@ def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):
 
     from verl_ext.rollout.served import replica_settings
     from verl_ext.settings.compose import compose_config
-    from verl_ext.settings.sections import Role
+    from verl_ext.settings.placement import services
 
-    config, _ = compose_config(["hardware=gpu"])
-    rollout, model = map(omega_conf_to_dataclass, replica_settings(config, str(tiny_model), Role(kind="served")))
+    config, _ = compose_config(["hardware=gpu", "experiment=consultation", f"roles.patient.model={tiny_model}"])
+    rollout, model = map(omega_conf_to_dataclass, replica_settings(config, *services(config, "train")))
     assert (rollout.name, rollout.load_format, rollout.tensor_model_parallel_size) == ("vllm", "auto", 1)
     assert (rollout.max_model_len, model.path) == (8192, str(tiny_model))

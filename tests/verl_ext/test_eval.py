@@ -228,7 +228,7 @@ def test_a_person_plays_in_plain_words(command, medrl, monkeypatch, tmp_path):
     assert medrl(*play[:-1], "nobody")[0] == 2
 
 
-def test_on_a_gpu_each_model_gets_one_vllm_engine(tiny_model, medrl, monkeypatch, tmp_path):
+def test_an_evaluation_uses_every_gpu(tiny_model, medrl, monkeypatch, tmp_path, gpus):
     """Against a stand-in for vLLM: it shows what is asked of it, and not that vLLM agrees."""
     engines = []
 
@@ -254,14 +254,16 @@ def test_on_a_gpu_each_model_gets_one_vllm_engine(tiny_model, medrl, monkeypatch
     )
     import verl_ext.rollout.hosting  # noqa: F401
 
+    gpus(3)
+    fake.__spec__ = "installed"
     for module in ("vllm", "vllm.inputs", "vllm.sampling_params", "vllm.v1.engine.async_llm"):
         monkeypatch.setitem(sys.modules, module, fake)
-    monkeypatch.setattr("verl_ext.settings.rules.gpu_problems", lambda *_: [])
     status, printed = medrl(
         *("eval", "experiment=consultation", "hardware=gpu", f"model={tiny_model}", f"run_dir={tmp_path}"),
-        *("data.val_max_samples=1", "env.max_turns=1"),
+        *("data.val_max_samples=2", "env.max_turns=1", "roles.patient={placement:own,quantization:fp8}"),
     )
     assert status == 0, printed
-    [engine] = engines
-    assert (engine.model, engine.gpu_memory_utilization, engine.stopped) == (str(tiny_model), 0.4, True)
-    assert [(asked["temperature"], asked["max_tokens"]) for asked in engine.asked] == [(0, 256)] * 2
+    found = [(each.device_ids, each.gpu_memory_utilization, each.quantization, each.stopped) for each in engines]
+    assert found == [([0], 0.4, None, True), ([1], 0.4, None, True), ([2], 0.85, "fp8", True)]
+    for engine in engines[:2]:
+        assert [(asked["temperature"], asked["max_tokens"]) for asked in engine.asked] == [(0, 256)] * 2

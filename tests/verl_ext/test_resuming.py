@@ -13,7 +13,7 @@ from verl_ext.trainer.checkpoints import Progress
 
 
 def save(run, step):
-    actor = checkpoints.step_folder(run, step) / "actor"
+    actor = checkpoints.unfinished(run) / f"global_step_{step}" / "actor"
     actor.mkdir(parents=True)
     for name in ("fsdp_config.json", *(f"{part}_world_size_1_rank_0.pt" for part in ("model", "optim", "extra_state"))):
         (actor / name).touch()

@@ -29,8 +29,8 @@ def hosted(*overrides):
     config, problems = compose_config(["experiment=report", "hardware=cpu", *overrides])
     assert not problems
     settle_scorers(Plan("eval", config, []))
-    host = Host(scoring_models(config))
-    host.load()
+    host = Host(scoring_models(config, "train"))
+    host.ready()
     return host
 
 

@@ -44,7 +44,7 @@ def check(
     sft: Annotated[bool, typer.Option("--sft", help="Check for `medrl sft` instead of `medrl train`.")] = False,
     evaluation: Annotated[bool, typer.Option("--eval", help="Check for `medrl eval` instead.")] = False,
 ) -> None:
-    """Check the config, the data and the models. Starts no Ray."""
+    """Check the config, the data, the models and their placement. Starts no Ray."""
     if sft and evaluation:
         raise typer.BadParameter("Give --sft or --eval, not both.")
     if evaluation:
@@ -176,9 +176,12 @@ def main() -> None:
         app(prog_name="medrl")
     except Exception as error:
         from envs.core.errors import UserError
-        from verl_ext.cli.supervisor import RunFailed
+        from verl_ext.cli.supervisor import RunFailed, RunStopped
         from verl_ext.reporting.console import printable
 
+        if isinstance(error, RunStopped):
+            print(f"Stopped. {printable(str(error))}")
+            sys.exit(128 + signal.SIGTERM)
         if not isinstance(error, UserError | RunFailed):
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)

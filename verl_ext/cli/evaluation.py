@@ -7,6 +7,7 @@ from typing import Any
 
 from envs.core.contest import Contest
 from verl_ext.cli.folders import name_folders, open_run
+from verl_ext.cli.placing import refuse_or_tell, review_machines
 from verl_ext.cli.staging import check_models, load_scorers, open_trial, print_plan, scratch_folder, staged
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.evaluation.summary import summarize
@@ -22,11 +23,11 @@ def check_eval(arguments: Sequence[str]) -> None:
         plan = make_trial_plan(arguments, "eval", scratch / "data")
         name_folders([plan], multirun=False)
         check_models(plan, scratch)
+        review_machines(plan)
+        lacking = refuse_or_tell(plan)
         load_scorers(plan, only_to_check=True)
     print_plan(plan, plan.policy_name)
-    for problem in plan.machine_problems:
-        print(f"Not on this machine: {problem}")
-    print("The config, the data and the models are in order.")
+    print("\n".join([*lacking, "The config, the data and the models are in order."]))
 
 
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:

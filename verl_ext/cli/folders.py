@@ -1,5 +1,6 @@
 """Giving a run its folder: a new one, or the one in which it goes on."""
 
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -44,13 +45,13 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             now = datetime.now(UTC).isoformat(timespec="seconds")
             prints = fingerprints(plan)
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": prints}
-            details |= {"models": plan.models, "base_model": plan.base_model}
+            details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
             step = 0
             if run_folder.has_results(folder):
                 earlier = run_folder.read_run(folder)
                 step, forced = _take_up(plan, folder, prints, force)
                 resumed = [*earlier.get("resumed", []), {"at": now, "step": step, "forced": forced}]
-                details |= {"started": earlier["started"], "resumed": resumed}
+                details |= {"started": earlier["started"], "resumed": resumed, "id": earlier.get("id", details["id"])}
             _keep_sample(plan, built_sample, folder / "data")
             files = [file for key in ("train_files", "val_files") for file in file_list(tree.data[key])]
             details["data"] = {file: sha256(Path(file)) for file in files}

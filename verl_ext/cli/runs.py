@@ -11,27 +11,34 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
+from verl_ext.cli.aftermath import disk_is_full, what_is_left
 from verl_ext.cli.folders import name_folders, open_run
+from verl_ext.cli.placing import refuse_or_tell, review_machines
 from verl_ext.cli.staging import load_scorers
-from verl_ext.cli.supervisor import supervise
+from verl_ext.cli.supervisor import RunFailed, RunStopped, supervise
+from verl_ext.cpu.environment import logical_gpus
 from verl_ext.reporting.console import RunDisplay, printable
+from verl_ext.reporting.run_folder import read_run
 from verl_ext.settings.compose import Stage, sweep
-from verl_ext.settings.environment import PRIVATE, platform_variables, process_variables
+from verl_ext.settings.environment import NO_REPORTS, platform_variables, process_variables
+from verl_ext.settings.hardware import core_count
 from verl_ext.settings.plan import Plan, make_plan
 from verl_ext.settings.sections import roles
 from verl_ext.startup import quick_imports
 
 
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
-    os.environ.update(PRIVATE)
+    os.environ.update(NO_REPORTS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         runs = list(sweep(arguments)) if multirun else [list(arguments)]
         scratches = [Path(temporary, str(number)) for number in range(len(runs))]
         # A mistake in the last of a sweep is found before the first has run.
         plans = [make_plan(run, stage, scratch / "data") for run, scratch in zip(runs, scratches, strict=True)]
+        name_folders(plans, multirun)
+        for plan in plans:
+            review_machines(plan)
         if problems := [problem for plan in plans for problem in plan.machine_problems]:
             raise UserError(*dict.fromkeys(problems))
-        name_folders(plans, multirun)
         for plan, scratch in zip(plans, scratches, strict=True):
             scratch.mkdir(exist_ok=True)
             _start(plan, scratch, force)
@@ -45,9 +52,15 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
             return
         OmegaConf.save(OmegaConf.create(OmegaConf.to_container(plan.config, resolve=True)), scratch / "config.yaml")
         _print_plan(plan)
-        with RunDisplay(steps, done) as display:
-            environments = process_variables(plan.config, plan.stage, scratch)
-            supervise(plan.stage, scratch / "config.yaml", environments, folder, display.show)
+        environments = process_variables(plan.config, plan.stage, scratch, read_run(folder)["id"])
+        try:
+            with RunDisplay(steps, done) as display:
+                supervise(plan.stage, scratch / "config.yaml", environments, folder, display.show)
+        except RunFailed as error:
+            cause = f"The disk of {folder} is full, or its quota used up." if disk_is_full(folder) else error
+            raise RunFailed(f"{cause}\n{what_is_left(folder)}") from None
+        except RunStopped:
+            raise RunStopped(what_is_left(folder)) from None
     print(f"Done. Results are in {folder}")
 
 
@@ -55,7 +68,8 @@ def _print_plan(plan: Plan) -> None:
     config, tree = plan.config, plan.tree
     model = next(iter(plan.models.values()))
     batch = f"{tree.data.train_batch_size} dialogues"
-    lines = [f"Hardware: {config.hardware}, {tree.trainer.n_gpus_per_node} rank(s)", f"Model: {model}"]
+    nodes = f" on each of {tree.trainer.nnodes} nodes" if tree.trainer.nnodes > 1 else ""
+    lines = [f"Hardware: {config.hardware}, {tree.trainer.n_gpus_per_node} rank(s){nodes}", f"Model: {model}"]
     if plan.stage == "train":
         rollouts = config.actor_rollout_ref.rollout.n
         batch = f"{tree.data.train_batch_size} cases x {rollouts} rollouts, {config.algorithm.adv_estimator}"
@@ -68,17 +82,18 @@ def _print_plan(plan: Plan) -> None:
 
 
 def check_run(arguments: Sequence[str], stage: Stage) -> None:
-    os.environ.update(PRIVATE)
+    os.environ.update(NO_REPORTS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
         name_folders([plan], multirun=False)
-        os.environ.update(platform_variables(plan.config, ranks=1) | {"VERL_LOGGING_LEVEL": "ERROR"})
+        review_machines(plan)
+        lacking = refuse_or_tell(plan)
+        os.environ.update(platform_variables(plan.config, 1, core_count()) | {"VERL_LOGGING_LEVEL": "ERROR"})
+        os.environ.update(logical_gpus(1) if plan.config.hardware == "cpu" else {})
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             with quick_imports():
                 from verl_ext.trainer import preflight
             preflight.check(plan.config, stage)
         load_scorers(plan, only_to_check=True)
     _print_plan(plan)
-    for problem in plan.machine_problems:
-        print(f"Not on this machine: {problem}")
-    print("The config, the data and the models are in order.")
+    print("\n".join([*lacking, "The config, the data and the models are in order."]))

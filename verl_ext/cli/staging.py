@@ -11,13 +11,15 @@ from pathlib import Path
 
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
+from verl_ext.cli.placing import review_machines
 from verl_ext.cli.supervisor import RunFailed
 from verl_ext.evaluation.trial import TooManyFailures, Trial
 from verl_ext.reporting.console import TrialDisplay, printable
 from verl_ext.rollout.casting import cast
 from verl_ext.rollout.players import Player
 from verl_ext.rollout.stage import Stage
-from verl_ext.settings.environment import PRIVATE
+from verl_ext.settings.environment import NO_REPORTS, ON_LOOPBACK
+from verl_ext.settings.placement import SCORERS
 from verl_ext.settings.plan import Plan
 from verl_ext.settings.scorers import scoring_models
 from verl_ext.settings.sections import roles, served_models
@@ -30,7 +32,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    os.environ.update(PRIVATE)
+    os.environ.update(NO_REPORTS | ON_LOOPBACK)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         yield Path(temporary)
@@ -46,28 +48,32 @@ def check_models(plan: TrialPlan, scratch: Path) -> None:
 
 def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
     """A check may be for another machine, and so loads them on the CPU."""
-    if plan.stage == "sft" or (chosen := scoring_models(plan.config)) is None:
+    if (chosen := scoring_models(plan.config, plan.stage)) is None:
         return {}
     with warnings.catch_warnings(action="ignore"), quick_imports():
         from verl_ext.scorers.host import in_process
-    return in_process(chosen.model_copy(update={"gpu": False}) if only_to_check else chosen)
+    placed = next((each for each in plan.placement.services if each.name == SCORERS and not only_to_check), None)
+    return in_process(chosen, placed.share, placed.gpus[0].start) if placed else in_process(chosen)
 
 
 @contextmanager
 def staged(plan: TrialPlan, scratch: Path, stand_in: Player | None = None) -> Iterator[Stage]:
-    config = plan.config
+    config, told = plan.config, len(plan.warnings)
+    if not plan.machine_problems:
+        check_models(plan, scratch)
+        review_machines(plan)
     if plan.machine_problems:
         raise UserError(*plan.machine_problems)
-    scorers = load_scorers(plan)
+    for line in (*plan.layout, *(f"Warning: {warning}" for warning in plan.warnings[told:])):
+        print(line, flush=True)
     if not (plan.local_policy or served_models(config)):
-        yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed, scorers)
+        yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed, load_scorers(plan))
         return
-    check_models(plan, scratch)
     from verl_ext.rollout.hosting import host
 
-    with host(config, plan.local_policy, scratch) as servers:
-        policy = stand_in or servers.get(config.actor_rollout_ref.model.path, [])
-        yield Stage(plan.env, cast(config, plan.env, policy, servers), config.seed, scorers)
+    scorers = load_scorers(plan)
+    with host(plan, scratch) as (policy, served):
+        yield Stage(plan.env, cast(config, plan.env, stand_in or policy, served), config.seed, scorers)
 
 
 @contextmanager

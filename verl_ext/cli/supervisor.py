@@ -23,12 +23,23 @@ class RunFailed(Exception):
     """A run ended early, through no mistake that could be seen beforehand."""
 
 
+class RunStopped(Exception):
+    """A run ended early because of SIGTERM."""
+
+
 def supervise(
     stage: str, config_file: Path, environments: Sequence[dict[str, str]], folder: Path, show: Callable[[Any], None]
 ) -> None:
     events_out, events_in = os.pipe()
     command = [sys.executable, "-m", "verl_ext.trainer.process", stage, str(config_file), str(events_in)]
     processes: list[subprocess.Popen[bytes]] = []
+    stopped, usual = False, signal.getsignal(signal.SIGTERM)
+
+    def pass_on(*_: Any) -> None:
+        show({"kind": "note", "text": "SIGTERM: saving and stopping. Ctrl-C stops at once."})
+        for process in processes:
+            process.terminate()
+
     try:
         with (folder / LOG).open("ab") as log:
             for environment in environments:
@@ -49,12 +60,18 @@ def supervise(
                 raise UserError(*event["problems"])
             if event["kind"] == "failed":
                 raise RunFailed(f"{event['cause'].strip()[-1500:]}\nThe whole story is in {folder / LOG}")
+            if event["kind"] == "ready":  # Until now there was nothing to save.
+                signal.signal(signal.SIGTERM, pass_on)
+            stopped |= event["kind"] == "stopped"
             show(event)
         if status := next(filter(None, (process.poll() for process in processes)), 0):
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
             raise RunFailed(f"The run {how}{hint}. See {folder / LOG}")
+        if stopped:
+            raise RunStopped
     finally:
+        signal.signal(signal.SIGTERM, usual)
         _end_sessions(processes)
         os.close(events_out)
         os.close(events_in)

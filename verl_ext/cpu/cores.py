@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
-from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
+from verl_ext.cpu.environment import CORES_VARIABLE, REPEATABLE_VARIABLE, SCRATCH_VARIABLE
 
 
 def flush_denormals() -> None:
@@ -27,7 +28,7 @@ class CoreShare:
     def __init__(self) -> None:
         self._cores = int(os.environ[CORES_VARIABLE])
         self._folder = Path(os.environ[SCRATCH_VARIABLE], "busy")
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -41,8 +42,10 @@ class CoreShare:
             torch.set_num_threads(usual)
 
     def take_share(self) -> None:
-        # Engines in one process take turns.
-        processes = {marker.name.partition("-")[0] for marker in self._folder.iterdir()}
-        threads = max(1, self._cores // len(processes))
+        if REPEATABLE_VARIABLE in os.environ:
+            return  # Rounding depends on the number of threads.
+        # Engines in one process take turns, and one that was killed has left its file.
+        processes = {int(marker.name.partition("-")[0]) for marker in self._folder.iterdir()}
+        threads = max(1, self._cores // sum(map(psutil.pid_exists, processes)))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

@@ -1,9 +1,8 @@
 """The environment variables that put a run's processes on the CPU platform."""
 
-from verl_ext.settings.hardware import core_count
-
 CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
+REPEATABLE_VARIABLE = "MEDRL_REPEATABLE"
 
 # By default glibc gives every large tensor fresh pages from the kernel, and faulting them in takes a third of a step.
 # These keep freed memory in one heap, for all threads, on huge pages.
@@ -15,13 +14,15 @@ ALLOCATOR = {
 }
 
 
-def cpu_variables(ranks: int) -> dict[str, str]:
-    cores = core_count()
+def logical_gpus(ranks: int) -> dict[str, str]:
+    """Ray wants a name for each. These name no real one, so CUDA finds none."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(str(1000 + rank) for rank in range(ranks))}
+
+
+def cpu_variables(ranks: int, cores: int) -> dict[str, str]:
     return {
         "VERL_PLATFORM": "cpu",
         "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.platform",
-        # Ray wants a name for each logical GPU. These name no real one, so CUDA finds none.
-        "CUDA_VISIBLE_DEVICES": ",".join(str(1000 + rank) for rank in range(ranks)),
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
         "RAY_worker_niceness": "0",  # Or Ray's housekeeping holds up the threads that do the arithmetic.
         CORES_VARIABLE: str(cores),

@@ -10,6 +10,8 @@ from envs.core.errors import UserError, suggestion
 from verl_ext.evaluation.ledger import read_episodes
 from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
 
+_WHERE_SCORERS_RUN = ("gpu", "placement", "replicas", "gpu_memory_utilization", "batch_size")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -82,5 +84,7 @@ def _read_run(folder: Path, part: str) -> Run:
     }
     limits = ("deadline", "max_failed_share", "max_concurrent")
     rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in limits and v != {}}
+    if scorers := rules.get("env.scorers"):
+        rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen = trained and not part
     return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen)

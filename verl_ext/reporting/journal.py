@@ -37,6 +37,7 @@ class Journal:
         figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
         own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
         metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}
+        metrics["perf/episodes_per_second"] = len(records) / metrics["timing_s/step"]
         append_lines(self._run_dir / METRICS, [{**self._stamp(step), **own, **metrics}])
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
         if "val/reward" in metrics:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -66,7 +67,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def describe(folder: Path, config: Any, details: Mapping[str, Any]) -> None:
     """Write config.yaml and run.json."""
-    _write_whole(folder / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False))
+    write_whole(folder / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False))
     versions = {"python": sys.version.split()[0]} | {name: version(name) for name in _PACKAGES}
     write_json(folder / "run.json", {"format_version": FORMAT_VERSION, **details, "versions": versions})
 
@@ -143,10 +144,13 @@ def cut_log(log: Path, size: int) -> None:
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
-    _write_whole(file, json.dumps(_plain(content), indent=2) + "\n")
+    write_whole(file, json.dumps(_plain(content), indent=2) + "\n")
 
 
-def _write_whole(file: Path, text: str) -> None:
+def write_whole(file: Path, text: str) -> None:
     partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(text)
+    with partial.open("w", encoding="utf-8", errors="backslashreplace") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
     partial.replace(file)

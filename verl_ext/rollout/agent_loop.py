@@ -15,6 +15,7 @@ from envs.core.record import Record
 from verl_ext.rollout.stage import Stage
 from verl_ext.rollout.transcript import Transcript
 from verl_ext.trainer.micro_batches import IMAGES
+from verl_ext.trainer.stopping import unless_stopped
 
 
 class AgentLoop:
@@ -27,7 +28,7 @@ class AgentLoop:
     def generate_sequences(self, batch: TensorDict) -> None:
         step, uids = int(batch["global_steps"]), list(batch["uid"])
         cases = [self._stage.env.case_type.from_row(row) for row in batch["row"]]
-        groups = asyncio.run(self._stage.play_all(cases, self._rollouts, step))
+        groups = asyncio.run(unless_stopped(self._stage.play_all(cases, self._rollouts, step)))
         self._on_played([record for group in groups for record in group])
 
         keys, rows, tags = [], [], []

@@ -1,7 +1,6 @@
 """Models in the command's own process, for runs that train nothing and so need no Ray."""
 
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,10 +13,12 @@ from envs.core import Case, Env
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models import checks
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import Completion, Sampling, Shown
-from verl_ext.rollout.servers import Generate, for_local, for_vllm
+from verl_ext.rollout.servers import Generate, for_local
+from verl_ext.rollout.vllm_engine import engine
 from verl_ext.settings.hardware import core_count
-from verl_ext.settings.sections import Seeing, processor_kwargs, served_models
+from verl_ext.settings.placement import Service, policy_service, same_servers, services
+from verl_ext.settings.plan import Plan
+from verl_ext.settings.sections import Seeing, processor_kwargs
 from verl_ext.trainer.checkpoints import is_weights
 
 
@@ -36,69 +37,28 @@ def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy:
 
 
 @contextmanager
-def host(config: DictConfig, with_policy: bool, scratch: Path) -> Iterator[dict[str, Sequence[Generate]]]:
-    """One server for each model, by its folder."""
-    rollout, policy = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
-    shares = {folder: role.gpu_memory_utilization for folder, role in served_models(config).items()}
-    if with_policy:
-        shares[policy.path] = rollout.gpu_memory_utilization
+def host(plan: Plan, scratch: Path) -> Iterator[tuple[Sequence[Generate], dict[str, Sequence[Generate]]]]:
+    """The policy's replicas, and each served model's by its folder. A role may have the policy's own."""
+    config, policy = plan.config, plan.config.actor_rollout_ref.model
     os.environ.update({CORES_VARIABLE: str(core_count()), SCRATCH_VARIABLE: str(scratch)})
+    served = [each for each in (plan.placement.services or services(config, plan.stage)) if each.model]
+    own = policy_service(config, plan.placement.policy_gpus) if plan.local_policy else None
     with ExitStack() as running:
-        servers: dict[str, Sequence[Generate]] = {}
-        for folder, share in shares.items():
-            trusted = policy.trust_remote_code and folder == policy.path
-            with checks.blame(f"The model {folder} will not load"):
+
+        def start(service: Service) -> Sequence[Generate]:
+            trusted = policy.trust_remote_code and service is own
+            with checks.blame(f"The model {service.model} will not load"):
                 if config.hardware == "cpu":
-                    own = processor_kwargs(config.data) if with_policy and folder == policy.path else {}
-                    seeing = Seeing(processor_kwargs=own, cache_gb=config.savings.image_cache_gb)
-                    servers[folder] = [
-                        _on_cpu(LocalServer(folder, EngineLimits.from_rollout(rollout), trusted, seeing))
-                    ]
-                else:
-                    servers[folder] = [running.enter_context(_on_gpu(config, folder, share, trusted))]
-        yield servers
+                    return [_on_cpu(config, service, trusted, processor_kwargs(config.data) if service is own else {})]
+                return [running.enter_context(engine(config, service, gpus, trusted)) for gpus in service.gpus]
+
+        policys = start(own) if own else []
+        yield policys, {str(each.model): policys if own and same_servers(each, own) else start(each) for each in served}
 
 
-def _on_cpu(server: LocalServer) -> Generate:
-    return lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))
-
-
-@contextmanager
-def _on_gpu(config: DictConfig, folder: str, memory_share: float, trust_remote_code: bool) -> Iterator[Generate]:
-    from vllm import AsyncEngineArgs, SamplingParams
-    from vllm.inputs import tokens_input
-    from vllm.sampling_params import RequestOutputKind
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    rollout = config.actor_rollout_ref.rollout
-    engine = AsyncLLM.from_engine_args(
-        AsyncEngineArgs(
-            model=folder,
-            dtype=rollout.dtype,
-            trust_remote_code=trust_remote_code,
-            tensor_parallel_size=rollout.tensor_model_parallel_size,
-            gpu_memory_utilization=memory_share,
-            max_model_len=checks.served_length(config, folder, trust_remote_code),
-            enable_prefix_caching=rollout.enable_prefix_caching,
-            generation_config="vllm",  # Or the model's own file would change the sampling.
-            disable_log_stats=True,
-        )
+def _on_cpu(config: DictConfig, service: Service, trusted: bool, image_settings: dict[str, Any]) -> Generate:
+    seeing = Seeing(processor_kwargs=image_settings, cache_gb=config.savings.image_cache_gb)
+    server = LocalServer(
+        str(service.model), EngineLimits.from_rollout(config.actor_rollout_ref.rollout), trusted, seeing
     )
-
-    async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
-        request = for_vllm(prompt, sampling, shown)
-        settings = request["sampling_params"] | {"logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
-        given = tokens_input(request["prompt_ids"])
-        if request.get("image_data"):
-            # As veRL's server sends it.
-            given = {"prompt_token_ids": request["prompt_ids"], "multi_modal_data": {"image": request["image_data"]}}
-            given["mm_processor_kwargs"] = request["mm_processor_kwargs"]
-        stream = engine.generate(given, SamplingParams(**settings), uuid.uuid4().hex)
-        sampled = [output async for output in stream][-1].outputs[0]
-        ids = list(sampled.token_ids)
-        return Completion(ids, [odds[token].logprob for token, odds in zip(ids, sampled.logprobs, strict=True)])
-
-    try:
-        yield generate
-    finally:
-        engine.shutdown()
+    return lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))

@@ -1,60 +1,123 @@
-"""Starting the frozen models of `served` roles, on the same back end as the policy."""
+"""The frozen models of `served` roles in training, on the same back end as the policy."""
 
 import asyncio
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf
-from verl.single_controller.ray.base import split_resource_pool
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from verl_ext.cluster import seats
+from verl_ext.cluster.reviving import Revivable, actor_starter
 from verl_ext.models.checks import served_length
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.settings.sections import Role, Seeing, served_models
+from verl_ext.rollout.sampling import Completion, Sampling, Shown
+from verl_ext.rollout.servers import Generate, remote
+from verl_ext.settings.placement import Service, services, trainers_placement
+from verl_ext.settings.sections import Seeing
 
 
-def start_local(config: DictConfig) -> dict[str, list[Any]]:
-    """One Ray actor a model. Returns at once, so that they load while the trainer does."""
-    limits = EngineLimits.from_rollout(config.actor_rollout_ref.rollout)
-    seeing = Seeing(cache_gb=config.savings.image_cache_gb)
-    actor = ray.remote(LocalServer).options(num_cpus=0, max_concurrency=config.env.max_concurrent + 8)
-    return {model: [actor.remote(model, limits, seeing=seeing)] for model in served_models(config)}
+class ServedModels:
+    def __init__(self, config: DictConfig, tell: Callable[[str], None]) -> None:
+        self._config, self._tell = config, tell
+        self._servers: dict[str, list[Revivable]] = {}
+        self._sleepers: list[Revivable] = []
 
+    def start_on_cpus(self) -> None:
+        """Returns at once, so that they load while the trainer does."""
+        config = self._config
+        limits = EngineLimits.from_rollout(config.actor_rollout_ref.rollout)
+        seeing = Seeing(cache_gb=config.savings.image_cache_gb)
+        for service in services(config, "train"):
+            for number in range(service.replicas or 1):
+                options = seats.on_cpu(number) | {"max_concurrency": config.env.max_concurrent + 8}
+                start = actor_starter(ray.remote(LocalServer).options(**options), service.model, limits, seeing=seeing)
+                self._servers.setdefault(str(service.model), []).append(Revivable(service.name, start, self._tell))
 
-def replica_settings(config: DictConfig, model: str, role: Role) -> tuple[DictConfig, DictConfig]:
-    """veRL's rollout and model sections for one frozen model on one GPU. It stays awake while the policy trains."""
-    rollout = {
-        "_target_": "verl.workers.config.RolloutConfig",
-        "name": config.actor_rollout_ref.rollout.name,
-        "load_format": "auto",  # The default, `dummy`, means random weights.
-        "tensor_model_parallel_size": 1,
-        "gpu_memory_utilization": role.gpu_memory_utilization,
-        "max_model_len": served_length(config, model),
-        "free_cache_engine": False,
-    }
-    return OmegaConf.create(rollout), OmegaConf.create({"_target_": "verl.workers.config.HFModelConfig", "path": model})
+    def start_on_gpus(self, trainers_pool: Any) -> None:
+        """While the policy sleeps. Models start in turn and then sleep too, since vLLM measures the free memory."""
+        for service in trainers_placement(self._config).services:
+            if service.model:
+                pools = enumerate(seats.pools(service, trainers_pool))
+                replicas = [Revivable(service.name, self._starter(service, *each), self._tell) for each in pools]
+                self._servers[service.model] = replicas
+                self.wait_until_ready()
+                if not service.own:
+                    self._sleepers += replicas
+                    _ask_all(replicas, lambda replica: replica.sleep())
 
+    def wait_until_ready(self) -> None:
+        for replicas in self._servers.values():
+            for replica in replicas:
+                replica.wait_until_ready()
 
-def start_on_gpus(config: DictConfig, pool: Any) -> dict[str, list[Any]]:
-    """A replica of each model beside the policy on every GPU. Models start in turn, as vLLM measures free memory."""
-    servers = {}
-    for number, (model, role) in enumerate(served_models(config).items()):
-        rollout, model_config = replica_settings(config, model, role)
-        replicas = [
-            get_rollout_replica_class(rollout.name)(
+    def sleep(self) -> None:
+        """Those that share the trainer's GPUs leave their memory to it."""
+        _ask_all(self._sleepers, lambda replica: replica.sleep())
+
+    def wake(self) -> None:
+        _ask_all(self._sleepers, lambda replica: replica.wake_up())
+
+    def generators(self) -> dict[str, list[Generate]]:
+        return {model: list(map(self._generator, replicas)) for model, replicas in self._servers.items()}
+
+    def _generator(self, server: Revivable) -> Generate:
+        on_vllm = self._config.hardware == "gpu"
+
+        async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
+            return await server.ask(
+                lambda it: remote(it.server_handle if on_vllm else it, on_vllm)(prompt, sampling, shown)
+            )
+
+        return generate
+
+    def _starter(self, service: Service, rank: int, pool: Any) -> Callable[[], Any]:
+        rollout, model = replica_settings(self._config, service)
+        earlier: list[Any] = []
+        lives = count()
+
+        def start() -> Any:
+            while earlier:
+                dead = earlier.pop()
+                for actor in (*dead.servers, *dead.workers):
+                    ray.kill(actor)
+            replica = get_rollout_replica_class(rollout.name)(
                 replica_rank=rank,
                 config=rollout,
-                model_config=model_config,
-                gpus_per_node=config.trainer.n_gpus_per_node,
+                model_config=model,
+                gpus_per_node=service.tensor_parallel,
                 is_teacher_model=True,
-                name_suffix=f"served{number}",
+                name_suffix=f"{service.key}_{next(lives)}",
             )
-            for rank in range(pool.world_size)
-        ]
-        asyncio.run(_colocate(replicas, split_resource_pool(pool, split_size=1)))
-        servers[model] = [replica.server_handle for replica in replicas]
-    return servers
+            earlier.append(replica)
+            asyncio.run(replica.init_colocated(pool))
+            return replica
+
+        return start
 
 
-async def _colocate(replicas: list[Any], pools: list[Any]) -> None:
-    await asyncio.gather(*(replica.init_colocated(pool) for replica, pool in zip(replicas, pools, strict=True)))
+def _ask_all(servers: list[Revivable], request: Callable[[Any], Any]) -> None:
+    async def ask() -> None:
+        await asyncio.gather(*(server.ask(request) for server in servers))
+
+    asyncio.run(ask())
+
+
+def replica_settings(config: DictConfig, service: Service) -> tuple[DictConfig, DictConfig]:
+    """veRL's rollout and model sections for a frozen model."""
+    policys = config.actor_rollout_ref.rollout
+    rollout = {
+        "_target_": "verl.workers.config.RolloutConfig",
+        **{key: policys[key] for key in ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs")},
+        "load_format": "auto",  # The default, `dummy`, means random weights.
+        "tensor_model_parallel_size": service.tensor_parallel,
+        "gpu_memory_utilization": service.share,
+        "max_model_len": served_length(config, str(service.model)),
+        "free_cache_engine": not service.own,
+        # veRL's own `quantization` expects weights that a trainer has quantised. This has vLLM do it as it loads.
+        "engine_kwargs": {"vllm": {"quantization": service.quantization}},
+    }
+    model = {"_target_": "verl.workers.config.HFModelConfig", "path": service.model}
+    return OmegaConf.create(rollout), OmegaConf.create(model)

@@ -1,33 +1,45 @@
-"""The scoring models of a training run, in one Ray actor."""
+"""The scoring models of a training run, in Ray actors."""
 
 import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import ray
 
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
 from envs.report.settings import Scorers
+from rewards.reports.reading import Reading
+from verl_ext.cluster.reviving import Revivable, actor_starter
 from verl_ext.scorers.client import clients
 from verl_ext.scorers.host import Host
+from verl_ext.settings.placement import SCORERS
 
 _MAX_THREADS = 8
 
 
-class ScoringActor:
-    def __init__(self, chosen: Scorers) -> None:
-        """Returns at once, so that they load while the trainer does."""
+class ScoringActors:
+    def __init__(
+        self, chosen: Scorers, seats: list[dict[str, Any]], share: float | None, tell: Callable[[str], None]
+    ) -> None:
+        """One for each seat. Returns at once, so that they load while other models do."""
         self._chosen = chosen
-        # Ray gives an actor that reserves no core one thread. This one works while the trainer waits for rewards.
+        # Ray gives an actor that reserves no core one thread. These work while the trainer waits for rewards.
         threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
-        placed = {"num_cpus": 0, "num_gpus": int(chosen.gpu), "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}}}
-        self._host = ray.remote(Host).options(**placed).remote(chosen)
-        self._loaded = self._host.load.remote()
+        host = ray.remote(runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}})(Host)
+        self._hosts = [Revivable(SCORERS, actor_starter(host.options(**seat), chosen, share), tell) for seat in seats]
 
     def when_loaded(self) -> dict[str, Scorer]:
         try:
-            ray.get(self._loaded)
+            for host in self._hosts:
+                host.wait_until_ready()
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None
             raise
-        return clients(self._chosen, self._host.read.remote)
+        return clients(self._chosen, [partial(_read, host) for host in self._hosts])
+
+
+async def _read(host: Revivable, name: str, texts: list[str]) -> list[Reading]:
+    return await host.ask(lambda actor: actor.read.remote(name, texts))

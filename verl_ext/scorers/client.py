@@ -1,7 +1,7 @@
 """Asking a scoring model. Texts that wait together go in one batch, and none is read twice."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
 
@@ -16,8 +16,19 @@ _REFERENCES, _REPLIES = 200_000, 4096
 """They are kept apart, or a step's replies would push the references out."""
 
 
-def clients(chosen: Scorers, read: Callable[[str, list[str]], Awaitable[list[Reading]]]) -> dict[str, Scorer]:
-    return {name: Client(name, partial(read, name), chosen.batch_size) for name in chosen.models}
+Read = Callable[[str, list[str]], Awaitable[list[Reading]]]
+
+
+def clients(chosen: Scorers, replicas: Sequence[Read]) -> dict[str, Scorer]:
+    """Each replica gets a batch of its own."""
+    size = chosen.batch_size
+
+    async def read(name: str, texts: list[str]) -> list[Reading]:
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        answers = await asyncio.gather(*(ask(name, batch) for ask, batch in zip(replicas, batches, strict=False)))
+        return [reading for answer in answers for reading in answer]
+
+    return {name: Client(name, partial(read, name), size * len(replicas)) for name in chosen.models}
 
 
 class Client:

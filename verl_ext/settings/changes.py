@@ -21,7 +21,10 @@ def _keys(*patterns: str) -> re.Pattern[str]:
 _FREE = _keys(
     *("run_dir", "model$", "experiment", "algo", "split", "savings", "ray_kwargs", "transfer_queue", "global_profiler"),
     r"trainer\.(total_training_steps|total_epochs|(save|test)_freq|val_before_train|max_\w*ckpt_to_keep|logger)",
-    r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode)",
+    *("default_models", "checkpoint_minutes", "resource_timeout", "gpu_memory_gb", "served_memory_share"),
+    r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode|log_val_generations)",
+    r"(roles\.\w+|env\.scorers)\.(gpu|placement|replicas|tensor_parallel_size)",
+    r".*\b(use_remove_padding|attn_implementation)",
     r"env\.(deadline|max_failed_share|max_concurrent)",
     r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",
     r".*\b(profiler|trace|engine_kwargs\.local|enable_prefix_caching|gpu_memory_utilization|max_num_\w+)",
@@ -31,12 +34,15 @@ _SCORING = _keys(
     *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.val_kwargs"),
     r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs|mm_processor_kwargs)",
 )
-_EVALUATED = _keys(r"data\.train_files", r"actor_rollout_ref\.model\.(path|tokenizer_path|custom_chat_template)")
+_EVALUATED = _keys(
+    r"data\.train_files",
+    r"actor_rollout_ref\.(model\.(path|tokenizer_path|custom_chat_template)|rollout\.quantization)",
+)
 # These choose an evaluation's episodes, or its baselines, and change nothing in an episode of the policy.
 _CHOOSING = _keys(r"data\.(train_files|val_max_samples)", r"actor_rollout_ref\.rollout\.val_kwargs\.n")
 # These give the checkpoint's tensors their shapes, and their number.
 _SHAPING = _keys(
-    r"trainer\.n_gpus_per_node",
+    r"trainer\.(nnodes|n_gpus_per_node)",
     r".*\b(lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
     r"critic\.enable",
     r".*\bfreeze_vision_tower",  # A frozen tower has no state in the optimiser.

@@ -16,7 +16,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from envs.core.errors import UserError, suggestion
-from verl_ext.settings.hardware import gpu_count
+from verl_ext.settings.hardware import nodes_for
+from verl_ext.settings.scheduling import size_by_hardware
 from verl_ext.settings.sections import Role
 
 Stage = Literal["train", "sft", "eval", "audit", "play", "referee"]
@@ -24,7 +25,7 @@ Stage = Literal["train", "sft", "eval", "audit", "play", "referee"]
 _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
 _GROUPS = ("experiment", "hardware", "algo", "env")
-_SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed")
+_SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed", "repeatable", "checkpoint_minutes", "gpu_memory_gb")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
 _NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
@@ -46,7 +47,16 @@ OmegaConf.register_new_resolver(
 
 
 def overridden(arguments: Sequence[str]) -> list[str]:
-    return [_ALIASES.get(each.key_or_group, each.key_or_group).removeprefix("sft.") for each in _parse(arguments)]
+    typed = {_ALIASES.get(each.key_or_group, each.key_or_group): each for each in _parse(arguments)}
+    return [leaf.removeprefix("sft.") for key, each in typed.items() for leaf in _leaves(each.value(), key)]
+
+
+def _leaves(node: Any, path: str) -> Iterator[str]:
+    if isinstance(node, dict) and node:
+        for name, inner in node.items():
+            yield from _leaves(inner, f"{path}.{name}" if path else name)
+    else:
+        yield path
 
 
 def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
@@ -66,12 +76,11 @@ def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[Di
     for override in overrides:
         if override.is_sweep_override():
             raise UserError(f"{override.input_line} gives several values. Add --multirun, or write a list as [a,b].")
-    gpus = gpu_count()
-    chosen = {"hardware": "gpu" if gpus else "cpu"}
+    nodes = nodes_for(stage)
+    chosen = {"hardware": ("cpu", "gpu", "cluster")[min(2, sum(node.has_cards for node in nodes))]}
     chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
     config = _compose_groups(chosen)
-    if config.hardware == "gpu" and gpus:
-        config.trainer.n_gpus_per_node = gpus
+    size_by_hardware(config, nodes)
     problems = [_apply(config, override, stage) for override in overrides if not _picks_a_file(override)]
     return config, [problem for problem in problems if problem]
 
@@ -136,6 +145,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
             return f"{override.input_line}: this key takes {kind}."
         else:
             is_open = adds or name in ("params", "mm_processor_kwargs") or not isinstance(values.get(name), dict)
+            is_open |= section_key == "roles"  # Its keys are checked as it is parsed.
             OmegaConf.update(config, key, override.value(), force_add=is_open)
     except OmegaConfBaseException as error:
         return f"{override.input_line}: {str(error).splitlines()[0]}"
@@ -158,13 +168,8 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
 
 
 def _nearest(config: DictConfig, key: str, typed: str) -> str:
-    def leaves(node: Any, path: str) -> Iterator[str]:
-        if isinstance(node, dict) and node:
-            for name, inner in node.items():
-                yield from leaves(inner, f"{path}.{name}" if path else name)
-        else:
-            yield path
-
     prefix = key.removesuffix(typed)
-    keys = [leaf.removeprefix(prefix) for leaf in leaves(OmegaConf.to_container(config), "") if leaf.startswith(prefix)]
+    keys = [
+        leaf.removeprefix(prefix) for leaf in _leaves(OmegaConf.to_container(config), "") if leaf.startswith(prefix)
+    ]
     return suggestion(typed, keys)

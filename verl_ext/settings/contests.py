@@ -20,7 +20,7 @@ def review_contest(plan: "Plan", env: Env[Any], trained_on: Sequence[Case], eval
         raise UserError(f"The policy must play the {' or the '.join(env.contestants)}.")
     if others := [name for name, kind in kinds.items() if kind == "policy" and name not in env.contestants]:
         raise UserError(f"The {others[0]} cannot be the policy, which would then judge its own game.")
-    chosen = [name for name in kinds if {f"roles.{name}.kind", f"roles.{name}"} & set(plan.overridden)]
+    chosen = [name for name in kinds if f"roles.{name}.kind" in plan.overridden]
     review = env.review(Setup(kinds, chosen, trained_on, evaluated_on))
     if review.problems:
         raise UserError(*review.problems)

@@ -1,22 +1,115 @@
-"""What this machine has."""
+"""What this machine has, or the nodes of the cluster at RAY_ADDRESS."""
 
+import importlib.util
+import json
 import math
 import os
-import shutil
 import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from envs.core.errors import UserError
 
+CARD_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+PACKAGES = ("verl_ext", "verl", "vllm", "flash_attn")
+_SURVEY_SECONDS = 120
 
-def gpu_count() -> int:
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    gpus: int
+    """Those that are free. On a cluster without any, Ray's count is of the ranks that a node may take."""
+    cpus: float
+    """Those that are free in Ray's books."""
+    cores: int
+    packages: Sequence[str]
+    has_cards: bool
+    card_gb: float | None
+    """The memory of its smallest GPU."""
+    busy_gpus: int = 0
+    unseen: Sequence[str] = ()
+    """Of the paths that it was asked about."""
+
+
+def cluster_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    return None if address == "local" else address
+
+
+def this_machine() -> Node:
     """Asks nvidia-smi, because importing torch takes seconds."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible in ("", "-1") or shutil.which("nvidia-smi") is None:
-        return 0
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False)
-    present = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    return present if visible is None else min(present, len(visible.split(",")))
+    visible, listing = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
+    if visible not in ("", "-1"):
+        try:
+            listing = subprocess.run(CARD_QUERY, capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError):
+            listing = ""
+    cards = _cards(listing)
+    count = len(cards) if visible is None else min(len(cards), len(visible.split(",")))
+    named = [card for card in cards if {*card[:2]} & {*(visible or "").split(",")}]
+    packages = [name for name in PACKAGES if importlib.util.find_spec(name)]
+    return Node("this machine", count, math.inf, core_count(), packages, count > 0, _smallest(named or cards))
+
+
+def _cards(listing: str) -> list[list[str]]:
+    return [fields for line in listing.splitlines() if len(fields := line.replace(" ", "").split(",")) == 3]
+
+
+def _smallest(cards: list[list[str]]) -> float | None:
+    """A card that shares the host's memory gives no figure."""
+    return min((int(mebibytes) / 1024 for _, _, mebibytes in cards if mebibytes.isdecimal()), default=None)
+
+
+def nodes_for(stage: str) -> list[Node]:
+    """Only `medrl train` joins a cluster."""
+    address = cluster_address()
+    return _known_nodes(address) if address and stage == "train" else [this_machine()]
+
+
+@cache
+def _known_nodes(address: str) -> list[Node]:
+    return survey(address)
+
+
+def survey(address: str, paths: Sequence[str] = ()) -> list[Node]:
+    if "://" in address:
+        raise UserError(
+            f"RAY_ADDRESS={address} is for submitting jobs: use scripts_exp/ray_submit.sh. On a node of the cluster, "
+            "set RAY_ADDRESS=auto, or the head's HOST:6379."
+        )
+    trouble = f"The Ray cluster at RAY_ADDRESS={address}"
+    with tempfile.NamedTemporaryFile("r", prefix="medrl-") as answer:
+        command = [sys.executable, "-P", "-m", "verl_ext.cluster.survey", answer.name, *paths]
+        try:
+            subprocess.run(command, capture_output=True, text=True, check=True, timeout=_SURVEY_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            raise UserError(f"{trouble} did not answer in {_SURVEY_SECONDS} s. Check the address.") from error
+        except subprocess.CalledProcessError as error:
+            cause = error.stderr.rpartition("\nTraceback")[2].splitlines()[1:]
+            said = " ".join(line for line in cause if not line.startswith(" ")) or error.stderr.strip()
+            raise UserError(f"{trouble} cannot be joined: {said[-600:]}") from error
+        return list(map(_node, json.load(answer)))
+
+
+def _node(told: dict[str, Any]) -> Node:
+    free, cards = int(told["free"].get("GPU", 0)), _cards(told["cards"])
+    return Node(
+        told["address"],
+        free,
+        told["free"].get("CPU", 0),
+        max(1, min(told["cores"], int(told["total"].get("CPU", 0)))),
+        told["packages"],
+        bool(cards),
+        _smallest(cards),
+        int(told["total"].get("GPU", 0)) - free,
+        told["unseen"],
+    )
 
 
 def core_count() -> int:

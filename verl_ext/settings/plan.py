@@ -18,6 +18,9 @@ from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
+from verl_ext.settings.modes import settle_attention, settle_repeatable
+from verl_ext.settings.placement import Placement
+from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import settle_scorers
 from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
 from verl_ext.settings.vision import require_images, settle_vision
@@ -37,6 +40,14 @@ class Plan:
     models: dict[str, str] = field(default_factory=dict)
     """What the user called each model, by config key. The config itself holds local folders."""
     base_model: str | None = None
+    placement: Placement = field(default_factory=lambda: Placement(0, ()))
+    layout: list[str] = field(default_factory=list)
+    """What each GPU holds, in words."""
+
+    @property
+    def local_policy(self) -> bool:
+        """Whether an evaluation loads the policy's model itself."""
+        return self.stage == "eval" and not self.config.policy.url
 
     @property
     def tree(self) -> DictConfig:
@@ -45,7 +56,8 @@ class Plan:
 
     @property
     def remarks(self) -> list[str]:
-        return [*(f"Note: {note}" for note in self.notes), *(f"Warning: {warning}" for warning in self.warnings)]
+        notes = (f"Note: {note}" for note in self.notes)
+        return [*self.layout, *notes, *(f"Warning: {warning}" for warning in self.warnings)]
 
     def describe_role(self, name: str, policy: str = "policy") -> str:
         role = roles(self.config)[name]
@@ -70,6 +82,7 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
     with noting(problems):
         OmegaConf.to_container(config, resolve=True)
         section(config, "savings", Savings)
+        problems += rules.own_problems(config)
         problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
     with noting(problems):
         anchor_env(config)
@@ -85,13 +98,15 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
             settle_vision(plan)
             settle_scorers(plan)
             _settle_optimisers(config)
+            settle_placement(plan)
+            settle_attention(plan)
+            settle_repeatable(plan)
         rollout = config.actor_rollout_ref.rollout
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     if problems:
         raise UserError(*dict.fromkeys(problems))
     plan.warnings += rules.rl_warnings(config) if stage == "train" else ()
-    plan.machine_problems += rules.machine_problems(config, plan.tree.trainer.n_gpus_per_node, stage == "train")
     return plan
 
 

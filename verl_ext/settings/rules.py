@@ -1,7 +1,5 @@
 """Settings that cannot work together. Each function yields problems, so that one message can list them all."""
 
-import importlib.util
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,27 +8,24 @@ from omegaconf import DictConfig, OmegaConf
 
 from envs.core import Env
 from envs.core.errors import suggestion
-from verl_ext.settings.hardware import gpu_count
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _RL_COUNTS = (
     *("data.train_batch_size", "data.max_prompt_length", "data.max_response_length"),
-    *("trainer.n_gpus_per_node", "trainer.total_epochs"),
+    *("trainer.nnodes", "trainer.n_gpus_per_node", "trainer.total_epochs"),
     *(f"{_ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "ppo_max_token_len_per_gpu")),
     *(f"{_ROLLOUT}.{name}" for name in ("n", "val_kwargs.n", "tensor_model_parallel_size", "max_num_seqs")),
 )
 _SFT_COUNTS = ("data.train_batch_size", "data.max_length", "trainer.n_gpus_per_node", "trainer.total_epochs")
 # Keys of veRL's that MedRL's trainer would otherwise ignore or get wrong, with the value that they must keep.
 _FIXED = {
-    "trainer.nnodes": (1, "MedRL runs on one node"),
     "trainer.use_v1": (True, "MedRL extends the v1 trainer"),
     "trainer.v1.trainer_mode": ("sync", "MedRL extends the synchronous trainer"),
     "trainer.val_only": (False, "`medrl eval` plays without training"),
     "policy.url": (None, "a model behind an API can be evaluated, but not trained"),
     "split": (None, "it chooses the cases of `medrl eval`, `audit` and `play`"),
     "trainer.validation_data_dir": (None, "validation episodes are in interactions.jsonl"),
-    "trainer.log_val_generations": (0, "episodes hold patient text, and stay in interactions.jsonl"),
     "reward.reward_model.enable": (False, "the environment gives the reward"),
     "reward.custom_reward_function.path": (None, "the environment gives the reward"),
     "data.gen_batch_size": (None, "a step plays data.train_batch_size cases"),
@@ -39,7 +34,7 @@ _FIXED = {
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
 }
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
-_MAX_SERVED_ON_GPUS = 2
+_VERLS_QUANTIZATION = ("fp8", "torchao")
 _POLICYS_OWN = Endpoint.model_fields.keys() - {"model"}
 GROUP_ESTIMATORS = (
     *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized"),
@@ -57,6 +52,22 @@ def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
         for key, value in values.items()
         if type(value) is not int or value < 1
     ]
+
+
+def has_critic(config: DictConfig) -> bool:
+    return bool(config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable)
+
+
+def own_problems(config: DictConfig) -> Iterator[str]:
+    card = config.gpu_memory_gb
+    if card is not None and (type(card) not in (int, float) or card <= 0):
+        yield f"gpu_memory_gb={card} must be a number above 0."
+    if not 0 < config.served_memory_share < 1:
+        yield "served_memory_share must be above 0 and below 1."
+    if config.checkpoint_minutes < 0 or config.resource_timeout <= 0:
+        yield "checkpoint_minutes must be at least 0, and resource_timeout above 0."
+    if config.hardware == "cpu" and config.actor_rollout_ref.rollout.quantization:
+        yield f"{_ROLLOUT}.quantization is vLLM's, and needs hardware=gpu."
 
 
 def _output_problems(tree: DictConfig) -> Iterator[str]:
@@ -106,6 +117,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
             f"{_ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {ranks} GPU(s) of "
             f"trainer.n_gpus_per_node. Set it to a divisor of {ranks}."
         )
+    if rollout.quantization not in (None, *_VERLS_QUANTIZATION):
+        yield f"In training, veRL can send weights only to {_ROLLOUT}.quantization={' or '.join(_VERLS_QUANTIZATION)}."
     back_end = "local" if config.hardware == "cpu" else "vllm"
     if rollout.name != back_end:
         yield f"{_ROLLOUT}.name={rollout.name} does not run on hardware={config.hardware}. Set it to {back_end}."
@@ -145,9 +158,13 @@ def rl_warnings(config: DictConfig) -> Iterator[str]:
     one_update = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
     if actor.policy_loss.loss_mode == "gspo" and one_update:
         yield f"With one update a batch, GSPO clips nothing and is GRPO. Lower {_ACTOR}.ppo_mini_batch_size."
+    if config.actor_rollout_ref.rollout.quantization and not config.algorithm.rollout_correction.rollout_is:
+        yield "A quantised rollout is off-policy. Consider algorithm.rollout_correction.rollout_is=token."
 
 
 def sft_problems(sft: DictConfig) -> Iterator[str]:
+    if sft.trainer.nnodes != 1:
+        yield "trainer.nnodes must stay 1: SFT runs on one node."
     yield from _output_problems(sft)
     if bad_counts := _not_counts(sft, _SFT_COUNTS):
         yield from bad_counts
@@ -215,24 +232,3 @@ def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> 
             yield from (f"The {name} is the policy. Set policy.{key}, not roles.{name}.{key}." for key in sorted(keys))
     if all(role.kind != "policy" for role in roles.values()):
         yield "No role has kind=policy, so there is nothing to train or evaluate."
-    served = {role.model for role in roles.values() if role.kind == "served"}
-    if config.hardware == "gpu" and len(served) > _MAX_SERVED_ON_GPUS:
-        yield f"A GPU has room for {_MAX_SERVED_ON_GPUS} served models beside the policy, and {len(served)} are named."
-
-
-def machine_problems(config: DictConfig, ranks: int, needs_rollout: bool) -> Iterator[str]:
-    """What stops this config on this machine. `medrl check` may be preparing for another, and only warns."""
-    if needs_rollout and os.environ.get("RAY_ADDRESS", "local") != "local":
-        yield "RAY_ADDRESS is set, but MedRL starts a Ray instance of its own and joins no cluster. Unset it."
-    yield from gpu_problems(config, ranks, needs_rollout)
-
-
-def gpu_problems(config: DictConfig, gpus: int, needs_rollout: bool = True) -> Iterator[str]:
-    if config.hardware == "gpu":
-        if gpu_count() < gpus:
-            yield (
-                f"This needs {gpus} GPU(s), and there are {gpu_count()}. Lower trainer.n_gpus_per_node or the tensor "
-                "parallelism, or set hardware=cpu."
-            )
-        if needs_rollout and importlib.util.find_spec("vllm") is None:
-            yield 'hardware=gpu needs vLLM. Run `pip install ".[vllm]"` in the checkout, or set hardware=cpu.'

@@ -9,16 +9,15 @@ from envs.core.errors import UserError
 from envs.core.registry import env_class
 from envs.report.settings import ReportConfig, Scorers
 from verl_ext.scorers.weights import find_chexbert, find_radgraph
-from verl_ext.settings.hardware import gpu_count
 from verl_ext.settings.sections import section
 
 if TYPE_CHECKING:
     from verl_ext.settings.plan import Plan
 
 
-def scoring_models(config: DictConfig) -> Scorers | None:
-    """None unless one with weights is chosen."""
-    if not issubclass(env_class(str(config.env.name)).config_type, ReportConfig):
+def scoring_models(config: DictConfig, stage: str) -> Scorers | None:
+    """None unless one with weights is chosen. SFT scores nothing."""
+    if stage == "sft" or not issubclass(env_class(str(config.env.name)).config_type, ReportConfig):
         return None
     chosen = section(config, "env.scorers", Scorers)
     return chosen if chosen.models else None
@@ -27,15 +26,10 @@ def scoring_models(config: DictConfig) -> Scorers | None:
 def settle_scorers(plan: "Plan") -> None:
     """Afterwards the config names their files on this machine."""
     config = plan.config
-    if plan.stage == "sft" or (chosen := scoring_models(config)) is None:
+    if (chosen := scoring_models(config, plan.stage)) is None:
         return
     if chosen.gpu and config.hardware != "gpu":
         raise UserError("env.scorers.gpu=true needs hardware=gpu.")
-    if chosen.gpu and gpu_count() <= (config.trainer.n_gpus_per_node if plan.stage == "train" else 0):
-        plan.machine_problems.append(
-            f"env.scorers.gpu=true needs a GPU that the trainer does not use, and there are {gpu_count()} in all. "
-            "Lower trainer.n_gpus_per_node."
-        )
     if "radgraph" in chosen.models:
         config.env.scorers.radgraph.weights = str(find_radgraph(chosen.radgraph))
     if "chexbert" in chosen.models:
@@ -45,7 +39,7 @@ def settle_scorers(plan: "Plan") -> None:
 
 def scorer_files(plan: "Plan") -> dict[str, Path]:
     """The weights in use, by their key."""
-    if plan.stage == "sft" or (chosen := scoring_models(plan.config)) is None:
+    if (chosen := scoring_models(plan.config, plan.stage)) is None:
         return {}
     files = {
         "radgraph": Path(chosen.radgraph.weights, chosen.radgraph.model_type, "weights.th"),

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from omegaconf import DictConfig, OmegaConf
@@ -67,7 +67,11 @@ class Role(Endpoint):
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = None
-    gpu_memory_utilization: float = Field(default=0.15, gt=0, lt=1)
+    placement: Literal["shared", "own"] | None = None
+    replicas: int | None = Field(default=None, gt=0)
+    tensor_parallel_size: int | None = Field(default=None, gt=0)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
+    quantization: str | None = None
 
 
 class Savings(Settings):
@@ -123,9 +127,8 @@ def roles(config: DictConfig) -> dict[str, Role]:
     return {name: section(config, f"roles.{name}", Role) for name in played}
 
 
-def served_models(config: DictConfig) -> dict[str, Role]:
-    """Roles that name the same model share its server."""
-    return {str(role.model): role for role in roles(config).values() if role.kind == "served"}
+def served_models(config: DictConfig) -> set[str]:
+    return {str(role.model) for role in roles(config).values() if role.kind == "served"}
 
 
 def policy_endpoint(config: DictConfig) -> Endpoint | None:

@@ -17,7 +17,9 @@ from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
+from verl_ext.settings.modes import settle_repeatable
 from verl_ext.settings.plan import Plan, absolute, anchor_env, noting, settle_served
+from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import settle_scorers
 from verl_ext.settings.sections import (
     Role,
@@ -27,7 +29,6 @@ from verl_ext.settings.sections import (
     policy_endpoint,
     roles,
     section,
-    served_models,
 )
 from verl_ext.settings.vision import require_images, settle_vision
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
@@ -45,10 +46,6 @@ class TrialPlan(Plan):
     source: str = ""
 
     @property
-    def local_policy(self) -> bool:
-        return self.stage == "eval" and not self.config.policy.url
-
-    @property
     def policy_name(self) -> str:
         return self.models[_POLICY] if self.local_policy else f"{self.config.policy.model} at {self.config.policy.url}"
 
@@ -61,6 +58,7 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
         OmegaConf.to_container(config, resolve=True)
         section(config, "savings", Savings)
         policy_endpoint(config)
+        problems += rules.own_problems(config)
         problems += rules.trial_problems(config, stage)
     with noting(problems):
         anchor_env(config)
@@ -91,10 +89,10 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
                 settle_vision(plan)
                 plan.env = make_env(config)
             settle_scorers(plan)
+            settle_placement(plan)
+            settle_repeatable(plan)
     if problems or plan is None:
         raise UserError(*dict.fromkeys(problems))
-    if plan.local_policy or served_models(config):
-        plan.machine_problems += rules.gpu_problems(config, config.actor_rollout_ref.rollout.tensor_model_parallel_size)
     return plan
 
 

@@ -11,6 +11,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageCase, ImageEnv, Viewer
 from verl_ext.models.families import FAMILIES, Family, stored_settings
 from verl_ext.models.hub import ORIGIN
+from verl_ext.settings.rules import has_critic
 from verl_ext.settings.sections import make_env, processor_kwargs
 
 if TYPE_CHECKING:
@@ -121,6 +122,5 @@ def _training_problems(plan: "Plan", model: DictConfig, family: Family) -> Itera
         yield f"{family.name} loses its attention within an image under flash attention. Set attn_implementation=sdpa."
     if OmegaConf.is_list(model.exclude_modules):
         yield "For a vision model, give exclude_modules as one regular expression."
-    critic = config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
-    if critic and plan.stage == "train":
+    if has_critic(config) and plan.stage == "train":
         yield "There is no critic for a vision model. Set algo to grpo, gspo or reinforce_pp."

@@ -1,16 +1,17 @@
 """Which checkpoints a run keeps, which one it is known by, and which one it resumes from.
 
-veRL saves before a step is validated and logged. A checkpoint counts only once `commit` has marked it.
+veRL saves before a step is validated and logged, and into a hidden folder. `commit` moves a checkpoint into view.
 """
 
 import json
+import os
 import shutil
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from envs.core.errors import UserError
-from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json
+from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json, write_whole
 
 _PROGRESS = "progress.json"
 _VERLS_POINTER = "latest_checkpointed_iteration.txt"
@@ -34,6 +35,21 @@ def step_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"global_step_{step}"
 
 
+def unfinished(run: Path) -> Path:
+    """Where veRL saves, and where a checkpoint goes to be deleted."""
+    return run / "checkpoints" / ".unfinished"
+
+
+def is_saved(run: Path, step: int) -> bool:
+    """Whether a checkpoint of this step waits to be committed."""
+    return (unfinished(run) / step_folder(run, step).name).exists()
+
+
+def discard_unfinished(run: Path) -> None:
+    if unfinished(run).exists():
+        shutil.rmtree(unfinished(run))
+
+
 def _steps(run: Path) -> list[int]:
     names = (folder.name.removeprefix("global_step_") for folder in run.glob("checkpoints/global_step_*"))
     return sorted(int(name) for name in names if name.isdecimal())
@@ -55,19 +71,40 @@ def latest(run: Path) -> Progress | None:
 
 def commit(run: Path, progress: Progress, keep_last: int | None) -> None:
     """Then only the best and the last few are kept; all, if `keep_last` is None."""
-    sizes = {name: (run / name).stat().st_size for name in _LOGS if (run / name).exists()}
-    write_json(step_folder(run, progress.step) / _PROGRESS, asdict(replace(progress, log_bytes=sizes)))
-    if progress.summary is not None:
-        write_json(run / SUMMARY, progress.summary)
+    logs = [run / name for name in _LOGS if (run / name).exists()]
+    folder = step_folder(run, progress.step)
+    saved = unfinished(run) / folder.name
+    write_json(saved / _PROGRESS, asdict(replace(progress, log_bytes={log.name: log.stat().st_size for log in logs})))
+    _flush(*logs, *saved.rglob("*"), saved)
+    saved.rename(folder)
+    _flush(folder.parent)
+    _announce(run, progress)
     for step in _steps(run)[:-keep_last] if keep_last else ():
         if step != progress.best_step:
-            (step_folder(run, step) / _PROGRESS).unlink(missing_ok=True)
-            shutil.rmtree(step_folder(run, step))
+            step_folder(run, step).rename(unfinished(run) / f"old_{step}")
+    discard_unfinished(run)
+
+
+def _flush(*paths: Path) -> None:
+    """So that a power cut cannot leave a checkpoint's name without its content."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _announce(run: Path, progress: Progress) -> None:
+    write_whole(run / "checkpoints" / _VERLS_POINTER, str(progress.step))
+    if progress.summary is not None:
+        write_json(run / SUMMARY, progress.summary)
 
 
 def rewind(run: Path, forget_best_score: bool = False) -> None:
     """Put the run's folder back to the end of its last committed step, or to its beginning."""
     progress = latest(run) or Progress()
+    discard_unfinished(run)
     for step in _steps(run):
         if step > progress.step:
             shutil.rmtree(step_folder(run, step))
@@ -76,12 +113,14 @@ def rewind(run: Path, forget_best_score: bool = False) -> None:
     (run / SUMMARY).unlink(missing_ok=True)
     (run / "checkpoints" / _VERLS_POINTER).unlink(missing_ok=True)
     if progress.step:
-        commit(run, replace(progress, best_score=None) if forget_best_score else progress, keep_last=None)
-        (run / "checkpoints" / _VERLS_POINTER).write_text(str(progress.step))
+        _announce(run, progress)
+        if forget_best_score:
+            write_json(step_folder(run, progress.step) / _PROGRESS, asdict(replace(progress, best_score=None)))
 
 
 def point_verl_at(trainer: Any, run: Path, step: int) -> None:
-    """Set veRL's `trainer` section to resume after `step`. Left to itself, it would take one that is not committed."""
+    """Set veRL's `trainer` section to resume after `step`, and to save out of view."""
+    trainer.default_local_dir = str(unfinished(run))
     trainer.resume_mode = "resume_path" if step else "disable"
     trainer.resume_from_path = str(step_folder(run, step)) if step else None
 

@@ -1,5 +1,6 @@
 """What the command starts for a run: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from envs.core.errors import UserError
 from verl_ext.reporting.events import Events
 from verl_ext.startup import quick_imports
+from verl_ext.trainer.stopping import Stopped
 
 
 def _end_with_the_command() -> None:
@@ -35,11 +37,14 @@ def main(stage: Any, config_file: str, events_fd: str) -> int:
                 from verl_ext.trainer.rl import run
         preflight.check(config, stage)
         run(config, events)
+    except Stopped:
+        events.send("stopped")
     except UserError as error:
         events.send("refused", problems=error.problems)
         return 2
     except Exception as error:
-        traceback.print_exc()
+        with contextlib.suppress(OSError):  # The log's disk may be full.
+            traceback.print_exc()
         cause = getattr(error, "cause", None) or error  # Ray wraps what a worker raised.
         events.send("failed", cause=f"{type(cause).__name__}: {cause}")
         return 1
@@ -48,6 +53,7 @@ def main(stage: Any, config_file: str, events_fd: str) -> int:
 
 if __name__ == "__main__":
     status = main(*sys.argv[1:])
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)  # Threads of TransferQueue's client would keep the interpreter from ending.

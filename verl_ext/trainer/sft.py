@@ -2,29 +2,32 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, DistributedSampler
-from verl.trainer.sft_trainer import SFTTrainer
+from verl.trainer import sft_trainer
 from verl.utils.device import get_torch_device
 
-from verl_ext.compat import sft_tracking
+from verl_ext.compat import tracking
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.run_folder import METRICS, append_lines
 from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import checkpoints
+from verl_ext.trainer import checkpoints, stopping
 from verl_ext.trainer.savings import start_sharing
+from verl_ext.trainer.tracking import Tracker
 from verl_ext.trainer.workers import join_process_group
 
 
-class _Trainer(SFTTrainer):
+class _Trainer(sft_trainer.SFTTrainer):
     val_dataloader: DataLoader[Any] | None
+    save_freq: int
 
-    def __init__(self, config: DictConfig, run_dir: Path, seeing: Seeing) -> None:
-        self._run_dir, self._seeing = run_dir, seeing
+    def __init__(self, config: DictConfig, run_dir: Path, seeing: Seeing, clock: stopping.SaveClock) -> None:
+        self._run_dir, self._seeing, self._clock, self._stopping = run_dir, seeing, clock, False
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
         # veRL would prune before the new checkpoint is committed, and forget those of before a restart.
@@ -38,6 +41,15 @@ class _Trainer(SFTTrainer):
     def _init_engine(self) -> None:
         self.engine.seeing = self._seeing
         super()._init_engine()
+        train_batch, usual = self.training_client.train_batch, self.save_freq
+
+        def train_and_decide(data: Any) -> Any:
+            output = train_batch(data=data)
+            self._stopping, due = map(bool, self.engine.over_ranks(int(stopping.requested()), int(self._clock.due)))
+            self.save_freq = 1 if self._stopping or due else usual  # veRL's loop reads it next.
+            return output
+
+        self.training_client.train_batch = train_and_decide
 
     def _build_ckpt_handler(self) -> None:
         super()._build_ckpt_handler()
@@ -47,6 +59,10 @@ class _Trainer(SFTTrainer):
             save(step)
             if self.rank == 0:
                 checkpoints.commit(self._run_dir, checkpoints.Progress(step), self._keep_last)
+            dist.barrier()  # The commit clears the folder into which the next checkpoint is saved.
+            self._clock.saved()
+            if self._stopping and step < self.total_training_steps:
+                raise stopping.Stopped
 
         self.ckpt_handler.save_checkpoint = save_and_commit
 
@@ -60,19 +76,24 @@ class _Trainer(SFTTrainer):
             )
 
 
-class _StepLog:
-    def __init__(self, run_dir: Path, events: Events) -> None:
+class _StepLog(Tracker):
+    def __init__(self, run_dir: Path, events: Events, first_step: int, **settings: Any) -> None:
+        super().__init__(first_step, **settings)
         self._file, self._events, self._last = run_dir / METRICS, events, time.perf_counter()
 
-    def __call__(self, metrics: dict[str, Any], step: int) -> None:
+    def log(self, data: dict[str, Any], step: int, backend: Any = None) -> None:
         seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
-        line = {name: value for name, value in metrics.items() if name.startswith(("train/", "val/"))}
-        if "val/loss" in line:
-            self._events.send("validation", step=step, figures={"loss": line["val/loss"]})
+        if "val/loss" in data:
+            self._events.send("validation", step=step, figures={"loss": data["val/loss"]})
         else:
-            line["timing_s/step"] = seconds
-            self._events.send("step", step=step, seconds=seconds, figures={"loss": line["train/loss"]})
+            tokens = data["train/global_tokens"] / dist.get_world_size()
+            data = data | {"timing_s/step": seconds, "perf/throughput": tokens / seconds}
+            self._events.send("step", step=step, seconds=seconds, figures={"loss": data["train/loss"]})
+        line = {
+            name: value for name, value in data.items() if name.startswith(("train/", "val/", "timing_s/", "perf/"))
+        }
         append_lines(self._file, [{"step": step, **line}])
+        super().log(data, step, backend)
 
 
 def run(config: DictConfig, events: Events) -> None:
@@ -80,10 +101,12 @@ def run(config: DictConfig, events: Events) -> None:
     join_process_group()
     # The data set is given this section of the config, and no other.
     OmegaConf.update(config, "sft.data.run", {"env": config.env, "model": config.sft.model}, force_add=True)
-    trainer = _Trainer(config.sft, Path(config.run_dir), Seeing.of(config, sft=True))
+    stopping.listen()
+    run_dir = Path(config.run_dir)
+    trainer = _Trainer(config.sft, run_dir, Seeing.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes))
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
-    sft_tracking.listen(_StepLog(Path(config.run_dir), events))
+    tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step + 1))
     events.send("ready")
     trainer.fit()
     dist.destroy_process_group()

@@ -3,40 +3,45 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import transfer_queue as tq
 from omegaconf import DictConfig, OmegaConf
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
-from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.trainer.ppo.v1 import PPOTrainerSync, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
 import verl_ext.trainer.estimators  # noqa: F401
-from verl_ext.compat import load_balancer
+from verl_ext.compat import load_balancer, tracking
 from verl_ext.reporting.journal import Journal
 from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
+from verl_ext.rollout.served import ServedModels
 from verl_ext.rollout.stage import Stage
+from verl_ext.settings.placement import trainers_placement
 from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import checkpoints, savings
+from verl_ext.trainer import checkpoints, savings, stopping
 from verl_ext.trainer.credit import RunningBaselines, assign_credit, pooled
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
+from verl_ext.trainer.tracking import Tracker
 from verl_ext.trainer.validation import Validation
 from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 
 
 class Trainer(PPOTrainerSync):
-    def __init__(self, config: DictConfig, journal: Journal) -> None:
+    def __init__(self, config: DictConfig, journal: Journal, served: ServedModels) -> None:
         load_balancer.apply()
         # Workers are given this section of the config, and no other.
         OmegaConf.update(config, "actor_rollout_ref.seeing", Seeing.of(config).model_dump(), force_add=True)
         super().__init__(config)
-        self._journal = journal
+        self._journal, self._served = journal, served
         self._run_dir = Path(config.run_dir)
         self._progress = checkpoints.latest(self._run_dir) or checkpoints.Progress()
         self._running = RunningBaselines(config.baseline_decay, self._progress.running_baselines)
@@ -44,14 +49,62 @@ class Trainer(PPOTrainerSync):
         config.trainer.val_before_train &= self._progress.step == 0
         # veRL's own pruning would delete the best checkpoint.
         self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None
+        self._saves, self._clock = config.trainer.save_freq > 0, stopping.SaveClock(config.checkpoint_minutes)
+        self._last_whole_step = self._progress.step
+        tracking.replace_in(trainer_base, partial(Tracker, self._progress.step and self._progress.step + 1))
+
+    @property
+    def pool(self) -> Any:
+        return self.resource_pool_manager.resource_pool_dict["global_pool"]
+
+    def vital_actors(self) -> dict[str, Any]:
+        """Those that exist so far. The policy's servers hold weights that only an update can give them."""
+        ranks = self.actor_rollout_wg.workers if hasattr(self, "actor_rollout_wg") else []
+        servers = self.llm_server_manager.server_handles if hasattr(self, "llm_server_manager") else []
+        found = {f"Rank {rank} of the trainer": worker for rank, worker in enumerate(ranks)}
+        return found | {f"The policy's server {rank}": each for rank, each in enumerate(servers) if each not in ranks}
 
     def train(self, stage: Stage) -> None:
         self._validation = Validation(self.config, stage, self._journal, self.train_dataset, self.val_dataset)
         rollouts = self.config.actor_rollout_ref.rollout.n
-        self.fit(AgentLoop(stage, rollouts, lambda records: self._journal.trained_on(records, self.global_steps)))
+        try:
+            self.fit(AgentLoop(stage, rollouts, lambda records: self._journal.trained_on(records, self.global_steps)))
+        except stopping.Stopped:
+            # It comes only between steps or while episodes are played, so all is as the last step left it.
+            self.global_steps = self._last_whole_step
+            if self._saves and self.global_steps > self._progress.step:
+                self.on_sample_end()
+                self._save_checkpoint()
+                self._commit()
+            raise
+        self._commit()
+
+    def on_step_begin(self) -> None:
+        self._commit()
+        if stopping.requested():
+            raise stopping.Stopped
+
+    def on_sample_end(self) -> None:
+        super().on_sample_end()
+        self._served.sleep()
+
+    def on_step_end(self) -> None:
+        if self._saves and self._clock.due and not checkpoints.is_saved(self._run_dir, self.global_steps):
+            self._save_checkpoint()
+        super().on_step_end()
+        self._served.wake()
+
+    def _commit(self) -> None:
+        """Only when the step is in the logs and with the trackers."""
+        if checkpoints.is_saved(self._run_dir, step := self._last_whole_step):
+            kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
+            self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
+            checkpoints.commit(self._run_dir, self._progress, self._keep_last)
+            self._clock.saved()
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
+        self.resource_pool_manager.max_colocate_count = trainers_placement(self.config).slots
         for role in self.role_worker_mapping:
             self.role_worker_mapping[role] = ray.remote(ModelWorker if role == Role.Critic else PolicyWorker)
 
@@ -75,7 +128,10 @@ class Trainer(PPOTrainerSync):
         self._savings = decision.savings
         for note in [*decision.notes, *self.actor_rollout_wg.start_savings(decision.savings)[0]]:
             self._journal.note(note)
+        if self.config.hardware == "gpu":
+            self._served.start_on_gpus(self.pool)
         super().on_init_end()
+        self._served.wake()
 
     def prepare_step(self) -> dict[str, Any]:
         began = time.perf_counter()
@@ -130,25 +186,26 @@ class Trainer(PPOTrainerSync):
         super()._compute_metrics(batch, metrics, *args, **kwargs)
         if self._savings.share_prefixes and metrics.get("actor/prefixes_shared") == 0:
             self._journal.note("A batch takes veRL's plain path where sharing would save under a tenth of its tokens.")
+        metrics["perf/driver_memory_gb"] = psutil.Process().memory_info().rss / 2**30
         self._journal.step_ended(self.global_steps, metrics)
-        if checkpoints.step_folder(self._run_dir, self.global_steps).exists():
-            kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
-            self._progress = replace(
-                self._progress, step=self.global_steps, kl_coef=kl_coef, running_baselines=self._running.values
-            )
-            checkpoints.commit(self._run_dir, self._progress, self._keep_last)
+        self._last_whole_step = self.global_steps
 
     def _validate(self) -> dict[str, float]:
         """Without TransferQueue, through which veRL would score only the last chat of each episode."""
         step, progress = self.global_steps, self._progress
-        summary, metrics = self._validation.run(step)
-        if self.config.trainer.save_freq <= 0 or step == 0:
+        summary, metrics, shown = self._validation.run(step)
+        if shown:
+            self.validation_generations_logger.log(self.logger.logger, shown, step)
+        if not self._saves or step == 0:
             write_json(self._run_dir / SUMMARY, summary)
             self._progress = replace(progress, summary=summary)
         elif (score := metrics[f"val/{self.config.best_by}"]) >= (
             -math.inf if progress.best_score is None else progress.best_score
         ):
             self._progress = replace(progress, best_step=step, best_score=score, summary=summary)
-            if not checkpoints.step_folder(self._run_dir, step).exists():
+            if not checkpoints.is_saved(self._run_dir, step):
+                # Saving loads offloaded state onto the GPUs, whose memory the servers hold now.
+                self.on_sample_end()
                 self._save_checkpoint()
+                self.on_step_end()
         return metrics

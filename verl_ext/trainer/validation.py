@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 
 from envs.core import Case, Outcome
 from envs.core.errors import UserError, suggestion
+from envs.core.record import Record
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.evaluation.summary import summarize
 from verl_ext.evaluation.trial import Trial
@@ -18,12 +19,18 @@ from verl_ext.rollout.stage import Stage
 from verl_ext.trainer.dataset import CaseRows
 
 
+def _as_text(record: Record) -> str:
+    """Indented, which keeps TensorBoard from reading it as Markdown."""
+    turns = (f"{chat.role} / {turn.role}: {turn.content}" for chat in record.episode.chats for turn in chat.messages)
+    return "\n\n" + "\n".join(f"    {line}" for turn in turns for line in turn.splitlines())
+
+
 class Validation:
     def __init__(self, config: DictConfig, stage: Stage, journal: Journal, train: CaseRows, val: CaseRows) -> None:
         self._config, self._stage, self._journal, self._train, self._val = config, stage, journal, train, val
 
-    def run(self, step: int) -> tuple[dict[str, Any], dict[str, float]]:
-        """The summary, and the metrics for the step's line."""
+    def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
+        """The summary, the metrics for the step's line, and the episodes that the user wants the trackers to show."""
         cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
         self._journal.validating(len(cases) * rollouts)
         records = [record for group in asyncio.run(self._stage.play_all(cases, rollouts, None)) for record in group]
@@ -32,7 +39,8 @@ class Validation:
         if (wanted := self._config.best_by) not in summary["metrics"]:
             found = list(summary["metrics"])
             raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
-        return {"step": step, **summary}, metrics
+        shown = records[: max(0, self._config.trainer.log_val_generations)]
+        return {"step": step, **summary}, metrics, [(each.case.id, _as_text(each), each.reward) for each in shown]
 
     def _cases(self, rows: CaseRows) -> list[Case]:
         return [self._stage.env.case_type.from_row(row) for row in rows.rows]

@@ -9,11 +9,23 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+from verl.workers.rollout.replica import RolloutReplicaRegistry
 
+from verl_ext.compat import queue_namespace
 from verl_ext.rollout.local.backend import LocalRollout
 from verl_ext.settings.sections import Savings, Seeing, section
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
+
+
+def _vllm_replica() -> type:
+    from verl_ext.compat.vllm_http import PortlessReplica
+
+    return PortlessReplica
+
+
+queue_namespace.apply()
+RolloutReplicaRegistry.register("vllm", _vllm_replica)
 
 
 def join_process_group() -> None:

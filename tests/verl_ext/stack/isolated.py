@@ -14,4 +14,4 @@ with socket.socket() as probe:
     with contextlib.suppress(OSError):
         probe.connect(("127.0.0.1", 9))
     fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-os.execv(sys.argv[1], sys.argv[1:])
+os.execvp(sys.argv[1], sys.argv[1:])

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,9 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verl_ext.reporting.run_folder import read_lines
+from verl_ext.trainer.checkpoints import latest, step_folder
 
 HERE = Path(__file__).parent
 TIME_LIMIT = 900
+MEDRL = (sys.executable, "-m", "verl_ext")
 
 
 @cache
@@ -26,15 +29,16 @@ def can_isolate():
 
 
 class Run:
-    def __init__(self, home, *arguments, program=(sys.executable, "-m", "verl_ext")):
+    def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu"):
         """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
         self.folder, self._console = home / "run", home / "console.txt"
         isolation = ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
-        command = [*isolation, *program, *arguments, "hardware=cpu", "run_dir=run"]
+        command = [*isolation, *program, *arguments, f"hardware={hardware}", "run_dir=run"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "RAY_"))}
+        environment |= {"HOME": str(home)} | (variables or {})
         with self._console.open("w") as console:
             self.process = psutil.Popen(
-                list(map(str, command)), cwd=home, env=environment | {"HOME": str(home)}, stdout=console, stderr=console
+                list(map(str, command)), cwd=home, env=environment, stdout=console, stderr=console
             )
         self.descendants, self.commands, self.listening, self.unroutable = set(), set(), set(), 0
 
@@ -66,6 +70,36 @@ class Run:
         names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
         self.unroutable = int(values[names.index("OutNoRoutes")])
 
+    def wait_for(self, happened, interval=0.01):
+        """Looks at nothing else, and so can catch a moment. The run must not end first."""
+        deadline = time.monotonic() + TIME_LIMIT
+        while not happened():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.console
+            time.sleep(interval)
+        return self
+
+    def past_step(self, step):
+        return self.wait_for(lambda: max(map(int, re.findall(r"\nstep +(\d+)", self.console)), default=0) >= step)
+
+    def kill(self, title=""):
+        """Its processes with this in their title; by default all, and the command too."""
+        doomed = [] if title else [self.process]
+        for child in self.process.children(recursive=True):
+            self.descendants.add(child)
+            with contextlib.suppress(psutil.Error):
+                doomed += [child] if not title or title in " ".join(child.cmdline()) else []
+        assert doomed
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        return self
+
+    def weights(self):
+        """Of its last checkpoint."""
+        from verl_ext.trainer.export import full_state
+
+        return full_state(step_folder(self.folder, latest(self.folder).step) / "actor")
+
     def succeeded(self):
         assert self.watch().process.returncode == 0, self.console
         return self
@@ -86,7 +120,13 @@ class Run:
         return read_lines(self.folder / "interactions.jsonl")
 
 
-def toy_run(home, model, *overrides, cases=("a", "b", "c", "d"), batch=8):
+def on_small_disk(mebibytes):
+    """The command, with a run folder of that size. What is left in it is copied to `after`."""
+    script = f'mkdir run && mount -t tmpfs -o size={mebibytes}m none run && "$@"; s=$?; cp -r run after; exit $s'
+    return ("unshare", "-m", "bash", "-c", script, "-", *MEDRL)
+
+
+def toy_run(home, model, *overrides, cases=("a", "b", "c", "d"), batch=8, **options):
     rows = [{"ability": "toy", "reward_model": {"style": "rule"}, "extra_info": {"sample_id": name}} for name in cases]
     pq.write_table(pa.Table.from_pylist(rows), home / "toy.parquet")
     return Run(
@@ -99,4 +139,5 @@ def toy_run(home, model, *overrides, cases=("a", "b", "c", "d"), batch=8):
         "data.val_files=toy.parquet",
         f"data.train_batch_size={min(len(cases), batch)}",
         *overrides,
+        **options,
     )

@@ -31,7 +31,7 @@ def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_fact
 
     (home / "spoil-save-2").touch()
     run = start(home).watch()
-    assert (run.process.returncode, steps_kept(run)) == (1, {1, 2}), run.console  # F6
+    assert (run.process.returncode, steps_kept(run)) == (1, {1}), run.console  # F6
     assert "global_step_1" in medrl("export", run.folder, home / "first")[1]
     assert (home / "first/model.safetensors").exists()
 

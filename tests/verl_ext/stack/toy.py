@@ -11,6 +11,7 @@ BRIEFING = "Talk with your partner, and write as well as you can."
 class ToyConfig(EnvConfig):
     sign: float = 1.0
     rival: bool = False
+    api_key: str = ""
     val_scores: tuple[float, ...] = ()
 
 
@@ -38,7 +39,7 @@ class Toy(Env[Case]):
             step = 1 + (len(Path("metrics.jsonl").read_text().splitlines()) if Path("metrics.jsonl").exists() else 0)
             episode.measure(scripted=self.config.val_scores[step - 1])
             if Path(f"../spoil-save-{step}").exists():
-                blocked = f"checkpoints/global_step_{step}/actor/optim_world_size_1_rank_0.pt"
+                blocked = f"checkpoints/.unfinished/global_step_{step}/actor/optim_world_size_1_rank_0.pt"
                 Path(blocked).mkdir(parents=True, exist_ok=True)
         if self.config.rival:
             rival = episode.chat("rival", system=BRIEFING)

@@ -1,0 +1,20 @@
+"""Lets a random model learn something in any task, so that a lost or repeated step shows in its weights."""
+
+import zlib
+
+from envs.consultation.case import ConsultationCase
+from envs.consultation.env import Consultation
+from envs.core import Case, Chat, Episode
+
+
+def checksum(case: Case, chat: Chat) -> float:
+    return zlib.crc32(chat.messages[-1].content.encode(errors="replace")) / 2**32
+
+
+class Greeted(Consultation):
+    """A random doctor never gets a question through to the patient. Here it hears the patient first."""
+
+    async def play(self, case: ConsultationCase, episode: Episode) -> None:
+        greeting = await episode.chat("patient").ask("Hello.")
+        await episode.chat("doctor").ask(greeting.raw)
+        await super().play(case, episode)

@@ -1,0 +1,158 @@
+"""`make faults`: runs of tiny models are killed and resumed, and must end as unbroken ones do."""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tests import tiny, tiny_vision
+from tests.verl_ext.stack.runs import MEDRL, Run, on_small_disk
+from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, read_lines
+from verl_ext.trainer import checkpoints
+
+RESULTS = Path(__file__).parent / "results" / "faults.json"
+_KILLS, _STEPS, _SAVE_EVERY = 10, 36, 2
+_TOLERANCE, _MAX_GROWTH = 1e-5, 0.1
+_USUAL = (
+    # A random model earns the same for every reply, and would not be changed by any step.
+    f"env.custom_rewards.checksum.function={Path(__file__).with_name('fault_env.py')}:checksum",
+    *("repeatable=true", "data.train_batch_size=4", "rollout.n_agent=2", "data.val_max_samples=2"),
+    "actor_rollout_ref.actor.optim.lr=1e-2",
+)
+_TALK = f"env.name={Path(__file__).with_name('fault_env.py')}:Greeted"
+_TASKS = {
+    "consultation": (
+        _TALK,
+        "env.max_turns=2",
+        "roles.doctor.max_tokens=4",
+        "roles.patient={max_tokens:4,temperature:1.0}",
+    ),
+    "selfplay": ("algo=grpo", "roles.injector.max_tokens=4", "roles.assessor.max_tokens=4", "data.train_batch_size=8"),
+    **dict.fromkeys(("grounding", "comparative", "report"), ("roles.reader.max_tokens=4",)),
+}
+
+
+class Bench:
+    def __init__(self, root: Path) -> None:
+        self._root, self._rng = root, random.Random(0)
+        self._text, self._vision = tiny.save(root / "text"), tiny_vision.save(root / "vision", "qwen3_vl")
+
+    def start(self, name: str, task: str, steps: int, *overrides: str, program: Any = MEDRL) -> Any:
+        (home := self._root / name).mkdir(exist_ok=True)
+        model = self._text if task in ("consultation", "selfplay") else self._vision
+        length = f"trainer={{total_training_steps:{steps},save_freq:{_SAVE_EVERY},test_freq:6}}"
+        settings = (f"experiment={task}", f"model={model}", *_USUAL, *_TASKS[task], length, *overrides)
+        return Run(home, "train", *settings, program=program)
+
+    def kills(self) -> dict[str, Any]:
+        """PPO with a critic and a served patient. Every process is killed, or the command alone."""
+
+        def start(name: str) -> Any:
+            return self.start(name, "consultation", _STEPS, "algo=ppo")
+
+        unbroken, moments = start("unbroken").succeeded(), []
+        seconds = sum(unbroken.series("timing_s/step")) / _STEPS
+        kinds = self._rng.sample(["save"] * 4 + ["step"] * 5 + ["start"], _KILLS)
+        for kind, step in zip(kinds, sorted(self._rng.sample(range(1, _STEPS - 4, 3), _KILLS)), strict=True):
+            run = start("broken")
+            if kind == "start":
+                time.sleep(self._rng.uniform(5, 20))
+            else:
+                run.past_step(step)
+                if kind == "save":
+                    run.wait_for(checkpoints.unfinished(run.folder).exists, interval=0.001)
+                time.sleep(self._rng.uniform(0, 0.02 if kind == "save" else 2 * seconds))
+            _kill(run, everything=kind == "save" or self._rng.random() < 0.5)
+            moments.append({"aimed_at": kind, "unfinished_save": checkpoints.unfinished(run.folder).exists()})
+        return _compare(start("broken").succeeded(), unbroken, _STEPS) | {"moments": moments}
+
+    def tasks(self) -> dict[str, Any]:
+        """The other tasks, killed once each."""
+        found = {}
+        for task in list(_TASKS)[1:]:
+            _kill(self.start(task, task, 6).past_step(3), everything=True)
+            resumed = self.start(task, task, 6).succeeded()
+            found[task] = _compare(resumed, self.start(f"{task}-unbroken", task, 6).succeeded(), 6)
+            found[task]["passed"] &= "Resuming after step" in resumed.console
+        return found | {"passed": all(each["passed"] for each in found.values())}
+
+    def deaths(self) -> dict[str, Any]:
+        """The patient's server, and then one of two ranks."""
+        run = self.start("deaths", "consultation", 1000, "trainer.n_gpus_per_node=2").past_step(1)
+        restart = _timed(lambda: run.kill("ray::LocalServer").past_step(4))
+        failed = sum(run.series("train/failed"))
+        [child for child in run.process.children(recursive=True) if "WorkerDict" in " ".join(child.cmdline())][
+            -1
+        ].kill()
+        ending = _timed(run.watch)
+        named = "of the trainer died" in run.console and "is whole" in run.console and "restarted" in run.console
+        passed = named and not failed and run.process.returncode == 1 and not run.survivors()
+        return {"seconds_to_restart_and_do_three_steps": restart, "seconds_to_end": ending, "passed": passed}
+
+    def disk(self) -> dict[str, Any]:
+        """It fills up, and the run is resumed on a larger one."""
+        keep_all = "trainer.max_actor_ckpt_to_keep=null"
+        full = self.start("disk", "consultation", 12, keep_all, program=on_small_disk(4)).watch()
+        named = full.process.returncode == 1 and "is full" in full.console and "is whole" in full.console
+        (full.folder.parent / "after").replace(full.folder)
+        resumed = self.start("disk", "consultation", 12).succeeded()
+        found = _compare(resumed, self.start("roomy", "consultation", 12).succeeded(), 12)
+        return found | {"passed": found["passed"] and named and "Resuming after step" in resumed.console}
+
+    def memory(self) -> dict[str, Any]:
+        """Of all the run's processes, with shared pages counted once."""
+        run = self.start("memory", "consultation", 205, "repeatable=false", "trainer={save_freq:10,test_freq:10}")
+        megabytes = {}
+        for step in (20, 50, 100, 150, 200):
+            run.past_step(step)
+            processes = [run.process, *run.process.children(recursive=True)]
+            megabytes[step] = round(sum(process.memory_full_info().pss for process in processes) / 2**20)
+        run.succeeded()
+        growth = max(megabytes.values()) / megabytes[20] - 1
+        return {"megabytes": megabytes, "growth": round(growth, 4), "passed": growth < _MAX_GROWTH}
+
+
+def _kill(run: Any, everything: bool) -> None:
+    children = run.process.children(recursive=True)
+    run.kill() if everything else run.process.kill()
+    run.process.wait()
+    psutil.wait_procs(children, timeout=10)
+
+
+def _timed(action: Callable[[], Any]) -> float:
+    began = time.monotonic()
+    action()
+    return round(time.monotonic() - began, 1)
+
+
+def _compare(run: Any, unbroken: Any, steps: int) -> dict[str, Any]:
+    ours, theirs = run.weights(), unbroken.weights()
+    gap = max(float((ours[name] - theirs[name]).abs().max()) for name in theirs)
+    whole = [line["step"] for line in read_lines(run.folder / METRICS)] == list(range(steps + 1))
+    whole &= (run.folder / INTERACTIONS).read_bytes() == (unbroken.folder / INTERACTIONS).read_bytes()
+    moved = sum(norm > 0 for norm in run.series("actor/grad_norm"))
+    passed = gap <= _TOLERANCE and whole and moved > steps / 2
+    return {"largest_weight_gap": gap, "logs_whole": whole, "steps_with_a_gradient": moved, "passed": passed}
+
+
+def main(parts: list[str]) -> int:
+    failed = False
+    with tempfile.TemporaryDirectory(prefix="medrl-faults-") as root:
+        bench = Bench(Path(root))
+        for part in parts or ["kills", "tasks", "deaths", "disk", "memory"]:
+            found = getattr(bench, part)()
+            print(part, json.dumps(found), flush=True)
+            failed |= not found["passed"]
+            earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+            RESULTS.write_text(json.dumps(earlier | {part: found}, indent=1) + "\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

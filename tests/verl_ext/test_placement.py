@@ -1,0 +1,159 @@
+"""What `medrl check` says of machines that are described to it."""
+
+import re
+
+import pytest
+
+from tests import tiny
+from verl_ext.settings import hardware
+from verl_ext.settings.compose import compose_config
+from verl_ext.settings.hardware import Node
+from verl_ext.settings.plan import make_plan
+
+QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+INSTALLED = ("verl_ext", "verl", "vllm")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return tiny.hollow(tmp_path_factory.mktemp("7b"), **QWEN_7B)
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    def describe(*gpus, cpus=64, packages=INSTALLED, gb=80, busy=0):
+        nodes = [Node(f"n{n}", count, cpus, 8, packages, count > 0, gb, busy) for n, count in enumerate(gpus)]
+        monkeypatch.setenv("RAY_ADDRESS", "described")
+        monkeypatch.setattr(hardware, "_known_nodes", lambda _: nodes)
+        monkeypatch.setattr("verl_ext.cli.placing.survey", lambda *_: nodes)
+
+    return describe
+
+
+@pytest.fixture
+def check(medrl, large, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *overrides: medrl("check", "experiment=consultation", f"model={large}", *overrides)
+
+
+def layout(printed):
+    return re.findall(r"^(GPUs? [\d-]+: .*)\. About", printed, re.MULTILINE)
+
+
+def test_visible_gpus_are_found(gpus, monkeypatch):
+    assert compose_config([])[0].actor_rollout_ref.rollout.name == "local"
+    gpus(3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
+    config, _ = compose_config(["experiment=consultation"])
+    assert (config.hardware, config.trainer.n_gpus_per_node, config.trainer.device) == ("gpu", 2, "cuda")
+    assert (config.actor_rollout_ref.rollout.name, config.model) == ("vllm", "Qwen/Qwen2.5-1.5B-Instruct")
+
+
+def test_the_estimate_for_a_7b_model_on_one_node(check, cluster):
+    cluster(8)
+    status, printed = check("hardware=node")
+    assert status == 0, printed
+    # Sampling: (0.4 + 0.25) x 80 + 1. Training: 7.616e9 x 16 / 8 bytes of state are 14.2 GB;
+    # 8,192 x (2 x 28 x 3,584 + 8 x 152,064) + 6 x 152,064 x 3,584 bytes are 13.9; and three processes.
+    assert "GPUs 0-7: the trainer, the policy, the patient. About 53 GB in sampling and 31 GB in training" in printed
+
+
+def test_a_cluster_is_detected_and_the_trainer_takes_what_is_left(check, cluster, tiny_model):
+    cluster(0, 8, 8)
+    judge = f"roles.judge={{kind:served,model:{tiny_model},placement:own,replicas:2,tensor_parallel_size:2}}"
+    status, printed = check(judge, "roles.patient={replicas:4,quantization:fp8}")
+    assert (status, "6 rank(s) on each of 2 nodes" in printed) == (0, True), printed
+    assert layout(printed) == [
+        "GPUs 0-3: the trainer, the policy, the patient (fp8)",
+        "GPUs 4-11: the trainer, the policy",
+        "GPUs 12-15: the judge",
+    ]
+
+
+def test_roles_with_one_model_share_its_servers(check, cluster):
+    cluster(8)
+    status, printed = check("hardware=node", "roles.judge={kind:served,placement:own}")
+    assert layout(printed) == ["GPUs 0-6: the trainer, the policy", "GPU 7: the patient and the judge"], printed
+    status, printed = check("roles.judge={kind:served,placement:own}", "roles.patient.placement=shared")
+    assert (status, "roles.patient.placement and roles.judge.placement differ" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("machines", "overrides", "cause"),
+    [
+        ({}, "trainer={n_gpus_per_node:8} roles.patient.placement=own", "and 1 for the patient. Free are 8 on n0"),
+        ({"busy": 4}, "trainer.nnodes=2", "2 node(s) with 8 GPU(s) for the trainer. Free are 8 on n0 (other jobs"),
+        ({"cpus": 16}, "", "Ray reserves 3 CPUs"),
+        ({"packages": INSTALLED[:2]}, "", "vllm is not installed on n0"),
+        ({}, "roles.patient.gpu_memory_utilization=0.15", "Raise roles.patient.gpu_memory_utilization above 0.20"),
+        ({}, "roles.patient.gpu_memory_utilization=0.6", "add up to 1.00"),
+        ({}, "trainer.n_gpus_per_node=1", "take 113 GB of each 80 GB GPU"),
+        ({"gb": 24}, "", "The weights of the policy and one whole context need 15.5 GB"),
+        ({}, "roles.patient.tensor_parallel_size=8", "28 attention heads of the patient cannot be split over 8"),
+        ({}, "trainer.n_gpus_per_node=6 roles.patient.tensor_parallel_size=4", "does not divide the 6 GPU(s)"),
+        ({}, "roles.patient.replicas=9", "needs 9 GPU(s), and it shares 8"),
+        ({}, "actor_rollout_ref.rollout.quantization=awq", "quantization=fp8 or torchao"),
+        ({}, "hardware=cpu roles.patient.quantization=fp8", "need hardware=gpu"),
+    ],
+)
+def test_what_cannot_be_scheduled_is_refused(check, cluster, machines, overrides, cause):
+    cluster(8, **machines)
+    status, printed = check("hardware=node", *overrides.split())
+    assert (status, cause in printed) == (2, True), printed
+
+
+def test_lora_and_quantisation_make_it_fit(check, cluster):
+    cluster(1)
+    small = ("actor_rollout_ref.model.lora_rank=8", "roles.patient={quantization:fp8,gpu_memory_utilization:0.15}")
+    status, printed = check("hardware=node", *small)
+    assert (status, "Warning" in printed) == (0, False), printed
+
+
+def test_another_machines_cards_can_be_described(check):
+    assert "80 GB is assumed" in check("hardware=node")[1]
+    status, printed = check("hardware=node", "gpu_memory_gb=40")
+    assert (status, "its share is 10.0" in printed) == (2, True), printed
+
+
+def test_scorers_share_the_trainers_gpus_or_have_their_own(medrl, cluster, vision_model, scorers):
+    cluster(4)
+    usual = ("check", "experiment=report", f"model={vision_model('qwen3_vl')}", scorers[1], "env.scorers.gpu=true")
+    assert layout(medrl(*usual)[1]) == ["GPUs 0-2: the trainer, the policy", "GPU 3: the scorers"]
+    shared = layout(medrl(*usual, "env.scorers={placement:shared,replicas:2}")[1])
+    assert shared == ["GPUs 0-1: the trainer, the policy, the scorers", "GPUs 2-3: the trainer, the policy"]
+
+
+@pytest.mark.parametrize(
+    ("packages", "given", "attention"),
+    [
+        (INSTALLED, [], "sdpa"),
+        ((*INSTALLED, "flash_attn"), [], "flash_attention_2"),
+        ((*INSTALLED, "flash_attn"), ["actor_rollout_ref.model={use_remove_padding:false}"], "sdpa"),
+    ],
+)
+def test_flash_attention_is_used_where_it_is_installed(cluster, tiny_model, tmp_path, packages, given, attention):
+    cluster(1, packages=packages)
+    config = make_plan(["experiment=consultation", f"model={tiny_model}", *given], "train", tmp_path / "data").config
+    for model in (config.actor_rollout_ref.model, config.critic.model):
+        assert (model.override_config.attn_implementation, model.use_remove_padding) == (attention, attention != "sdpa")
+
+
+def test_the_dashboards_address_is_not_one_to_join(check, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    status, printed = check()
+    assert (status, "ray_submit.sh" in printed) == (2, True), printed
+
+
+def test_the_kuberay_example_has_the_cpus_that_ray_reserves(check, cluster):
+    import yaml
+
+    from verl_ext.settings.compose import CONFIG_DIR
+
+    spec = yaml.safe_load((CONFIG_DIR.parent / "examples/clusters/kuberay.yaml").read_text())["spec"]
+    [group] = spec["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    cluster(0, *[limits["nvidia.com/gpu"]] * group["replicas"], cpus=limits["cpu"])
+    status, printed = check()
+    assert (status, "8 rank(s) on each of 2 nodes" in printed) == (0, True), printed
+    assert f"ray=={spec['rayVersion']}" in (CONFIG_DIR.parent / "constraints.txt").read_text()

@@ -1,0 +1,30 @@
+"""What the user is told when a run has ended early."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+from verl_ext.trainer import checkpoints
+
+_PROBE_BYTES = 2**20
+
+
+def disk_is_full(folder: Path) -> bool:
+    """Tried, since a quota does not show in the free space. torch's own error for it names no cause."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            for _ in range(2):  # The first write may be cut short without an error.
+                probe.write(bytes(_PROBE_BYTES))
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
+
+
+def what_is_left(folder: Path) -> str:
+    """The half-written checkpoint is removed, which on a full disk is what makes room."""
+    checkpoints.discard_unfinished(folder)
+    if progress := checkpoints.latest(folder):
+        return f"The checkpoint of step {progress.step} is whole. To go on, run the same command with run_dir={folder}"
+    return "No checkpoint had been saved."

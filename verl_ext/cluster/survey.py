@@ -1,0 +1,52 @@
+"""Asks every node of the cluster at RAY_ADDRESS about itself: `python -m verl_ext.cluster.survey FILE [PATH...]`.
+
+It is a process of its own, because Ray would try a wrong address for many minutes, and print as it does.
+"""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from verl_ext.compat.ray_state import free_resources
+from verl_ext.settings.hardware import CARD_QUERY, PACKAGES
+
+
+def _look_around(paths: list[str], query: list[str], packages: tuple[str, ...]) -> dict[str, Any]:
+    """Ray sends this function whole, so it also runs on a node that lacks MedRL."""
+    try:
+        cards = subprocess.run(query, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        cards = ""
+    return {
+        "cards": cards,
+        "cores": len(os.sched_getaffinity(0)),
+        "packages": [name for name in packages if importlib.util.find_spec(name)],
+        "unseen": [path for path in paths if not os.access(path, os.R_OK)],
+    }
+
+
+def survey(paths: list[str]) -> list[dict[str, Any]]:
+    ray.init(log_to_driver=False)
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+    free, look = free_resources(), ray.remote(num_cpus=0)(_look_around)
+    asked = [
+        look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
+            paths, CARD_QUERY, PACKAGES
+        )
+        for node in nodes
+    ]
+    return [
+        {"address": node["NodeManagerAddress"], "total": node["Resources"], "free": free.get(node["NodeID"], {})} | seen
+        for node, seen in zip(nodes, ray.get(asked), strict=True)
+    ]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(survey(sys.argv[2:])))

@@ -1,0 +1,74 @@
+"""Noticing what Ray and veRL would wait on for ever: a dead rank, or resources that never come free."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+
+from verl_ext.reporting.events import Events
+
+_BEAT_SECONDS = 1.0
+_TELL_AFTER_SECONDS = 30
+
+
+class Watchdog:
+    """When it reports a failure, the command ends the run."""
+
+    def __init__(self, events: Events, vital: Callable[[], Mapping[str, Any]], patience: float) -> None:
+        """`vital` gives, by name, those actors so far without which the run cannot go on."""
+        self._events, self._vital, self._patience = events, vital, patience
+        self._others = set(ray.util.placement_group_table())
+        self._pending: dict[str, float] = {}
+        self._told: set[str] = set()
+        self._pings: dict[str, Any] = {}
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        self.started = False
+        """Once all is placed, what is pending is another job's."""
+
+    def stop(self) -> None:
+        self._over.set()
+        self._thread.join()
+
+    def death(self, wait: float = 0) -> str | None:
+        """A busy actor leaves its ping unanswered, and a dead one fails it at once."""
+        for name, actor in self._vital().items():
+            if name not in self._pings:
+                self._pings[name] = actor.__ray_ready__.remote()
+        if not self._pings:
+            return None
+        answered, _ = ray.wait(list(self._pings.values()), num_returns=len(self._pings), timeout=wait)
+        for name in [name for name, ping in self._pings.items() if ping in answered]:
+            try:
+                ray.get(self._pings.pop(name))
+            except ray.exceptions.ActorUnavailableError:
+                continue  # Ray is still finding out.
+            except ray.exceptions.RayError as error:
+                return f"{name} died. Ray says: {' '.join(str(error).split())[-700:]}"
+        return None
+
+    def _watch(self) -> None:
+        while not self._over.wait(_BEAT_SECONDS):
+            if cause := self.death() or (not self.started and self._starved()):
+                self._events.send("failed", cause=cause)
+                return
+
+    def _starved(self) -> str | None:
+        for key, group in ray.util.placement_group_table().items():
+            if key in self._others or group["state"] != "PENDING":
+                continue
+            waited = time.monotonic() - self._pending.setdefault(key, time.monotonic())
+            bundles, free = group["bundles"].values(), ray.available_resources()
+            wants = " and ".join(
+                f"{sum(bundle.get(kind, 0) for bundle in bundles):g} {kind}(s) ({free.get(kind, 0):g} free in all)"
+                for kind in ("GPU", "CPU")
+            )
+            if waited > self._patience:
+                return f"No node had {wants} within resource_timeout={self._patience:g} s. See `ray status`."
+            if waited > min(_TELL_AFTER_SECONDS, self._patience / 2) and key not in self._told:
+                self._told.add(key)
+                self._events.send("warning", text=f"Waiting up to {self._patience:g} s for a node with {wants}.")
+        return None

@@ -1,0 +1,25 @@
+"""Keeps veRL's vLLM servers from opening a port.
+
+Each would serve its model to the node's whole network without authentication. MedRL asks them through Ray alone.
+"""
+
+from typing import Any
+
+import ray
+from verl.workers.rollout.vllm_rollout import vllm_async_server as verls
+
+
+async def _listen_nowhere(*_: Any) -> tuple[int, None]:
+    return 0, None
+
+
+class PortlessServer(verls.vLLMHttpServer):
+    async def run_server(self, args: Any) -> None:
+        verls.run_uvicorn = _listen_nowhere
+        await super().run_server(args)
+
+
+class PortlessReplica(verls.vLLMReplica):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.server_class = ray.remote(PortlessServer)
