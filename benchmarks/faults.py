@@ -34,7 +34,7 @@ _TASKS = {
         "roles.patient={max_tokens:4,temperature:1.0}",
     ),
     "selfplay": ("algo=grpo", "roles.injector.max_tokens=4", "roles.assessor.max_tokens=4", "data.train_batch_size=8"),
-    **dict.fromkeys(("grounding", "comparative", "report"), ("roles.reader.max_tokens=4",)),
+    "report": ("roles.reader.max_tokens=4",),
 }
 
 
@@ -73,7 +73,7 @@ class Bench:
         return _compare(start("broken").succeeded(), unbroken, _STEPS) | {"moments": moments}
 
     def tasks(self) -> dict[str, Any]:
-        """The other tasks, killed once each."""
+        """A game with running baselines, and a task with images, killed once each."""
         found = {}
         for task in list(_TASKS)[1:]:
             _kill(self.start(task, task, 6).past_step(3), everything=True)

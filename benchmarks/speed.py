@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, image_builder, note_filter, report_rules, scenarios
+from benchmarks import evaluation, image_builder, note_filter, parsers, report_rules, scale, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import WORKLOADS, Workload, images, prompts
@@ -35,6 +35,10 @@ _PARTS = (
     "audit",
     "filter",
     "image_builder",
+    "parsers",
+    "consultation_rows",
+    "note_rows",
+    "report",
     "rules",
 )
 
@@ -92,6 +96,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(_PARTS)}. All by default.")
     parser.add_argument("--data", type=Path, required=True, help="Holds the public data sets.")
     parser.add_argument("--trl_python", type=Path, required=True)
+    parser.add_argument("--rows", type=int, default=10**6, help="Of the larger build.")
     arguments = parser.parse_args()
     parts = arguments.parts or _PARTS
     if unknown := set(parts) - set(_PARTS):
@@ -102,9 +107,16 @@ def main() -> None:
         parser.error(f"{arguments.data} lacks breast_us/. Set MEDRL_DATA; see docs/performance.md")
     if "rules" in parts and not (arguments.data / "iu_xray").is_dir():
         parser.error(f"{arguments.data} lacks iu_xray/. Set MEDRL_DATA; see docs/performance.md")
-    if set(parts) - {"start", "demo", "api_evaluation", "rules", *with_images} and not (
-        medec.is_file() and (arguments.data / "mtmeddialog").is_dir()
-    ):
+    if set(parts) - {
+        "start",
+        "demo",
+        "api_evaluation",
+        "rules",
+        "parsers",
+        "consultation_rows",
+        "note_rows",
+        *with_images,
+    } and not (medec.is_file() and (arguments.data / "mtmeddialog").is_dir()):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
 
     for part in parts:
@@ -123,6 +135,10 @@ def main() -> None:
                     "filter": lambda _: note_filter.speed(medec),
                     "rules": lambda _: report_rules.measure(arguments.data / "iu_xray"),
                     "image_builder": lambda out: image_builder.build(breast_us, out),
+                    "parsers": lambda _: parsers.growth(),
+                    "consultation_rows": lambda out: scale.builder("consultation", arguments.rows, out),
+                    "note_rows": lambda out: scale.builder("notes", arguments.rows, out),
+                    "report": lambda out: scale.report(arguments.data / "mtmeddialog", out),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from data_builders.spool import Spool
 from envs.core import Case, Message
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class Example:
     """More for `extra_info`."""
     file_suffix: str = ""
     """For a file beside its split's own."""
+    text: str = ""
+    """What should not stand in two splits."""
 
 
 @dataclass
@@ -48,7 +51,7 @@ class Dataset:
     ability: str
     credit: str
     files: list[Path] = field(default_factory=list)
-    examples: list[Example] = field(default_factory=list)
+    examples: list[Example] | Spool[Example] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     """What the builder left out or changed, by reason."""
     synthetic: bool = False

@@ -1,43 +1,25 @@
 """Decoding a file of any supported format into numbered records or lines of cells."""
 
-import codecs
 import csv
-import gzip
-import io
 import json
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from data_builders import limits
+from data_builders.decoding import TextFile, read_text, refuse_larger
 from envs.core.errors import UserError
 
 Numbered = Iterator[tuple[str, Any]]
 """Each item with its place in the file, such as "line 7"."""
 
 _SEPARATORS = ",\t;|"
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a readable gzip file: {error}") from error
-    try:
-        return data.decode(next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        # Windows' Western code page is safe to assume only where its odd bytes stand alone among ASCII text.
-        if sum(byte > 127 for byte in data) < 0.1 * len(data) and not set(data) & set(b"\0\x81\x8d\x8f\x90\x9d"):
-            text = data.decode("cp1252")
-            if not any(not any(map(str.isascii, text[i : i + 4])) for i in range(len(text) - 3)):
-                return text
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error
+_LINES_TO_JUDGE_BY = 5000
+_SHEET_ROWS = 2**20
 
 
 def parquet_records(path: Path) -> Numbered:
@@ -54,9 +36,19 @@ def parquet_records(path: Path) -> Numbered:
 
 
 def json_records(path: Path) -> Numbered:
-    """A JSON array, or JSON values one after another, as in JSON Lines."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    position, line = 0, 1
+    """A JSON array, or JSON values one after another. JSON Lines are read one at a time."""
+    lines = TextFile(path).lines() if path.suffix.lower() != ".json" else iter(())
+    filled = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
+    first = next(filled, None)
+    if first is None or not first[1].rstrip().endswith("}"):  # Whatever its name, its values span lines.
+        yield from _json_values(path, read_text(path), 1)
+    else:
+        for number, line in chain([first], filled):
+            yield from _json_values(path, line.rstrip(), number)
+
+
+def _json_values(path: Path, text: str, first_line: int) -> Numbered:
+    decoder, position, line = json.JSONDecoder(), 0, first_line
     while True:
         start = position
         while start < len(text) and text[start].isspace():
@@ -67,7 +59,9 @@ def json_records(path: Path) -> Numbered:
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
+            raise UserError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}.") from error
+        except ValueError as error:
+            raise UserError(f"{path}, line {line}: a number has too many digits.") from error
         except RecursionError as error:
             raise UserError(f"{path}, line {line}: the JSON is nested too deeply.") from error
         if isinstance(value, list):
@@ -78,12 +72,10 @@ def json_records(path: Path) -> Numbered:
 
 
 def delimited_lines(path: Path) -> Numbered:
-    text = read_text(path)
-    if "\0" in text:
-        raise UserError(f"{path} is not a text file, or is UTF-16 without a byte order mark. Save it as UTF-8.")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    separator = max(_SEPARATORS, key=lambda separator: _evenness(text, separator))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+    file = TextFile(path)
+    csv.field_size_limit(limits.LINE_CHARACTERS)
+    separator = max(_SEPARATORS, key=lambda separator: _evenness(file, separator))
+    reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -93,10 +85,13 @@ def delimited_lines(path: Path) -> Numbered:
         raise UserError(f"{path}, line {line}: {error}. Look for a stray quotation mark.") from error
 
 
-def _evenness(text: str, separator: str) -> tuple[int, int]:
+def _evenness(file: TextFile, separator: str) -> tuple[int, int]:
     """How many of the first lines this separator cuts into the same number of cells, and that number."""
-    lines = islice(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True), 50)
-    widths = Counter(len(cells) for cells in lines if len(cells) > 1)
+    lines = csv.reader(islice(file.lines(), _LINES_TO_JUDGE_BY), delimiter=separator, skipinitialspace=True)
+    try:
+        widths = Counter(len(cells) for cells in islice(lines, 50) if len(cells) > 1)
+    except csv.Error:
+        return 0, 0
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
@@ -104,13 +99,25 @@ def sheet_lines(path: Path) -> Numbered:
     import openpyxl
 
     try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError) as error:
+        with zipfile.ZipFile(path) as archive:
+            refuse_larger(path, sum(member.file_size for member in archive.infolist()), limits.DOCUMENT_BYTES)
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs state them wrongly.
+            sheets = [sheet for sheet in book.worksheets if any(map(any, islice(sheet.values, _SHEET_ROWS)))]
+            if len(sheets) > 1:
+                names = ", ".join(sheet.title for sheet in sheets)
+                raise UserError(f"{path} has several sheets with data ({names}). Save the one to read by itself.")
+            for number, cells in enumerate(islice(sheets[0].iter_rows(), _SHEET_ROWS) if sheets else (), 1):
+                yield f"row {number}", list(map(_as_shown, cells))
+    except UserError:
+        raise
+    except Exception as error:  # Of zip, XML and openpyxl.
         raise UserError(f"{path} is not a readable xlsx workbook: {error}") from error
-    sheets = {sheet.title: rows for sheet in book.worksheets if any(map(any, rows := list(sheet.values)))}
-    book.close()
-    if len(sheets) > 1:
-        raise UserError(f"{path} has several sheets with data ({', '.join(sheets)}). Save the one to read by itself.")
-    for rows in sheets.values():
-        for number, cells in enumerate(rows, 1):
-            yield f"row {number}", ["" if cell is None else cell for cell in cells]
+
+
+def _as_shown(cell: Any) -> Any:
+    """A spreadsheet keeps the id 007 as the number 7, with the format 000."""
+    if type(cell.value) is int and set(cell.number_format) == {"0"} and len(cell.number_format) > 1:
+        return str(cell.value).zfill(len(cell.number_format))
+    return "" if cell.value is None else cell.value

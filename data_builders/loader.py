@@ -15,6 +15,7 @@ from data_builders.reader import Reader, Row
 from envs.core import Case, Env
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase, ImageEnv, Picture
+from envs.core.mix import tasks_of
 
 _DIALOGUE = TypeAdapter(list[Turn])
 Item = TypeVar("Item")
@@ -35,19 +36,19 @@ def stored_rows(files: Sequence[str]) -> Iterator[Row]:
 def case_columns(row: Row) -> dict[str, Any]:
     """What `Case.from_row` is given."""
     more = ("images", "prompt", "data_source") if row.get("images") else ()
-    return {name: row.get(name) for name in ("reward_model", "extra_info", *more)}
+    return {name: row.get(name) for name in ("ability", "reward_model", "extra_info", *more)}
 
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
     """With `verify`, every image is decoded."""
     cases = []
-    abilities = (env.ability, *(env.other_abilities if isinstance(env, ImageEnv) else ()))
     for row in _rows(files, ["ability", "reward_model", "extra_info"], "train.parquet or val.parquet"):
-        if row.get("ability") not in abilities:
-            raise UserError(f"{row.place}: its ability is {row.get('ability')}, but this run plays {env.ability}.")
+        if row.get("ability") not in env.abilities:
+            played = ", ".join(task.ability for task in tasks_of(env).values())
+            raise UserError(f"{row.place}: its ability is {row.get('ability')}, but this run plays {played}.")
         with row.parsing():
-            case = env.case_type.from_row(case_columns(row))
-        if verify and isinstance(case, ImageCase):
+            case = env.case_of(case_columns(row))
+        if verify and isinstance(case.unmixed(), ImageCase):
             _verify(row)
         cases.append((row, case))
     return cases
@@ -75,11 +76,10 @@ def load_dialogues(
 
 def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
     """A row that holds its case is taught as this run would ask it, and in the form that its model answers in."""
+    env = next((task for task in (tasks_of(env).values() if env else ()) if row.get("ability") in task.abilities), None)
     if not (isinstance(env, ImageEnv) and row.get("reward_model")):
         return None
-    if row.get("ability") not in (env.ability, *env.other_abilities):
-        return None
-    case = env.case_type.from_row(case_columns(row))
+    case = env.case_of(case_columns(row))
     if (reply := env.demonstration(case)) is None:
         return None
     *before, request = env.opening(case)

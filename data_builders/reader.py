@@ -1,6 +1,7 @@
 """The one reader of users' files. Every builder takes its rows from here."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from data_builders import formats
+from data_builders import formats, limits
 from envs.core.errors import UserError, complaints, suggestion
 
 _RECORDS = {".parquet": formats.parquet_records} | dict.fromkeys((".json", ".jsonl", ".ndjson"), formats.json_records)
@@ -48,6 +49,18 @@ class Row:
         if isinstance(self.get(column), list | dict):
             raise UserError(f"{self.place}: {column} must be text, not a list or an object.")
         return as_text(self.get(column))
+
+    def number(self, column: str) -> float:
+        """With a decimal point or comma."""
+        text = self.text(column)
+        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+            raise UserError(
+                f"{self.place}: {column} is {text}, whose comma may mark decimals or thousands. Use a point."
+            )
+        try:
+            return float(text.replace(",", "."))
+        except ValueError:
+            raise UserError(f"{self.place}: {column} is {text[:20]!r}, and must be a number.") from None
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -107,6 +120,7 @@ class Reader:
         seen: dict[str, str] = {}
         kept = 0
         for place, record in records or _records(path, needed):
+            _require_within_limits(record, f"{path}, {place}")
             cells = {column_key(name): value for name, value in record.items()}
             seen |= {column_key(name): str(name) for name in record}
             row = Row(f"{path}, {place}", cells | {ours: cells.get(theirs) for ours, theirs in renamed.items()})
@@ -120,7 +134,24 @@ class Reader:
             raise UserError(f"No row of {path} passes --where." if seen else f"{path} has no rows.")
 
 
+def _require_within_limits(record: Mapping[Any, Any], place: str) -> None:
+    level, depth = list(record.values()), 0
+    while level:
+        if (depth := depth + 1) > limits.NESTING:
+            raise UserError(f"{place}: it is nested too deeply. The limit is {limits.NESTING} levels.")
+        inner: list[Any] = []
+        for value in level:
+            if type(value) is str:
+                if len(value) > limits.CELL_CHARACTERS:
+                    raise UserError(f"{place}: a text has over {limits.CELL_CHARACTERS:,} characters, the limit.")
+            elif isinstance(value, dict | list):
+                inner += value.values() if isinstance(value, dict) else value
+        level = inner
+
+
 def _require(needed: Sequence[str], columns: Sequence[Any], place: str) -> None:
+    if len(columns) > limits.COLUMNS:
+        raise UserError(f"{place}: there are over {limits.COLUMNS:,} columns, the limit.")
     keys = [key for key in map(column_key, columns) if key]
     if missing := [name for name in needed if column_key(name) not in keys]:
         found = ", ".join(str(name)[:40] for name in columns[:30] if name != "")
@@ -128,7 +159,8 @@ def _require(needed: Sequence[str], columns: Sequence[Any], place: str) -> None:
             f"{place}: no column {', '.join(missing)}. Found: {found}. Map one with --column NAME=COLUMN_IN_YOUR_FILE."
         )
     if len(set(keys)) < len(keys):
-        twice = next(name for name in columns if keys.count(column_key(name)) > 1)
+        counts = Counter(keys)
+        twice = next(name for name in columns if counts[column_key(name)] > 1)
         raise UserError(f"{place}: two columns are called {twice}. Rename one.")
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from data_builders.dataset import Dataset
 from data_builders.images.gallery import open_gallery
+from data_builders.own_task import dataset_of
 from data_builders.splits import Shares
 from data_builders.writer import write
 from envs.core import Env
 from envs.core.errors import UserError
+from envs.core.mix import tasks_of
 from envs.core.registry import BUILT_IN, env_class
 
 DEFAULT_CASES = 320
@@ -32,9 +34,18 @@ def sample(
             yield build(cases, gallery, wording, shares)
 
 
-def write_sample(env: Env[Any], output_dir: Path) -> None:
-    task = next((name for name in BUILT_IN if isinstance(env, env_class(name))), None)
-    if task is None:
-        raise UserError(f"{type(env).__name__} has no built-in sample. Set data.train_files.")
-    with sample(task, DEFAULT_CASES, Shares(), vars(env)["wording"], output_dir) as dataset:
-        write(dataset, output_dir, Shares())
+def write_samples(env: Env[Any], output_dir: Path) -> list[Path]:
+    """Returns each task's folder."""
+    tasks = tasks_of(env)
+    folders = [output_dir / key.removeprefix("env").removeprefix(".tasks.") for key in tasks]
+    for task, folder in zip(tasks.values(), folders, strict=True):
+        if cases := task.sample_cases():
+            write(dataset_of(task, cases, []), folder, Shares())
+        elif name := next((name for name in BUILT_IN if isinstance(task, env_class(name))), None):
+            with sample(name, DEFAULT_CASES, Shares(), vars(task)["wording"], folder) as dataset:
+                write(dataset, folder, Shares())
+        else:
+            raise UserError(
+                f"{type(task).__name__} has no built-in sample. Set data.train_files, or give it sample_cases."
+            )
+    return folders

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import tempfile
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
+from data_builders.overview import Overview
+from data_builders.parquet_file import ParquetFile
 from data_builders.splits import SPLITS, Shares, assign
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase
@@ -19,8 +20,6 @@ from envs.core.imaging import IMAGE_TAG, ImageCase
 _MANIFEST = "manifest.json"
 _OUTPUTS = [f"{prefix}{split}.parquet" for prefix in ("", "sft_") for split in SPLITS]
 _OUTPUTS += ["val_comparisons.parquet", "test_comparisons.parquet"]
-_IMAGES = pa.field("images", pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})))
-_ROW_GROUP_BYTES = 4 * 2**20
 
 
 def sha256(path: Path) -> str:
@@ -31,23 +30,47 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def write(dataset: Dataset, output_dir: Path, shares: Shares) -> dict[str, Any]:
+def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview | None = None) -> dict[str, Any]:
     """Write the RL and SFT files and return the manifest. An earlier build is replaced only once all are written."""
     _refuse_overwriting_others(output_dir, dataset.files)
     if not dataset.examples and dataset.gallery is not None:
         first = "".join(f" The first: {each['reason']}" for each in dataset.gallery.skipped[:1])
         raise UserError(f"No case is left to write.{first}")
-    files: dict[str, list[dict[str, Any]]] = {}
-    for (split, suffix), examples in _divide(dataset.examples, shares).items():
-        rows = [_row(dataset, example, split, index) for index, example in enumerate(examples)]
-        files[f"{split}{suffix}.parquet"] = rows
-        files[f"sft_{split}{suffix}.parquet"] = [
-            _sft_row(dataset, row, dialogue)
-            for example, row in zip(examples, rows, strict=True)
-            for dialogue in example.dialogues
-            if any(turn.train for turn in dialogue)
-        ]
-    files = {name: rows for name, rows in files.items() if rows}
+    splits, overview = _divide(dataset.examples, shares), overview or Overview()
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output_dir, prefix=".building-") as staging:
+            rows = _write_files(dataset, splits, Path(staging), overview)
+            manifest = _manifest(dataset, shares, rows, overview)
+            Path(staging, _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            for name in [*rows, _MANIFEST]:
+                Path(staging, name).replace(output_dir / name)
+        for stale in set(_OUTPUTS) - set(rows):
+            (output_dir / stale).unlink(missing_ok=True)
+    except (OSError, UnicodeEncodeError, OverflowError, pa.ArrowException) as error:
+        raise UserError(f"Cannot write to {output_dir}: {error}") from error
+    return manifest
+
+
+def _write_files(dataset: Dataset, splits: dict[str, str], folder: Path, overview: Overview) -> dict[str, int]:
+    """Returns each one's number of rows."""
+    names = [f"{split}{suffix}.parquet" for suffix in ("", "_comparisons") for split in SPLITS]
+    files = {name: ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
+    for example in dataset.examples:
+        split = example.split or splits[example.case.patient]
+        file = files[f"{split}{example.file_suffix}.parquet"]
+        file.add(row := _row(dataset, example, split, file.rows))
+        for dialogue in example.dialogues:
+            if any(turn.train for turn in dialogue):
+                files[f"sft_{file.path.name}"].add(_sft_row(dataset, row, dialogue))
+        overview.add(example, split)
+    filled = {name: file for name, file in files.items() if file.rows}
+    for file in filled.values():
+        file.finish()
+    return {name: file.rows for name, file in filled.items()}
+
+
+def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview) -> dict[str, Any]:
     manifest = {
         "format_version": FORMAT_VERSION,
         "source": dataset.source,
@@ -57,23 +80,13 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares) -> dict[str, Any]:
         "inputs": {_name(path, dataset.files): sha256(path) for path in dataset.files},
         "shares": asdict(shares),
         "cases": len(dataset.examples),
-        "rows": {name: len(rows) for name, rows in files.items()},
+        "rows": rows,
+        "groups": dict(sorted(overview.groups.items())),
+        "shared": overview.shared(),
         "counts": {reason: count for reason, count in sorted(dataset.counts.items()) if count},
     }
     if dataset.gallery is not None:
         manifest |= {"max_size": dataset.gallery.max_size, "skipped": dataset.gallery.skipped}
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output_dir, prefix=".building-") as staging:
-            for name, rows in files.items():
-                _write_parquet(rows, Path(staging, name))
-            Path(staging, _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-            for name in [*files, _MANIFEST]:
-                Path(staging, name).replace(output_dir / name)
-        for stale in set(_OUTPUTS) - set(files):
-            (output_dir / stale).unlink(missing_ok=True)
-    except (OSError, UnicodeEncodeError) as error:
-        raise UserError(f"Cannot write to {output_dir}: {error}") from error
     return manifest
 
 
@@ -92,19 +105,21 @@ def _refuse_overwriting_others(output_dir: Path, inputs: list[Path]) -> None:
             )
 
 
-def _divide(examples: list[Example], shares: Shares) -> dict[tuple[str, str], list[Example]]:
-    """By split and file suffix."""
-    twice = [name for name, count in Counter(example.case.id for example in examples).items() if count > 1]
-    if twice:
-        raise UserError(
-            f"Several cases have the id {twice[0]}. Give each its own; one patient's cases share `patient`."
-        )
-    fixed = {example.case.patient: example.split for example in examples if example.split}
-    splits = assign((example.case.patient for example in examples), fixed, shares)
-    files: dict[tuple[str, str], list[Example]] = {(split, ""): [] for split in SPLITS}
+def _divide(examples: Iterable[Example], shares: Shares) -> dict[str, str]:
+    """Each patient's split."""
+    ids, fixed, patients = set[int](), dict[str, str](), set[str]()
     for example in examples:
-        files.setdefault((example.split or splits[example.case.patient], example.file_suffix), []).append(example)
-    return files
+        case = example.case
+        if hash(case.id) in ids:
+            raise UserError(
+                f"Several cases have the id {case.id}. Give each its own; one patient's cases share `patient`."
+            )
+        ids.add(hash(case.id))
+        patients.add(case.patient)
+        if example.split:
+            fixed[case.patient] = example.split
+    del ids
+    return assign(patients, fixed, shares)
 
 
 def _row(dataset: Dataset, example: Example, split: str, index: int) -> dict[str, Any]:
@@ -143,22 +158,3 @@ def _tagged(messages: list[dict[str, Any]], images: int) -> list[dict[str, Any]]
         first = next(message for message in messages if message["role"] == "user")
         first["content"] = IMAGE_TAG * images + first["content"]
     return messages
-
-
-def _write_parquet(rows: list[dict[str, Any]], file: Path) -> None:
-    """Images are fetched for a few rows at a time. A run reads a whole row group for one image, so these are small."""
-    table = pa.Table.from_pylist([{name: value for name, value in row.items() if name != "images"} for row in rows])
-    if "images" not in rows[0]:
-        pq.write_table(table, file)
-        return
-    schema = table.schema.append(_IMAGES)
-    with pq.ParquetWriter(file, schema, write_statistics=False, use_dictionary=False) as writer:
-        cells: list[list[dict[str, Any]]] = []
-        size = 0
-        for done, row in enumerate(rows, 1):
-            cells.append([{"bytes": picture.read(), "path": None} for picture in row["images"]])
-            size += sum(len(image["bytes"]) for image in cells[-1])
-            if size >= _ROW_GROUP_BYTES or done == len(rows):
-                group = table.slice(done - len(cells), len(cells))
-                writer.write_table(group.append_column(_IMAGES, pa.array(cells, _IMAGES.type)))
-                cells, size = [], 0

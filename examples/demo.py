@@ -62,7 +62,7 @@ def main(overrides: list[str]) -> None:
     data = (f"data.train_files={home}/data/train.parquet", f"data.val_files={home}/data/test.parquet")
     medrl("train", *EXPERIMENT, f"model={home}/warm-start", *data, f"run_dir={home}/rl", *overrides)
     compare(home / "rl")
-    print(f"\nThe demo took {time.monotonic() - began:.0f} s. Its files are in {home}")
+    print(f"\nThe demo took {time.monotonic() - began:.0f} s. Open {home}/rl/report.html")
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_builders.images.gallery import find_image
+from data_builders.images.gallery import IMAGE_SUFFIXES, find_image
 from data_builders.reader import Reader, Row, as_text
 from envs.core.errors import UserError
 
 _TABLES = ("all.jsonl", "labels.csv")
-_IMAGES = (".png", ".jpg", ".jpeg", ".dcm", ".dicom", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 _COLUMNS = ["image", "images", "label", "answer", "fold", "split", "patient", "patient_id"]
 _CASE_NUMBER = re.compile(r"(?<![a-z])(?:case|patient)[ _-]?0*(\d+)", re.IGNORECASE)
 
@@ -66,5 +65,5 @@ def _in_folders(root: Path) -> Iterator[Labelled]:
         files = sorted(Path(inner, name) for inner, _, names in os.walk(folder, followlinks=True) for name in names)
         for file in files:
             name = file.relative_to(root).as_posix()
-            if file.suffix.lower() in (*_IMAGES, "") and "/." not in name:
+            if file.suffix.lower() in (*IMAGE_SUFFIXES, "") and "/." not in name:
                 yield Labelled(f"the folder {folder}", file, name, folder.name, "", _patient_in(name))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
+from data_builders.spool import Spool
 from envs.consultation.case import ConsultationCase, Fact
 from envs.consultation.moves import Question, Verdict, write_move
 from envs.consultation.patient import fact_asked_for
@@ -34,6 +35,7 @@ class Exchange:
 
 @dataclass
 class Consultations(Dataset):
+    examples: Spool[Example] = field(default_factory=Spool)
     wording: Wording = field(default_factory=Wording)
 
     def add(self, case: ConsultationCase, exchanges: Sequence[Exchange], split: str | None = None) -> None:
@@ -45,9 +47,8 @@ class Consultations(Dataset):
             dialogue.append(Turn("assistant", exchange.doctor, exchange.train))
             if used < len(exchanges):
                 dialogue.append(Turn("user", self.wording.turn(exchange.patient, budget - used)))
-        self.examples.append(
-            Example(case, self.wording.opening(case, BUDGETS[-1]), [dialogue] if exchanges else [], split)
-        )
+        prompt, story = self.wording.opening(case, BUDGETS[-1]), " ".join([case.complaint, *map(str, case.facts)])
+        self.examples.append(Example(case, prompt, [dialogue] if exchanges else [], split, text=story))
 
     def add_with_routine(self, case: ConsultationCase) -> None:
         """For sources without dialogues: routine questions that the facts can answer, then the reference."""

@@ -21,7 +21,7 @@ def split_facts(cell: Any) -> list[Fact]:
     if isinstance(cell, str) and cell.lstrip().startswith(("['", '["')):
         try:
             cell = ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError, RecursionError) as error:
+        except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
             raise TypeError("facts opens a list that is not well formed") from error
     if isinstance(cell, dict):
         return [Fact(cue=f"{key}:", text=as_text(value)) for key, value in cell.items() if as_text(value)]
@@ -52,9 +52,9 @@ def build(path: Path, reader: Reader, wording: Wording) -> Consultations:
                 ground_truth=truth,
                 named=is_name(truth.diagnosis),
             )
-        if case in seen:
+        if (digest := hash(case)) in seen:
             data.counts["duplicate rows dropped"] += 1
             continue
-        seen.add(case)
+        seen.add(digest)
         data.add_with_routine(case)
     return data

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from data_builders import limits
+
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
 # A DICOM file without its preamble begins with a tag of group 2 or 8.
@@ -25,6 +27,8 @@ def decode(data: bytes) -> Image.Image:
             image = _dicom(data) if data[128:132] == b"DICM" or data.startswith(_BARE_DICOM) else _ordinary(data)
     except BadImage:
         raise
+    except Image.DecompressionBombError:
+        raise BadImage(f"has more pixels than the limit, which is {limits.PIXELS:,} in all") from None
     except Image.UnidentifiedImageError:
         raise BadImage("is no PNG, JPEG or DICOM image") from None
     except Exception as error:  # Decoders raise every kind of exception over a damaged file.
@@ -60,8 +64,14 @@ def _refuse_frames(count: int) -> None:
         raise BadImage(f"has {count} frames. Save the one to use as a file of its own")
 
 
+def _refuse_pixels(width: int, height: int) -> None:
+    if width * height > limits.PIXELS:
+        raise BadImage(f"has {width} x {height} pixels, and the limit is {limits.PIXELS:,} in all")
+
+
 def _ordinary(data: bytes) -> Image.Image:
     opened = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _refuse_pixels(*opened.size)
     if opened.format != "MPO":  # A camera's JPEG, whose second frame is a preview.
         _refuse_frames(getattr(opened, "n_frames", 1))
     image = ImageOps.exif_transpose(opened)
@@ -91,6 +101,7 @@ def _dicom(data: bytes) -> Image.Image:
     if "PixelData" not in file:
         raise BadImage("is a DICOM file without an image, or is cut short")
     _refuse_frames(int(file.get("NumberOfFrames") or 1))
+    _refuse_pixels(file.Columns, file.Rows)
     if "TransferSyntaxUID" not in file.file_meta:
         implicit = file.original_encoding[0]
         file.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian

@@ -26,9 +26,7 @@ class _InParquet(Picture):
     place: int
 
     def read(self) -> bytes:
-        _, starts = _opened(self.file, self.version)
-        group = bisect_right(starts, self.row) - 1
-        cell = _row_group(self.file, self.version, group)[self.row - starts[group]][self.place].as_py()
+        cell = _cell(self.file, self.version, self.row)[self.place].as_py()
         return in_plain_form(cell["bytes"] if isinstance(cell, dict) else cell)
 
 
@@ -54,6 +52,27 @@ def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
         elif isinstance(item, str):
             found.append(_InFile(file.parent / item.removeprefix("file://")))
     return found
+
+
+def ids_with_images(file: Path) -> dict[str, dict[str, int]]:
+    """Each case's row, by its id and ability. No image is read."""
+    found: dict[str, dict[str, int]] = {}
+    if file.suffix == ".parquet" and "images" in (opened := pq.ParquetFile(file)).schema_arrow.names:
+        batches = opened.iter_batches(columns=["ability", "extra_info"])
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            name = row["extra_info"].get("sample_id", row["extra_info"].get("index"))
+            found.setdefault(str(name), {})[row["ability"]] = number
+    return found
+
+
+def pictures_in_row(file: Path, row: int) -> list[Picture]:
+    return pictures(file, row, _cell(file, file.stat().st_mtime_ns, row).as_py())
+
+
+def _cell(file: Path, version: int, row: int) -> Any:
+    _, starts = _opened(file, version)
+    group = bisect_right(starts, row) - 1
+    return _row_group(file, version, group)[row - starts[group]]
 
 
 @lru_cache(maxsize=32)

@@ -16,11 +16,13 @@ from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
+from data_builders import limits
 from data_builders.images.decoding import BadImage, as_png, decode
 from envs.core.errors import UserError
 from envs.core.imaging import Picture, Size
 
 MAX_SIZE = 1024
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".dcm", ".dicom", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 _WORTH_PROCESSES = 64
 _AHEAD = 8
 """Images a core, which bounds the memory."""
@@ -111,6 +113,8 @@ def _convert(path: Path, max_size: int) -> _Converted:
     if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
         return "is a folder, and no image" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
     try:
+        if path.stat().st_size > limits.DOCUMENT_BYTES:
+            return f"is larger than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit"
         image = decode(path.read_bytes())
     except OSError as error:
         return f"cannot be read: {error.strerror}"

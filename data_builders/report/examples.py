@@ -31,7 +31,7 @@ def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, ch
     for study in source.studies:
         others = (view.kind for view in study.views if view.kind not in ("frontal", "lateral", ""))
         data.counts.update(f"left out: images of the view {kind!r}" for kind in others)
-        study.views = [] if choices.text_only else _shown(study.views, choices.frontal_only)
+        study.views = [] if choices.text_only else shown_views(study.views, choices.frontal_only)
         lacks = [f"studies without {name}" for name in ("findings", "impression") if not getattr(study, name)]
         if study.problem:
             with gallery.row(study.place):
@@ -62,7 +62,7 @@ def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, ch
     return data
 
 
-def _shown(views: Sequence[View], frontal_only: bool) -> list[View]:
+def shown_views(views: Sequence[View], frontal_only: bool) -> list[View]:
     """The first frontal and the first lateral. Images of no stated view take the places that are left."""
     first = {view.kind: view for view in reversed(views)}
     unstated = [view for view in views if not view.kind]
@@ -88,7 +88,7 @@ def add(data: Dataset, study: Study, pictures: Sequence[Stored], split: str, wor
         asked = [Turn(message.role, message.content) for message in prompt]
         dialogues = [[*asked, Turn("assistant", wording.demonstration(case), train=True)]]
         data.counts["SFT replies whose thinking is written by rule"] += not study.thinking
-    data.examples.append(Example(case, prompt, dialogues, split))
+    data.examples.append(Example(case, prompt, dialogues, split, text=case.ground_truth))
     data.counts.update(f"{view.kind or 'unstated'} views" for view in study.views)
 
 

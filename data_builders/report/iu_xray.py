@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from data_builders.formats import read_text
+from data_builders.decoding import read_text
 from data_builders.images.gallery import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader, Row

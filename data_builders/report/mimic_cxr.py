@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from data_builders.formats import read_text
+from data_builders.decoding import read_text
 from data_builders.images.gallery import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
+from data_builders.spool import Spool
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.selfplay import known_edits
@@ -23,6 +24,7 @@ _FILTERS = {name: Filter(FilterSettings.model_validate({"preset": name})) for na
 
 @dataclass
 class Notes(Dataset):
+    examples: Spool[Example] = field(default_factory=Spool)
     wording: Wording = field(default_factory=Wording)
 
     def add(self, case: NoteCase, split: str | None = None, thought: str = "") -> None:
@@ -39,7 +41,8 @@ class Notes(Dataset):
                 verdict = Verdict(True, edit.sentence, case.sentences[edit.sentence]) if wants_error else verdict
         self.counts["SFT dialogues of the injector"] += len(dialogues)
         dialogues.append(_dialogue(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
-        self.examples.append(Example(case, self.wording.to_assessor(case.sentences), dialogues, split))
+        prompt = self.wording.to_assessor(case.sentences)
+        self.examples.append(Example(case, prompt, dialogues, split, text=as_text(case.clean or case.sentences)))
         self._count(case)
 
     def _count(self, case: NoteCase) -> None:

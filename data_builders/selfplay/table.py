@@ -1,5 +1,6 @@
 """A user's own notes, or pairs of notes."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +10,12 @@ from data_builders.reader import Reader, Row
 from data_builders.selfplay.cells import filled, flag
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
+from data_builders.spool import Spool
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.selfplay.case import Label, NoteCase
-from envs.selfplay.notes import Edit, normalise
+from envs.selfplay.notes import Edit, sentences_of
 from envs.selfplay.wording import Wording
-from rewards.edit_size import split_sentences
 
 _NOTE = ("note", "text")
 _ORIGINAL = ("correct_note", "original_note", "original")
@@ -26,29 +27,32 @@ _MANY_TWINS = 8
 
 def build(path: Path, reader: Reader, wording: Wording) -> Notes:
     data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=wording)
-    cases: list[NoteCase] = []
-    places: dict[object, int] = {}
-    pairs, named = [], set[int]()
+    cases, places = Spool[NoteCase](), dict[int, int]()
+    pairs, named = array("q"), bytearray()
     for row in reader.rows(path, [], _COLUMNS):
         patient, own = row.text("patient"), []
         with row.parsing():
             for suffix, fields in _versions(row, data):
                 content = (fields["sentences"], fields["ground_truth"], fields.get("rewording"), patient)
-                own.append(places.setdefault(content, len(cases)))
+                own.append(places.setdefault(hash(content), len(cases)))
                 if own[-1] < len(cases):
                     data.counts["duplicate notes dropped"] += 1
                     continue
                 name = f"{row.text('id')}{suffix}" if row.text("id") else f"{derive_seed(*content):014x}"
                 group = filled(row, "error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
                 cases.append(NoteCase(id=name, patient=patient or name, group=group, **fields))
-        pairs.append((own[0], own[-1]))
-        named.update(own if patient else ())
+                named.append(bool(patient))
+        pairs.extend((own[0], own[-1]))
+    del places
     # Where the file names no patient, notes that are alike or paired are one patient's.
-    names = case_names(cases, pairs)
-    for place, (case, twins) in enumerate(zip(cases, names, strict=True)):
-        data.add(case if place in named else case.model_copy(update={"patient": twins}))
-    data.counts["cases, with twins as one"] = len({example.case.patient for example in data.examples})
-    largest = max(Counter(name for place, name in enumerate(names) if place not in named).values(), default=0)
+    names = case_names(cases, zip(pairs[::2], pairs[1::2], strict=True))
+    patients, twins = set[int](), Counter[str]()
+    for case, name, has_patient in zip(cases, names, named, strict=True):
+        data.add(case if has_patient else case.model_copy(update={"patient": name}))
+        patients.add(hash(case.patient if has_patient else name))
+        twins[name] += not has_patient
+    data.counts["cases, with twins as one"] = len(patients)
+    largest = max(twins.values(), default=0)
     if largest > _MANY_TWINS:
         data.notes.append(
             f"{largest} notes are so alike that they count as one patient's, and stay in one split. If they only share "
@@ -62,7 +66,7 @@ def _first(row: Row, columns: tuple[str, ...]) -> str:
 
 
 def _sentences(row: Row, columns: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(filter(None, map(normalise, split_sentences(filled(row, _first(row, columns))))))
+    return sentences_of(filled(row, _first(row, columns)))
 
 
 def _versions(row: Row, data: Notes) -> Iterator[tuple[str, dict[str, Any]]]:

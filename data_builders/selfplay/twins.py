@@ -1,12 +1,17 @@
 """Finding notes that are versions of one case, which no split may divide."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from data_builders.spool import Spool
 from envs.core.episode import derive_seed
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
-from rewards.edit_size import jaccard, words
+from rewards.edit_size import words
 
 _ALIKE = 0.7
 _RUN = 4
@@ -15,13 +20,64 @@ _COMPARED = 8
 """Earlier notes that one is compared with, so that the time stays linear."""
 _BOILERPLATE = 32
 """Notes, beyond which a run of words says nothing of a case."""
+_RUNS_IN_ALL, _LEAST_RUNS = 4_000_000, 4
+"""Of many notes, each is known by only some of its runs: those with the lowest hashes, which its twins choose too."""
 
 
-def case_names(cases: Sequence[NoteCase], pairs: Iterable[tuple[int, int]] = ()) -> list[str]:
+def _code(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+class _Index:
+    """Arrays throughout, since a million notes must fit in memory."""
+
+    def __init__(self, cases: Sequence[NoteCase] | Spool[NoteCase]) -> None:
+        kept = max(_LEAST_RUNS, _RUNS_IN_ALL // max(1, len(cases)))
+        keys, self._key_starts = array("I"), array("q", [0])
+        self._words, self._word_starts = array("I"), array("q", [0])
+        self.seeds = array("q")
+        for case in cases:
+            text = as_text(case.clean or case.sentences)
+            tokens, vocabulary = text.lower().split(), sorted(words(text))
+            starts = range(max(1, len(tokens) - _RUN + 1))
+            keys.extend(sorted({_code(" ".join(tokens[start : start + _RUN])) for start in starts})[:kept])
+            keys.append(_code("|".join(vocabulary)))
+            self._key_starts.append(len(keys))
+            self._words.extend(map(_code, vocabulary))
+            self._word_starts.append(len(self._words))
+            self.seeds.append(derive_seed(text))
+        order = np.argsort(keys, kind="stable")
+        self._holders = np.repeat(np.arange(len(cases), dtype=np.int32), np.diff(self._key_starts))[order]
+        self._first = np.searchsorted(np.asarray(keys)[order], keys).astype(np.int32)
+        self._own = np.argsort(order).astype(np.int32)
+
+    def candidates(self, note: int) -> list[int]:
+        """The earlier notes that share most runs with it."""
+        start, end = self._key_starts[note : note + 2]
+        shared = Counter[int]()
+        places = list(zip(self._first[start:end].tolist(), self._own[start:end].tolist(), strict=True))
+        for first, own in places:
+            if 0 < own - first < _BOILERPLATE:
+                shared.update(self._holders[first:own].tolist())
+        first, own = places[-1]
+        if own - first >= _BOILERPLATE:  # It has the very words of many others.
+            shared[int(self._holders[first])] += len(places)
+        return sorted(shared, key=lambda other: (-shared[other], other))[:_COMPARED]
+
+    def twins(self, note: int) -> Iterator[int]:
+        own = self._vocabulary(note)
+        for other in self.candidates(note):
+            theirs = self._vocabulary(other)
+            if len(own & theirs) >= _ALIKE * len(own | theirs):
+                yield other
+
+    def _vocabulary(self, note: int) -> set[int]:
+        return set(self._words[self._word_starts[note] : self._word_starts[note + 1]])
+
+
+def case_names(cases: Sequence[NoteCase] | Spool[NoteCase], pairs: Iterable[tuple[int, int]] = ()) -> list[str]:
     """A name for each note, which its twins share, and the notes that it is paired with. Ids play no part."""
-    texts = [as_text(case.clean or case.sentences) for case in cases]
-    vocabularies = [words(text) for text in texts]
-    leader = list(range(len(texts)))
+    index, leader = _Index(cases), array("q", range(len(cases)))
 
     def root(note: int) -> int:
         while leader[note] != note:
@@ -31,23 +87,11 @@ def case_names(cases: Sequence[NoteCase], pairs: Iterable[tuple[int, int]] = ())
 
     for first, second in pairs:
         leader[root(first)] = root(second)
-    holders: dict[int, list[int]] = defaultdict(list)
-    for note, text in enumerate(texts):
-        tokens = text.lower().split()
-        runs = {hash(tuple(tokens[start : start + _RUN])) for start in range(max(1, len(tokens) - _RUN + 1))}
-        shared: dict[int, int] = defaultdict(int)
-        for run in [*runs, hash(frozenset(vocabularies[note]))]:
-            if len(holders[run]) < _BOILERPLATE:
-                for other in holders[run]:
-                    shared[other] += 1
-                holders[run].append(note)
-            elif run not in runs:
-                shared[holders[run][0]] += len(runs)
-        for other in sorted(shared, key=lambda other: (-shared[other], other))[:_COMPARED]:
-            if jaccard(vocabularies[note], vocabularies[other]) >= _ALIKE:
-                leader[root(note)] = root(other)
-
-    names: dict[int, int] = {}
-    for note, text in enumerate(texts):
-        names[root(note)] = min(names.get(root(note), 2**63), derive_seed(text))
-    return [f"{names[root(note)]:014x}" for note in range(len(texts))]
+    for note in range(len(cases)):
+        for other in index.twins(note):
+            leader[root(note)] = root(other)
+    seeds = index.seeds
+    del index
+    for note, seed in enumerate(seeds):
+        seeds[root(note)] = min(seeds[root(note)], seed)
+    return [f"{seeds[root(note)]:014x}" for note in range(len(cases))]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from envs.comparative import replies
 from envs.comparative.case import ComparativeCase
@@ -10,7 +11,7 @@ from envs.comparative.scoring import reward_parts
 from envs.comparative.settings import ComparativeConfig
 from envs.comparative.strategies import strategies
 from envs.comparative.wording import Wording
-from envs.core import Episode, Message, Outcome, Strategy
+from envs.core import Chat, Episode, Message, Outcome, Strategy
 from envs.core.imaging import ImageEnv
 from rewards.detection import balanced_accuracy
 
@@ -28,8 +29,7 @@ class Comparative(ImageEnv[ComparativeCase]):
 
     async def play(self, case: ComparativeCase, episode: Episode) -> None:
         reader = episode.chat("reader")
-        said = await reader.ask(self.wording.question(case), images=case.read_images())
-        reply = replies.parse(said.raw, case.options)
+        reply = await self._ask(reader, case)
         reader.reward(**reward_parts(reply, case, self.config.rewards, self.config.terms))
 
         right = reply.choice == case.ground_truth
@@ -37,6 +37,14 @@ class Comparative(ImageEnv[ComparativeCase]):
         episode.measure(**dict.fromkeys(names, right), unreadable=reply.choice is None)
         episode.log(target=case.target, ground_truth=case.ground_truth, prediction=reply.choice)
         episode.stopped("unreadable" if reply.choice is None else "answered")
+
+    async def predict(self, case: ComparativeCase, episode: Episode) -> dict[str, Any]:
+        reply = await self._ask(episode.chat("reader"), case)
+        return {"readable": reply.choice is not None, "class": reply.choice, "thinking": reply.thinking}
+
+    async def _ask(self, reader: Chat, case: ComparativeCase) -> replies.Parsed:
+        said = await reader.ask(self.wording.question(case), images=case.read_images())
+        return replies.parse(said.raw, case.options)
 
     def opening(self, case: ComparativeCase) -> list[Message]:
         return [Message("user", self.wording.question(case), case.read_images())]

@@ -33,5 +33,9 @@ class Case(BaseModel):
     def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
+    def unmixed(self) -> "Case":
+        """As its own task knows it, in a run with several."""
+        return self
+
     def task_fields(self) -> dict[str, Any]:
         return self.model_dump(exclude=set(Case.model_fields))

@@ -1,7 +1,7 @@
 """The base class of every task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -59,6 +59,17 @@ class Env(ABC, Generic[AnyCase]):
     @abstractmethod
     def opening(self, case: AnyCase) -> list[Message]:
         """The policy's first prompt, at its longest. It is checked against `data.max_prompt_length` before a run."""
+
+    @property
+    def abilities(self) -> tuple[str, ...]:
+        return (self.ability,)
+
+    def case_of(self, row: Mapping[str, Any]) -> Case:
+        return self.case_type.from_row(row)
+
+    def sample_cases(self) -> Sequence[AnyCase]:
+        """Made-up cases, for a run that is given no data files."""
+        return []
 
     def required_roles(self) -> tuple[str, ...]:
         """Those of `roles` that somebody must play under these settings."""

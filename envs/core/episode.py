@@ -50,6 +50,8 @@ class Episode:
         """The same for every rollout of a case in a step, so that a group shares its luck."""
         self.chats: list[Chat] = []
         self.metrics: dict[str, float] = {}
+        self.metric_prefix = ""
+        """Its task's, in a run with several."""
         self.fields: dict[str, Any] = {}
         self.stop_reason = "done"
         self._case_id = case_id

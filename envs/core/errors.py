@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend. The command prints them without a traceback and exits with status 2."""
+"""The errors that the command prints without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 
 class UserError(Exception):
-    """One or more problems, each naming its cause and, where there is one, its fix."""
+    """Mistakes that the user can mend, each naming its cause and, where there is one, its fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -17,6 +17,10 @@ class UserError(Exception):
         if len(self.problems) == 1:
             return self.problems[0]
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+
+
+class RunFailed(Exception):
+    """A run ended early, through no mistake that could be seen beforehand."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -73,6 +73,10 @@ class ImageEnv(Env[AnyCase]):
     other_abilities: ClassVar[tuple[str, ...]] = ()
     """Further names for its rows."""
 
+    @property
+    def abilities(self) -> tuple[str, ...]:
+        return (self.ability, *self.other_abilities)
+
     def settings_for(self, viewer: Viewer) -> dict[str, Any]:
         """The `env.*` keys that follow from the model."""
         return {}

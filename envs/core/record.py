@@ -102,8 +102,13 @@ class Record:
             "stop": self.stop,
             "error": self.error,
             "reward": self.reward,
-            "metrics": self.episode.metrics,
+            "metrics": self._metrics(),
         }
+
+    def _metrics(self) -> dict[str, float]:
+        if not (prefix := self.episode.metric_prefix) or self.reward is None:
+            return self.episode.metrics
+        return {f"{prefix}{name}": value for name, value in ({"reward": self.reward} | self.episode.metrics).items()}
 
 
 def _turn(message: Message) -> dict[str, Any]:

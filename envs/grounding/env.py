@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from envs.core import EnvConfig, Episode, Message, Strategy
+from envs.core import Chat, EnvConfig, Episode, Message, Strategy
 from envs.core.imaging import ImageEnv, Picture, Squared, Viewer, size_of
 from envs.grounding.case import GroundingCase
 from envs.grounding.conventions import QWEN2_5_PIXELS, Convention, Name, native_to
@@ -42,11 +42,9 @@ class Grounding(ImageEnv[GroundingCase]):
         )
 
     async def play(self, case: GroundingCase, episode: Episode) -> None:
-        [request] = self.opening(case)
         reader = episode.chat("reader")
-        written = read_boxes((await reader.ask(request.content, images=request.images)).raw, case.label)
-        size, truths = size_of(case.images[0].read()), case.ground_truth
-        boxes = [self._convention.read(numbers, size) for numbers in written or ()]
+        written = await self._ask(reader, case)
+        boxes, truths = written or [], case.ground_truth
 
         reader.reward(iou=0.0 if written is None else self._score(boxes, truths))
         found = {"map50": average_precision(boxes, truths)}
@@ -56,6 +54,16 @@ class Grounding(ImageEnv[GroundingCase]):
         episode.measure(**found, **by_source, unreadable=written is None, boxes=len(boxes))
         episode.log(label=case.label, predicted_boxes=boxes, true_boxes=truths)
         episode.stopped("unreadable" if written is None else "answered")
+
+    async def predict(self, case: GroundingCase, episode: Episode) -> dict[str, Any]:
+        boxes = await self._ask(episode.chat("reader"), case)
+        return {"readable": boxes is not None, "boxes": boxes}
+
+    async def _ask(self, reader: Chat, case: GroundingCase) -> list[Box] | None:
+        [request] = self.opening(case)
+        written = read_boxes((await reader.ask(request.content, images=request.images)).raw, case.label)
+        size = size_of(case.images[0].read())
+        return None if written is None else [self._convention.read(numbers, size) for numbers in written]
 
     def opening(self, case: GroundingCase) -> list[Message]:
         return [

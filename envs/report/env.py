@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
-from envs.core import Episode, Message, Outcome, Strategy
+from envs.core import Chat, Episode, Message, Outcome, Strategy
 from envs.core.imaging import ImageEnv
 from envs.report import replies, scoring
 from envs.report.case import ReportCase
@@ -31,10 +32,7 @@ class Report(ImageEnv[ReportCase]):
         self.wording = Wording(config.prompts, config.variant)
 
     async def play(self, case: ReportCase, episode: Episode) -> None:
-        *system, request = self.opening(case)
-        reader = episode.chat("reader", system=system[0].content if system else None)
-        reply = replies.parse((await reader.ask(request.content, images=request.images)).text)
-
+        reader, reply = await self._ask(case, episode)
         read, scorers = Readers(self.config.scorers, episode), self.config.scorers
         written = {"findings": reply.findings, "impression": reply.impression}
         wanted = {name: text for name in written if (text := getattr(case, name).strip())}
@@ -59,6 +57,15 @@ class Report(ImageEnv[ReportCase]):
             episode.measure(**{f"entity_f1_{level}/{scorers.entities}": value for level, value in levels.items()})
             episode.measure(rougeL=ngrams.rouge(text, case.ground_truth)["rougeL"])
             episode.log(bleu_counts=ngrams.bleu_counts(text, case.ground_truth))
+
+    async def predict(self, case: ReportCase, episode: Episode) -> dict[str, Any]:
+        _, reply = await self._ask(case, episode)
+        return {"readable": reply.well_formed} | {name: getattr(reply, name) or None for name in replies.SECTIONS}
+
+    async def _ask(self, case: ReportCase, episode: Episode) -> tuple[Chat, replies.Sections]:
+        *system, request = self.opening(case)
+        reader = episode.chat("reader", system=system[0].content if system else None)
+        return reader, replies.parse((await reader.ask(request.content, images=request.images)).text)
 
     def opening(self, case: ReportCase) -> list[Message]:
         return self.wording.opening(case, case.read_images())

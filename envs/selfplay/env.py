@@ -138,6 +138,14 @@ class SelfPlay(Contest[NoteCase]):
             episode.measure(**{f"assessor_win_rate/{game}": won})
         return won
 
+    async def predict(self, case: NoteCase, episode: Episode) -> dict[str, Any]:
+        briefing, shown = self.wording.to_assessor(case.sentences)
+        verdict = read_verdict(await episode.chat("assessor", system=briefing.content).ask(shown.content))
+        number = verdict.sentence if verdict else None
+        named = case.sentences[number] if number is not None and number < len(case.sentences) else None
+        found = {"has_error": verdict and verdict.has_error, "sentence_id": number, "sentence": named}
+        return {"readable": verdict is not None, **found, "correction": (verdict and verdict.correction) or None}
+
     def _stake(self, won: bool) -> float:
         return self.config.rewards.win if won else -self.config.rewards.win
 

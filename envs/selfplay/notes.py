@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from rewards.edit_size import split_sentences
+
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d", '"')
@@ -49,3 +51,7 @@ def as_text(sentences: Sequence[str]) -> str:
 
 def numbered(sentences: Sequence[str]) -> str:
     return "\n".join(f"{number}: {sentence}" for number, sentence in enumerate(sentences))
+
+
+def sentences_of(note: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(normalise, split_sentences(note))))

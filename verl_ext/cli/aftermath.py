@@ -1,13 +1,24 @@
-"""What the user is told when a run has ended early."""
+"""What is done, and what the user is told, when a run has ended."""
 
 import errno
 import os
 import tempfile
 from pathlib import Path
 
+from envs.core.errors import UserError
+from verl_ext.reporting.console import printable
+from verl_ext.reporting.page.build import REPORT, write_report
 from verl_ext.trainer import checkpoints
 
 _PROBE_BYTES = 2**20
+
+
+def leave_report(folder: Path) -> None:
+    """The run has succeeded even if this does not."""
+    try:
+        write_report([folder], folder / REPORT)
+    except UserError as error:
+        print(printable(f"Warning: there is no {REPORT}. {error}"))
 
 
 def disk_is_full(folder: Path) -> bool:

@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from verl_ext.cli import data
+from verl_ext.cli.building import Columns, Where
+from verl_ext.cli.image_data import MAX_SIZE, ImageDirs, MaxSize, listed
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for medical language and vision-language models.",
@@ -135,6 +137,51 @@ def compare(
 
 
 @app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Several are shown side by side.")],
+    output: Annotated[
+        Path | None, typer.Option(help="By default report.html, or metrics.html, in one run's folder or else here.")
+    ] = None,
+    metrics_only: Annotated[
+        bool, typer.Option("--metrics_only", help="Without the text and images of cases, for sharing.")
+    ] = False,
+) -> None:
+    """Write one HTML page, with curves, results and episodes."""
+    from verl_ext.reporting.console import printable
+    from verl_ext.reporting.page.build import REPORT, write_report
+
+    folders = [run.expanduser() for run in runs]
+    output = output or (folders[0] if len(folders) == 1 else Path()) / ("metrics.html" if metrics_only else REPORT)
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise typer.BadParameter("--output must end in .html.")
+    write_report(folders, output.expanduser(), metrics_only)
+    print(printable(f"Wrote {output}"))
+
+
+@app.command()
+def predict(
+    data_path: Annotated[Path, typer.Option("--data_path", help="A folder of images or .txt notes, one, or a table.")],
+    output: Annotated[Path, typer.Option(help="A new file, for JSON Lines.")],
+    overrides: Overrides = None,
+    phrase: Annotated[str | None, typer.Option(help="For grounding: what to find, where no column says.")] = None,
+    classes: Annotated[str, typer.Option(help="For comparative: as in benign,malignant.")] = "",
+    image_dir: ImageDirs = None,
+    max_size: MaxSize = MAX_SIZE,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip_bad_rows", help="Name bad images, and go on.")] = False,
+    column: Columns = None,
+    where: Where = None,
+) -> None:
+    """Run a model on images or notes that have no labels."""
+    from data_builders.reader import Reader
+    from data_builders.unlabelled import Request
+    from verl_ext.cli.predict import predict as run
+
+    reader, folders = Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
+    request = Request(data_path.expanduser(), reader, folders, phrase, listed(classes))
+    run(overrides or [], request, output.expanduser(), max_size, skip_bad_rows)
+
+
+@app.command()
 def export(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run stands for its best checkpoint.")],
     out_dir: Path,
@@ -175,8 +222,8 @@ def main() -> None:
     try:
         app(prog_name="medrl")
     except Exception as error:
-        from envs.core.errors import UserError
-        from verl_ext.cli.supervisor import RunFailed, RunStopped
+        from envs.core.errors import RunFailed, UserError
+        from verl_ext.cli.supervisor import RunStopped
         from verl_ext.reporting.console import printable
 
         if isinstance(error, RunStopped):

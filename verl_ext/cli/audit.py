@@ -7,9 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from envs.core import SILENCE
+from envs.core.errors import RunFailed
+from verl_ext.cli.aftermath import leave_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.staging import open_trial, print_plan, scratch_folder, staged
-from verl_ext.cli.supervisor import RunFailed
 from verl_ext.evaluation import audit
 from verl_ext.evaluation.strategies import all_strategies
 from verl_ext.evaluation.summary import summarize
@@ -48,6 +49,7 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
             findings = [each.finding for each in standings if each.finding]
             verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
             write_json(folder / SUMMARY, summary | {"audit": verdict})
+            leave_report(folder)
 
     for role, rivals in groupby(standings, lambda each: each.role):
         header = [f"{role}'s strategy" if role else "strategy", "kind", "reward", "share of the lead", ""]

@@ -10,7 +10,11 @@ if TYPE_CHECKING:
     from data_builders.dataset import Dataset
     from data_builders.splits import Shares
 
-DataPath = Annotated[Path, typer.Option("--data_path", help="The file to read.")]
+DataPath = Annotated[Path | None, typer.Option("--data_path", help="The file to read.")]
+Download = Annotated[
+    bool, typer.Option("--download", help="For medec, agentclinic and mediq: fetch it from its makers.")
+]
+Tokenizer = Annotated[str | None, typer.Option(help="A model's hub name or folder, to count tokens by.")]
 Columns = Annotated[list[str] | None, typer.Option(help="NAME=COLUMN_IN_YOUR_FILE. May be repeated.")]
 Where = Annotated[list[str] | None, typer.Option(help="Keep rows with COLUMN=A|B or COLUMN!=A. May be repeated.")]
 OutputDir = Annotated[Path, typer.Option("--output_dir", help="Where the parquet files and manifest.json go.")]
@@ -26,18 +30,33 @@ def wording_of(task: str, prompts: Path | None) -> Any:
     return importlib.import_module(f"envs.{task}.wording").Wording(prompts)
 
 
-def write_and_report(dataset: "Dataset", output_dir: Path, shares: "Shares") -> None:
+def write_and_report(dataset: "Dataset", output_dir: Path, shares: "Shares", tokenizer: str | None) -> None:
+    from data_builders.overview import Overview
     from data_builders.writer import write
+    from verl_ext.cli.built import describe, token_counter
     from verl_ext.reporting.console import printable
 
+    tokens, overview = token_counter(tokenizer), Overview()
     for note in dataset.notes:
         print(printable(f"Note: {note}"))
-    manifest = write(dataset, output_dir.expanduser(), shares)
-    print(f"Built {manifest['cases']} cases in {output_dir}")
-    for name, count in (manifest["rows"] | manifest["counts"]).items():
-        print(printable(f"  {count:>6}  {name}"))
-    if skipped := manifest.get("skipped"):
-        print(
-            printable(f"  {len(skipped):>6}  skipped, and listed in manifest.json. The first: {skipped[0]['reason']}")
+    manifest = write(dataset, output_dir.expanduser(), shares, overview)
+    print(
+        printable(
+            "\n".join([f"Built {manifest['cases']} cases in {output_dir}", *describe(manifest, overview, tokens)])
         )
-    print(manifest["credit"])
+    )
+
+
+def given_or_downloaded(source: str, data_path: Path | None, download: bool, output_dir: Path) -> Path:
+    from data_builders import downloads
+    from envs.core.errors import UserError
+
+    if download and source not in downloads.ORIGINS:
+        raise UserError(f"--download is for {', '.join(downloads.ORIGINS)}. Give --data_path.")
+    if download == (data_path is not None):
+        raise UserError(f"Give --data_path{', or else --download' if source in downloads.ORIGINS else ''}.")
+    if data_path is not None:
+        return data_path.expanduser()
+    origin = downloads.ORIGINS[source]
+    print(f"From github.com/{origin.repository}, commit {origin.commit}.\nLicence: {origin.licence}.", flush=True)
+    return downloads.download(origin, output_dir.expanduser())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
-from envs.core.registry import BUILT_IN, env_class
+from envs.core.registry import built_in_or_plain
 from verl_ext.evaluation.comparison import Cell, by_case, cautions, compare
 from verl_ext.evaluation.systems import System, read_system
 from verl_ext.reporting.console import printable
@@ -19,8 +19,7 @@ def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, b
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
     notes, name = list(cautions(systems)), systems[0].runs[0].env_name
-    # A run's folder may come from anyone, so the file that it names is not executed.
-    task = env_class(name) if name in BUILT_IN else Env
+    task = built_in_or_plain(name)
     if task is Env:
         notes.append("This task is not built in, so metrics from its `summarize` are left out.")
     cells = compare(systems, task.summarize, by_group)

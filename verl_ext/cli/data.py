@@ -10,12 +10,15 @@ from verl_ext.cli import image_data, report_data
 from verl_ext.cli.building import (
     Columns,
     DataPath,
+    Download,
     OutputDir,
     Prompts,
     Seed,
     TestShare,
+    Tokenizer,
     ValShare,
     Where,
+    given_or_downloaded,
     wording_of,
     write_and_report,
 )
@@ -42,14 +45,16 @@ class Task(StrEnum):
 def _add_source(name: str, module: str, summary: str) -> None:
     @app.command(name, help=summary)
     def build(
-        data_path: DataPath,
         output_dir: OutputDir,
+        data_path: DataPath = None,
+        download: Download = False,
         column: Columns = None,
         where: Where = None,
         val_share: ValShare = 0.1,
         test_share: TestShare = 0.1,
         seed: Seed = 0,
         prompts: Prompts = None,
+        tokenizer: Tokenizer = None,
     ) -> None:
         from data_builders.reader import Reader
         from data_builders.splits import Shares
@@ -57,7 +62,12 @@ def _add_source(name: str, module: str, summary: str) -> None:
         shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
         builder = importlib.import_module(f"data_builders.{module}")
         wording = wording_of(module.partition(".")[0], prompts)
-        write_and_report(builder.build(data_path.expanduser(), reader, wording), output_dir, shares)
+        write_and_report(
+            builder.build(given_or_downloaded(name, data_path, download, output_dir), reader, wording),
+            output_dir,
+            shares,
+            tokenizer,
+        )
 
 
 for _name, (_module, _summary) in _SOURCES.items():
@@ -66,8 +76,9 @@ for _name, (_module, _summary) in _SOURCES.items():
 
 @app.command()
 def medec(
-    data_path: DataPath,
     output_dir: OutputDir,
+    data_path: DataPath = None,
+    download: Download = False,
     resplit: Annotated[
         bool, typer.Option("--resplit", help="Divide the notes by case, whatever the files' names say.")
     ] = False,
@@ -77,6 +88,7 @@ def medec(
     test_share: TestShare = 0.1,
     seed: Seed = 0,
     prompts: Prompts = None,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """MEDEC: any MS or UW file, or their folder. A file's name gives its split."""
     from data_builders.reader import Reader
@@ -86,9 +98,8 @@ def medec(
     shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
     if not resplit and shares != Shares():
         raise typer.BadParameter("--val_share, --test_share and --seed need --resplit.")
-    write_and_report(
-        build(data_path.expanduser(), reader, wording_of("selfplay", prompts), resplit), output_dir, shares
-    )
+    path = given_or_downloaded("medec", data_path, download, output_dir)
+    write_and_report(build(path, reader, wording_of("selfplay", prompts), resplit), output_dir, shares, tokenizer)
 
 
 @app.command()
@@ -103,6 +114,7 @@ def sample(
     test_share: TestShare = 0.1,
     seed: Seed = 0,
     prompts: Prompts = None,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """The built-in sample: synthetic, model-written cases."""
     from data_builders import samples
@@ -112,7 +124,38 @@ def sample(
         raise typer.BadParameter("--easy is for the consultation sample.")
     shares = Shares(val_share, test_share, seed)
     with samples.sample(task, cases, shares, wording_of(task, prompts), output_dir.expanduser(), easy) as dataset:
-        write_and_report(dataset, output_dir, shares)
+        write_and_report(dataset, output_dir, shares, tokenizer)
+
+
+@app.command()
+def cases(
+    output_dir: OutputDir,
+    overrides: Annotated[list[str], typer.Argument(metavar="env.name=FILE.py:Class [KEY=VALUE]...")],
+    data_path: DataPath = None,
+    column: Columns = None,
+    where: Where = None,
+    val_share: ValShare = 0.1,
+    test_share: TestShare = 0.1,
+    seed: Seed = 0,
+    tokenizer: Tokenizer = None,
+) -> None:
+    """For an environment of your own: a table with a column for each field of its case."""
+    from data_builders.own_task import dataset_of, read_cases
+    from data_builders.reader import Reader
+    from data_builders.splits import Shares
+    from envs.core.errors import UserError
+    from verl_ext.settings.compose import compose_config
+    from verl_ext.settings.sections import make_env
+
+    shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
+    path, (config, problems) = (
+        given_or_downloaded("cases", data_path, False, output_dir),
+        compose_config(overrides, "eval"),
+    )
+    if problems:
+        raise UserError(*problems)
+    env = make_env(config)
+    write_and_report(dataset_of(env, read_cases(env, path, reader), [path]), output_dir, shares, tokenizer)
 
 
 image_data.add_commands(app)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.core.contest import Contest
+from verl_ext.cli.aftermath import leave_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.placing import refuse_or_tell, review_machines
 from verl_ext.cli.staging import check_models, load_scorers, open_trial, print_plan, scratch_folder, staged
@@ -65,6 +66,7 @@ def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> No
     page = [count, whole.render("markdown"), *([groups.render("markdown")] if groups.rows else [])]
     (folder / "summary.md").write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
     write_json(folder / SUMMARY, summary)
+    leave_report(folder)
     print(f"\n{whole.render()}")
     if groups.rows:
         print(f"\n{groups_table(summary, [name for name in headline if name in summary['metrics']][:2]).render()}")

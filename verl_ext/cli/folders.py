@@ -117,4 +117,7 @@ def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
         shutil.copytree(built, kept, dirs_exist_ok=True)
         for key in ("train_files", "val_files"):
             files = map(Path, file_list(plan.tree.data[key]))
-            plan.tree.data[key] = [str(kept / file.name if file.parent == built.resolve() else file) for file in files]
+            plan.tree.data[key] = [
+                str(kept / file.relative_to(built.resolve()) if file.is_relative_to(built.resolve()) else file)
+                for file in files
+            ]

@@ -15,6 +15,7 @@ from verl_ext.cli.building import (
     Prompts,
     Seed,
     TestShare,
+    Tokenizer,
     ValShare,
     Where,
     wording_of,
@@ -58,7 +59,7 @@ def add_commands(app: typer.Typer) -> None:
     app.command()(comparative)
 
 
-def _listed(text: str) -> list[str]:
+def listed(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
@@ -78,6 +79,7 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
         test_share: TestShare = 0.1,
         seed: Seed = 0,
         prompts: Prompts = None,
+        tokenizer: Tokenizer = None,
     ) -> None:
         from data_builders.grounding import examples
         from data_builders.images.gallery import open_gallery
@@ -96,7 +98,7 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
         found = read(data_path.expanduser(), reader, folders, **options, **({"normalised": True} if normalised else {}))
         sources: list[Source] = found if isinstance(found, list) else [found]
         with open_gallery(output_dir.expanduser(), max_size, skip_bad_rows) as gallery:
-            write_and_report(examples.build(sources, gallery, wording, shares, wanted), output_dir, shares)
+            write_and_report(examples.build(sources, gallery, wording, shares, wanted), output_dir, shares, tokenizer)
 
     return build
 
@@ -106,7 +108,7 @@ def _wanted(splits: Sequence[str] | None, more: Sequence[str] | None) -> Sequenc
 
     if more and not splits:
         raise typer.BadParameter(f"{more[0]} belongs to no option.")
-    names = _listed(",".join([*(splits or ()), *(more or ())]))
+    names = listed(",".join([*(splits or ()), *(more or ())]))
     return [str(split_named(name, "--splits")) for name in names] or SPLITS
 
 
@@ -136,6 +138,7 @@ def comparative(
     where: Where = None,
     seed: Annotated[int, typer.Option(help="Decides new folds and the comparisons.")] = 0,
     prompts: Prompts = None,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Labelled images: all.jsonl, a table, or a folder a class."""
     from data_builders.comparative import labels, table
@@ -145,7 +148,7 @@ def comparative(
     from data_builders.splits import Shares
 
     named = {"train": train_splits, "val": val_splits, "test": test_splits}
-    folds_of = {split: _listed(text.casefold()) for split, text in named.items()}
+    folds_of = {split: listed(text.casefold()) for split, text in named.items()}
     division = table.Division(folds_of, folds, allow_shared_patients)
     mix = Mix(num_images, target_class_strategy == TargetStrategy.fixed_first, num_comparative_samples, seed)
     reader, folders = Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
@@ -153,6 +156,6 @@ def comparative(
     labelled = [replace(each, fold="") for each in labelled] if new_folds else labelled
     with open_gallery(output_dir.expanduser(), max_size, skip_bad_rows) as gallery:
         dataset = table.build(
-            labelled, files, _listed(classes), division, mix, gallery, wording_of("comparative", prompts)
+            labelled, files, listed(classes), division, mix, gallery, wording_of("comparative", prompts)
         )
-        write_and_report(dataset, output_dir, Shares(0, 0, seed))
+        write_and_report(dataset, output_dir, Shares(0, 0, seed), tokenizer)

@@ -4,10 +4,9 @@ import asyncio
 import random
 from collections.abc import Sequence
 
-from envs.core.errors import UserError, suggestion
+from envs.core.errors import RunFailed, UserError, suggestion
 from verl_ext.cli.person import Person, show_result
 from verl_ext.cli.staging import print_plan, scratch_folder, staged
-from verl_ext.cli.supervisor import RunFailed
 from verl_ext.reporting.console import printable
 from verl_ext.rollout.stage import Booking
 from verl_ext.settings.trial_plan import make_trial_plan

@@ -12,6 +12,7 @@ from verl_ext.cli.building import (
     Prompts,
     Seed,
     TestShare,
+    Tokenizer,
     ValShare,
     Where,
     wording_of,
@@ -50,6 +51,7 @@ def _command(module: str) -> Callable[..., None]:
         test_share: TestShare = 0.1,
         seed: Seed = 0,
         prompts: Prompts = None,
+        tokenizer: Tokenizer = None,
     ) -> None:
         from data_builders.images.gallery import open_gallery
         from data_builders.reader import Reader
@@ -62,6 +64,6 @@ def _command(module: str) -> Callable[..., None]:
         source = read(data_path.expanduser(), reader, folders, text_only)
         choices = examples.Choices(frontal_only, text_only, allow_missing_section)
         with open_gallery(output_dir.expanduser(), max_size, skip_bad_rows) as gallery:
-            write_and_report(examples.build(source, gallery, wording, shares, choices), output_dir, shares)
+            write_and_report(examples.build(source, gallery, wording, shares, choices), output_dir, shares, tokenizer)
 
     return build

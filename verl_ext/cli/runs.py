@@ -10,12 +10,12 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from envs.core.errors import UserError
-from verl_ext.cli.aftermath import disk_is_full, what_is_left
+from envs.core.errors import RunFailed, UserError
+from verl_ext.cli.aftermath import disk_is_full, leave_report, what_is_left
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.placing import refuse_or_tell, review_machines
 from verl_ext.cli.staging import load_scorers
-from verl_ext.cli.supervisor import RunFailed, RunStopped, supervise
+from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.reporting.run_folder import read_run
@@ -61,7 +61,8 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
             raise RunFailed(f"{cause}\n{what_is_left(folder)}") from None
         except RunStopped:
             raise RunStopped(what_is_left(folder)) from None
-    print(f"Done. Results are in {folder}")
+        leave_report(folder)
+    print(f"Done. Results are in {folder}; open report.html")
 
 
 def _print_plan(plan: Plan) -> None:

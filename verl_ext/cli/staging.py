@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from envs.core.episode import Scorer
-from envs.core.errors import UserError
+from envs.core.errors import RunFailed, UserError
 from verl_ext.cli.placing import review_machines
-from verl_ext.cli.supervisor import RunFailed
 from verl_ext.evaluation.trial import TooManyFailures, Trial
 from verl_ext.reporting.console import TrialDisplay, printable
 from verl_ext.rollout.casting import cast

@@ -13,14 +13,10 @@ from typing import Any
 
 import psutil
 
-from envs.core.errors import UserError
+from envs.core.errors import RunFailed, UserError
 from verl_ext.reporting.run_folder import LOG
 
 _POLL_SECONDS = 0.1
-
-
-class RunFailed(Exception):
-    """A run ended early, through no mistake that could be seen beforehand."""
 
 
 class RunStopped(Exception):

@@ -52,15 +52,15 @@ def _cells(systems: Sequence[System], corpus: Corpus, group: str | None) -> Iter
     for system in systems:
         own = members(system.outcomes)
         of_runs = [means(members(run.outcomes), corpus) for run in system.runs]
-        differences = {} if system is systems[0] else _differences(own, first, corpus)
-        for metric, estimate in _over_cases(own, corpus).items():
+        changes = {} if system is systems[0] else differences(own, first, corpus)
+        for metric, estimate in over_cases(own, corpus).items():
             cases = len(by_case(own, metric) or by_case(own, "reward"))
             values = [found[metric] for found in of_runs if metric in found]
             spread = stdev(values) if len(values) > 1 else None
-            yield Cell(group, metric, system.name, cases, estimate, spread, differences.get(metric))
+            yield Cell(group, metric, system.name, cases, estimate, spread, changes.get(metric))
 
 
-def _over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
+def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
     """A case counts once however many runs have it, as it does in a difference."""
     found = {}
     for metric in dict.fromkeys(name for outcome in outcomes for name in outcome.metrics):
@@ -69,20 +69,18 @@ def _over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estima
     return found | corpus_intervals(corpus, outcomes)
 
 
-def _differences(own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus) -> dict[str, Difference]:
-    differences = {}
+def differences(own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus) -> dict[str, Difference]:
+    paired = {}
     for metric in {name for outcome in own for name in outcome.metrics}:
         before = by_case(first, metric)
         if gaps := {case: value - before[case] for case, value in by_case(own, metric).items() if case in before}:
             values = list(gaps.values())
             higher, lower = (sum(sign * gap > 1e-9 for gap in values) for sign in (1, -1))
-            differences[metric] = Difference(
-                interval(values, [patient for patient, _ in gaps]), len(gaps), higher, lower
-            )
+            paired[metric] = Difference(interval(values, [patient for patient, _ in gaps]), len(gaps), higher, lower)
     common = by_case(own, "reward").keys() & by_case(first, "reward").keys()
     own, first = ([each for each in side if (each.patient, each.case) in common] for side in (own, first))
     found = corpus_intervals(corpus, own, minus=first)
-    return differences | {metric: Difference(estimate, len(common)) for metric, estimate in found.items()}
+    return paired | {metric: Difference(estimate, len(common)) for metric, estimate in found.items()}
 
 
 def cautions(systems: Sequence[System]) -> Iterator[str]:

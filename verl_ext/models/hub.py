@@ -56,5 +56,21 @@ def _fetch(name: str) -> Path:
             return Path(cached).parent
         return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=_EXPORTS_FOR_OTHER_RUNTIMES))
     except Exception as error:  # The hub client raises its own errors, httpx's and OSError alike.
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise UserError(f"The model {name} is no folder, and the hub did not give it: {cause}") from error
+        raise _not_given(name, error) from error
+
+
+def tokenizer_file(name: str) -> Path:
+    """Of a folder, or from the hub without the weights."""
+    from huggingface_hub import hf_hub_download
+
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser() / "tokenizer.json"
+    try:
+        return Path(hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:
+        raise _not_given(name, error) from error
+
+
+def _not_given(name: str, error: Exception) -> UserError:
+    cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+    return UserError(f"The model {name} is no folder, and the hub did not give it: {cause}")

@@ -27,7 +27,7 @@ class AgentLoop:
 
     def generate_sequences(self, batch: TensorDict) -> None:
         step, uids = int(batch["global_steps"]), list(batch["uid"])
-        cases = [self._stage.env.case_type.from_row(row) for row in batch["row"]]
+        cases = [self._stage.env.case_of(row) for row in batch["row"]]
         groups = asyncio.run(unless_stopped(self._stage.play_all(cases, self._rollouts, step)))
         self._on_played([record for group in groups for record in group])
 
@@ -39,7 +39,11 @@ class AgentLoop:
                 keys.append(f"{uid}_{session}_0")
                 rows.append(_fields(transcript, sum(chat.rewards.values())) | {"uid": f"{uid}-{peers}"})
                 place = {"case": self._cases_seen, "peers": peers, "session": session}
-                tags.append(_tag(transcript, step) | place | {"role": chat.role, "game": chat.game})
+                tags.append(
+                    _tag(transcript, step)
+                    | place
+                    | {"role": f"{group[0].episode.metric_prefix}{chat.role}", "game": chat.game}
+                )
         if not keys:
             raise RuntimeError(
                 f"Step {step} has nothing to train on: every episode was void, or the policy never spoke"

@@ -23,7 +23,7 @@ _FREE = _keys(
     r"trainer\.(total_training_steps|total_epochs|(save|test)_freq|val_before_train|max_\w*ckpt_to_keep|logger)",
     *("default_models", "checkpoint_minutes", "resource_timeout", "gpu_memory_gb", "served_memory_share"),
     r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode|log_val_generations)",
-    r"(roles\.\w+|env\.scorers)\.(gpu|placement|replicas|tensor_parallel_size)",
+    r"(roles\.\w+|env\..*scorers)\.(gpu|placement|replicas|tensor_parallel_size)",
     r".*\b(use_remove_padding|attn_implementation)",
     r"env\.(deadline|max_failed_share|max_concurrent)",
     r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",

@@ -16,7 +16,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from envs.core.errors import UserError, suggestion
+from envs.core.registry import BUILT_IN
 from verl_ext.settings.hardware import nodes_for
+from verl_ext.settings.mixing import fill_in_tasks
 from verl_ext.settings.scheduling import size_by_hardware
 from verl_ext.settings.sections import Role
 
@@ -81,7 +83,17 @@ def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[Di
     chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
     config = _compose_groups(chosen)
     size_by_hardware(config, nodes)
-    problems = [_apply(config, override, stage) for override in overrides if not _picks_a_file(override)]
+    # The tasks of a mix bring keys that other overrides may set.
+    mixing = [each for each in overrides if re.fullmatch(r"env\.tasks(\.\w+(\.(name|weight))?)?", each.key_or_group)]
+    mixing = (
+        mixing if config.env.name is None and not any(each.key_or_group == "env.name" for each in overrides) else []
+    )
+    problems = [_apply(config, override, stage, adds=True) for override in mixing]
+    if mixing and not isinstance(config.env.get("tasks"), DictConfig):
+        raise UserError("env.tasks takes tasks and their weights, as in env.tasks={consultation:2,grounding:1}.")
+    if mixing:
+        fill_in_tasks(config, CONFIG_DIR / "env")
+    problems += [_apply(config, each, stage) for each in overrides if not (_picks_a_file(each) or each in mixing)]
     return config, [problem for problem in problems if problem]
 
 
@@ -116,7 +128,7 @@ def _compose_groups(chosen: dict[str, str]) -> DictConfig:
         return compose("train", [search, *(f"{group}={name}" for group, name in chosen.items())])
 
 
-def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
+def _apply(config: DictConfig, override: Override, stage: Stage, adds: bool = False) -> str | None:
     typed = override.key_or_group
     key = _ALIASES.get(typed, typed)
     if stage == "sft" and key not in _SHARED_WITH_SFT and not key.startswith(_SHARED_SECTIONS):
@@ -126,11 +138,13 @@ def _apply(config: DictConfig, override: Override, stage: Stage) -> str | None:
         section = OmegaConf.select(config, section_key) if section_key else config
         values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else {}
         assert isinstance(values, dict)
-        role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields and bool(values)
-        adds = (
+        role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields
+        # Built-in tasks name their roles in config, so there a misspelt one is caught here.
+        role_setting &= bool(values) or config.env.name not in BUILT_IN
+        adds |= (
             role_setting
             or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+|.*data\.mm_processor_kwargs\.\w+", key))
-            or key.startswith("env.custom_rewards")
+            or bool(re.match(r"env(\.tasks\.\w+)?\.custom_rewards", key))
             or override.is_add()
             or override.is_force_add()
         )

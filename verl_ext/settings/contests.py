@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from envs.core import Case, Env
 from envs.core.contest import Contest, Setup
 from envs.core.errors import UserError
+from envs.core.mix import cases_of, tasks_of
 from verl_ext.settings.sections import roles
 
 if TYPE_CHECKING:
@@ -13,9 +14,13 @@ if TYPE_CHECKING:
 
 
 def review_contest(plan: "Plan", env: Env[Any], trained_on: Sequence[Case], evaluated_on: Sequence[Case]) -> None:
-    if not isinstance(env, Contest):
-        return
-    kinds = {name: role.kind for name, role in roles(plan.config).items()}
+    for key, task in tasks_of(env).items():
+        if isinstance(task, Contest):
+            _review(plan, task, cases_of(key, trained_on), cases_of(key, evaluated_on))
+
+
+def _review(plan: "Plan", env: Contest[Any], trained_on: Sequence[Case], evaluated_on: Sequence[Case]) -> None:
+    kinds = {name: role.kind for name, role in roles(plan.config).items() if name in env.roles}
     if env.lead([name for name, kind in kinds.items() if kind == "policy"]) is None:
         raise UserError(f"The policy must play the {' or the '.join(env.contestants)}.")
     if others := [name for name, kind in kinds.items() if kind == "policy" and name not in env.contestants]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from envs.core.loading import in_file
-from verl_ext.settings.plan import Plan, users_filters, users_rewards
+from verl_ext.settings.own_code import code_keys
+from verl_ext.settings.plan import Plan
 from verl_ext.settings.scorers import scorer_files
-from verl_ext.settings.sections import file_list
+from verl_ext.settings.sections import file_list, task_sections
 
 _MODEL_FILES: tuple[str, ...] = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
 _MODEL_FILES += ("*processor_config.json",)
@@ -23,14 +24,11 @@ def fingerprints(plan: Plan) -> dict[str, str]:
         folder = Path(OmegaConf.select(config, key))
         files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
         found[key.removeprefix("sft.")] = _digest(files, sampled=True)
-    if config.env.get("prompts"):
-        found["env.prompts"] = _digest(sorted(Path(config.env.prompts).glob("*.jinja")))
-    if names := users_filters(config):
-        found["env.vcf.filters"] = ",".join(map(_code, names))
-    found |= {key: _code(name) for key, name in users_rewards(config).items()}
-    found |= {key: _digest([file], sampled=True) for key, file in scorer_files(plan).items()}
-    file, _, name = str(config.env.name).rpartition(":")
-    return found | {"env.name": f"{_digest([Path(file)])}:{name}"} if file else found
+    for key, own in task_sections(config).items():
+        if own.get("prompts"):
+            found[f"{key}.prompts"] = _digest(sorted(Path(own.prompts).glob("*.jinja")))
+    found |= {key: ",".join(map(_code, names)) for key, names in code_keys(config).items()}
+    return found | {key: _digest([file], sampled=True) for key, file in scorer_files(plan).items()}
 
 
 def _code(name: str) -> str:

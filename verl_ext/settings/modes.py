@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from verl_ext.models.families import family_of
 from verl_ext.settings.hardware import nodes_for
 from verl_ext.settings.scheduling import working
-from verl_ext.settings.scorers import scoring_models
+from verl_ext.settings.scorers import scorers_key, scoring_models
 
 if TYPE_CHECKING:
     from verl_ext.settings.plan import Plan
@@ -27,7 +27,7 @@ def settle_repeatable(plan: "Plan") -> None:
         OmegaConf.update(config, f"{key}.full_determinism", True)
     config.savings.image_cache_gb = 0.0
     if scoring_models(config, plan.stage):
-        config.env.scorers.batch_size = 1
+        OmegaConf.update(config, f"{scorers_key(config)}.batch_size", 1)
     if config.hardware == "cpu":
         rollout = config.actor_rollout_ref.rollout
         rollout.max_num_seqs, rollout.enable_prefix_caching, rollout.engine_kwargs.local.draft_tokens = 1, False, 0

@@ -10,19 +10,21 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from data_builders.loader import at_most, load_cases, load_dialogues
-from data_builders.samples import write_sample
+from data_builders.samples import write_samples
+from data_builders.weighting import weighted_counts
 from envs.core import Case, Env
 from envs.core.errors import UserError
-from envs.core.loading import in_file
+from envs.core.mix import Mix, cases_of, tasks_of
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.modes import settle_attention, settle_repeatable
+from verl_ext.settings.own_code import absolute, anchor_env
 from verl_ext.settings.placement import Placement
 from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import settle_scorers
-from verl_ext.settings.sections import Savings, file_list, make_env, roles, section
+from verl_ext.settings.sections import Savings, cast_by_default, file_list, make_env, roles, section
 from verl_ext.settings.vision import require_images, settle_vision
 
 
@@ -87,6 +89,7 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
     with noting(problems):
         anchor_env(config)
         env = make_env(config)
+        cast_by_default(config, env)
         if stage == "train":
             with noting(problems):
                 problems += rules.role_problems(config, env, roles(config))
@@ -110,48 +113,15 @@ def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
     return plan
 
 
-def absolute(path: object) -> str:
-    return str(Path(str(path)).expanduser().resolve())
-
-
-def anchor_env(config: DictConfig) -> None:
-    file, colon, name = str(config.env.name).rpartition(":")
-    if colon:
-        config.env.name = f"{absolute(file)}:{name}"
-    if config.env.get("prompts"):
-        config.env.prompts = absolute(config.env.prompts)
-    if names := users_filters(config):
-        config.env.vcf.filters = list(map(_anchored, names))
-    for key, name in users_rewards(config).items():
-        OmegaConf.update(config, key, _anchored(name))
-
-
-def _anchored(name: str) -> str:
-    return f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name
-
-
-def users_rewards(config: DictConfig) -> dict[str, str]:
-    """Their functions, by config key. What is malformed is left for the section's own check."""
-    rewards = config.env.get("custom_rewards")
-    named = rewards.items() if isinstance(rewards, DictConfig) else ()
-    return {
-        f"env.custom_rewards.{name!s}.function": str(reward.function)
-        for name, reward in named
-        if isinstance(reward, DictConfig) and reward.get("function")
-    }
-
-
-def users_filters(config: DictConfig) -> list[str]:
-    return file_list(OmegaConf.select(config, "env.vcf.filters"))
-
-
 def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str]) -> None:
     data, trainer = plan.tree.data, plan.tree.trainer
     prefix = "sft_" if plan.stage == "sft" else ""
     if not data.train_files:
-        write_sample(env, sample_dir)
-        data.train_files = str(sample_dir / f"{prefix}train.parquet")
-        data.val_files = data.val_files or str(sample_dir / f"{prefix}val.parquet")
+        folders = write_samples(env, sample_dir)
+        if not all((folder / f"{prefix}train.parquet").exists() for folder in folders):
+            raise UserError("A sample of your own has no dialogues for SFT. Set data.train_files.")
+        data.train_files = [str(folder / f"{prefix}train.parquet") for folder in folders]
+        data.val_files = data.val_files or [str(folder / f"{prefix}val.parquet") for folder in folders]
         plan.notes.append("No data.train_files: using the built-in sample, which is synthetic.")
     validates = plan.stage == "train" and (trainer.test_freq > 0 or trainer.val_before_train)
     if plan.stage == "train" and not data.val_files:
@@ -173,6 +143,18 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
         review_contest(plan, env, cases["train_files"], evaluated)
+        if isinstance(env, Mix):
+            _settle_mix(plan, env, cases["train_files"])
+
+
+def _settle_mix(plan: Plan, env: Mix, train: Sequence[Case]) -> None:
+    sizes = {key: len(cases_of(key, train)) for key in tasks_of(env)}
+    if unfed := [key for key, size in sizes.items() if not size]:
+        raise UserError(f"data.train_files have no row for {unfed[0]}.")
+    counts = weighted_counts(sizes, {key: OmegaConf.select(plan.config, key).weight for key in sizes})
+    plan.rows["train_files"] = sum(counts.values())
+    shares = (f"{count} of {key.removeprefix('env.tasks.')} (from {sizes[key]})" for key, count in counts.items())
+    plan.notes.append(f"An epoch has these cases: {', '.join(shares)}.")
 
 
 def _settle_length(plan: Plan) -> None:

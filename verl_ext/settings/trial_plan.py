@@ -1,7 +1,7 @@
 """The plan of a run that trains nothing: an evaluation, an audit, or a game by hand."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,24 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from data_builders.loader import at_most, load_cases
-from data_builders.samples import write_sample
+from data_builders.samples import write_samples
 from envs.core import Case, Env
 from envs.core.contest import Contest
 from envs.core.errors import UserError
+from envs.core.mix import Mix
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
 from verl_ext.settings.compose import Stage, compose_config, overridden
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.modes import settle_repeatable
-from verl_ext.settings.plan import Plan, absolute, anchor_env, noting, settle_served
+from verl_ext.settings.own_code import absolute, anchor_env
+from verl_ext.settings.plan import Plan, noting, settle_served
 from verl_ext.settings.scheduling import settle_placement
-from verl_ext.settings.scorers import settle_scorers
+from verl_ext.settings.scorers import scorers_key, settle_scorers
 from verl_ext.settings.sections import (
     Role,
     Savings,
+    cast_by_default,
     file_list,
     make_env,
     policy_endpoint,
@@ -50,8 +53,14 @@ class TrialPlan(Plan):
         return self.models[_POLICY] if self.local_policy else f"{self.config.policy.model} at {self.config.policy.url}"
 
 
-def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, stand_ins: bool = False) -> TrialPlan:
-    """With `stand_ins`, scripts take the place of every role's model."""
+def make_trial_plan(
+    arguments: Sequence[str],
+    stage: Stage,
+    sample_dir: Path,
+    stand_ins: bool = False,
+    unlabelled: Callable[[Env[Any]], Sequence[Case]] | None = None,
+) -> TrialPlan:
+    """With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored."""
     config, problems = compose_config(arguments, stage)
     plan = None
     with noting(problems):
@@ -65,6 +74,9 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
         if stage == "play":
             config.env.deadline = _A_PERSONS_DEADLINE
         plan = TrialPlan(stage, config, overridden(arguments), env=make_env(config))
+        cast_by_default(config, plan.env)
+        if stage in ("audit", "referee") and isinstance(plan.env, Mix):
+            raise UserError("Audit each task of a mix by itself: a trick that pays in one would hide among the others.")
         contestants = plan.env.contestants if isinstance(plan.env, Contest) else ()
         if stage in ("audit", "referee"):
             # They are no part of the reward, so no model of theirs is needed, and an audit covers both.
@@ -75,10 +87,14 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
                 name: Role(kind="scripted") if name in stand_in_for else role for name, role in roles(config).items()
             }
             problems += rules.role_problems(config, plan.env, played)
-        _settle_cases(plan, sample_dir)
+        if unlabelled:
+            plan.cases = unlabelled(plan.env)
+            _without_scoring(config)
+        else:
+            _settle_cases(plan, sample_dir)
     if plan and not problems:
         with noting(problems):
-            if stage != "referee":
+            if stage != "referee" and not unlabelled:
                 by_training_rules = stage == "audit"
                 review_contest(
                     plan, plan.env, plan.cases if by_training_rules else (), () if by_training_rules else plan.cases
@@ -94,6 +110,14 @@ def make_trial_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path, st
     if problems or plan is None:
         raise UserError(*dict.fromkeys(problems))
     return plan
+
+
+def _without_scoring(config: DictConfig) -> None:
+    """No other role is asked, and no scorer loaded."""
+    for name, role in roles(config).items():
+        config.roles[name].kind = "policy" if role.kind == "policy" or name == "assessor" else None
+    if key := scorers_key(config):
+        OmegaConf.update(config, key, {"entities": "rules", "pathologies": "rules"})
 
 
 def _stand_ins(plan: TrialPlan) -> list[str]:
@@ -119,8 +143,7 @@ def _settle_cases(plan: TrialPlan, sample_dir: Path) -> None:
     data, split = plan.config.data, plan.config.split
     train, val = ([absolute(file) for file in file_list(data[key])] for key in ("train_files", "val_files"))
     if synthetic := not train and not val:
-        write_sample(plan.env, sample_dir)
-        train = [absolute(sample_dir / "train.parquet")]
+        train = [absolute(folder / "train.parquet") for folder in write_samples(plan.env, sample_dir)]
         plan.notes.append("No data files: using the built-in sample, which is synthetic.")
 
     def beside(files: list[str], name: str) -> list[str]:

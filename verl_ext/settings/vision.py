@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from envs.core import Case
 from envs.core.errors import UserError
 from envs.core.imaging import ImageCase, ImageEnv, Viewer
+from envs.core.mix import tasks_of
 from verl_ext.models.families import FAMILIES, Family, stored_settings
 from verl_ext.models.hub import ORIGIN
 from verl_ext.settings.rules import has_critic
@@ -22,7 +23,7 @@ _ONE_TILE = {"do_image_splitting": False, "do_resize": False}
 
 
 def require_images(cases: Sequence[Case], files: Sequence[str]) -> None:
-    if blind := next((case for case in cases if isinstance(case, ImageCase) and not case.images), None):
+    if blind := next((case for case in cases if isinstance(own := case.unmixed(), ImageCase) and not own.images), None):
         raise UserError(
             f"Case {blind.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
         )
@@ -45,7 +46,7 @@ def settle_vision(plan: "Plan") -> None:
         raise UserError(f"The model {name} will not load: a config file of it is no JSON: {error}") from error
     family = FAMILIES.get(described.get("model_type", ""))
     if family is None:
-        if isinstance(make_env(config), ImageEnv):
+        if any(isinstance(task, ImageEnv) for task in tasks_of(make_env(config)).values()):
             known = ", ".join(each.name for each in FAMILIES.values())
             raise UserError(f"This task shows images, and {name} cannot see them. Set model to one of: {known}.")
         return
@@ -72,10 +73,10 @@ def settle_vision(plan: "Plan") -> None:
 
 
 def _settle_env(plan: "Plan", viewer: Viewer) -> None:
-    env = make_env(plan.config)
-    for key, value in (env.settings_for(viewer) if isinstance(env, ImageEnv) else {}).items():
-        plan.config.env[key] = value
-        plan.notes.append(f"env.{key}={value}, for this model.")
+    for section, env in tasks_of(make_env(plan.config)).items():
+        for key, value in (env.settings_for(viewer) if isinstance(env, ImageEnv) else {}).items():
+            OmegaConf.select(plan.config, section)[key] = value
+            plan.notes.append(f"{section}.{key}={value}, for this model.")
 
 
 def _pixel_limits(settings: dict[str, Any]) -> tuple[int, int] | None:

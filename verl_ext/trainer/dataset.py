@@ -4,23 +4,40 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import Dataset
 
 from data_builders.dataset import Turn
 from data_builders.loader import at_most, case_columns, load_dialogues, stored_rows
+from data_builders.weighting import weighted
 from envs.core import Message
+from envs.core.mix import Mix
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.sections import file_list, make_env
 from verl_ext.trainer.micro_batches import IMAGES
 
 
+def tell_of_mix(config: DictConfig) -> None:
+    """`CaseRows` is given the `data` section of the config, and no other."""
+    if isinstance(env := make_env(config), Mix):
+        mix = {
+            name: {"weight": config.env.tasks[name].weight, "abilities": task.abilities}
+            for name, task in env.tasks.items()
+        }
+        OmegaConf.update(config, "data.mix", mix, force_add=True)
+
+
 class CaseRows(Dataset[dict[str, Any]]):
     """Rows as they are: the environment writes the prompts. Unlike veRL's own, it leaves no copy in a cache folder."""
 
-    def __init__(self, data_files: Any, max_samples: int = -1, **_: Any) -> None:
-        self.rows = at_most([case_columns(row) for row in stored_rows(file_list(data_files))], max_samples)
+    def __init__(self, data_files: Any, config: DictConfig, max_samples: int = -1, **_: Any) -> None:
+        rows = [case_columns(row) for row in stored_rows(file_list(data_files))]
+        if config.get("mix") and file_list(data_files) == file_list(config.train_files):
+            abilities = {task: set(own.abilities) for task, own in config.mix.items()}
+            by_task = {task: [row for row in rows if row["ability"] in own] for task, own in abilities.items()}
+            rows = weighted(by_task, {task: own.weight for task, own in config.mix.items()})
+        self.rows = at_most(rows, max_samples)
 
     def __len__(self) -> int:
         return len(self.rows)

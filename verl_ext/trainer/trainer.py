@@ -28,6 +28,7 @@ from verl_ext.settings.placement import trainers_placement
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import checkpoints, savings, stopping
 from verl_ext.trainer.credit import RunningBaselines, assign_credit, pooled
+from verl_ext.trainer.dataset import tell_of_mix
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
 from verl_ext.trainer.tracking import Tracker
@@ -40,6 +41,7 @@ class Trainer(PPOTrainerSync):
         load_balancer.apply()
         # Workers are given this section of the config, and no other.
         OmegaConf.update(config, "actor_rollout_ref.seeing", Seeing.of(config).model_dump(), force_add=True)
+        tell_of_mix(config)
         super().__init__(config)
         self._journal, self._served = journal, served
         self._run_dir = Path(config.run_dir)

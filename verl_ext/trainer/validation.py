@@ -43,7 +43,7 @@ class Validation:
         return {"step": step, **summary}, metrics, [(each.case.id, _as_text(each), each.reward) for each in shown]
 
     def _cases(self, rows: CaseRows) -> list[Case]:
-        return [self._stage.env.case_type.from_row(row) for row in rows.rows]
+        return [self._stage.env.case_of(row) for row in rows.rows]
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:

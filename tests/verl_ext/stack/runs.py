@@ -70,7 +70,7 @@ class Run:
         names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
         self.unroutable = int(values[names.index("OutNoRoutes")])
 
-    def wait_for(self, happened, interval=0.01):
+    def wait_for(self, happened, interval=0.05):
         """Looks at nothing else, and so can catch a moment. The run must not end first."""
         deadline = time.monotonic() + TIME_LIMIT
         while not happened():

@@ -39,7 +39,7 @@ def story(tmp_path_factory, tiny_model):
     run = start(home).past_step(9).kill("ray::WorkerDict").watch()
     told.rank = run.process.returncode, run.console, run.survivors()
 
-    run = start(home)
+    run = start(home).past_step(STEPS - 1)
     run.wait_for(lambda: checkpoints.is_saved(run.folder, STEPS), interval=0.001).kill().watch()
     told.in_view = [(each / "progress.json").exists() for each in run.folder.glob("checkpoints/global_step_*")]
 

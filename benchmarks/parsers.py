@@ -1,0 +1,48 @@
+"""Whether every parser of replies takes time in proportion to the reply, however awkward."""
+
+import timeit
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+
+from envs.comparative import replies as comparative
+from envs.consultation import judge, moves
+from envs.core import Reply
+from envs.grounding.replies import read_boxes
+from envs.report import replies as report
+from envs.selfplay import referee
+from envs.selfplay import replies as selfplay
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "move": moves.parse_move.__wrapped__,
+    "grade": lambda text: judge.read_grade(Reply(text), "flu"),
+    "edits": lambda text: selfplay.read_edits(Reply(text), ["One.", "Two."]),
+    "verdict": lambda text: selfplay.read_verdict(Reply(text)),
+    "ruling": lambda text: referee.read_ruling(Reply(text), "One."),
+    "boxes": read_boxes,
+    "choice": lambda text: comparative.parse(text, ("A", "B")),
+    "report": report.parse,
+}
+PIECES = (
+    *("<think>", "</think>", "<answer>", "</answer>", "<findings>", "</findings>", "<thinking>", "</thinking>"),
+    *("<impression>", "</impression>", "Question: ", "Diagnosis: ", "INCORRECT", "correct ", "sentence ", "SAME"),
+    *("1: ", "1", "0.5,", "[", "[0,0,1,1]", "(", " ", "\n", "*", ".", '"', "-", "A", "é", "\x00", "<"),
+)
+FRAMES = ("{}", "<think></think><answer>{}</answer>", "<think></think><answer>INCORRECT {}</answer>")
+_SHORT = 4000
+
+
+def growth() -> dict[str, float]:
+    """For each, the greatest ratio of the times for ten times the text. One that is quadratic gives 100."""
+
+    def seconds(parse: Callable[[str], Any], frame: str, piece: str, size: int) -> float:
+        return min(timeit.repeat(partial(parse, frame.format(piece * (size // len(piece)))), number=1, repeat=3))
+
+    return {
+        name: max(
+            seconds(parse, frame, piece, 10 * _SHORT) / seconds(parse, frame, piece, _SHORT)
+            for frame, piece in product(FRAMES, PIECES)
+        )
+        for name, parse in PARSERS.items()
+    }

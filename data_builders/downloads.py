@@ -1,0 +1,73 @@
+"""Fetching a public data set from its makers' repository."""
+
+import http.client
+import os
+import shutil
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from envs.core.errors import UserError
+
+MIRROR_VARIABLE = "MEDRL_DOWNLOAD_MIRROR"
+_GITHUB = "https://raw.githubusercontent.com"
+_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Origin:
+    repository: str
+    commit: str
+    files: tuple[str, ...]
+    licence: str
+
+
+_CC_BY = "CC BY 4.0 (creativecommons.org/licenses/by/4.0), which asks you to credit its makers"
+ORIGINS = {
+    "medec": Origin(
+        "abachaa/MEDEC",
+        "49c59dcba43a7af8717590a405b11a57f42b04df",
+        (
+            "MEDEC-MS/MEDEC-Full-TrainingSet-with-ErrorType.csv",
+            "MEDEC-MS/MEDEC-MS-ValidationSet-with-GroundTruth-and-ErrorType.csv",
+            "MEDEC-MS/MEDEC-MS-TestSet-with-GroundTruth-and-ErrorType.csv",
+        ),
+        f"{_CC_BY}. These are the MS sets; the UW sets need an agreement",
+    ),
+    "agentclinic": Origin(
+        "SamuelSchmidgall/AgentClinic",
+        "07f869a329681e32eca0bdf221041dba5cfbe9b8",
+        ("agentclinic_medqa_extended.jsonl",),
+        "MIT (LICENSE.txt in that repository)",
+    ),
+    "mediq": Origin(
+        "stellalisy/mediQ", "63acb4ccbbc082a3a7895b79d27f51204f6f9aa7", ("data/all_craft_md.jsonl",), _CC_BY
+    ),
+}
+
+
+def download(origin: Origin, output_dir: Path) -> Path:
+    """The one file, or the folder of several. A file that is there already is whole, and is kept."""
+    folder = output_dir / f"download-{origin.commit[:7]}"
+    root = os.environ.get(MIRROR_VARIABLE, _GITHUB).rstrip("/")
+    targets = [folder / Path(name).name for name in origin.files]
+    for name, target in zip(origin.files, targets, strict=True):
+        if not target.exists():
+            _fetch(f"{root}/{origin.repository}/{origin.commit}/{name}", target)
+    return targets[0] if len(targets) == 1 else folder
+
+
+def _fetch(url: str, target: Path) -> None:
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with urllib.request.urlopen(url, timeout=_SECONDS) as answer:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                shutil.copyfileobj(answer, file)
+            if int(answer.headers.get("Content-Length") or 0) > partial.stat().st_size:
+                raise OSError("the connection ended early")
+        partial.replace(target)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if partial.is_file():
+            partial.unlink()
+        raise UserError(f"Cannot download {url}: {error}. Fetch it in another way, and give --data_path.") from error

@@ -1,0 +1,52 @@
+"""What a build holds, gathered as it is written."""
+
+import random
+from array import array
+from collections import Counter, defaultdict
+from itertools import combinations
+
+import numpy as np
+
+from data_builders.dataset import Example
+
+_SAMPLED = 2000
+_MAX_GROUPS = 1000
+OTHER_GROUPS = "(others)"
+
+
+class Overview:
+    def __init__(self) -> None:
+        self.groups: dict[str, Counter[str]] = defaultdict(Counter)
+        """Cases, by group and split."""
+        self.sample: list[Example] = []
+        """Drawn evenly from all."""
+        self.first: Example | None = None
+        self._seen, self._rng = 0, random.Random(0)
+        self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
+
+    def add(self, example: Example, split: str) -> None:
+        case = example.case
+        if case.group is not None:
+            known = case.group in self.groups or len(self.groups) < _MAX_GROUPS
+            self.groups[case.group if known else OTHER_GROUPS][split] += 1
+        for kind, name in (("patients", case.patient), ("texts", " ".join(example.text.casefold().split()))):
+            if name:
+                self._hashes[kind].setdefault(split, array("q")).append(hash(name))
+        self._seen += 1
+        if self.first is None and split == "train":
+            self.first = example
+        if len(self.sample) < _SAMPLED:
+            self.sample.append(example)
+        elif (place := self._rng.randrange(self._seen)) < _SAMPLED:
+            self.sample[place] = example
+
+    def shared(self) -> dict[str, dict[str, int]]:
+        """How many distinct patients, and texts, each pair of splits has in common."""
+        return {
+            kind: {
+                f"{one} and {other}": count
+                for one, other in combinations(sorted(by_split, key=("train", "val", "test").index), 2)
+                if (count := len(np.intersect1d(by_split[one], by_split[other])))
+            }
+            for kind, by_split in self._hashes.items()
+        }

@@ -1,0 +1,139 @@
+"""Users' own environments, alone and mixed with others."""
+
+import io
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from data_builders.weighting import weighted
+from tests import images
+from verl_ext import api as medrl_api
+from verl_ext.reporting.run_folder import read_lines
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BANDIT, COUNTDOWN, LAKE = (
+    f"{EXAMPLES}/{name}" for name in ("bandit.py:Bandit", "countdown.py:Countdown", "frozen_lake.py:FrozenLake")
+)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def summary(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.mark.parametrize("name", [BANDIT, COUNTDOWN, LAKE], ids=lambda name: name.rpartition(":")[2])
+def test_an_example_is_short_and_passes_the_audit(medrl, name):
+    assert len(Path(name.rpartition(":")[0]).read_text().splitlines()) < 60
+    status, printed = medrl("audit", f"env.name={name}", "run_dir=run")
+    assert (status, "passes the audit" in printed) == (0, True), printed
+    assert summary()["baselines"]["oracle"]["reward"] > 0.8
+
+
+def test_an_example_can_be_played_and_evaluated(medrl, monkeypatch, api_server):
+    Path("sums.csv").write_text('numbers;target\n"[5, 3]";2\n"[5, 3]";8,0\n')
+    status, printed = medrl(
+        "data",
+        "cases",
+        f"env.name={COUNTDOWN}",
+        "--data_path",
+        "sums.csv",
+        "--output_dir",
+        "d",
+        "--val_share",
+        0,
+        "--test_share",
+        0,
+    )
+    assert status == 0, printed
+    own = (f"env.name={COUNTDOWN}", "data.train_files=d/train.parquet", "split=train")
+    monkeypatch.setattr("sys.stdin", io.StringIO("5+3\n5-3\n"))
+    printed = medrl("play", *own, "--case", "row-1")[1]
+    assert "That makes 8" in printed and "0.500" in printed
+
+    found = medrl_api.evaluate(medrl_api.compose(*own), {"policy": {"url": api_server("5 - 3"), "model": "it's, mine"}})
+    assert (found["metrics"]["reward"]["mean"], found["baselines"]["add_all"]["reward"]) == (0.5, 0.5)
+    assert (found["run_dir"] / "report.html").exists()
+
+
+@pytest.fixture
+def api_server(request):
+    def start(text):
+        server = request.getfixturevalue("api")
+        server.answer = lambda *_: text
+        return server.url
+
+    return start
+
+
+def test_python_gets_the_commands_errors():
+    with pytest.raises(medrl_api.UserError, match="Did you mean seed"):
+        medrl_api.compose({"sede": 1})
+    with pytest.raises(medrl_api.UserError, match="There is no model folder"):
+        medrl_api.train("experiment=consultation", {"model": Path("/no/such model")})
+    assert medrl_api.compose("seed=1", {"seed": 2, "data.train_files": ["a\\'b", "c"]}).values.data.train_files == [
+        "a\\'b",
+        "c",
+    ]
+
+
+def test_an_installed_package_names_its_task_by_entry_point(medrl, monkeypatch):
+    (info := Path("site/mine-1.0.dist-info")).mkdir(parents=True)
+    (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[medrl.envs]\narms = my_package:Bandit\n")
+    Path("site/my_package.py").write_text((EXAMPLES / "bandit.py").read_text())
+    monkeypatch.syspath_prepend("site")
+    assert medrl("audit", "env.name=arms")[0] == 0
+    status, printed = medrl("audit", "env.name=armz")
+    assert (status, "Did you mean arms?" in printed) == (2, True), printed
+
+
+def test_an_epoch_has_each_tasks_share_and_leaves_no_row_out():
+    epoch = weighted({"text": list("abcdef"), "image": list("XY")}, {"text": 1, "image": 1.5})
+    assert Counter(row.isupper() for row in epoch) == {False: 6, True: 9}
+    assert sorted(Counter(epoch).values()) == [1] * 6 + [4, 5]
+
+
+def test_each_metric_of_a_mix_is_of_its_own_cases(medrl, api_server):  # F12
+    medrl("data", "sample", "--task", "comparative", "--cases", 30, "--output_dir", "c")
+    medrl("data", "sample", "--task", "selfplay", "--cases", 40, "--output_dir", "s")
+    classes = images.rows(Path("c"), "test")[0]["reward_model"]["classes"]
+    url = api_server(f"<think></think><answer>{classes[0]}</answer>")
+    usual = (f"policy={{url:'{url}',model:m}}", "env.tasks.comparative.rewards.unreadable=-7")
+    mixed = ("env.tasks={comparative:1,selfplay:2}", "data.train_files=[c/train.parquet,s/train.parquet]")
+    status, printed = medrl("eval", *usual, *mixed, "run_dir=run")
+    assert status == 0, printed
+    medrl("eval", usual[0], "experiment=comparative", "data.train_files=c/train.parquet", "run_dir=alone")
+    found, alone = summary(), summary("alone")
+    for name, estimate in alone["metrics"].items():
+        assert found["metrics"][f"comparative/{name}"]["mean"] == pytest.approx(estimate["mean"]), name
+    assert (found["metrics"]["selfplay/unreadable"]["mean"], found["metrics"]["comparative/unreadable"]["mean"]) == (
+        1,
+        0,
+    )
+    assert found["baselines"]["silence"]["comparative/reward"] < -7
+    assert found["baselines"]["blind_guess"]["comparative/balanced_accuracy"] == 0.5
+    assert {line["group"] for line in read_lines(Path("run/interactions.jsonl"))} == {"comparative", "selfplay"}
+    assert "comparative/balanced_accuracy" in medrl("compare", "run", "run:silence")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "cause"),
+    [
+        ("check", ["env.tasks={consultation:0}"], "weight above 0"),
+        ("check", ["env.tasks={consultaton:1}"], "Did you mean consultation"),
+        ("check", ["env.tasks=3"], "takes tasks and their weights"),
+        ("check", ["env.tasks={a:{name:consultation},consultation:1}"], "both play rows"),
+        ("check", ["env.tasks={consultation:1}", "env.tasks.consultation.max_turn=2"], "max_turns"),
+        ("audit", ["env.tasks={consultation:1,selfplay:1}"], "Audit each task"),
+        ("sft", [f"env.name={BANDIT}"], "no dialogues"),
+    ],
+)
+def test_mistakes_are_named(medrl, command, overrides, cause):
+    status, printed = medrl(command, *overrides)
+    assert (status, cause in printed) == (2, True), printed

@@ -1,0 +1,184 @@
+"""The HTML report, in a real browser."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from verl_ext.reporting.page import build
+from verl_ext.reporting.run_folder import append_lines, read_lines
+
+HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="http://127.0.0.1:9/">&amp;{policy}'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        (pytest.fail if os.environ.get("MEDRL_NEEDS_BROWSER") else pytest.skip)("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    context, troubles = browser.new_context(offline=True), []
+
+    def open_page(file):
+        page = context.new_page()
+        page.on("pageerror", troubles.append)
+        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+        page.on("request", lambda request: request.url.startswith("http") and troubles.append(request.url))
+        page.goto(Path(file).resolve().as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert not troubles
+
+
+@pytest.fixture
+def evaluate(medrl, api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(task, reply, *overrides, name="run"):
+        api.answer = lambda *_: reply
+        medrl("data", "sample", "--task", task, "--cases", 40, "--output_dir", task)
+        policy = f"policy={{url:'{api.url}',model:m}}"
+        status, printed = medrl(
+            "eval",
+            f"experiment={task}",
+            policy,
+            f"data.train_files={task}/train.parquet",
+            f"run_dir={name}",
+            *overrides,
+        )
+        assert status == 0, printed
+        return Path(name)
+
+    return run
+
+
+@pytest.fixture
+def trained(evaluate):
+    """An evaluation's episodes as a training run's: each earns 1 more at step 2 than before training."""
+    run = evaluate("consultation", HOSTILE, "roles.patient.kind=scripted", "env.max_turns=1")
+    lines, file = read_lines(run / "interactions.jsonl"), run / "interactions.jsonl"
+    file.unlink()
+    for step, split, more, stop in ((0, "val", 0, "early"), (1, "train", 5, HOSTILE), (2, "val", 1, "late")):
+        append_lines(
+            file,
+            (line | {"step": step, "split": split, "reward": n + more, "stop": stop} for n, line in enumerate(lines)),
+        )
+    figures = {"train/episodes": 4, "train/reward/diagnosis": 0, "train/injector_win_rate": 0.5}
+    append_lines(run / "metrics.jsonl", [
+        {"step": 0, "val/reward": 1.5},
+        {"step": 1, "train/reward": 6.5, f"train/stop/{HOSTILE}": 1, "train/rejection_counts_by_reason/long": 3} | figures,
+        {"step": 2, "train/reward": 7, "val/reward": 2.5, "train/stop/late": 1} | figures,
+    ])  # fmt: skip
+    summary = json.loads((run / "summary.json").read_text())
+    (run / "summary.json").write_text(json.dumps(summary | {"step": 2}))
+    return run
+
+
+def traces(page, title):
+    chart = page.locator(".charts .card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
+    chart.scroll_into_view_if_needed()
+    expect(chart.locator("svg").first).to_be_visible()
+    return dict(chart.evaluate("plot => plot.data.map(trace => [trace.name, trace.y])"))
+
+
+def test_curves_have_the_baseline_and_the_change_has_its_interval(medrl, trained, visit):
+    assert medrl("report", trained)[0] == 0
+    page, baselines = visit(trained / "report.html"), json.loads((trained / "summary.json").read_text())["baselines"]
+    found = traces(page, "reward")
+    assert (found["training"], found["validation"]) == ([6.5, 7], [1.5, 2.5])
+    assert found["blind_guess"] == [baselines["blind_guess"]["reward"]] * 2
+    assert "blind_guess" in traces(page, "reward/diagnosis")
+    assert traces(page, "filter's reasons for rejecting") == {"long": [3, 0]}
+    assert traces(page, "injector_win_rate") == {"training": [0.5, 0.5]}
+    expect(page.locator("td.clear")).to_have_text("+1.000 (+1.000 to +1.000)")
+
+
+def test_episodes_are_filtered_and_their_text_stays_text(medrl, trained, visit):
+    medrl("report", trained)
+    page = visit(trained / "report.html")
+    expect(page.locator("#count")).to_have_text("12 of 12")
+    page.fill("[name=step-from]", "1")
+    page.fill("[name=reward-to]", "5")
+    expect(page.locator("#count")).to_have_text("5 of 12")
+    page.select_option("[name=stop]", label=HOSTILE)
+    expect(page.locator("#count")).to_have_text("1 of 12")
+    assert page.locator(".turn.assistant").first.text_content() == HOSTILE
+    traces(page, "share of episodes")
+    assert HOSTILE in page.locator(".legendtext").all_text_contents()
+    assert (page.evaluate("window.hacked"), page.locator("main a, main img").count()) == (None, 0)
+
+
+def test_boxes_are_drawn_on_their_image(evaluate, visit):
+    page = visit(evaluate("grounding", "[0.25, 0.50, 0.75, 1.00]") / "report.html")
+    assert page.locator(".picture img").evaluate("image => image.naturalWidth") > 0
+    image, box = (page.locator(name).bounding_box() for name in (".picture img", ".box.predicted"))
+    place = [
+        (box["x"] - image["x"]) / image["width"],
+        (box["y"] - image["y"]) / image["height"],
+        box["width"] / image["width"],
+    ]
+    assert place == pytest.approx([0.25, 0.5, 0.5], abs=0.01)
+    assert page.locator(".box.true").count() > 0
+
+
+def test_changed_data_gives_no_wrong_image(medrl, evaluate, visit):
+    run = evaluate("grounding", "None")
+    medrl("data", "sample", "--task", "grounding", "--cases", 40, "--seed", 1, "--output_dir", "grounding")
+    medrl("report", run)
+    page = visit(run / "report.html")
+    assert (page.locator("img").count(), page.get_by_text("has moved or changed").count() > 0) == (0, True)
+
+
+def test_an_edit_is_a_diff_and_a_report_stands_beside_its_reference(medrl, evaluate, visit):
+    run = evaluate("report", "<findings>Clear.</findings><thinking>So.</thinking><impression>Fine.</impression>")
+    first, *_ = read_lines(run / "interactions.jsonl")
+    assert visit(run / "report.html").locator(".pair .text").all_text_contents() == ["Clear. Fine.", first["reference"]]
+    (run / "interactions.jsonl").unlink()
+    append_lines(
+        run / "interactions.jsonl", [first | {"original_note": "Give 5 mg now.", "injector_note": "Give 50 mg now."}]
+    )
+    medrl("report", run)
+    assert visit(run / "report.html").locator("del, ins").all_text_contents() == ["5", "50"]
+
+
+def test_runs_stand_side_by_side_and_the_form_for_sharing_holds_no_case(medrl, trained, evaluate, visit):
+    other = evaluate("grounding", "None", name="other")
+    assert medrl("report", trained, other, "--metrics_only")[0] == 0
+    page = visit("metrics.html")
+    assert page.locator("table").first.locator("th").all_text_contents() == ["metric", "run", "other"]
+    data = page.locator("#data").text_content()
+    for line in (*read_lines(trained / "interactions.jsonl"), *read_lines(other / "interactions.jsonl")):
+        for text in (
+            line["case"],
+            *(
+                turn["content"][:25]
+                for chat in line["chats"]
+                for turn in chat["turns"][:2]
+                if turn["role"] != "assistant"
+            ),
+        ):
+            assert json.dumps(text)[1:-1] not in data
+    assert "data:image" not in data and str(Path.cwd()) not in data
+
+
+def test_it_says_what_it_sampled_and_keeps_rare_endings(medrl, trained, monkeypatch):
+    monkeypatch.setattr(build, "_EPISODES", 3)
+    medrl("report", trained)
+    text = (trained / "report.html").read_text()
+    assert "3 of its 12 episodes are shown" in text
+    assert (text.count('"stop": "early"'), text.count('"stop": "late"')) == (1, 1)
+
+
+def test_a_folder_that_is_no_run_is_named(medrl, tmp_path):
+    status, printed = medrl("report", tmp_path)
+    assert (status, "has no run.json" in printed) == (2, True)

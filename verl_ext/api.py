@@ -1,0 +1,89 @@
+"""MedRL from Python. A run is a process of its own, so these also work in a notebook or a thread."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import OmegaConf
+
+from envs.core.errors import RunFailed, UserError
+from verl_ext.reporting import run_folder
+from verl_ext.settings.compose import compose_config
+
+
+@dataclass(frozen=True)
+class Config:
+    overrides: tuple[str, ...]
+    """As the command takes them."""
+    values: Any = field(repr=False)
+    """Every key with its default, to be read as in `values.data.train_batch_size`."""
+
+
+__all__ = ["Config", "RunFailed", "UserError", "compose", "evaluate", "train"]
+
+Settings = str | Mapping[str, Any] | Config
+
+
+def compose(*settings: Settings) -> Config:
+    """Each is an override such as "seed=1", a mapping of keys to values, or a `Config`. Later ones win."""
+    overrides = tuple(override for each in settings for override in _overrides(each))
+    values, problems = compose_config(overrides, "eval")
+    if problems:
+        raise UserError(*problems)
+    OmegaConf.set_readonly(values, True)
+    return Config(overrides, values)
+
+
+def train(*settings: Settings) -> Path:
+    """Runs `medrl train`, and returns the run's folder."""
+    return _run("train", compose(*settings))
+
+
+def evaluate(*settings: Settings) -> dict[str, Any]:
+    """Runs `medrl eval`, and returns its summary.json, with the `run_dir` added."""
+    folder = _run("eval", compose(*settings))
+    return dict(json.loads((folder / run_folder.SUMMARY).read_text())) | {"run_dir": folder}
+
+
+def _overrides(settings: Settings) -> Iterator[str]:
+    if isinstance(settings, Mapping):
+        yield from (f"{key}={_written(value)}" for key, value in settings.items())
+    else:
+        yield from settings.overrides if isinstance(settings, Config) else [settings]
+
+
+def _written(value: Any) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_written, value))}]"
+    if isinstance(value, str | Path):
+        return QuotedString(str(value), Quote.single).with_quotes()
+    return "null" if value is None else str(value)
+
+
+def _run(command: str, config: Config) -> Path:
+    name = "-".join([config.values.experiment or "run", *([command] if command != "train" else [])])
+    folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
+    arguments = [sys.executable, "-u", "-m", "verl_ext", command, *config.overrides, f"run_dir={_written(folder)}"]
+    with tempfile.TemporaryFile("w+") as errors:
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
+            try:
+                for line in process.stdout or ():
+                    print(line, end="", flush=True)  # A notebook shows only what this process prints.
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)
+                raise
+        errors.seek(0)
+        cause = ("\n" + errors.read()).rpartition("\nError: ")[2].strip()
+    if process.returncode:
+        raise (UserError if process.returncode == 2 else RunFailed)(cause or f"It ended with {process.returncode}.")
+    return folder

@@ -1,0 +1,78 @@
+"""What `medrl data` says of what it has built."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from data_builders.overview import Overview
+from data_builders.splits import SPLITS
+from envs.core.errors import UserError
+from verl_ext.models.hub import tokenizer_file
+from verl_ext.reporting.tables import Table
+
+_GROUPS_SHOWN, _CHARACTERS_SHOWN = 12, 400
+_CHARACTERS_A_TOKEN = 4
+
+TokenCounter = tuple[str, Callable[[str], int]]
+"""How it counts, in words, and the function."""
+
+
+def token_counter(model: str | None) -> TokenCounter:
+    if model is None:
+        how = f"at {_CHARACTERS_A_TOKEN} characters each; --tokenizer MODEL counts them"
+        return how, lambda text: math.ceil(len(text) / _CHARACTERS_A_TOKEN)
+    from tokenizers import Tokenizer
+
+    file = tokenizer_file(model)
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # Its errors have no class of their own.
+        raise UserError(f"{file} is no tokenizer: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return f"by {model}", lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+
+
+def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter) -> Iterator[str]:
+    for name, count in (manifest["rows"] | manifest["counts"]).items():
+        yield f"  {count:>6}  {name}"
+    if skipped := manifest.get("skipped"):
+        yield f"  {len(skipped):>6}  skipped, and listed in manifest.json. The first: {skipped[0]['reason']}"
+    if groups := sorted(overview.groups.items(), key=lambda item: (-item[1].total(), item[0])):
+        rows: list[list[str | float]] = [[name, *(own[split] for split in SPLITS)] for name, own in groups]
+        yield f"\n{Table(['class', *SPLITS], rows[:_GROUPS_SHOWN]).render()}"
+        if len(groups) > _GROUPS_SHOWN:
+            yield f"and {len(groups) - _GROUPS_SHOWN} more, in manifest.json"
+    yield from _lengths(overview, manifest["cases"], tokens)
+    if overview.sample:
+        example = overview.first or overview.sample[0]
+        yield f"\nCase {example.case.id}:"
+        taught = [turn for dialogue in example.dialogues[-1:] for turn in dialogue if turn.train][-1:]
+        shown = [(each.role, each.content) for each in example.prompt[-1:]] + [
+            ("taught", each.content) for each in taught
+        ]
+        for role, content in shown:
+            text = " ".join(content.split())
+            yield f"  {role}: {text[:_CHARACTERS_SHOWN]}{'...' if len(text) > _CHARACTERS_SHOWN else ''}"
+    yield ""
+    for kind, pairs in manifest["shared"].items():
+        for pair, count in pairs.items():
+            yield f"Warning: {pair} share {count} of their {kind}, which can flatter a held-out score."
+    yield manifest["credit"]
+
+
+def _lengths(overview: Overview, cases: int, tokens: TokenCounter) -> Iterator[str]:
+    how, count = tokens
+    texts = {
+        "first prompt": [example.prompt for example in overview.sample],
+        "SFT dialogue": [dialogue for example in overview.sample for dialogue in example.dialogues],
+    }
+    rows: list[list[str | float]] = []
+    for name, chats in texts.items():
+        if lengths := [sum(count(message.content) for message in chat) for chat in chats]:  # type: ignore[attr-defined]
+            rows.append([name, *map(round, np.percentile(lengths, [50, 95, 100]).tolist())])
+    drawn = f", in {len(overview.sample)} cases drawn at random" if len(overview.sample) < cases else ""
+    yield f"\nTokens of text, without the chat template ({how}){drawn}:"
+    yield Table(["", "median", "95%", "most"], rows).render()

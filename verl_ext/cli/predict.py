@@ -1,0 +1,65 @@
+"""`medrl predict`."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from data_builders import unlabelled
+from data_builders.images.gallery import open_gallery
+from envs.core import Case, Env
+from envs.core.errors import RunFailed, UserError
+from verl_ext.cli.staging import print_plan, scratch_folder, staged
+from verl_ext.evaluation.prediction import Predicting, as_line
+from verl_ext.reporting.console import TrialDisplay, printable
+from verl_ext.reporting.run_folder import append_lines
+from verl_ext.settings.trial_plan import make_trial_plan
+
+_AT_ONCE = 256
+
+
+def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path, max_size: int, skip: bool) -> None:
+    if output.exists():
+        raise UserError(f"{output} exists, and is not overwritten. Name a new --output.")
+    items: list[unlabelled.Unlabelled] = []
+    with scratch_folder() as scratch, open_gallery(output.parent, max_size, skip) as gallery:
+
+        def read(env: Env[Case]) -> list[Case]:
+            items.extend(unlabelled.read(env, request, gallery))
+            if not items:
+                raise UserError(f"No case is left. The first was skipped so: {gallery.skipped[0]['reason']}")
+            return [item.case for item in items]
+
+        plan = make_trial_plan(arguments, "eval", scratch / "data", unlabelled=read)
+        plan.source = str(request.path)
+        plan.warnings += [f"Skipped: {each['reason']}" for each in gallery.skipped]
+        print_plan(plan, plan.policy_name)
+        lines = failed = unreadable = 0
+        with staged(plan, scratch) as stage, TrialDisplay() as display:
+            stage = replace(stage, env=Predicting(plan.env))
+
+            async def answer_all() -> None:
+                nonlocal lines, failed, unreadable
+                for start in range(0, len(items), _AT_ONCE):
+                    some = items[start : start + _AT_ONCE]
+                    played = await stage.play_all([item.case for item in some], 1, None)
+                    answers = [as_line(item, record) for item, [record] in zip(some, played, strict=True)]
+                    if not start and all("error" in answer for answer in answers):
+                        raise RunFailed(f"No case could be answered. The first: {answers[0]['error']}")
+                    _append(output, answers)
+                    lines, failed = lines + len(answers), failed + sum("error" in answer for answer in answers)
+                    unreadable += sum(answer.get("readable") is False for answer in answers)
+                    display.advance("cases", lines, len(items))
+
+            asyncio.run(answer_all())
+    print(printable(f"Wrote {lines} answers to {output}. In {unreadable} the reply could not be read."))
+    if failed:
+        raise RunFailed(f"{failed} cases failed. Their lines have an `error`.")
+
+
+def _append(output: Path, answers: list[dict[str, object]]) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        append_lines(output, answers)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}.") from error

@@ -1,0 +1,56 @@
+"""One HTML file that needs no other, and can reach none."""
+
+import base64
+import hashlib
+import importlib.util
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from envs.core.errors import UserError
+from verl_ext.reporting.page.run import describe_run
+from verl_ext.reporting.run_folder import write_whole
+
+REPORT = "report.html"
+_ASSETS = Path(__file__).with_name("assets")
+_EPISODES, _EPISODE_BYTES = 1500, 11 * 10**6
+"""For all of a page's runs together."""
+_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
+
+
+def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = False) -> None:
+    count, budget = (0, 0) if metrics_only else (max(1, _EPISODES // len(folders)), _EPISODE_BYTES // len(folders))
+    runs = [describe_run(folder, name, count, budget) for folder, name in zip(folders, _names(folders), strict=True)]
+    data = json.dumps({"runs": runs, "metricsOnly": metrics_only}).translate(_ESCAPES)
+    scripts = [_plotly(), (_ASSETS / "page.js").read_text()]
+    allowed = (f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts)
+    parts = {
+        "policy": f"default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src {' '.join(allowed)}",
+        "style": (_ASSETS / "page.css").read_text(),
+        "data": data,
+        "scripts": "".join(f"<script>{script}</script>" for script in scripts),
+    }
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(output, (_ASSETS / "page.html").read_text().format_map(parts))
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}.") from error
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As little of each path as tells them apart."""
+    paths = [folder.resolve() for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise UserError("A run is named twice.")
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    return [str(path.relative_to(os.path.commonpath([each.parent for each in paths]))) for path in paths]
+
+
+def _plotly() -> str:
+    """By its place, since importing the package takes a second."""
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise UserError("The report needs plotly. Install MedRL again, or run `pip install plotly`.")
+    return Path(spec.origin).with_name("package_data").joinpath("plotly.min.js").read_text(encoding="utf-8")

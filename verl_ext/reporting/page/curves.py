@@ -1,0 +1,71 @@
+"""A run's figures over its steps."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envs.core.errors import UserError
+
+MAX_POINTS = 400
+_SPLITS = ("train", "val")
+_TRAINER = (
+    *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
+    *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
+)
+_SELFPLAY = ("win_rate", "vcf_", "rejection", "injector_", "assessor_", "total_generations", "running_baseline")
+_OF_THE_RUN = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
+_BY_ANOTHER_NAME = ("train/mean_reward",)
+_COUNTS = ("train/stop/", "train/rejection_counts_by_reason/")
+"""A step that does not name one of these had none."""
+
+
+def section_of(name: str) -> str:
+    if name in ("reward", "loss") or name.startswith("reward/"):
+        return "Reward" if name != "loss" else "Training"
+    if name.startswith("stop/"):
+        return "How episodes ended"
+    if any(mark in name for mark in _SELFPLAY):
+        return "Self-play"
+    return "Training" if name in (*_TRAINER, *_OF_THE_RUN) else "Metrics"
+
+
+def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
+    """Each figure's steps and values, by split; and the most steps that one point is the mean of."""
+    found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
+    for line in _lines(file):
+        for key, value in line.items():
+            if isinstance(value, int | float) and (key.partition("/")[0] in _SPLITS or key in _TRAINER):
+                found[key][0].append(line["step"])
+                found[key][1].append(value)
+    played = np.array(found["train/episodes"][0]) if "train/episodes" in found else None
+    curves: dict[str, dict[str, Any]] = defaultdict(dict)
+    widest = 1
+    for key in (key for key in found if key not in _BY_ANOTHER_NAME):
+        steps, values = map(np.array, found[key])
+        if key.startswith(_COUNTS) and played is not None:
+            steps, values = played, np.bincount(np.searchsorted(played, steps), values, len(played))
+        split, name = ("train", key) if key in _TRAINER else key.split("/", 1)
+        width = -(-len(steps) // MAX_POINTS)
+        widest, starts = max(widest, width), np.arange(0, len(steps), width)
+        sizes = np.diff(starts, append=len(steps))
+        means = [float(f"{value:.5g}") for value in np.add.reduceat(values, starts) / sizes]
+        curves[name][split] = {"x": steps[starts + sizes - 1].tolist(), "y": means}
+    return curves, widest
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    """A run that is going on may be writing its last line."""
+    with file.open("rb") as stream:
+        for number, raw in enumerate(stream, 1):
+            if raw.endswith(b"\n"):
+                try:
+                    line = json.loads(raw)
+                    int(line["step"])
+                except (ValueError, KeyError, TypeError) as error:
+                    raise UserError(f"{file}, line {number}, is no step. Mend or remove that line.") from error
+                yield line

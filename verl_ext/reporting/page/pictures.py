@@ -1,0 +1,73 @@
+"""Small copies of a run's images. Its logs hold none, so they come from its data files."""
+
+import base64
+import io
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_builders.images.decoding import BadImage, decode
+from data_builders.images.embedded import ids_with_images, pictures_in_row
+from data_builders.writer import sha256
+from envs.core.errors import UserError
+
+_SIDE = 320
+
+
+class Thumbnails:
+    def __init__(self, folder: Path, data: Mapping[str, Any], hashes: Mapping[str, str]) -> None:
+        """`data` is that section of the run's config, and `hashes` are its files' when it began."""
+        self._folder, self._data, self._hashes = folder, data, hashes
+        self.urls: dict[str, str] = {}
+        self.notes: dict[str, None] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.urls.values()))
+
+    def of(self, line: Mapping[str, Any]) -> list[str]:
+        """Their keys in `urls`."""
+        files = self._data["train_files" if line.get("split") == "train" else "val_files"] or []
+        mixed = line.get("task") and line["case"].startswith(f"{line['task']}/")
+        case = line["case"].removeprefix(f"{line['task']}/") if mixed else line["case"]
+        for file in files:
+            abilities = self._rows.get(file, {}).get(case, {})
+            row = abilities.get(line.get("ability", "")) if mixed else next(iter(abilities.values()), None)
+            if row is not None:
+                return self._shrink(file, row)
+        return []
+
+    def _shrink(self, file: str, row: int) -> list[str]:
+        keys = []
+        for place, picture in enumerate(pictures_in_row(self._located(file), row)):
+            key = f"{list(self._rows).index(file)}-{row}-{place}"
+            try:
+                if key not in self.urls:
+                    image, stream = decode(picture.read()), io.BytesIO()
+                    image.thumbnail((_SIDE, _SIDE))
+                    image.save(stream, "JPEG", quality=70)
+                    self.urls[key] = f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+                keys.append(key)
+            except BadImage:
+                self.notes[f"Some images of {Path(file).name} cannot be read, and are left out."] = None
+        return keys
+
+    def _located(self, file: str) -> Path:
+        """The sample that a run keeps moves with it."""
+        kept = self._folder / "data" / file.rpartition("/data/")[2]
+        return Path(file) if Path(file).exists() else kept
+
+    @cached_property
+    def _rows(self) -> dict[str, dict[str, dict[str, int]]]:
+        found = {}
+        began = (self._folder / "config.yaml").stat().st_mtime
+        for file, digest in self._hashes.items():
+            path = self._located(file)
+            try:
+                if path.stat().st_mtime > began and sha256(path) != digest:
+                    raise FileNotFoundError
+                found[file] = ids_with_images(path)
+            except (OSError, UserError):
+                self.notes[f"Images are left out, since {path.name} has moved or changed since the run."] = None
+        return found
