@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A run's processes mostly import, on one core, so tests go side by side.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
@@ -25,10 +27,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: install
-	$(BIN)/pytest -m "not stack"
+	$(PYTEST) -m "not stack and not slow"
 
 # vLLM needs older releases of a few packages than constraints.txt names, so it has an environment of its own.
 .venv-gpu/.installed: pyproject.toml setup.py | install

@@ -74,11 +74,15 @@ def trained(evaluate):
             (line | {"step": step, "split": split, "reward": n + more, "stop": stop} for n, line in enumerate(lines)),
         )
     figures = {"train/episodes": 4, "train/reward/diagnosis": 0, "train/injector_win_rate": 0.5}
-    append_lines(run / "metrics.jsonl", [
-        {"step": 0, "val/reward": 1.5},
-        {"step": 1, "train/reward": 6.5, f"train/stop/{HOSTILE}": 1, "train/rejection_counts_by_reason/long": 3} | figures,
-        {"step": 2, "train/reward": 7, "val/reward": 2.5, "train/stop/late": 1} | figures,
-    ])  # fmt: skip
+    append_lines(
+        run / "metrics.jsonl",
+        [
+            {"step": 0, "val/reward": 1.5},
+            {"step": 1, "train/reward": 6.5, f"train/stop/{HOSTILE}": 1, "train/rejection_counts_by_reason/long": 3}
+            | figures,
+            {"step": 2, "train/reward": 7, "val/reward": 2.5, "train/stop/late": 1} | figures,
+        ],
+    )
     summary = json.loads((run / "summary.json").read_text())
     (run / "summary.json").write_text(json.dumps(summary | {"step": 2}))
     return run

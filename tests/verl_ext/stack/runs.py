@@ -29,11 +29,17 @@ def can_isolate():
 
 
 class Run:
-    def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu"):
+    def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu", run_dir="run"):
         """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
         self.folder, self._console = home / "run", home / "console.txt"
         isolation = ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
-        command = [*isolation, *program, *arguments, f"hardware={hardware}", "run_dir=run"]
+        command = [
+            *isolation,
+            *program,
+            *arguments,
+            f"hardware={hardware}",
+            *([f"run_dir={run_dir}"] if run_dir else []),
+        ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "RAY_"))}
         environment |= {"HOME": str(home)} | (variables or {})
         with self._console.open("w") as console:
