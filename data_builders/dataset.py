@@ -1,7 +1,7 @@
 """What a builder hands to the writer."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,6 +27,10 @@ class Turn:
     """Each a `Picture`, in a dialogue that was read from a file."""
 
 
+def dialogue_of(prompt: Sequence[Message], reply: str) -> list[Turn]:
+    return [*(Turn(message.role, message.content) for message in prompt), Turn("assistant", reply, train=True)]
+
+
 @dataclass(frozen=True)
 class Example:
     case: Case
@@ -41,6 +45,8 @@ class Example:
     """More for `extra_info`."""
     file_suffix: str = ""
     """For a file beside its split's own."""
+    fields: Mapping[str, Any] | None = None
+    """What `reward_model` holds, if not the case's fields as they are."""
     text: str = ""
     """What should not stand in two splits."""
 

@@ -6,7 +6,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +37,12 @@ def parquet_records(path: Path) -> Numbered:
 
 def json_records(path: Path) -> Numbered:
     """A JSON array, or JSON values one after another. JSON Lines are read one at a time."""
-    lines = TextFile(path).lines() if path.suffix.lower() != ".json" else iter(())
-    filled = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
-    first = next(filled, None)
-    if first is None or not first[1].rstrip().endswith("}"):  # Whatever its name, its values span lines.
-        yield from _json_values(path, read_text(path), 1)
-    else:
-        for number, line in chain([first], filled):
-            yield from _json_values(path, line.rstrip(), number)
+    lines = TextFile(path).lines() if path.suffix.lower() != ".json" else iter([read_text(path)])
+    for number, line in enumerate(lines, 1):
+        if line.rstrip().endswith(("{", "[", ",")):  # Its values span lines from here on.
+            refuse_larger(path, path.stat().st_size, limits.DOCUMENT_BYTES)
+            line += "".join(lines)
+        yield from _json_values(path, line.rstrip(), number)
 
 
 def _json_values(path: Path, text: str, first_line: int) -> Numbered:

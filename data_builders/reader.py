@@ -1,5 +1,6 @@
 """The one reader of users' files. Every builder takes its rows from here."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ _RECORDS = {".parquet": formats.parquet_records} | dict.fromkeys((".json", ".jso
 _TABLES = {".xlsx": formats.sheet_lines} | dict.fromkeys((".csv", ".tsv", ".txt"), formats.delimited_lines)
 SUFFIXES = (*_RECORDS, *_TABLES)
 _LINES_BEFORE_HEADER = 20
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -36,6 +38,21 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
+def without_decimals(text: str) -> str:
+    """A label or a whole number, to which a spreadsheet may have added some."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+
+
+def as_number(text: str, most: float = math.inf) -> float:
+    """With a decimal point or comma. A comma could also mark thousands, unless that gave more than `most`."""
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text) and int(text.replace(",", "")) <= most:
+        raise ValueError(f"the comma in {text} may mark decimals or thousands. Write the number without it")
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
 @dataclass(frozen=True)
 class Row:
     place: str
@@ -49,18 +66,6 @@ class Row:
         if isinstance(self.get(column), list | dict):
             raise UserError(f"{self.place}: {column} must be text, not a list or an object.")
         return as_text(self.get(column))
-
-    def number(self, column: str) -> float:
-        """With a decimal point or comma."""
-        text = self.text(column)
-        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-            raise UserError(
-                f"{self.place}: {column} is {text}, whose comma may mark decimals or thousands. Use a point."
-            )
-        try:
-            return float(text.replace(",", "."))
-        except ValueError:
-            raise UserError(f"{self.place}: {column} is {text[:20]!r}, and must be a number.") from None
 
     @contextmanager
     def parsing(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 
 SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validate", "validation", "dev")}
-_SPLIT_NAMES |= {"test": ("test", "testing")}
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validate", "validation", "dev")}
+SPLIT_NAMES |= {"test": ("test", "testing")}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def assign(patients: Iterable[str], fixed: dict[str, str], shares: Shares) -> di
 
 
 def split_named(text: str, place: str) -> str | None:
-    split = next((split for split, names in _SPLIT_NAMES.items() if text.casefold() in names), None)
+    split = next((split for split, names in SPLIT_NAMES.items() if text.casefold() in names), None)
     if text and split is None:
         raise UserError(f"{place}: the split {text[:30]!r} is none of train, val and test.")
     return split

@@ -55,9 +55,9 @@ def read(env: Env[Any], request: Request, gallery: Gallery) -> list[Unlabelled]:
         studies.setdefault((row.text("patient"), together) if together else number, []).append((row, view))
     gallery.load({view.path: row.place for members in studies.values() for row, view in members})
     found = []
-    for number, members in enumerate(studies.values()):
+    for members in studies.values():
         with gallery.row(members[0][0].place), members[0][0].parsing():
-            found.append(_images(env, str(number), members, request, gallery))
+            found.append(_images(env, members, request, gallery))
     return found
 
 
@@ -71,7 +71,7 @@ def _files(path: Path, suffixes: Sequence[str], column: str) -> list[tuple[Path,
     inside = (file for file in sorted(path.rglob("*")) if file.is_file() and not file.name.startswith("."))
     files = [file for file in inside if file.suffix.lower() in suffixes] if path.is_dir() else [path]
     if not files:
-        raise UserError(f"{path} holds no file that ends in {', '.join(suffixes)}.")
+        raise UserError(f"{path} holds no {column} ({' '.join(suffixes).strip()}).")
     names = (str(file.relative_to(_base(path))) for file in files)
     return [
         (file, Row(str(file), {"id": name, column_key(column): name})) for file, name in zip(files, names, strict=True)
@@ -82,7 +82,7 @@ def _image_rows(request: Request) -> list[Row]:
     if request.path.is_file() and request.path.suffix.lower() in (*SUFFIXES, ".gz"):
         optional = ["id", "phrase", "patient", "study", "view", "indication"]
         return list(request.reader.rows(request.path, ["image"], optional))
-    return [row for _, row in _files(request.path, IMAGE_SUFFIXES, "image")]
+    return [row for _, row in _files(request.path, (*IMAGE_SUFFIXES, ""), "image")]
 
 
 def _note_rows(request: Request) -> list[Row]:
@@ -95,13 +95,11 @@ def _note_rows(request: Request) -> list[Row]:
 def _note(number: int, row: Row) -> Unlabelled:
     with row.parsing():
         sentences, truth = sentences_of(row.text("note")), Label(has_error=False)
-        case = NoteCase(id=str(number), patient=str(number), sentences=sentences, ground_truth=truth, labelled=False)
+        case = NoteCase(id=row.place, patient=row.place, sentences=sentences, ground_truth=truth, labelled=False)
     return Unlabelled(case, {"id": row.text("id") or f"row-{number + 1}"})
 
 
-def _images(
-    env: Env[Any], name: str, members: list[tuple[Row, View]], request: Request, gallery: Gallery
-) -> Unlabelled:
+def _images(env: Env[Any], members: list[tuple[Row, View]], request: Request, gallery: Gallery) -> Unlabelled:
     row, views = members[0][0], [view for _, view in members]
     views = shown_views(views, frontal_only=False) if isinstance(env, Report) else views
     if not views:
@@ -109,7 +107,7 @@ def _images(
     pictures: list[Stored] = [gallery.picture(view.path, row.place) for view in views]
     origin: dict[str, Any] = {"id": row.text("id") or row.text("study") or row.text("image")}
     origin["images"] = [each.text("image") for each, view in members if view in views]
-    usual: dict[str, Any] = {"id": name, "patient": name, "images": pictures}
+    usual: dict[str, Any] = {"id": row.place, "patient": row.place, "images": pictures}
     if isinstance(env, Comparative):
         return Unlabelled(
             ComparativeCase(**usual, classes=tuple(request.classes), ground_truth=request.classes[0]), origin

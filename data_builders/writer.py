@@ -131,7 +131,7 @@ def _row(dataset: Dataset, example: Example, split: str, index: int) -> dict[str
         **example.columns,
         "prompt": _tagged([{"role": each.role, "content": each.content} for each in example.prompt], len(images)),
         **({"images": images} if images else {}),
-        "reward_model": {"style": dataset.reward_style, **case.task_fields()},
+        "reward_model": {"style": dataset.reward_style, **(example.fields or case.task_fields())},
         "extra_info": {
             "format_version": FORMAT_VERSION,
             "split": split,

@@ -8,9 +8,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from verl_ext.evaluation.bootstrap import interval
+from envs.core import Env, Outcome
+from verl_ext.evaluation.comparison import differences, over_cases
 from verl_ext.reporting.console import printable
 
 # On the CPU everywhere: it then needs no vLLM, and gives the published result.
@@ -30,12 +30,15 @@ def compare(run: Path) -> None:
     before, after = ({e["case"]: e for e in held_out if e["step"] == step} for step in (0, last_step))
     cases = [case for case in before if case in after]
 
+    first, last = ([Outcome.from_json(side[case]) for case in cases] for side in (before, after))
+    gains = {name: found.estimate for name, found in differences(last, first, Env.summarize).items()}
+    figures = over_cases(first, Env.summarize), over_cases(last, Env.summarize), gains
+
     print(f"\n{len(cases)} held-out cases    warm start   after RL   difference (95% interval)")
     for name in ("reward", "diagnosis_accuracy"):
-        old, new = ([_figure(side[case], name) for case in cases] for side in (before, after))
-        gain = interval([b - a for a, b in zip(old, new, strict=True)], [before[case]["patient"] for case in cases])
+        old, new, gain = (found[name] for found in figures)
         print(
-            f"{name:<22}{sum(old) / len(cases):>10.2f}{sum(new) / len(cases):>11.2f}"
+            f"{name:<22}{old['mean']:>10.2f}{new['mean']:>11.2f}"
             f"   {gain['mean']:+.2f} ({gain['low']:+.2f} to {gain['high']:+.2f})"
         )
 
@@ -46,10 +49,6 @@ def compare(run: Path) -> None:
         for turn in episode["chats"][0]["turns"][1:]:
             speaker = "Doctor " if turn["role"] == "assistant" else "Patient"
             print(printable(f"    {speaker}  {' '.join(turn['content'].split())}"))
-
-
-def _figure(episode: dict[str, Any], name: str) -> float:
-    return float(episode["reward"] if name == "reward" else episode["metrics"][name])
 
 
 def main(overrides: list[str]) -> None:

@@ -6,6 +6,8 @@ from itertools import chain
 
 from rapidfuzz.distance import Levenshtein
 
+from rewards.sets import jaccard
+
 _SIGNS = "+<>≤≥=%±↑↓"
 _LETTER = r"[^\W_\u3400-\u9fff]"
 # A word or a number; one Chinese character; a sign; or a minus, which a hyphen between letters is not.
@@ -26,11 +28,6 @@ def split_sentences(text: str) -> list[str]:
 def words(text: str) -> set[str]:
     """The distinct words and numbers, in lower case."""
     return set(_TOKEN.findall(text.lower())) - _NO_WORDS
-
-
-def jaccard(first: set[str], second: set[str]) -> float:
-    shared = len(first & second)
-    return shared / (len(first) + len(second) - shared) if first or second else 1.0
 
 
 @dataclass(frozen=True)

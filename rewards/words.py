@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter
 from functools import lru_cache
 
+from rewards.sets import jaccard, set_f1
+
 # Grammar, and the phrases that frame any medical answer ("based on your symptoms, it appears...").
 _EMPTY_TEXT = """
 a about above after again all also although am an and another any anything are around as at be because been before
@@ -54,8 +56,7 @@ def content_words(text: str) -> frozenset[str]:
 
 
 def content_f1(answer: str, reference: str) -> float:
-    said, wanted = content_words(answer), content_words(reference)
-    return 2 * len(said & wanted) / (len(said) + len(wanted)) if wanted else 0.0
+    return set_f1(content_words(answer), content_words(reference))
 
 
 def concise_f1(answer: str, reference: str) -> float:
@@ -76,8 +77,7 @@ def _published_words(text: str) -> frozenset[tuple[str, int]]:
 
 def published_f1(answer: str, reference: str) -> float:
     """DoctorAgent-RL's kind of F1, in which case matters and every space is a word."""
-    said, wanted = _published_words(answer), _published_words(reference)
-    return 2 * len(said & wanted) / (len(said) + len(wanted)) if wanted else 0.0
+    return set_f1(_published_words(answer), _published_words(reference))
 
 
 def similarity(first: str, second: str) -> float:
@@ -85,4 +85,4 @@ def similarity(first: str, second: str) -> float:
     left, right = content_words(first), content_words(second)
     if not left and not right:
         left, right = (frozenset(_WORD.findall(text.casefold())) for text in (first, second))
-    return len(left & right) / len(left | right) if left | right else 1.0
+    return jaccard(left, right)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Runs `medrl ARGUMENT...`, or another script of this folder, as a job on a Ray cluster:
 #   ray_submit.sh train experiment=consultation hardware=cluster run_dir=/shared/runs/first
-#   RUN_DIR=/shared/runs/curv DATA_PATH=/shared/mimic FORWARD=DATA_PATH ray_submit.sh curv.sh hardware=cluster
+#   MODEL=/shared/warm DATA_DIR=/shared/mt RUN_DIR=/shared/runs/rl ray_submit.sh doctor_agent_dynamic.sh
 # The job carries this checkout's code. Other paths are the cluster's, and must be absolute.
 #   RAY_ADDRESS  the head's dashboard (http://127.0.0.1:8265). Ray reads its token from RAY_AUTH_TOKEN or ~/.ray
 #   FILES        files and folders of yours to carry, with colons between them. The job finds each as files/NAME
 #   FORWARD      more variables to carry, with spaces between them. The trackers' and the hub's go anyway
-#   JOB_GPUS     GPUs for the command itself, which sft and eval need, since they run on one node
+#   JOB_GPUS     GPUs for the command itself, which sft and eval need, since they run on one node. Training
+#                cannot use these, so submit a pipeline's SFT, training and evaluation as separate jobs
 #   NO_WAIT      1 returns once the job is submitted
 source "$(dirname "$0")/common.sh"
 

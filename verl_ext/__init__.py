@@ -1,1 +1,1 @@
-"""All that knows veRL, Ray or a model. Internal: the public surface is the `medrl` command."""
+"""All that knows veRL, Ray or a model. Of this, the `medrl` command and `verl_ext.api` are public."""

@@ -85,5 +85,7 @@ def _run(command: str, config: Config) -> Path:
         errors.seek(0)
         cause = ("\n" + errors.read()).rpartition("\nError: ")[2].strip()
     if process.returncode:
+        if config.values.run_dir is None and not any(folder.iterdir()):
+            folder.rmdir()
         raise (UserError if process.returncode == 2 else RunFailed)(cause or f"It ended with {process.returncode}.")
     return folder

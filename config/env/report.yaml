@@ -16,9 +16,9 @@ env:
     entities: rules  # Or radgraph.
     pathologies: rules  # Or chexbert.
     gpu: false  # Whether those two get a GPU.
-    placement: own  # Of that GPU. Or shared, with the policy.
+    placement: null  # Their own GPU, as in training by default; or one that is shared with the policy.
     replicas: 1  # In training.
-    gpu_memory_utilization: null  # 0.85 of their own GPU, and 0.05 of a shared one.
+    gpu_memory_utilization: null  # A limit to their share. Without one, 0.05 of a shared GPU is set aside.
     batch_size: 32
     radgraph:
       weights: StanfordAIMI/RRG_scorers  # Or a folder with MODEL_TYPE.tar.gz, or with that unpacked in MODEL_TYPE/.

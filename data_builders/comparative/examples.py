@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from data_builders.comparative.folds import Scan
-from data_builders.dataset import Dataset, Example, Turn
+from data_builders.dataset import Dataset, Example, dialogue_of
 from envs.comparative import replies
 from envs.comparative.case import LETTERS, ComparativeCase
 from envs.comparative.wording import Wording
@@ -30,10 +30,9 @@ def add_cases(
     """`splits` is by fold. Held-out comparisons, as many as images, have files of their own."""
 
     def add(case: ComparativeCase, split: str, suffix: str = "") -> None:
-        question = wording.question(case)
-        dialogue = [Turn("user", question), Turn("assistant", replies.write(case.ground_truth), train=True)]
-        dialogues = [] if suffix else [dialogue]
-        data.examples.append(Example(case, [Message("user", question)], dialogues, split, file_suffix=suffix))
+        prompt = [Message("user", wording.question(case))]
+        dialogues = [] if suffix else [dialogue_of(prompt, replies.write(case.ground_truth))]
+        data.examples.append(Example(case, prompt, dialogues, split, file_suffix=suffix))
 
     for fold, split in splits.items():
         own = [scan for scan in scans if scan.fold == fold]

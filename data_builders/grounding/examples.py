@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from data_builders.dataset import Dataset, Example, Turn
+from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.grounding.source import Sample, Source
 from data_builders.images.gallery import Gallery, Stored
 from data_builders.reader import Row
@@ -35,7 +35,7 @@ class Groundings(Dataset):
         )
         self._numbers[source.name, split] += 1
         reply = Convention("radvlm").write(case.ground_truth, picture.original_size, case.label)
-        dialogue = [Turn("user", self.wording.request(case.question, "radvlm")), Turn("assistant", reply, train=True)]
+        dialogue = dialogue_of([Message("user", self.wording.request(case.question, "radvlm"))], reply)
         columns = {"data_source": source.name, "ability": source.ability}
         info = {"image_path": sample.name, "dataset_source": source.name}
         self.examples.append(Example(case, [Message("user", case.question)], [dialogue], split, columns, info))

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from data_builders.reader import as_number
 from envs.core.errors import UserError
 from envs.core.imaging import Size
 from rewards.boxes import Box
 
+_LARGEST_SIDE = 9999
 _PIXELS_OF_SLACK = 1.5
 _SHAPE_SLACK = 0.02
 
@@ -49,9 +51,9 @@ class Region:
 
     def _number(self, cell: str) -> float:
         try:
-            value = float(cell.replace(",", "."))
-        except ValueError:
-            value = math.nan
+            value = as_number(cell, most=_LARGEST_SIDE)
+        except ValueError as error:
+            raise UserError(f"{self.place}: {error}.") from error
         if not math.isfinite(value):
             raise UserError(f"{self.place}: a box needs numbers, and has {cell[:30]!r}.")
         return value

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 
 from data_builders.images.decoding import BadImage, in_plain_form
+from envs.core import Case
 from envs.core.imaging import Picture
 
 _CACHE_BYTES = 256 * 2**20
@@ -54,14 +55,14 @@ def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
     return found
 
 
-def ids_with_images(file: Path) -> dict[str, dict[str, int]]:
-    """Each case's row, by its id and ability. No image is read."""
-    found: dict[str, dict[str, int]] = {}
+def ids_with_images(file: Path) -> dict[tuple[str, str], list[tuple[str, int]]]:
+    """The ability and number of the rows, by id and patient. No image is read."""
+    found: dict[tuple[str, str], list[tuple[str, int]]] = {}
     if file.suffix == ".parquet" and "images" in (opened := pq.ParquetFile(file)).schema_arrow.names:
         batches = opened.iter_batches(columns=["ability", "extra_info"])
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            name = row["extra_info"].get("sample_id", row["extra_info"].get("index"))
-            found.setdefault(str(name), {})[row["ability"]] = number
+            case = Case.from_row(row)
+            found.setdefault((case.id, case.patient), []).append((row["ability"], number))
     return found
 
 

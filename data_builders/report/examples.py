@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from data_builders.dataset import Dataset, Example, Turn
+from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images.gallery import Gallery, Stored
 from data_builders.report.source import Source, Study, View
 from data_builders.splits import Apart, Shares, keep_or_draw
@@ -85,8 +85,7 @@ def add(data: Dataset, study: Study, pictures: Sequence[Stored], split: str, wor
     )
     prompt, dialogues = wording.opening(case), []
     if pictures and study.findings and study.impression:
-        asked = [Turn(message.role, message.content) for message in prompt]
-        dialogues = [[*asked, Turn("assistant", wording.demonstration(case), train=True)]]
+        dialogues = [dialogue_of(prompt, wording.demonstration(case))]
         data.counts["SFT replies whose thinking is written by rule"] += not study.thinking
     data.examples.append(Example(case, prompt, dialogues, split, text=case.ground_truth))
     data.counts.update(f"{view.kind or 'unstated'} views" for view in study.views)

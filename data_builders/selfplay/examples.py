@@ -4,9 +4,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from data_builders.dataset import Dataset, Example, Turn
+from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.spool import Spool
-from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.selfplay import known_edits
 from envs.selfplay.case import NoteCase
@@ -35,12 +34,12 @@ class Notes(Dataset):
         shown, verdict = case.sentences, Verdict(**case.ground_truth.model_dump())
         dialogues = []
         if edit and case.clean:
-            dialogues.append(_dialogue(self.wording.to_injector(case.clean, wants_error), write_edit(edit)))
+            dialogues.append(dialogue_of(self.wording.to_injector(case.clean, wants_error), write_edit(edit)))
             if not case.labelled:
                 shown = edit.applied_to(case.sentences)
                 verdict = Verdict(True, edit.sentence, case.sentences[edit.sentence]) if wants_error else verdict
         self.counts["SFT dialogues of the injector"] += len(dialogues)
-        dialogues.append(_dialogue(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
+        dialogues.append(dialogue_of(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
         prompt = self.wording.to_assessor(case.sentences)
         self.examples.append(Example(case, prompt, dialogues, split, text=as_text(case.clean or case.sentences)))
         self._count(case)
@@ -73,7 +72,3 @@ def _demonstration(case: NoteCase, wants_error: bool, rng: random.Random) -> Edi
         made = known_edits.errors(case) if wants_error else known_edits.rewordings(case)
         edits = rng.sample(made, min(len(made), 8))
     return next((edit for edit in edits if _passes(_FILTERS["published"], case.clean or (), edit)), None)
-
-
-def _dialogue(prompt: Sequence[Message], reply: str) -> list[Turn]:
-    return [*(Turn(message.role, message.content) for message in prompt), Turn("assistant", reply, train=True)]

@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from data_builders.reader import SUFFIXES, Reader, Row
+from data_builders.reader import SUFFIXES, Reader, Row, without_decimals
 from data_builders.selfplay.cells import filled, flag
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
+from data_builders.splits import SPLIT_NAMES
 from envs.core.errors import UserError
 from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import normalise
@@ -19,7 +20,7 @@ CREDIT = (
 )
 _REQUIRED = ["Text ID", "Sentences", "Error Flag", "Error Sentence ID", "Corrected Sentence"]
 _OPTIONAL = ["Error Type", "Error Sentence"]
-_SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing"}
+_SPLIT_WORDS = {split: "|".join(names) for split, names in SPLIT_NAMES.items()}
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s+|$)(.*)")
 
 
@@ -99,7 +100,7 @@ def _sentences(row: Row) -> list[str]:
 
 
 def _error_place(row: Row, sentences: list[str]) -> int:
-    found = re.fullmatch(r"(\d{1,6})(?:[.,]0+)?", row.text("Error Sentence ID"))
+    found = re.fullmatch(r"(\d{1,6})", without_decimals(row.text("Error Sentence ID")))
     if not found or int(found[1]) >= len(sentences):
         raise UserError(f"{row.place}: the note has an error, so Error Sentence ID must be 0 to {len(sentences) - 1}.")
     place, wrong = int(found[1]), normalise(filled(row, "Error Sentence"))

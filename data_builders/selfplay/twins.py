@@ -12,6 +12,7 @@ from envs.core.episode import derive_seed
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
 from rewards.edit_size import words
+from rewards.sets import jaccard
 
 _ALIKE = 0.7
 _RUN = 4
@@ -67,8 +68,7 @@ class _Index:
     def twins(self, note: int) -> Iterator[int]:
         own = self._vocabulary(note)
         for other in self.candidates(note):
-            theirs = self._vocabulary(other)
-            if len(own & theirs) >= _ALIKE * len(own | theirs):
+            if jaccard(own, self._vocabulary(other)) >= _ALIKE:
                 yield other
 
     def _vocabulary(self, note: int) -> set[int]:

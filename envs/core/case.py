@@ -1,11 +1,14 @@
 """One unit of data, and its place in a veRL row."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+NESTED_FIELDS = "nested_fields_json"
+"""Holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
 AnyCase = TypeVar("AnyCase", bound="Case")
 
 
@@ -25,9 +28,9 @@ class Case(BaseModel):
         info = row.get("extra_info") or {}
         sample_id = info.get("sample_id", info.get("index"))
         identity = {"id": sample_id, "patient": info.get("patient") or sample_id, "group": info.get("group")}
-        return cls.model_validate(
-            {**(row.get("reward_model") or {}), **identity, **cls.fields_beside_reward_model(row)}
-        )
+        fields = dict(row.get("reward_model") or {})
+        fields |= json.loads(fields.pop(NESTED_FIELDS, None) or "{}")
+        return cls.model_validate({**fields, **identity, **cls.fields_beside_reward_model(row)})
 
     @classmethod
     def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,10 @@ class CustomReward(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
+LIMITS = ("deadline", "max_failed_share", "max_concurrent")
+"""The keys that bound a run, and are no rules of its task."""
+
+
 class EnvConfig(Settings):
     """The `env.*` keys that every task has; config/train.yaml explains them. Subclasses add their own."""
 

@@ -32,6 +32,7 @@ def load(name: str, key: str) -> object:
     return getattr(module, attribute, None)
 
 
+@cache
 def _run_file(path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"medrl_env_{derive_seed(path):x}", path)
     assert spec is not None and spec.loader is not None

@@ -16,9 +16,12 @@ from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.record import Outcome
-from envs.core.registry import built_in_or_plain
+from envs.core.registry import BUILT_IN, built_in_or_plain
 from envs.core.scripted import Script
 from envs.core.strategy import SILENCE, Cue, Strategy
+
+TASK_FIELD = "task_in_mix"
+"""Of each episode's line."""
 
 
 class MixedCase(Case):
@@ -52,7 +55,7 @@ class Mix(Env[MixedCase]):
             roles=_joined(env.roles for env in tasks.values()),
             scripted_roles=_joined(env.scripted_roles for env in tasks.values()),
             headline=tuple(f"{name}/reward" for name in tasks),
-            summarize=partial(_summarize, tasks.__getitem__),
+            summarize=partial(_summarize, lambda task: tasks[task["name"]]),
         )
 
     @property
@@ -68,7 +71,8 @@ class Mix(Env[MixedCase]):
     async def play(self, case: MixedCase, episode: Episode) -> None:
         env = self.tasks[case.task]
         episode.metric_prefix = f"{case.task}/"
-        episode.log(task=case.task, ability=case.ability)
+        kind = env.config.name if env.config.name in BUILT_IN else None
+        episode.log(**{TASK_FIELD: {"name": case.task, "built_in": kind, "ability": case.ability}})
         await env.play(case.inner, episode)
         await custom_rewards.pay(env.config.custom_rewards, case.inner, episode)
 
@@ -97,7 +101,7 @@ class Mix(Env[MixedCase]):
 
     @classmethod
     def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        return _summarize(built_in_or_plain, outcomes)
+        return _summarize(lambda task: built_in_or_plain(task["built_in"]), outcomes)
 
 
 def tasks_of(env: Env[Any]) -> dict[str, Env[Any]]:
@@ -114,14 +118,14 @@ def _joined(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for group in groups for name in group))
 
 
-def _summarize(task_named: Callable[[str], Any], outcomes: Sequence[Outcome]) -> dict[str, float]:
+def _summarize(task_of: Callable[[Any], Any], outcomes: Sequence[Outcome]) -> dict[str, float]:
     by_task = defaultdict(list)
     for outcome in outcomes:
-        task = outcome.fields["task"]
+        task = outcome.fields[TASK_FIELD]["name"]
         metrics = {name.removeprefix(f"{task}/"): value for name, value in outcome.metrics.items()}
         by_task[task].append(replace(outcome, metrics=metrics))
     return {
         f"{task}/{name}": value
         for task, own in by_task.items()
-        for name, value in task_named(task).summarize(own).items()
+        for name, value in task_of(own[0].fields[TASK_FIELD]).summarize(own).items()
     }

@@ -51,7 +51,7 @@ class Scorers(Settings):
     entities: Literal["rules", "radgraph"]
     pathologies: Literal["rules", "chexbert"]
     gpu: bool
-    placement: Literal["own", "shared"] = "own"
+    placement: Literal["own", "shared"] | None = None
     replicas: int = Field(default=1, gt=0)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
     batch_size: int = Field(gt=0)

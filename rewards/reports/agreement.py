@@ -1,20 +1,17 @@
 """How far a report agrees with its reference."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Literal
 
 from rewards.reports.reading import FIVE, PATHOLOGIES, Entity
+from rewards.sets import set_f1
 
 Level = Literal["simple", "partial", "complete"]
 LEVELS: tuple[Level, ...] = ("simple", "partial", "complete")
 
 _CERTAINTY = {"absent": 0.0, "uncertain": 0.5, "present": 1.0}
-
-
-def set_f1(said: Set[Hashable], truth: Set[Hashable]) -> float:
-    return 2 * len(said & truth) / (len(said) + len(truth)) if said and truth else 0.0
 
 
 def entity_f1(said: Iterable[Entity], truth: Iterable[Entity], level: Level) -> float:

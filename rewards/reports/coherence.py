@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from rewards.reports.reading import NO_FINDING, Entity, Reading
+from rewards.sets import jaccard
 
 _SENTENCE_END = re.compile(r"(?<=[.!?;\n])(?!\d)")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -74,4 +75,4 @@ def _sides(section: Iterable[Entity]) -> dict[str, set[str]]:
 def overlap(thinking: Iterable[Entity], report: Iterable[Entity]) -> float:
     """The Jaccard index of their entities, each with its status."""
     ours, theirs = ({(each.tokens.lower(), each.status) for each in side} for side in (thinking, report))
-    return len(ours & theirs) / len(ours | theirs) if ours and theirs else 0.0
+    return jaccard(ours, theirs) if ours and theirs else 0.0

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from data_builders import limits
 from data_builders.images.decoding import BadImage, decode
-from data_builders.reader import SUFFIXES, Reader, Row
+from data_builders.reader import SUFFIXES, Reader, as_number
 from envs.core.errors import UserError
 from tests import images
 
@@ -101,14 +101,10 @@ def test_a_spreadsheets_ids_keep_the_zeros_that_it_shows(tmp_path):
 
 
 def test_a_comma_in_a_number_is_decimal_unless_it_could_mark_thousands():
-    assert [Row("here", {"x": text}).number("x") for text in ("1,5", "0,125", "1.0", "1234,567")] == [
-        1.5,
-        0.125,
-        1,
-        1234.567,
-    ]
-    with pytest.raises(UserError, match="here: x is 1,234, whose comma"):
-        Row("here", {"x": "1,234"}).number("x")
+    assert list(map(as_number, ("1,5", "0,125", "1.0", "1234,567"))) == [1.5, 0.125, 1, 1234.567]
+    assert as_number("123,456", most=9999) == 123.456
+    with pytest.raises(ValueError, match="comma in 1,234 may mark"):
+        as_number("1,234", most=9999)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.images import encoded
 from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.rollout.stage import Stage
 from verl_ext.settings.compose import compose_config
-from verl_ext.settings.sections import make_env
+from verl_ext.settings.tasks import make_env
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def test_what_is_written_is_read_back(first, second, third):
 
 @given(
     st.sampled_from(["radvlm", "qwen2_5_vl", "qwen3_vl", "medgemma"]),
-    st.tuples(*[st.floats(0, 1)] * 4),
+    st.tuples(*[st.integers(0, 10**6).map(lambda n: n / 10**6)] * 4),
     st.tuples(*[st.integers(200, 1024)] * 2),
 )
 def test_a_box_is_read_back_in_every_convention(name, box, size):

@@ -11,7 +11,7 @@ from envs.core.errors import UserError
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
 from verl_ext.settings.compose import compose_config
-from verl_ext.settings.sections import make_env
+from verl_ext.settings.tasks import make_env
 
 CASE = ConsultationCase(
     id="c1",

@@ -82,6 +82,46 @@ def test_python_gets_the_commands_errors():
     ]
 
 
+QUIZ = """
+from typing import Literal
+from envs.core import Case, Env, Message, Strategy
+
+class Question(Case):
+    options: dict[str, str]
+    answer: Literal["A", "B", "C"]
+
+def extra(case, chat):
+    return len(case.options)
+
+class Quiz(Env[Question]):
+    ability, roles, case_type = "quiz", ("pupil",), Question
+
+    def opening(self, case):
+        return [Message("user", "Which?")]
+
+    async def play(self, case, episode):
+        pupil = episode.chat("pupil")
+        pupil.reward(right=(await pupil.ask("Which?")).text == case.answer)
+        episode.log(predicted_boxes=None, true_boxes=[], split="val")
+"""
+
+
+def test_a_tasks_own_fields_and_logs_may_have_any_shape(medrl, api_server, monkeypatch):
+    monkeypatch.setattr("data_builders.spool._BATCH", 1)
+    Path("quiz.py").write_text(QUIZ)
+    rows = [{"options": {"A": "x", "B": "y"}, "answer": "b"}, {"options": {"C": "z"}, "answer": "C"}]
+    Path("q.json").write_text(json.dumps(rows))
+    own = ("env.name=quiz.py:Quiz", "env.custom_rewards.extra.function=quiz.py:extra")
+    status, printed = medrl(
+        "data", "cases", *own, "--data_path", "q.json", "--output_dir", "d", "--val_share", 0, "--test_share", 0
+    )
+    assert status == 0, printed
+    printed = medrl(
+        "eval", *own, f"policy={{url:'{api_server('B')}',model:m}}", "data.val_files=d/train.parquet", "run_dir=run"
+    )[1]
+    assert (summary()["metrics"]["reward"]["mean"], "Report: " in printed) == (2, True), printed
+
+
 def test_an_installed_package_names_its_task_by_entry_point(medrl, monkeypatch):
     (info := Path("site/mine-1.0.dist-info")).mkdir(parents=True)
     (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
@@ -116,7 +156,7 @@ def test_each_metric_of_a_mix_is_of_its_own_cases(medrl, api_server):  # F12
         1,
         0,
     )
-    assert found["baselines"]["silence"]["comparative/reward"] < -7
+    assert found["baselines"]["silence"]["comparative/reward"] == -7
     assert found["baselines"]["blind_guess"]["comparative/balanced_accuracy"] == 0.5
     assert {line["group"] for line in read_lines(Path("run/interactions.jsonl"))} == {"comparative", "selfplay"}
     assert "comparative/balanced_accuracy" in medrl("compare", "run", "run:silence")[1]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,13 @@ def browser():
         (pytest.fail if os.environ.get("MEDRL_NEEDS_BROWSER") else pytest.skip)("Chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def medrl(medrl):
+    """Playwright keeps an event loop running in this thread."""
+    with ThreadPoolExecutor(1) as thread:
+        yield lambda *arguments: thread.submit(medrl, *arguments).result()
 
 
 @pytest.fixture
@@ -73,12 +81,18 @@ def trained(evaluate):
             file,
             (line | {"step": step, "split": split, "reward": n + more, "stop": stop} for n, line in enumerate(lines)),
         )
-    figures = {"train/episodes": 4, "train/reward/diagnosis": 0, "train/injector_win_rate": 0.5}
+    figures = {"train/episodes": 4, "train/injector_win_rate": 0.5}
     append_lines(
         run / "metrics.jsonl",
         [
             {"step": 0, "val/reward": 1.5},
-            {"step": 1, "train/reward": 6.5, f"train/stop/{HOSTILE}": 1, "train/rejection_counts_by_reason/long": 3}
+            {
+                "step": 1,
+                "train/reward/diagnosis": 2,
+                "train/reward": 6.5,
+                f"train/stop/{HOSTILE}": 1,
+                "train/rejection_counts_by_reason/long": 3,
+            }
             | figures,
             {"step": 2, "train/reward": 7, "val/reward": 2.5, "train/stop/late": 1} | figures,
         ],
@@ -101,7 +115,8 @@ def test_curves_have_the_baseline_and_the_change_has_its_interval(medrl, trained
     found = traces(page, "reward")
     assert (found["training"], found["validation"]) == ([6.5, 7], [1.5, 2.5])
     assert found["blind_guess"] == [baselines["blind_guess"]["reward"]] * 2
-    assert "blind_guess" in traces(page, "reward/diagnosis")
+    part = traces(page, "reward/diagnosis")
+    assert (part["training"], "blind_guess" in part) == ([2, 0], True)
     assert traces(page, "filter's reasons for rejecting") == {"long": [3, 0]}
     assert traces(page, "injector_win_rate") == {"training": [0.5, 0.5]}
     expect(page.locator("td.clear")).to_have_text("+1.000 (+1.000 to +1.000)")
@@ -172,6 +187,7 @@ def test_runs_stand_side_by_side_and_the_form_for_sharing_holds_no_case(medrl, t
             ),
         ):
             assert json.dumps(text)[1:-1] not in data
+    assert "map50/source 1" in data and "phantoms" not in data
     assert "data:image" not in data and str(Path.cwd()) not in data
 
 

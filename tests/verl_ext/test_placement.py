@@ -71,6 +71,15 @@ def test_a_cluster_is_detected_and_the_trainer_takes_what_is_left(check, cluster
     ]
 
 
+def test_a_resumed_run_keeps_its_gpus_when_more_are_free(cluster, tiny_model, tmp_path):
+    (tmp_path / "checkpoints/global_step_1").mkdir(parents=True)
+    (tmp_path / "checkpoints/global_step_1/progress.json").touch()
+    (tmp_path / "config.yaml").write_text("trainer: {nnodes: 2, n_gpus_per_node: 4}")
+    cluster(8, 8, 8)
+    plan = make_plan(["experiment=consultation", f"model={tiny_model}", f"run_dir={tmp_path}"], "train", tmp_path / "d")
+    assert (plan.config.trainer.nnodes, plan.config.trainer.n_gpus_per_node, plan.machine_problems) == (2, 4, [])
+
+
 def test_roles_with_one_model_share_its_servers(check, cluster):
     cluster(8)
     status, printed = check("hardware=node", "roles.judge={kind:served,placement:own}")

@@ -134,6 +134,14 @@ def test_the_best_and_the_last_few_are_kept(tmp_path):
     assert checkpoints.find_weights(tmp_path).parent.name == "global_step_2"
 
 
+@pytest.mark.parametrize(("keep_last", "left"), [(None, [2, 4, 6, 7]), (2, [4, 6, 7]), (1, [7])])
+def test_a_checkpoint_out_of_turn_pushes_out_no_other_and_is_not_kept(tmp_path, keep_last, left):
+    for step in range(1, 8):
+        save(tmp_path, step)
+        checkpoints.commit(tmp_path, Progress(step, out_of_turn=step % 2 == 1), keep_last)
+    assert kept(tmp_path) == left
+
+
 def test_what_came_after_the_last_commit_is_set_aside(tmp_path):
     save(tmp_path, 1)
     checkpoints.commit(tmp_path, Progress(1, summary={"step": 1}), keep_last=1)

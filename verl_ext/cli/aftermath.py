@@ -5,7 +5,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from envs.core.errors import UserError
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.page.build import REPORT, write_report
 from verl_ext.trainer import checkpoints
@@ -17,8 +16,10 @@ def leave_report(folder: Path) -> None:
     """The run has succeeded even if this does not."""
     try:
         write_report([folder], folder / REPORT)
-    except UserError as error:
-        print(printable(f"Warning: there is no {REPORT}. {error}"))
+    except Exception as error:
+        print(printable(f"Warning: {REPORT} could not be written: {type(error).__name__}: {error}"))
+    else:
+        print(printable(f"Report: {folder / REPORT}"))
 
 
 def disk_is_full(folder: Path) -> bool:

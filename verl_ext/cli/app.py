@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from verl_ext.cli import data
-from verl_ext.cli.building import Columns, Where
-from verl_ext.cli.image_data import MAX_SIZE, ImageDirs, MaxSize, listed
+from verl_ext.cli.building import MAX_SIZE, Columns, ImageDirs, MaxSize, Where, listed, reader_and_folders
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for medical language and vision-language models.",
@@ -172,11 +171,10 @@ def predict(
     where: Where = None,
 ) -> None:
     """Run a model on images or notes that have no labels."""
-    from data_builders.reader import Reader
     from data_builders.unlabelled import Request
     from verl_ext.cli.predict import predict as run
 
-    reader, folders = Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
+    reader, folders = reader_and_folders(column, where, image_dir)
     request = Request(data_path.expanduser(), reader, folders, phrase, listed(classes))
     run(overrides or [], request, output.expanduser(), max_size, skip_bad_rows)
 

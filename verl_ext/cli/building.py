@@ -8,6 +8,7 @@ import typer
 
 if TYPE_CHECKING:
     from data_builders.dataset import Dataset
+    from data_builders.reader import Reader
     from data_builders.splits import Shares
 
 DataPath = Annotated[Path | None, typer.Option("--data_path", help="The file to read.")]
@@ -24,6 +25,31 @@ Seed = Annotated[int, typer.Option(help="Decides the split.")]
 Prompts = Annotated[
     Path | None, typer.Option(help="A folder of templates: the one that you train with as env.prompts.")
 ]
+
+
+FileOrFolder = Annotated[Path, typer.Option("--data_path", "--data_dir", help="The file to read, or its folder.")]
+ImageDirs = Annotated[
+    list[Path] | None, typer.Option("--image_dir", help="Where image paths start, if not beside the file.")
+]
+MaxSize = Annotated[int, typer.Option("--max_size", min=16, help="Pixels on the longer side. Larger images shrink.")]
+SkipBadRows = Annotated[
+    bool,
+    typer.Option("--skip_bad_rows", help="Leave out cases with a bad image or box, and list them in the manifest."),
+]
+
+MAX_SIZE = 1024
+
+
+def listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def reader_and_folders(
+    column: list[str] | None, where: list[str] | None, image_dir: list[Path] | None
+) -> tuple["Reader", list[Path]]:
+    from data_builders.reader import Reader
+
+    return Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
 
 
 def wording_of(task: str, prompts: Path | None) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from verl_ext.cli import image_data, report_data
+from verl_ext.cli import comparative_data, grounding_data, report_data
 from verl_ext.cli.building import (
     Columns,
     DataPath,
@@ -145,7 +145,7 @@ def cases(
     from data_builders.splits import Shares
     from envs.core.errors import UserError
     from verl_ext.settings.compose import compose_config
-    from verl_ext.settings.sections import make_env
+    from verl_ext.settings.tasks import make_env
 
     shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
     path, (config, problems) = (
@@ -158,5 +158,6 @@ def cases(
     write_and_report(dataset_of(env, read_cases(env, path, reader), [path]), output_dir, shares, tokenizer)
 
 
-image_data.add_commands(app)
+grounding_data.add_commands(app)
+app.command()(comparative_data.comparative)
 report_data.add_commands(app)

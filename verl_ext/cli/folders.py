@@ -35,7 +35,10 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
     """The folder, locked and described, and the training step that it has reached."""
     config, tree = plan.config, plan.tree
     name = "-".join(filter(None, [config.experiment or "run", plan.stage if plan.stage != "train" else None]))
-    folder = Path(config.run_dir) if config.run_dir else run_folder.fresh(name)
+    try:
+        folder = Path(config.run_dir) if config.run_dir else run_folder.fresh(name)
+    except OSError as error:
+        raise UserError(f"Cannot make a run's folder under runs/: {error.strerror}. Set run_dir.") from error
     config.run_dir = str(folder)
     tree.trainer.experiment_name = tree.trainer.experiment_name or name
     with ExitStack() as held:

@@ -7,18 +7,23 @@ from typing import Annotated
 import typer
 
 from verl_ext.cli.building import (
+    MAX_SIZE,
     Columns,
+    FileOrFolder,
+    ImageDirs,
+    MaxSize,
     OutputDir,
     Prompts,
     Seed,
+    SkipBadRows,
     TestShare,
     Tokenizer,
     ValShare,
     Where,
+    reader_and_folders,
     wording_of,
     write_and_report,
 )
-from verl_ext.cli.image_data import MAX_SIZE, DataPath, ImageDirs, MaxSize, SkipBadRows
 
 _SOURCES = {
     "iu-xray": ("iu_xray", "IU X-ray, as Kaggle, Open-i or R2Gen lay it out."),
@@ -35,7 +40,7 @@ def add_commands(app: typer.Typer) -> None:
 
 def _command(module: str) -> Callable[..., None]:
     def build(
-        data_path: DataPath,
+        data_path: FileOrFolder,
         output_dir: OutputDir,
         text_only: Annotated[bool, typer.Option("--text_only", help="Without images, for `medrl audit`.")] = False,
         frontal_only: Annotated[bool, typer.Option("--frontal_only", help="Leave lateral views out.")] = False,
@@ -54,12 +59,11 @@ def _command(module: str) -> Callable[..., None]:
         tokenizer: Tokenizer = None,
     ) -> None:
         from data_builders.images.gallery import open_gallery
-        from data_builders.reader import Reader
         from data_builders.report import examples
         from data_builders.splits import Shares
 
         shares, wording = Shares(val_share, test_share, seed), wording_of("report", prompts)
-        reader, folders = Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
+        reader, folders = reader_and_folders(column, where, image_dir)
         read = importlib.import_module(f"data_builders.report.{module}").read
         source = read(data_path.expanduser(), reader, folders, text_only)
         choices = examples.Choices(frontal_only, text_only, allow_missing_section)

@@ -62,7 +62,7 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
         except RunStopped:
             raise RunStopped(what_is_left(folder)) from None
         leave_report(folder)
-    print(f"Done. Results are in {folder}; open report.html")
+    print(f"Done. Results are in {folder}")
 
 
 def _print_plan(plan: Plan) -> None:

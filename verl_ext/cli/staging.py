@@ -52,7 +52,7 @@ def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
     with warnings.catch_warnings(action="ignore"), quick_imports():
         from verl_ext.scorers.host import in_process
     placed = next((each for each in plan.placement.services if each.name == SCORERS and not only_to_check), None)
-    return in_process(chosen, placed.share, placed.gpus[0].start) if placed else in_process(chosen)
+    return in_process(chosen, placed.gpus[0].start if placed else None)
 
 
 @contextmanager

@@ -1,29 +1,31 @@
 """A server in a Ray actor that is started again when it dies, and asked again what it had been asked."""
 
 import asyncio
+import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import ray
 
-from envs.core import RoleFailed
+from verl_ext.reporting.events import Events
 
 Answer = TypeVar("Answer")
 
 _DEATHS_IN_A_ROW = 3
+_SECONDS_TO_FREE_MEMORY = 5
 
 
 class Revivable:
-    def __init__(self, name: str, start: Callable[[], Any], tell: Callable[[str], None]) -> None:
+    def __init__(self, name: str, start: Callable[[], Any], events: Events, patience: float) -> None:
         """`start` returns the server once it is ready, and first clears away what the last one left.
 
         It runs in a thread, so that servers load side by side, and a restart outlasts a step's event loop.
         """
-        self._name, self._start, self._tell = name, start, tell
-        self._thread = ThreadPoolExecutor(1)
-        self._life: Future[Any] = self._thread.submit(start)
-        self._deaths = 0
+        self._name, self._start, self._events, self._patience = name, start, events, patience
+        self._thread, self._deaths = ThreadPoolExecutor(1), 0
+        self._life: Future[Any] = self._thread.submit(self._start_at_first)
 
     def wait_until_ready(self) -> None:
         self._life.result()
@@ -39,20 +41,38 @@ class Revivable:
                 if not _is_death(error):
                     raise
                 if life is self._life:
-                    self._revive(error)
+                    self._life = self._thread.submit(self._restart, error)
             else:
                 self._deaths = 0
                 return answer
 
-    def _revive(self, error: Exception) -> None:
-        if self._deaths + 1 >= _DEATHS_IN_A_ROW:
-            cause = (
-                f"{self._name} died {_DEATHS_IN_A_ROW} times without answering: {' '.join(str(error).split())[-300:]}"
-            )
-            raise RoleFailed("server_died", cause) from error
-        self._deaths += 1
-        self._tell(f"The server of {self._name} died, and is being restarted.")
-        self._life = self._thread.submit(self._start)
+    def _start_at_first(self) -> Any:
+        began = time.monotonic()
+        server = self._start()
+        self._patience += 2 * (time.monotonic() - began)
+        return server
+
+    def _restart(self, cause: Exception) -> Any:
+        while (deaths := self._deaths + 1) < _DEATHS_IN_A_ROW:
+            self._deaths = deaths
+            self._events.send("warning", text=f"The server of {self._name} died, and is being restarted.")
+            late = f"The server of {self._name} was not back after {self._patience:.0f} s. See `ray status`."
+            timer = threading.Timer(self._patience, self._events.send, ["failed"], {"cause": late})
+            timer.start()
+            try:
+                return self._start()
+            except Exception as error:  # Whatever a server raises as it loads.
+                cause = error
+                time.sleep(_SECONDS_TO_FREE_MEMORY)
+            finally:
+                timer.cancel()
+        # Going on would leave out this replica's cases at every step.
+        said = " ".join(str(cause).split())[-600:]
+        self._events.send("failed", cause=f"The server of {self._name} died {_DEATHS_IN_A_ROW} times in a row: {said}")
+        raise cause
+
+
+Reviver = Callable[[str, Callable[[], Any]], Revivable]
 
 
 def _is_death(error: Exception) -> bool:

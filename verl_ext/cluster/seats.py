@@ -14,7 +14,10 @@ def pools(service: Service, trainers: RayResourcePool) -> list[RayResourcePool]:
     """One for each replica."""
     size = service.tensor_parallel
     if service.own:
-        return [RayResourcePool([size], max_colocate_count=1, name_prefix=f"own{gpus.start}") for gpus in service.gpus]
+        own = [RayResourcePool([size], max_colocate_count=1, name_prefix=f"own{gpus.start}") for gpus in service.gpus]
+        for pool in own:  # Left to veRL's replica, its GPUs could lie on several nodes.
+            pool.get_placement_groups("STRICT_PACK", device_name=get_device_name())
+        return own
     parts = split_resource_pool(trainers, size)
     return [parts[gpus.start // size] for gpus in service.gpus]
 

@@ -25,9 +25,9 @@ class Watchdog:
         self._pings: dict[str, Any] = {}
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
         self.started = False
         """Once all is placed, what is pending is another job's."""
+        self._thread.start()
 
     def stop(self) -> None:
         self._over.set()

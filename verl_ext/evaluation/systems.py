@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.core import Outcome
+from envs.core.env import LIMITS
 from envs.core.errors import UserError, suggestion
 from verl_ext.evaluation.ledger import read_episodes
 from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
@@ -82,8 +83,7 @@ def _read_run(folder: Path, part: str) -> Run:
         for name, role in config["roles"].items()
         if role and role.get("kind") not in (None, "policy")
     }
-    limits = ("deadline", "max_failed_share", "max_concurrent")
-    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in limits and v != {}}
+    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen = trained and not part

@@ -50,8 +50,8 @@ class Journal:
                 "If the model cannot keep the format yet, warm-start it with `medrl sft`."
             )
 
-    def validating(self, episodes: int) -> None:
-        self._events.send("validating", episodes=episodes)
+    def validating(self) -> None:
+        self._events.send("validating")
 
     def validated(self, records: Sequence[Record], step: int) -> dict[str, float]:
         """Returns the metrics for the step's line."""

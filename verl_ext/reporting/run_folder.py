@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import version
 from itertools import count
@@ -31,9 +31,13 @@ _FALSE_START = {"config.yaml", "run.json", LOG, "data"}
 
 
 def fresh(name: str) -> Path:
+    """It is made at once, so that no other run takes it."""
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     folders = (Path("runs", stem if number == 1 else f"{stem}-{number}").resolve() for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
+    while True:
+        with suppress(FileExistsError):
+            (folder := next(folders)).mkdir(parents=True)
+            return folder
 
 
 def choose(requested: Path, resumable_by: str | None) -> Path:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.workers.rollout.replica import get_rollout_replica_class
 
 from verl_ext.cluster import seats
-from verl_ext.cluster.reviving import Revivable, actor_starter
+from verl_ext.cluster.reviving import Revivable, Reviver, actor_starter
 from verl_ext.models.checks import served_length
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 from verl_ext.rollout.sampling import Completion, Sampling, Shown
@@ -20,8 +20,8 @@ from verl_ext.settings.sections import Seeing
 
 
 class ServedModels:
-    def __init__(self, config: DictConfig, tell: Callable[[str], None]) -> None:
-        self._config, self._tell = config, tell
+    def __init__(self, config: DictConfig, revivable: Reviver) -> None:
+        self._config, self._revivable = config, revivable
         self._servers: dict[str, list[Revivable]] = {}
         self._sleepers: list[Revivable] = []
 
@@ -34,14 +34,14 @@ class ServedModels:
             for number in range(service.replicas or 1):
                 options = seats.on_cpu(number) | {"max_concurrency": config.env.max_concurrent + 8}
                 start = actor_starter(ray.remote(LocalServer).options(**options), service.model, limits, seeing=seeing)
-                self._servers.setdefault(str(service.model), []).append(Revivable(service.name, start, self._tell))
+                self._servers.setdefault(str(service.model), []).append(self._revivable(service.name, start))
 
     def start_on_gpus(self, trainers_pool: Any) -> None:
         """While the policy sleeps. Models start in turn and then sleep too, since vLLM measures the free memory."""
-        for service in trainers_placement(self._config).services:
+        for service in sorted(trainers_placement(self._config).services, key=lambda each: -each.tensor_parallel):
             if service.model:
                 pools = enumerate(seats.pools(service, trainers_pool))
-                replicas = [Revivable(service.name, self._starter(service, *each), self._tell) for each in pools]
+                replicas = [self._revivable(service.name, self._starter(service, *each)) for each in pools]
                 self._servers[service.model] = replicas
                 self.wait_until_ready()
                 if not service.own:

@@ -1,7 +1,6 @@
 """The scoring models of a training run, in Ray actors."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from envs.core.episode import Scorer
 from envs.core.errors import UserError
 from envs.report.settings import Scorers
 from rewards.reports.reading import Reading
-from verl_ext.cluster.reviving import Revivable, actor_starter
+from verl_ext.cluster.reviving import Revivable, Reviver, actor_starter
 from verl_ext.scorers.client import clients
 from verl_ext.scorers.host import Host
 from verl_ext.settings.placement import SCORERS
@@ -20,15 +19,15 @@ _MAX_THREADS = 8
 
 
 class ScoringActors:
-    def __init__(
-        self, chosen: Scorers, seats: list[dict[str, Any]], share: float | None, tell: Callable[[str], None]
-    ) -> None:
+    def __init__(self, chosen: Scorers, seats: list[dict[str, Any]], revivable: Reviver) -> None:
         """One for each seat. Returns at once, so that they load while other models do."""
         self._chosen = chosen
         # Ray gives an actor that reserves no core one thread. These work while the trainer waits for rewards.
         threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         host = ray.remote(runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}})(Host)
-        self._hosts = [Revivable(SCORERS, actor_starter(host.options(**seat), chosen, share), tell) for seat in seats]
+        self._hosts = [
+            revivable(SCORERS, actor_starter(host.options(**seat), chosen, 0 if chosen.gpu else None)) for seat in seats
+        ]
 
     def when_loaded(self) -> dict[str, Scorer]:
         try:

@@ -16,16 +16,16 @@ from verl_ext.scorers.radgraph import RadGraph
 
 
 class Host:
-    def __init__(self, chosen: Scorers, share: float | None = None, gpu: int = 0) -> None:
-        """With a `share` of its memory they run on that `gpu`. An actor sees only its own."""
-        self._chosen, self._share, self._gpu, self._one_at_a_time = chosen, share, gpu, threading.Lock()
+    def __init__(self, chosen: Scorers, gpu: int | None = None) -> None:
+        """An actor sees only its own GPU."""
+        self._chosen, self._gpu, self._one_at_a_time = chosen, gpu, threading.Lock()
         self._models: dict[str, RadGraph | CheXbert] = {}
 
     def ready(self) -> None:
         """Loads them. Each also reads a sentence, since one can load and then fail."""
-        device = torch.device("cuda", self._gpu) if self._share else torch.device("cpu")
-        if self._share:
-            torch.cuda.set_per_process_memory_fraction(self._share, device)
+        device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
+        if self._gpu is not None and self._chosen.gpu_memory_utilization:
+            torch.cuda.set_per_process_memory_fraction(self._chosen.gpu_memory_utilization, device)
         for name in self._chosen.models:
             own = getattr(self._chosen, name)
             with blame(f"Point env.scorers.{name}.weights at a whole copy. {own.weights} will not load"):
@@ -38,7 +38,7 @@ class Host:
             return self._models[name].read([text.encode(errors="replace").decode() for text in texts])
 
 
-def in_process(chosen: Scorers, share: float | None = None, gpu: int = 0) -> dict[str, Scorer]:
-    host = Host(chosen, share, gpu)
+def in_process(chosen: Scorers, gpu: int | None = None) -> dict[str, Scorer]:
+    host = Host(chosen, gpu)
     host.ready()
     return clients(chosen, [lambda name, texts: asyncio.to_thread(host.read, name, texts)])

@@ -1,15 +1,17 @@
 """How a command differs from the one that began the run in its folder."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from envs.core.env import LIMITS
 from verl_ext.reporting.run_folder import read_config, read_run, without_secrets
 from verl_ext.settings.plan import Plan
+from verl_ext.settings.sections import leaves
 
 
 def _keys(*patterns: str) -> re.Pattern[str]:
@@ -25,7 +27,7 @@ _FREE = _keys(
     r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode|log_val_generations)",
     r"(roles\.\w+|env\..*scorers)\.(gpu|placement|replicas|tensor_parallel_size)",
     r".*\b(use_remove_padding|attn_implementation)",
-    r"env\.(deadline|max_failed_share|max_concurrent)",
+    *(rf"env\.{name}" for name in LIMITS),
     r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",
     r".*\b(profiler|trace|engine_kwargs\.local|enable_prefix_caching|gpu_memory_utilization|max_num_\w+)",
     r".*\b(\w*max_token_len_per_gpu|enable_gradient_checkpointing|(param|optimizer)_offload)",
@@ -84,16 +86,9 @@ def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Cha
 def _settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """By the keys that this stage's command takes."""
     tree = config["sft"] if stage == "sft" else {name: part for name, part in config.items() if name != "sft"}
-    flat = dict(_leaves(tree, ""))
+    named = ((key, value) for key, value in leaves(tree, "") if value != {})
+    flat = {key: "left out" if value is None and ".params." in key else value for key, value in named}
     # Other keys repeat a model's folder by interpolation.
     folders = {flat[key] for key in fingerprints if isinstance(flat.get(key), str)}
     flat = {key: "" if isinstance(value, str) and value in folders else value for key, value in flat.items()}
     return flat | {key: value for key, value in fingerprints.items() if key in flat}
-
-
-def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, dict):
-        for name, inner in node.items():
-            yield from _leaves(inner, f"{path}.{name}" if path else str(name))
-    else:
-        yield path, "left out" if node is None and ".params." in path else node

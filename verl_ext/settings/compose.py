@@ -2,13 +2,18 @@
 
 import importlib.util
 import math
+import pickle
 import re
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -18,12 +23,13 @@ from omegaconf.errors import OmegaConfBaseException
 from envs.core.errors import UserError, suggestion
 from envs.core.registry import BUILT_IN
 from verl_ext.settings.hardware import nodes_for
-from verl_ext.settings.mixing import fill_in_tasks
 from verl_ext.settings.scheduling import size_by_hardware
-from verl_ext.settings.sections import Role
+from verl_ext.settings.sections import Role, leaves
+from verl_ext.settings.tasks import fill_in_tasks
 
 Stage = Literal["train", "sft", "eval", "audit", "play", "referee"]
 
+_HYDRA_IN_USE = threading.Lock()
 _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
 _GROUPS = ("experiment", "hardware", "algo", "env")
@@ -50,15 +56,7 @@ OmegaConf.register_new_resolver(
 
 def overridden(arguments: Sequence[str]) -> list[str]:
     typed = {_ALIASES.get(each.key_or_group, each.key_or_group): each for each in _parse(arguments)}
-    return [leaf.removeprefix("sft.") for key, each in typed.items() for leaf in _leaves(each.value(), key)]
-
-
-def _leaves(node: Any, path: str) -> Iterator[str]:
-    if isinstance(node, dict) and node:
-        for name, inner in node.items():
-            yield from _leaves(inner, f"{path}.{name}" if path else name)
-    else:
-        yield path
+    return [leaf.removeprefix("sft.") for key, each in typed.items() for leaf in dict(leaves(each.value(), key))]
 
 
 def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
@@ -81,7 +79,7 @@ def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[Di
     nodes = nodes_for(stage)
     chosen = {"hardware": ("cpu", "gpu", "cluster")[min(2, sum(node.has_cards for node in nodes))]}
     chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
-    config = _compose_groups(chosen)
+    config: DictConfig = pickle.loads(_composed(tuple(chosen.items())))
     size_by_hardware(config, nodes)
     # The tasks of a mix bring keys that other overrides may set.
     mixing = [each for each in overrides if re.fullmatch(r"env\.tasks(\.\w+(\.(name|weight))?)?", each.key_or_group)]
@@ -114,6 +112,24 @@ def _parse(arguments: Sequence[str]) -> list[Override]:
     return overrides
 
 
+@cache
+def _composed(chosen: tuple[tuple[str, str], ...]) -> bytes:
+    """Hydra takes over a second, and a sweep asks again for each run."""
+    return pickle.dumps(_compose_groups(dict(chosen)))
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra is one for a whole process, and a caller of `verl_ext.api` may be using it."""
+    with _HYDRA_IN_USE:
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            yield
+        finally:
+            GlobalHydra.instance().hydra = theirs
+
+
 def _compose_groups(chosen: dict[str, str]) -> DictConfig:
     for group, name in chosen.items():
         names = sorted(file.stem for file in (CONFIG_DIR / group).glob("*.yaml"))
@@ -124,7 +140,7 @@ def _compose_groups(chosen: dict[str, str]) -> DictConfig:
         raise UserError("veRL is not installed. Run `make install`.")
     # By folder, since pkg:// would import veRL.
     search = f"hydra.searchpath=['file://{Path(verl.origin).parent}/trainer/config']"
-    with initialize_config_dir(str(CONFIG_DIR), version_base=None):
+    with _own_hydra(), initialize_config_dir(str(CONFIG_DIR), version_base=None):
         return compose("train", [search, *(f"{group}={name}" for group, name in chosen.items())])
 
 
@@ -184,6 +200,8 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
 def _nearest(config: DictConfig, key: str, typed: str) -> str:
     prefix = key.removesuffix(typed)
     keys = [
-        leaf.removeprefix(prefix) for leaf in _leaves(OmegaConf.to_container(config), "") if leaf.startswith(prefix)
+        leaf.removeprefix(prefix)
+        for leaf in dict(leaves(OmegaConf.to_container(config), ""))
+        if leaf.startswith(prefix)
     ]
     return suggestion(typed, keys)

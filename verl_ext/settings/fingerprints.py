@@ -10,7 +10,8 @@ from envs.core.loading import in_file
 from verl_ext.settings.own_code import code_keys
 from verl_ext.settings.plan import Plan
 from verl_ext.settings.scorers import scorer_files
-from verl_ext.settings.sections import file_list, task_sections
+from verl_ext.settings.sections import file_list
+from verl_ext.settings.tasks import task_sections
 
 _MODEL_FILES: tuple[str, ...] = ("*.safetensors", "model_world_size_*.pt", "config.json", "tokenizer*.json", "*.jinja")
 _MODEL_FILES += ("*processor_config.json",)

@@ -16,7 +16,7 @@ from typing import Any
 from envs.core.errors import UserError
 
 CARD_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-PACKAGES = ("verl_ext", "verl", "vllm", "flash_attn")
+PACKAGES = ("verl_ext", "verl", "vllm", "flash_attn", "torchao")
 _SURVEY_SECONDS = 120
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from envs.core.loading import in_file
-from verl_ext.settings.sections import file_list, task_sections
+from verl_ext.settings.sections import file_list
+from verl_ext.settings.tasks import task_sections
 
 
 def absolute(path: object) -> str:

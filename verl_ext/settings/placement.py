@@ -63,15 +63,17 @@ def services(config: DictConfig, stage: str) -> list[Service]:
     for name, role in roles(config).items():
         if role.kind == "served":
             by_model.setdefault(str(role.model), {})[name] = role
-    found = [_served(config, model, sharing) for model, sharing in by_model.items()]
+    splits = stage != "train" and config.hardware == "gpu"
+    usual_size = config.actor_rollout_ref.rollout.tensor_model_parallel_size if splits else 1
+    found = [_served(config, model, sharing, usual_size) for model, sharing in by_model.items()]
     if (chosen := scoring_models(config, stage)) and chosen.gpu:
-        own = chosen.placement == "own"
+        own = chosen.placement == "own" if chosen.placement else stage == "train"
         share = chosen.gpu_memory_utilization or (_OWN_SHARE if own else 0.05)
         found.append(Service(SCORERS, "env.scorers", None, own, chosen.replicas if stage == "train" else 1, 1, share))
     return found
 
 
-def _served(config: DictConfig, model: str, sharing: dict[str, Role]) -> Service:
+def _served(config: DictConfig, model: str, sharing: dict[str, Role], usual_size: int) -> Service:
     def agreed(key: str) -> Any:
         values = {name: getattr(role, key) for name, role in sharing.items() if getattr(role, key) is not None}
         if len(set(values.values())) > 1:
@@ -87,7 +89,7 @@ def _served(config: DictConfig, model: str, sharing: dict[str, Role]) -> Service
         model,
         own,
         agreed("replicas"),
-        agreed("tensor_parallel_size") or 1,
+        agreed("tensor_parallel_size") or usual_size,
         max(shares, default=_OWN_SHARE if own else config.served_memory_share),
         agreed("quantization"),
     )

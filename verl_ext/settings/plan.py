@@ -24,7 +24,8 @@ from verl_ext.settings.own_code import absolute, anchor_env
 from verl_ext.settings.placement import Placement
 from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import settle_scorers
-from verl_ext.settings.sections import Savings, cast_by_default, file_list, make_env, roles, section
+from verl_ext.settings.sections import Savings, file_list, roles, section
+from verl_ext.settings.tasks import cast_by_default, make_env
 from verl_ext.settings.vision import require_images, settle_vision
 
 

@@ -119,6 +119,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         )
     if rollout.quantization not in (None, *_VERLS_QUANTIZATION):
         yield f"In training, veRL can send weights only to {_ROLLOUT}.quantization={' or '.join(_VERLS_QUANTIZATION)}."
+    if rollout.quantization == "torchao" and not rollout.quantization_config_file:
+        yield f"torchao takes its method from {_ROLLOUT}.quantization_config_file. Set it, or use fp8."
     back_end = "local" if config.hardware == "cpu" else "vllm"
     if rollout.name != back_end:
         yield f"{_ROLLOUT}.name={rollout.name} does not run on hardware={config.hardware}. Set it to {back_end}."

@@ -1,11 +1,13 @@
 """Fitting a run onto the nodes that there are, so that Ray never waits for what cannot come."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
 from envs.core.errors import UserError
+from verl_ext.reporting.run_folder import read_config
 from verl_ext.settings.hardware import Node, cluster_address, nodes_for
 from verl_ext.settings.placement import Placement, Service, place, services, sharing_problems
 
@@ -25,7 +27,9 @@ def settle_placement(plan: "Plan") -> None:
             raise UserError(*problems)
         wanted = []
     if plan.stage == "train":
-        if config.hardware == "gpu" and any(node.has_cards for node in nodes):
+        if earlier := _checkpoints_shape(plan):
+            trainer.nnodes, trainer.n_gpus_per_node = earlier
+        elif config.hardware == "gpu" and any(node.has_cards for node in nodes):
             trainer.nnodes, trainer.n_gpus_per_node = _largest_trainer(plan, nodes, wanted)
         shape = trainer.nnodes, trainer.n_gpus_per_node
     else:
@@ -41,6 +45,18 @@ def _needless(wanted: Sequence[Service]) -> Iterator[str]:
     for service in wanted:
         if service.quantization or service.tensor_parallel > 1:
             yield f"{service.key}: quantization and tensor_parallel_size are vLLM's, and need hardware=gpu."
+
+
+def _checkpoints_shape(plan: "Plan") -> tuple[int, int] | None:
+    """A run goes on with the GPUs that it had, however many are free now."""
+    folder = Path(str(plan.config.run_dir)).expanduser()
+    if plan.config.hardware != "gpu" or not plan.config.run_dir or not any(folder.glob("checkpoints/*/progress.json")):
+        return None
+    earlier, now = read_config(folder)["trainer"], plan.config.trainer
+    count, size = (
+        (now if f"trainer.{key}" in plan.overridden else earlier)[key] for key in ("nnodes", "n_gpus_per_node")
+    )
+    return count, size
 
 
 def _largest_trainer(plan: "Plan", nodes: Sequence[Node], wanted: list[Service]) -> tuple[int, int]:
@@ -112,6 +128,8 @@ def _shortages(plan: "Plan", nodes: Sequence[Node], shape: tuple[int, int]) -> I
     samples = plan.stage == "train" or plan.local_policy or any(each.model for each in placement.services)
     required = ["verl_ext", "verl", *(["vllm"] if config.hardware == "gpu" and samples else [])]
     for node in working(nodes):
+        if config.actor_rollout_ref.rollout.quantization == "torchao" and "torchao" not in node.packages:
+            yield f"torchao is not installed on {node.address}. Run `pip install torchao`."
         if missing := [name for name in required if name not in node.packages]:
             extra = "[gpu]" if config.hardware == "gpu" else ""
             yield f'{missing[0]} is not installed on {node.address}. Run `pip install ".{extra}"` in the checkout.'

@@ -9,7 +9,8 @@ from envs.core.errors import UserError
 from envs.core.registry import env_class
 from envs.report.settings import ReportConfig, Scorers
 from verl_ext.scorers.weights import find_chexbert, find_radgraph
-from verl_ext.settings.sections import section, task_sections
+from verl_ext.settings.sections import section
+from verl_ext.settings.tasks import task_sections
 
 if TYPE_CHECKING:
     from verl_ext.settings.plan import Plan

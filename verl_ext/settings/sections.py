@@ -1,21 +1,17 @@
 """MedRL's own sections of the config, parsed into typed values."""
 
-import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
-from envs.core import Env, custom_rewards
 from envs.core.chat import RoleKind
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
-from envs.core.mix import Mix, MixConfig, tasks_of
-from envs.core.registry import BUILT_IN, MIX, env_class
 
 Section = TypeVar("Section", bound=Settings)
 
@@ -108,57 +104,14 @@ def processor_kwargs(data: DictConfig) -> dict[str, Any]:
 
 def section(config: DictConfig, key: str, kind: type[Section]) -> Section:
     node = OmegaConf.select(config, key)
-    return _parsed(OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node, key, kind)
+    return parsed(OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node, key, kind)
 
 
-def _parsed(values: Any, key: str, kind: type[Section]) -> Section:
+def parsed(values: Any, key: str, kind: type[Section]) -> Section:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         raise UserError(*complaints(error, key)) from error
-
-
-def make_env(config: DictConfig) -> Env[Any]:
-    if config.env.name is None:
-        raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
-    if config.env.name == MIX:
-        tasks = {key.removeprefix("env.tasks."): _task(config, key) for key in task_sections(config)}
-        env: Env[Any] = Mix(section(config, "env", MixConfig), tasks)
-    else:
-        kind = env_class(str(config.env.name))
-        env = kind(section(config, "env", kind.config_type))
-    custom_rewards.check(env)
-    return env
-
-
-def _task(config: DictConfig, key: str) -> Env[Any]:
-    """One of a mix, whose limits it shares."""
-    own: Any = OmegaConf.to_container(OmegaConf.select(config, key), resolve=True)
-    weight, kind = own.pop("weight", None), env_class(str(own.get("name")), f"{key}.name")
-    if type(weight) not in (int, float) or not 0 < weight < math.inf or kind is Mix:
-        raise UserError(f"{key} must be a single task, with a weight above 0.")
-    limits = {name: config.env[name] for name in ("deadline", "max_failed_share", "max_concurrent")}
-    env = kind(_parsed(own | limits, key, kind.config_type))
-    custom_rewards.check(env)
-    return env
-
-
-def task_sections(config: DictConfig) -> dict[str, DictConfig]:
-    """Each task's keys, by where they stand."""
-    if config.env.name != MIX:
-        return {"env": config.env}
-    return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
-
-
-def cast_by_default(config: DictConfig, env: Env[Any]) -> None:
-    """A task that has no config file: its scripts play their roles, and the policy plays its first other one."""
-    for task in tasks_of(env).values():
-        required = task.required_roles()
-        lead = next((name for name in required if name not in task.scripted_roles), None)
-        with open_dict(config):
-            for name in required:
-                if (name == lead or name in task.scripted_roles) and "kind" not in config.roles.setdefault(name, {}):
-                    config.roles[name].kind = "policy" if name == lead else "scripted"
 
 
 def roles(config: DictConfig) -> dict[str, Role]:
@@ -181,3 +134,12 @@ def file_list(files: str | Sequence[str] | None) -> list[str]:
     if files is None:
         return []
     return [str(file) for file in files] if OmegaConf.is_list(files) or isinstance(files, list) else [str(files)]
+
+
+def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key. An empty section is one."""
+    if isinstance(node, dict) and node:
+        for name, inner in node.items():
+            yield from leaves(inner, f"{path}.{name}" if path else str(name))
+    else:
+        yield path, node

@@ -23,16 +23,8 @@ from verl_ext.settings.own_code import absolute, anchor_env
 from verl_ext.settings.plan import Plan, noting, settle_served
 from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import scorers_key, settle_scorers
-from verl_ext.settings.sections import (
-    Role,
-    Savings,
-    cast_by_default,
-    file_list,
-    make_env,
-    policy_endpoint,
-    roles,
-    section,
-)
+from verl_ext.settings.sections import Role, Savings, file_list, policy_endpoint, roles, section
+from verl_ext.settings.tasks import cast_by_default, make_env
 from verl_ext.settings.vision import require_images, settle_vision
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
 

@@ -13,7 +13,8 @@ from envs.core.mix import tasks_of
 from verl_ext.models.families import FAMILIES, Family, stored_settings
 from verl_ext.models.hub import ORIGIN
 from verl_ext.settings.rules import has_critic
-from verl_ext.settings.sections import make_env, processor_kwargs
+from verl_ext.settings.sections import processor_kwargs
+from verl_ext.settings.tasks import make_env
 
 if TYPE_CHECKING:
     from verl_ext.settings.plan import Plan
@@ -123,5 +124,7 @@ def _training_problems(plan: "Plan", model: DictConfig, family: Family) -> Itera
         yield f"{family.name} loses its attention within an image under flash attention. Set attn_implementation=sdpa."
     if OmegaConf.is_list(model.exclude_modules):
         yield "For a vision model, give exclude_modules as one regular expression."
+    if config.actor_rollout_ref.rollout.quantization == "fp8" and plan.stage == "train":
+        yield "veRL's fp8 rollout cannot load a vision model. Leave actor_rollout_ref.rollout.quantization unset."
     if has_critic(config) and plan.stage == "train":
         yield "There is no critic for a vision model. Set algo to grpo, gspo or reinforce_pp."

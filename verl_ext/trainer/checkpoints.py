@@ -29,6 +29,8 @@ class Progress:
     kl_coef: float | None = None
     running_baselines: dict[str, float] = field(default_factory=dict)
     log_bytes: dict[str, int] = field(default_factory=dict)
+    out_of_turn: bool = False
+    """Whether it was saved only for resuming, and so goes when there is a later one."""
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -46,8 +48,8 @@ def is_saved(run: Path, step: int) -> bool:
 
 
 def discard_unfinished(run: Path) -> None:
-    if unfinished(run).exists():
-        shutil.rmtree(unfinished(run))
+    """A rank on another node may still be writing there. What is left goes at the next try."""
+    shutil.rmtree(unfinished(run), ignore_errors=True)
 
 
 def _steps(run: Path) -> list[int]:
@@ -60,9 +62,11 @@ def _committed(run: Path) -> list[int]:
 
 
 def latest(run: Path) -> Progress | None:
-    if not (steps := _committed(run)):
-        return None
-    file = step_folder(run, steps[-1]) / _PROGRESS
+    return _progress(run, steps[-1]) if (steps := _committed(run)) else None
+
+
+def _progress(run: Path, step: int) -> Progress:
+    file = step_folder(run, step) / _PROGRESS
     try:
         return Progress(**json.loads(file.read_text()))
     except (ValueError, TypeError) as error:
@@ -79,8 +83,10 @@ def commit(run: Path, progress: Progress, keep_last: int | None) -> None:
     saved.rename(folder)
     _flush(folder.parent)
     _announce(run, progress)
-    for step in _steps(run)[:-keep_last] if keep_last else ():
-        if step != progress.best_step:
+    in_turn = [step for step in _committed(run) if not _progress(run, step).out_of_turn]
+    kept = in_turn if not keep_last else in_turn[-keep_last:] if keep_last > 1 else []
+    for step in _steps(run):
+        if step not in (*kept, progress.step, progress.best_step):
             step_folder(run, step).rename(unfinished(run) / f"old_{step}")
     discard_unfinished(run)
 
@@ -104,7 +110,8 @@ def _announce(run: Path, progress: Progress) -> None:
 def rewind(run: Path, forget_best_score: bool = False) -> None:
     """Put the run's folder back to the end of its last committed step, or to its beginning."""
     progress = latest(run) or Progress()
-    discard_unfinished(run)
+    if unfinished(run).exists():
+        shutil.rmtree(unfinished(run))
     for step in _steps(run):
         if step > progress.step:
             shutil.rmtree(step_folder(run, step))

@@ -14,7 +14,8 @@ from envs.core import Message
 from envs.core.mix import Mix
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.voices import policy_renderer
-from verl_ext.settings.sections import file_list, make_env
+from verl_ext.settings.sections import file_list
+from verl_ext.settings.tasks import make_env
 from verl_ext.trainer.micro_batches import IMAGES
 
 

@@ -17,7 +17,8 @@ from envs.core import Env
 from verl_ext.models.checks import SMALLER_IMAGES, blame, check_policy, check_served, check_weights, refuse_longer
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.compose import Stage
-from verl_ext.settings.sections import file_list, make_env
+from verl_ext.settings.sections import file_list
+from verl_ext.settings.tasks import make_env
 from verl_ext.trainer.dataset import render_dialogue
 
 _UNSUPPORTED_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")

@@ -1,7 +1,7 @@
 """One RL run, from starting Ray to the last step."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from envs.core import Env
 from verl_ext.cluster import seats
 from verl_ext.cluster.joining import start_ray
+from verl_ext.cluster.reviving import Revivable, Reviver
 from verl_ext.cluster.watchdog import Watchdog
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.journal import Journal
@@ -21,7 +22,7 @@ from verl_ext.rollout.stage import Stage
 from verl_ext.scorers.actor import ScoringActors
 from verl_ext.settings.placement import SCORERS, trainers_placement
 from verl_ext.settings.scorers import scoring_models
-from verl_ext.settings.sections import make_env
+from verl_ext.settings.tasks import make_env
 from verl_ext.trainer import stopping
 from verl_ext.trainer.trainer import Trainer
 
@@ -33,17 +34,15 @@ class RankDied(Exception):
 
 
 def run(config: DictConfig, events: Events) -> None:
-    def warn(text: str) -> None:
-        events.send("warning", text=text)
-
-    env, served = make_env(config), ServedModels(config, warn)
+    revivable = partial(Revivable, events=events, patience=config.resource_timeout)
+    env, served = make_env(config), ServedModels(config, revivable)
     trainer = Trainer(config, Journal(Path(config.run_dir), events, env), served)
     start_ray(config)
     stopping.listen()
     watchdog = Watchdog(events, trainer.vital_actors, config.resource_timeout)
     status = 1
     try:
-        stage = _start_models(config, env, trainer, served, warn)
+        stage = _start_models(config, env, trainer, served, revivable)
         watchdog.started = True
         events.send("ready")
         trainer.train(stage)
@@ -64,15 +63,13 @@ def run(config: DictConfig, events: Events) -> None:
         ray.shutdown()
 
 
-def _start_models(
-    config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, warn: Callable[[str], None]
-) -> Stage:
+def _start_models(config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, revivable: Reviver) -> Stage:
     """Every process spends its first seconds importing, so as many as can be are started before any is waited for."""
     on_gpus, chosen, scoring = config.hardware == "gpu", scoring_models(config, "train"), None
     if not on_gpus:
         served.start_on_cpus()
     if chosen and not chosen.gpu:
-        scoring = ScoringActors(chosen, list(map(seats.on_cpu, range(chosen.replicas))), None, warn)
+        scoring = ScoringActors(chosen, list(map(seats.on_cpu, range(chosen.replicas))), revivable)
     with ThreadPoolExecutor(1) as background:
         queue = background.submit(tq.init, config.transfer_queue)
         trainer.init()
@@ -80,9 +77,7 @@ def _start_models(
     served.wait_until_ready()
     if chosen and chosen.gpu:
         [service] = [each for each in trainers_placement(config).services if each.name == SCORERS]
-        scoring = ScoringActors(
-            chosen, list(map(seats.on_gpu, seats.pools(service, trainer.pool))), service.share, warn
-        )
+        scoring = ScoringActors(chosen, list(map(seats.on_gpu, seats.pools(service, trainer.pool))), revivable)
     policy = [remote(server, on_gpus) for server in trainer.llm_server_manager.server_handles]
     players = cast(config, env, policy, served.generators())
     return Stage(env, players, config.seed, scoring.when_loaded() if scoring else {})

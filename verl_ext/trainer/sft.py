@@ -25,6 +25,7 @@ from verl_ext.trainer.workers import join_process_group
 class _Trainer(sft_trainer.SFTTrainer):
     val_dataloader: DataLoader[Any] | None
     save_freq: int
+    _usual_freq: int
 
     def __init__(self, config: DictConfig, run_dir: Path, seeing: Seeing, clock: stopping.SaveClock) -> None:
         self._run_dir, self._seeing, self._clock, self._stopping = run_dir, seeing, clock, False
@@ -41,12 +42,12 @@ class _Trainer(sft_trainer.SFTTrainer):
     def _init_engine(self) -> None:
         self.engine.seeing = self._seeing
         super()._init_engine()
-        train_batch, usual = self.training_client.train_batch, self.save_freq
+        train_batch, self._usual_freq = self.training_client.train_batch, self.save_freq
 
         def train_and_decide(data: Any) -> Any:
             output = train_batch(data=data)
             self._stopping, due = map(bool, self.engine.over_ranks(int(stopping.requested()), int(self._clock.due)))
-            self.save_freq = 1 if self._stopping or due else usual  # veRL's loop reads it next.
+            self.save_freq = 1 if self._stopping or due else self._usual_freq  # veRL's loop reads it next.
             return output
 
         self.training_client.train_batch = train_and_decide
@@ -58,7 +59,8 @@ class _Trainer(sft_trainer.SFTTrainer):
         def save_and_commit(step: int) -> None:
             save(step)
             if self.rank == 0:
-                checkpoints.commit(self._run_dir, checkpoints.Progress(step), self._keep_last)
+                in_turn = step == self.total_training_steps or (self._usual_freq > 0 and step % self._usual_freq == 0)
+                checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not in_turn), self._keep_last)
             dist.barrier()  # The commit clears the folder into which the next checkpoint is saved.
             self._clock.saved()
             if self._stopping and step < self.total_training_steps:

@@ -1,11 +1,15 @@
 """veRL's trackers, continued when a run resumes, and told nothing secret."""
 
 import numbers
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from verl.utils.tracking import Tracking
 
 from verl_ext.reporting.run_folder import without_secrets
+from verl_ext.trainer import stopping
 
 
 class Tracker(Tracking):
@@ -23,8 +27,24 @@ class Tracker(Tracking):
         figures = {
             name: value for name, value in data.items() if isinstance(value, numbers.Real) or hasattr(value, "item")
         }
-        super().log(figures, step, backend)
-        if self._board:
-            self._board.writer.flush()
-        if wandb := self.logger.get("wandb"):
-            wandb.log({}, step=step, commit=True)
+        with _unless_stopping():
+            super().log(figures, step, backend)
+            if self._board:
+                self._board.writer.flush()
+            if wandb := self.logger.get("wandb"):
+                wandb.log({}, step=step, commit=True)
+
+    def finish(self, exit_code: int = 0) -> None:
+        with _unless_stopping():
+            super().finish(exit_code)
+
+
+@contextmanager
+def _unless_stopping() -> Iterator[None]:
+    """`ray job stop` also signals a tracker's own process, whose end must not cost the checkpoint."""
+    try:
+        yield
+    except Exception:
+        if not stopping.requested():
+            raise
+        traceback.print_exc()

@@ -101,7 +101,11 @@ class Trainer(PPOTrainerSync):
         if checkpoints.is_saved(self._run_dir, step := self._last_whole_step):
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
             self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
-            checkpoints.commit(self._run_dir, self._progress, self._keep_last)
+            in_turn = step % self.config.trainer.save_freq == 0 or step in (
+                self.total_training_steps,
+                self._progress.best_step,
+            )
+            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not in_turn), self._keep_last)
             self._clock.saved()
 
     def _init_resource_pool_mgr(self) -> None:

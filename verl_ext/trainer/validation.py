@@ -32,7 +32,7 @@ class Validation:
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
         """The summary, the metrics for the step's line, and the episodes that the user wants the trackers to show."""
         cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
-        self._journal.validating(len(cases) * rollouts)
+        self._journal.validating()
         records = [record for group in asyncio.run(self._stage.play_all(cases, rollouts, None)) for record in group]
         metrics = self._journal.validated(records, step)
         summary = summarize([record.outcome for record in records], self._baselines, self._stage.env.summarize)

@@ -33,7 +33,10 @@ def story(tmp_path_factory, tiny_model):
     home, told = tmp_path_factory.mktemp("faults"), SimpleNamespace()
     run = start(home).past_step(1).kill("ray::LocalServer").past_step(5)
     told.second = start_second(run, tiny_model)
-    run.process.terminate()
+    # As `ray job stop` does on a cluster, where Ray's own processes are not the job's.
+    [driver] = run.process.children()
+    for process in (run.process, driver, *(each for each in driver.children() if "wandb" in each.name())):
+        process.terminate()
     told.stopped = run.watch().process.returncode, run.console, run.series("step")[-1], checkpoints.latest(run.folder)
 
     run = start(home).past_step(9).kill("ray::WorkerDict").watch()
@@ -119,9 +122,10 @@ def test_episodes_reach_a_tracker_only_when_asked_for(story, folder):
 def test_a_full_disk_ends_the_run_and_spares_the_last_checkpoint(tmp_path, tiny_model, medrl):
     if not can_isolate():
         pytest.skip("A small disk needs a mount namespace")
-    keep_all = "trainer={total_training_steps:20,test_freq:-1,val_before_train:false,max_actor_ckpt_to_keep:null}"
-    # With so short a time, every step saves.
-    run = toy_run(tmp_path, tiny_model, keep_all, "checkpoint_minutes=1e-6", program=on_small_disk(2)).watch()
+    keep_all = (
+        "trainer={total_training_steps:20,save_freq:1,test_freq:-1,val_before_train:false,max_actor_ckpt_to_keep:null}"
+    )
+    run = toy_run(tmp_path, tiny_model, keep_all, program=on_small_disk(2)).watch()
     assert (run.process.returncode, "is full" in run.console, "Traceback" in run.console) == (1, True, False), (
         run.console
     )

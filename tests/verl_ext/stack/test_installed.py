@@ -112,10 +112,10 @@ def test_the_wheel_trains_text_and_images_together_from_python(installed, clutte
     assert "An epoch has these cases: 256 of grounding (from 256), 768 of arms (from 240)" in run.console
 
     played = [line for line in run.episodes if line["split"] == "train"]
-    assert 0.6 < sum(line["task"] == "arms" for line in played) / len(played) < 0.9
+    assert 0.6 < sum(line["group"] == "arms" for line in played) / len(played) < 0.9
     step = read_lines(run.folder / "metrics.jsonl")[0]
     for task in ("arms", "grounding"):
-        own = [line["reward"] for line in played if (line["task"], line["step"]) == (task, 1)]
+        own = [line["reward"] for line in played if (line["group"], line["step"]) == (task, 1)]
         assert step[f"train/{task}/reward"] == pytest.approx(sum(own) / len(own))
     assert {"arms/chose_best", "grounding/map50"} <= json.loads((run.folder / "summary.json").read_text())[
         "metrics"

@@ -12,7 +12,9 @@ trap 'rm -rf "$RAY_TMPDIR"' EXIT
 ray get-auth-token --generate >/dev/null
 both=(--num-cpus=6 --num-gpus=1 --object-store-memory=100000000)
 ray start --head --node-ip-address=127.0.0.1 --port=6379 --min-worker-port=20000 --max-worker-port=20999 "${both[@]}" >ray.log
-unshare -m bash -c 'mount -t tmpfs none private && exec "$@"' - \
+# As on a machine of its own, it unpacks a job's files apart from the head's.
+own='for folder in private "$RAY_TMPDIR/ray/session_latest/runtime_resources"; do mount -t tmpfs none "$folder"; done'
+unshare -m bash -ec "$own"'; exec "$@"' - \
     ray start --address=127.0.0.1:6379 --node-ip-address=127.0.0.2 --min-worker-port=21000 --max-worker-port=21999 \
     --dashboard-agent-listen-port=52366 "${both[@]}" >>ray.log
 "$@"

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,13 +17,18 @@ REPORT = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
 _EPISODES, _EPISODE_BYTES = 1500, 11 * 10**6
 """For all of a page's runs together."""
+_BY_SOURCE = re.compile(r'(\b(?:map50|mean_iou)/)((?:[^"\\]|\\.)+)')
 _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
 def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = False) -> None:
     count, budget = (0, 0) if metrics_only else (max(1, _EPISODES // len(folders)), _EPISODE_BYTES // len(folders))
-    runs = [describe_run(folder, name, count, budget) for folder, name in zip(folders, _names(folders), strict=True)]
-    data = json.dumps({"runs": runs, "metricsOnly": metrics_only}).translate(_ESCAPES)
+    runs = [
+        describe_run(folder, name, count, budget)
+        for folder, name in zip(folders, _names(folders, metrics_only), strict=True)
+    ]
+    data = json.dumps({"runs": runs, "metricsOnly": metrics_only})
+    data = (_without_sources(data) if metrics_only else data).translate(_ESCAPES)
     scripts = [_plotly(), (_ASSETS / "page.js").read_text()]
     allowed = (f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts)
     parts = {
@@ -38,13 +44,21 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
+def _without_sources(data: str) -> str:
+    """Grounding also has its metrics by source, and a user's source is named after their folder."""
+    numbers: dict[str, int] = {}
+    return _BY_SOURCE.sub(lambda found: f"{found[1]}source {numbers.setdefault(found[2], len(numbers) + 1)}", data)
+
+
+def _names(folders: Sequence[Path], metrics_only: bool) -> list[str]:
     """As little of each path as tells them apart."""
     paths = [folder.resolve() for folder in folders]
     if len(set(paths)) < len(paths):
         raise UserError("A run is named twice.")
     if len({path.name for path in paths}) == len(paths):
         return [path.name for path in paths]
+    if metrics_only:
+        return [f"{path.name} ({number})" for number, path in enumerate(paths, 1)]
     return [str(path.relative_to(os.path.commonpath([each.parent for each in paths]))) for path in paths]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from envs.core.errors import UserError
 
 MAX_POINTS = 400
-_SPLITS = ("train", "val")
+_SPLITS = ("train/", "val/")
 _TRAINER = (
     *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
     *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
@@ -20,7 +20,7 @@ _TRAINER = (
 _SELFPLAY = ("win_rate", "vcf_", "rejection", "injector_", "assessor_", "total_generations", "running_baseline")
 _OF_THE_RUN = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
 _BY_ANOTHER_NAME = ("train/mean_reward",)
-_COUNTS = ("train/stop/", "train/rejection_counts_by_reason/")
+_COUNTS = ("stop/", "reward/", "rejection_counts_by_reason/")
 """A step that does not name one of these had none."""
 
 
@@ -39,17 +39,17 @@ def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
     found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
     for line in _lines(file):
         for key, value in line.items():
-            if isinstance(value, int | float) and (key.partition("/")[0] in _SPLITS or key in _TRAINER):
+            if isinstance(value, int | float) and (key.startswith(_SPLITS) or key in _TRAINER):
                 found[key][0].append(line["step"])
                 found[key][1].append(value)
-    played = np.array(found["train/episodes"][0]) if "train/episodes" in found else None
     curves: dict[str, dict[str, Any]] = defaultdict(dict)
     widest = 1
     for key in (key for key in found if key not in _BY_ANOTHER_NAME):
         steps, values = map(np.array, found[key])
-        if key.startswith(_COUNTS) and played is not None:
-            steps, values = played, np.bincount(np.searchsorted(played, steps), values, len(played))
         split, name = ("train", key) if key in _TRAINER else key.split("/", 1)
+        if name.startswith(_COUNTS) and f"{split}/episodes" in found:
+            played = np.union1d(found[f"{split}/episodes"][0], steps)
+            steps, values = played, np.bincount(np.searchsorted(played, steps), values, len(played))
         width = -(-len(steps) // MAX_POINTS)
         widest, starts = max(widest, width), np.arange(0, len(steps), width)
         sizes = np.diff(starts, append=len(steps))

@@ -29,7 +29,7 @@ class Index:
         return sum(map(len, self._offsets.values()))
 
     def add(self, line: Mapping[str, Any], offset: int) -> None:
-        self._offsets[line.get("split") or line.get("strategy") or "", line["stop"]].append(offset)
+        self._offsets[str(line.get("split") or line.get("strategy")), line["stop"]].append(offset)
 
     def drawn(self, count: int) -> list[int]:
         """From each kind in turn, so that a rare ending can be found."""
@@ -65,7 +65,7 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
         view["images"] = thumbnails.of(line)
     if isinstance(line.get("original_note"), str) and isinstance(line.get("injector_note"), str):
         view["diff"] = list(_diff(_short(line["original_note"]).split(), _short(line["injector_note"]).split()))
-    if "predicted_boxes" in line and "true_boxes" in line:
+    if _are_boxes(line.get("predicted_boxes")) and _are_boxes(line.get("true_boxes")):
         view["boxes"] = {"predicted": line["predicted_boxes"][:_MAX_BOXES], "true": line["true_boxes"]}
     hidden = [*_OWN, *_DRAWN]
     if isinstance(line.get("report"), str) and isinstance(line.get("reference"), str):
@@ -77,6 +77,11 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
         if name not in hidden and value is not None
     }
     return view
+
+
+def _are_boxes(value: Any) -> bool:
+    """A user's task may log anything under these names."""
+    return isinstance(value, list) and all(isinstance(box, list) and len(box) == 4 for box in value)
 
 
 def _diff(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:

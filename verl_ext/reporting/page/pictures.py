@@ -11,6 +11,7 @@ from data_builders.images.decoding import BadImage, decode
 from data_builders.images.embedded import ids_with_images, pictures_in_row
 from data_builders.writer import sha256
 from envs.core.errors import UserError
+from envs.core.mix import TASK_FIELD
 
 _SIDE = 320
 
@@ -29,14 +30,17 @@ class Thumbnails:
     def of(self, line: Mapping[str, Any]) -> list[str]:
         """Their keys in `urls`."""
         files = self._data["train_files" if line.get("split") == "train" else "val_files"] or []
-        mixed = line.get("task") and line["case"].startswith(f"{line['task']}/")
-        case = line["case"].removeprefix(f"{line['task']}/") if mixed else line["case"]
-        for file in files:
-            abilities = self._rows.get(file, {}).get(case, {})
-            row = abilities.get(line.get("ability", "")) if mixed else next(iter(abilities.values()), None)
-            if row is not None:
-                return self._shrink(file, row)
-        return []
+        prefix = f"{task}/" if (task := line.get(TASK_FIELD, {}).get("name")) else ""
+        case = line["case"].removeprefix(prefix), line["patient"].removeprefix(prefix)
+        found = [
+            (file, row)
+            for file in files
+            for ability, row in self._rows.get(file, {}).get(case, ())
+            if not task or ability == line[TASK_FIELD]["ability"]
+        ]
+        if len(found) > 1:
+            self.notes["Cases that share their id and patient with another are shown without images."] = None
+        return self._shrink(*found[0]) if len(found) == 1 and self._rows.keys() >= set(files) else []
 
     def _shrink(self, file: str, row: int) -> list[str]:
         keys = []
@@ -59,7 +63,7 @@ class Thumbnails:
         return Path(file) if Path(file).exists() else kept
 
     @cached_property
-    def _rows(self) -> dict[str, dict[str, dict[str, int]]]:
+    def _rows(self) -> dict[str, dict[tuple[str, str], list[tuple[str, int]]]]:
         found = {}
         began = (self._folder / "config.yaml").stat().st_mtime
         for file, digest in self._hashes.items():

@@ -32,7 +32,7 @@ def describe_run(folder: Path, name: str, count: int, budget: int) -> dict[str, 
     for raw, line in _episodes(folder / INTERACTIONS):
         index.add(line, offset)
         offset += len(raw)
-        if line.get("split") == "val" and line["step"] in (0, summary.get("step")):
+        if line.get("split") == "val" and line.get("step", -1) in (0, summary.get("step")):
             validations[line["step"]].append(Outcome.from_json(line))
     thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
     shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails) if count and len(index) else []
@@ -44,10 +44,11 @@ def describe_run(folder: Path, name: str, count: int, budget: int) -> dict[str, 
     change = _change(validations, summary, config["env"]["name"], notes)
     baselines = summary.get("baselines", {})
     for strategy, parts in _baseline_parts(folder / BASELINES).items():
-        baselines[strategy] = baselines.get(strategy, {}) | parts
+        unearned = {figure: 0.0 for figure in curves if figure.startswith("reward/")}
+        baselines[strategy] = unearned | baselines.get(strategy, {}) | parts
     return {
         "name": name,
-        "facts": _facts(described, config, summary, len(index)),
+        "facts": _facts(described, config, summary, len(index)) | ({} if count else {"model": None}),
         "notes": [*notes, *thumbnails.notes],
         "curves": {figure: {"section": section_of(figure), **splits} for figure, splits in curves.items()},
         "baselines": baselines,
@@ -108,4 +109,4 @@ def _baseline_parts(file: Path) -> dict[str, dict[str, float]]:
             for chat in (chat for chat in line["chats"] if chat["kind"] == "policy"):
                 for part, value in chat["rewards"].items():
                     sums[line["strategy"]][f"reward/{part}"] += value
-    return {name: {part: total / counts[name] for part, total in parts.items()} for name, parts in sums.items()}
+    return {name: {part: total / count for part, total in sums[name].items()} for name, count in counts.items()}

@@ -1,0 +1,70 @@
+"""Restarts and waiting, with Ray's errors and tables made up. The stack tests kill real servers."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+import ray
+
+from verl_ext.cluster import reviving, watchdog
+
+DEATH = ray.exceptions.ActorDiedError()
+
+
+@pytest.fixture
+def events(monkeypatch):
+    monkeypatch.setattr(reviving, "_SECONDS_TO_FREE_MEMORY", 0)
+    monkeypatch.setattr(watchdog, "_BEAT_SECONDS", 0.01)
+    sent, failed = [], threading.Event()
+
+    def send(kind, **details):
+        sent.append((kind, *details.values()))
+        if kind == "failed":
+            failed.set()
+
+    return SimpleNamespace(send=send, sent=sent, failed=failed)
+
+
+def ask_five_times(events, *lives, patience=60):
+    """Each life is a function that gives a server, which is its own answer or its own death."""
+    left = iter(lives)
+    server = reviving.Revivable("the judge", lambda: next(left)(), events, patience)
+
+    async def request(it):
+        await asyncio.sleep(0)
+        if it is DEATH:
+            raise it
+        return it
+
+    async def ask():
+        return await asyncio.gather(*(server.ask(request) for _ in range(5)))
+
+    return asyncio.run(ask())
+
+
+def test_many_requests_share_a_restart_and_one_that_fails_is_tried_again(events):
+    assert ask_five_times(events, lambda: DEATH, lambda: 1 / 0, lambda: "yes") == ["yes"] * 5
+    assert [kind for kind, _ in events.sent] == ["warning", "warning"]
+
+
+def test_a_server_that_keeps_dying_ends_the_run(events):
+    with pytest.raises(ray.exceptions.RayActorError):
+        ask_five_times(events, *[lambda: DEATH] * 3)
+    assert events.sent[-1][0] == "failed" and "the judge died 3 times" in events.sent[-1][1]
+
+
+def test_a_restart_that_hangs_ends_the_run(events):
+    ask_five_times(events, lambda: DEATH, lambda: events.failed.wait(60), patience=0.01)
+    assert "was not back" in events.sent[-1][1]
+
+
+def test_waiting_for_resources_is_told_and_ends(events, monkeypatch):
+    groups = {"theirs": {"state": "PENDING", "bundles": {0: {"GPU": 99}}}}
+    monkeypatch.setattr(ray.util, "placement_group_table", lambda: dict(groups))
+    monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})
+    dog = watchdog.Watchdog(events, dict, patience=1)
+    groups["ours"] = {"state": "PENDING", "bundles": dict.fromkeys((0, 1), {"GPU": 1, "CPU": 3})}  # noqa: RUF024
+    assert events.failed.wait(60)
+    dog.stop()
+    assert "No node had 2 GPU(s) (1 free in all) and 6 CPU(s)" in events.sent[-1][1]

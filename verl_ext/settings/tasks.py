@@ -1,0 +1,76 @@
+"""From the config to its environment, which may be a mix of several."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from envs.core import Env, custom_rewards
+from envs.core.env import LIMITS
+from envs.core.errors import UserError
+from envs.core.imaging import ImageEnv
+from envs.core.mix import Mix, MixConfig, tasks_of
+from envs.core.registry import BUILT_IN, MIX, env_class
+from verl_ext.settings.sections import parsed, section
+
+
+def make_env(config: DictConfig) -> Env[Any]:
+    if config.env.name is None:
+        raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
+    if config.env.name == MIX:
+        tasks = {key.removeprefix("env.tasks."): _task(config, key) for key in task_sections(config)}
+        env: Env[Any] = Mix(section(config, "env", MixConfig), tasks)
+    else:
+        kind = env_class(str(config.env.name))
+        env = kind(section(config, "env", kind.config_type))
+    custom_rewards.check(env)
+    return env
+
+
+def _task(config: DictConfig, key: str) -> Env[Any]:
+    """One of a mix, whose limits it shares."""
+    own: Any = OmegaConf.to_container(OmegaConf.select(config, key), resolve=True)
+    weight, kind = own.pop("weight", None), env_class(str(own.get("name")), f"{key}.name")
+    if type(weight) not in (int, float) or not 0 < weight < math.inf or kind is Mix:
+        raise UserError(f"{key} must be a single task, with a weight above 0.")
+    limits = {name: config.env[name] for name in LIMITS}
+    env = kind(parsed(own | limits, key, kind.config_type))
+    custom_rewards.check(env)
+    return env
+
+
+def task_sections(config: DictConfig) -> dict[str, DictConfig]:
+    """Each task's keys, by where they stand."""
+    if config.env.name != MIX:
+        return {"env": config.env}
+    return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
+
+
+def cast_by_default(config: DictConfig, env: Env[Any]) -> None:
+    """A task that has no config file: its scripts play their roles, and the policy plays its first other one."""
+    for task in tasks_of(env).values():
+        required = task.required_roles()
+        lead = next((name for name in required if name not in task.scripted_roles), None)
+        with open_dict(config):
+            for name in required:
+                if (name == lead or name in task.scripted_roles) and "kind" not in config.roles.setdefault(name, {}):
+                    config.roles[name].kind = "policy" if name == lead else "scripted"
+
+
+def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
+    """A built-in task brings its keys and its roles. Where two have the same role, the first one's settings stand."""
+    config.env.name = config.env.name or MIX
+    with open_dict(config):
+        for name, given in config.env.tasks.items():
+            given = {} if given is None else given if isinstance(given, DictConfig) else {"weight": given}
+            kind = str(given.get("name", name))
+            brought = OmegaConf.load(env_files / f"{kind}.yaml") if kind in BUILT_IN else OmegaConf.create()
+            assert isinstance(brought, DictConfig)
+            config.env.tasks[name] = OmegaConf.merge({"name": kind, "weight": 1}, brought.get("env", {}), given)
+            for role, settings in brought.get("roles", {}).items():
+                if role not in config.roles:
+                    config.roles[role] = settings
+            if kind in BUILT_IN and issubclass(env_class(kind), ImageEnv):
+                config.model = "${default_models.vision}"
+                config.actor_rollout_ref.actor.freeze_vision_tower = True
