@@ -38,7 +38,7 @@ def _timed(folder: Path, *arguments: object) -> tuple[float, float]:
 
 def builder(source: str, rows: int, folder: Path) -> dict[str, float]:
     """Made-up rows, of which no two are alike: a tenth of them, and then all."""
-    found = {}
+    found: dict[str, float] = {}
     for count in (rows // 10, rows):
         rng = random.Random(0)
         with (folder / "rows.csv").open("w", newline="") as file:

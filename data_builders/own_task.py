@@ -34,7 +34,7 @@ def read_cases(env: Env[Any], path: Path, reader: Reader) -> Iterator[Case]:
     if isinstance(env, ImageEnv | Mix):
         raise UserError("`medrl data cases` is for one task, without images. `medrl data --help` lists the others.")
     fields = {name: field for name, field in env.case_type.model_fields.items() if name not in ("id", "patient")}
-    kinds = {name: TypeAdapter[Any](field.annotation) for name, field in fields.items()}
+    kinds = {name: TypeAdapter[Any](field.rebuild_annotation()) for name, field in fields.items()}
     required = [name for name, field in fields.items() if field.is_required()]
     for number, row in enumerate(reader.rows(path, required, ["id", "patient", *fields.keys() - required]), 1):
         name = row.text("id") or f"row-{number}"

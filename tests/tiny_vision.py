@@ -67,6 +67,8 @@ def _qwen(kind):
 def _gemma(_):
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer, template = _tokenizer("<start_of_image>", **named)
+    # As in the real one. vLLM merges the line breaks around an image by these.
+    tokenizer.add_tokens([hf.AddedToken("\n" * count, normalized=False, special=False) for count in range(1, 5)])
     images = hf.Gemma3ImageProcessor(size={"height": 48, "width": 48})
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
     # A window shorter than an image, whose tokens see each other all the same.

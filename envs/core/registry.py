@@ -40,4 +40,4 @@ def env_class(name: str, key: str = "env.name") -> type[Env[Any]]:
 
 def built_in_or_plain(name: str) -> type[Env[Any]]:
     """For a name in a run's folder. That may come from anyone, so no file that it names is executed."""
-    return env_class(name) if name in _OURS else Env  # type: ignore[type-abstract]
+    return env_class(name) if name in _OURS else Env

@@ -32,8 +32,9 @@ def on_gpu(pool: RayResourcePool) -> dict[str, Any]:
 
 def on_cpu(replica: int) -> dict[str, Any]:
     """The options of an actor that needs no GPU. Replicas take turns on the nodes whose files have been checked."""
+    # Ray would ignore a soft affinity of an actor that reserves nothing.
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
     return {
         "num_cpus": 0,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(nodes[replica % len(nodes)], soft=True),
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(nodes[replica % len(nodes)], soft=False),
     }
