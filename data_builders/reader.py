@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -38,9 +39,9 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
-def without_decimals(text: str) -> str:
-    """A label or a whole number, to which a spreadsheet may have added some."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+def as_label(text: str) -> str:
+    """A label or a whole number, without what a spreadsheet or a keyboard added to it."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", text))
 
 
 def as_number(text: str, most: float = math.inf) -> float:
@@ -124,7 +125,7 @@ class Reader:
         needed = [name for name in required if column_key(name) not in renamed] + list(self.columns.values())
         seen: dict[str, str] = {}
         kept = 0
-        for place, record in records or _records(path, needed):
+        for place, record in records or _records(path, needed, known):
             _require_within_limits(record, f"{path}, {place}")
             cells = {column_key(name): value for name, value in record.items()}
             seen |= {column_key(name): str(name) for name in record}
@@ -169,12 +170,12 @@ def _require(needed: Sequence[str], columns: Sequence[Any], place: str) -> None:
         raise UserError(f"{place}: two columns are called {twice}. Rename one.")
 
 
-def _records(path: Path, needed: Sequence[str]) -> formats.Numbered:
+def _records(path: Path, needed: Sequence[str], known: Sequence[str]) -> formats.Numbered:
     suffix = ".csv" if path.name.lower().endswith(".csv.gz") else path.suffix.lower()
     if not path.is_file():
         raise UserError(f"{path} is a folder, and a file is needed." if path.is_dir() else f"There is no file {path}.")
     if suffix in _TABLES:
-        yield from _under_header(path, _TABLES[suffix](path), needed)
+        yield from _under_header(path, _TABLES[suffix](path), needed, known)
     elif suffix in _RECORDS:
         for place, record in _RECORDS[suffix](path):
             if not isinstance(record, dict):
@@ -185,14 +186,14 @@ def _records(path: Path, needed: Sequence[str]) -> formats.Numbered:
         raise UserError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}.")
 
 
-def _under_header(path: Path, lines: formats.Numbered, needed: Sequence[str]) -> formats.Numbered:
-    """The header is the first line with the needed columns: titles and notes may stand above it."""
+def _under_header(path: Path, lines: formats.Numbered, needed: Sequence[str], known: Sequence[str]) -> formats.Numbered:
+    """The header is the first line with most of the needed columns, and then of the known: titles and notes may stand above it."""
     filled = ((place, cells) for place, cells in lines if any(map(as_text, cells)))
     top = list(islice(filled, _LINES_BEFORE_HEADER))
     if not top:
         return
-    wanted = set(map(column_key, needed))
-    start = max(range(len(top)), key=lambda i: len(wanted & set(map(column_key, top[i][1]))))
+    wanted = [set(map(column_key, names)) for names in (needed, known)]
+    start = max(range(len(top)), key=lambda i: [len(each & set(map(column_key, top[i][1]))) for each in wanted])
     header_place, header = top[start]
     _require(needed, header, f"{path}, {header_place}")
     for place, cells in chain(top[start + 1 :], filled):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_builders.images.gallery import IMAGE_SUFFIXES, find_image
-from data_builders.reader import Reader, Row, as_text, without_decimals
+from data_builders.reader import Reader, Row, as_label, as_text
 from envs.core.errors import UserError
 
 _TABLES = ("all.jsonl", "labels.csv")
@@ -53,7 +53,7 @@ def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
             "Map one with --column NAME=COLUMN_IN_YOUR_FILE."
         )
     fold, patient = row.text("fold") or row.text("split"), row.text("patient") or row.text("patient_id")
-    label, fold = map(without_decimals, (label, fold))
+    label, fold = map(as_label, (label, fold))
     return Labelled(row.place, find_image(name, folders), name, label, fold.casefold(), patient or _patient_in(name))
 
 

@@ -46,8 +46,8 @@ def build(
     splits, spelling = division.splits(), _classes(labelled, classes)
     if not files:
         labelled = _without_masks(labelled, data)
-    kept = _each_once([each for each in labelled if each.label.casefold() in spelling], data)
-    data.counts["images of other classes"] = sum(each.label.casefold() not in spelling for each in labelled)
+    kept = _each_once([each for each in labelled if _class_key(each.label) in spelling], data)
+    data.counts["images of other classes"] = sum(_class_key(each.label) not in spelling for each in labelled)
     _require_folds(kept, division)
     if unknown := sum(not each.patient for each in kept):
         data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
@@ -57,7 +57,7 @@ def build(
     for each in kept:
         with gallery.row(each.place):
             picture = gallery.picture(each.image, each.place)
-            label = spelling[each.label.casefold()]
+            label = spelling[_class_key(each.label)]
             scans.append(Scan(each.name, picture, label, each.patient or picture.digest, each.fold))
     if not kept[0].fold:
         folds = stratified(scans, division.folds, mix.seed)
@@ -80,16 +80,21 @@ def build(
     return data
 
 
+def _class_key(label: str) -> str:
+    """Replies are read without regard to case or a full stop, so those cannot tell classes apart."""
+    return label.casefold().rstrip(".")
+
+
 def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, str]:
-    """Their spelling, by their lower case. In the order that was asked for, or else by name."""
-    found = {each.label.casefold(): each.label for each in reversed(labelled)}
+    """Their spelling, by their key. In the order that was asked for, or else by name."""
+    found = {_class_key(each.label): each.label for each in reversed(labelled)}
     for name in asked:
-        if name.casefold() not in found:
+        if _class_key(name) not in found:
             listed = ", ".join(sorted(found.values()))[:300]
             raise UserError(
                 f"--classes: no image is of the class {name}.{suggestion(name, found)} There are: {listed}."
             )
-    chosen = {key: found[key] for key in [name.casefold() for name in asked] or sorted(found)}
+    chosen = {key: found[key] for key in [_class_key(name) for name in asked] or sorted(found)}
     if len(chosen) < 2:
         raise UserError(f"Classification needs two classes or more, and there is only: {', '.join(chosen) or 'none'}.")
     return chosen
@@ -112,7 +117,7 @@ def _each_once(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
     found: dict[Path, Labelled] = {}
     for each in labelled:
         first = found.setdefault(each.image, each)
-        if (first.label.casefold(), first.fold) != (each.label.casefold(), each.fold):
+        if (_class_key(first.label), first.fold) != (_class_key(each.label), each.fold):
             raise UserError(f"{each.place}: {each.name} has another label or fold than in {first.place}.")
     data.counts["repeated rows dropped"] = len(labelled) - len(found)
     return list(found.values())

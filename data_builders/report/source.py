@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from data_builders.reader import as_label
 from envs.core.errors import UserError
 
 _VIEWS = {"frontal": {"frontal", "pa", "ap"}, "lateral": {"lateral", "lat", "ll", "rl"}}
@@ -53,7 +54,7 @@ def _tidy(text: str) -> str:
 
 
 def view_named(text: str) -> str:
-    words = re.findall("[a-z]+", text.casefold())
+    words = re.findall("[a-z]+", as_label(text).casefold())
     return next((kind for kind, names in _VIEWS.items() if names.intersection(words)), text)
 
 

@@ -1,6 +1,6 @@
 """Reading the cells that both sources of notes have."""
 
-from data_builders.reader import Row, without_decimals
+from data_builders.reader import Row, as_label
 from envs.core.errors import UserError
 
 _BLANK = ("", "na", "n/a", "nan", "none", "null")
@@ -16,7 +16,7 @@ def filled(row: Row, column: str) -> str:
 
 def flag(row: Row, column: str) -> bool | None:
     """Whether the cell says that there is an error."""
-    text = without_decimals(filled(row, column)).casefold()
+    text = as_label(filled(row, column)).casefold()
     if text and text not in _FLAGS:
         raise UserError(f"{row.place}: {column} is {text[:20]!r}, and must be one of {', '.join(_FLAGS)}.")
     return _FLAGS.get(text)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from data_builders.reader import SUFFIXES, Reader, Row, without_decimals
+from data_builders.reader import SUFFIXES, Reader, Row, as_label
 from data_builders.selfplay.cells import filled, flag
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
@@ -100,7 +100,7 @@ def _sentences(row: Row) -> list[str]:
 
 
 def _error_place(row: Row, sentences: list[str]) -> int:
-    found = re.fullmatch(r"(\d{1,6})", without_decimals(row.text("Error Sentence ID")))
+    found = re.fullmatch(r"(\d{1,6})", as_label(row.text("Error Sentence ID")))
     if not found or int(found[1]) >= len(sentences):
         raise UserError(f"{row.place}: the note has an error, so Error Sentence ID must be 0 to {len(sentences) - 1}.")
     place, wrong = int(found[1]), normalise(filled(row, "Error Sentence"))

@@ -57,11 +57,15 @@ def test_it_warns_of_a_text_in_two_splits(medrl):
 
 
 def test_it_warns_of_a_patient_in_two_splits(medrl):
-    rows = [f"{images.put(Path(f'{n}.png'))},{'ab'[n % 2]},{n // 2},{'both' if n in (0, 2) else n}" for n in range(4)]
-    Path("t.csv").write_text("\n".join(["image,label,fold,patient", *rows]))
+    rows = [
+        f"{images.put(Path(f'{n}.png'))},{('a', 'b', 'A.', 'B')[n]},{n // 2},{'both' if n in (0, 2) else n}"
+        for n in range(4)
+    ]
+    Path("t.csv").write_text("\n".join(["Our scans", "image,label,fold,patient", *rows]))
     options = ("--train_splits", 0, "--val_splits", 1, "--num_comparative_samples", 0, "--allow_shared_patients")
     printed = medrl("data", "comparative", "--data_path", "t.csv", "--output_dir", "d", *options)[1]
     assert "Warning: train and val share 1 of their patients" in printed
+    assert images.manifest(Path("d"))["groups"] == {"a": {"train": 1, "val": 1}, "b": {"train": 1, "val": 1}}
 
 
 def test_a_build_in_batches_is_that_in_one(medrl, monkeypatch):
