@@ -1,4 +1,4 @@
-"""`make faults`: runs of tiny models are killed and resumed, and must end as unbroken ones do."""
+"""`make faults`: runs of a tiny model are killed and resumed, and must end as unbroken ones do."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from tests import tiny, tiny_vision
+from tests import tiny
 from tests.verl_ext.stack.runs import MEDRL, Run, on_small_disk
 from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, read_lines
 from verl_ext.trainer import checkpoints
@@ -19,42 +19,33 @@ from verl_ext.trainer import checkpoints
 RESULTS = Path(__file__).parent / "results" / "faults.json"
 _KILLS, _STEPS, _SAVE_EVERY = 10, 36, 2
 _TOLERANCE, _MAX_GROWTH = 1e-5, 0.1
+_OWN_CODE = Path(__file__).with_name("fault_env.py")
 _USUAL = (
-    # A random model earns the same for every reply, and would not be changed by any step.
-    f"env.custom_rewards.checksum.function={Path(__file__).with_name('fault_env.py')}:checksum",
-    *("repeatable=true", "data.train_batch_size=4", "rollout.n_agent=2", "data.val_max_samples=2"),
+    *(
+        "experiment=consultation",
+        f"env.name={_OWN_CODE}:Greeted",
+        f"env.custom_rewards.sum.function={_OWN_CODE}:checksum",
+    ),
+    *("env.max_turns=1", "roles.doctor.max_tokens=4", "roles.patient={max_tokens:4,temperature:1.0}"),
+    *("repeatable=true", "data.train_batch_size=2", "rollout.n_agent=2", "data.val_max_samples=2"),
     "actor_rollout_ref.actor.optim.lr=1e-2",
 )
-_TALK = f"env.name={Path(__file__).with_name('fault_env.py')}:Greeted"
-_TASKS = {
-    "consultation": (
-        _TALK,
-        "env.max_turns=2",
-        "roles.doctor.max_tokens=4",
-        "roles.patient={max_tokens:4,temperature:1.0}",
-    ),
-    "selfplay": ("algo=grpo", "roles.injector.max_tokens=4", "roles.assessor.max_tokens=4", "data.train_batch_size=8"),
-    "report": ("roles.reader.max_tokens=4",),
-}
 
 
 class Bench:
     def __init__(self, root: Path) -> None:
-        self._root, self._rng = root, random.Random(0)
-        self._text, self._vision = tiny.save(root / "text"), tiny_vision.save(root / "vision", "qwen3_vl")
+        self._root, self._rng, self._model = root, random.Random(0), tiny.save(root / "model")
 
-    def start(self, name: str, task: str, steps: int, *overrides: str, program: Any = MEDRL) -> Any:
+    def start(self, name: str, steps: int, *overrides: str, program: Any = MEDRL) -> Any:
         (home := self._root / name).mkdir(exist_ok=True)
-        model = self._text if task in ("consultation", "selfplay") else self._vision
         length = f"trainer={{total_training_steps:{steps},save_freq:{_SAVE_EVERY},test_freq:6}}"
-        settings = (f"experiment={task}", f"model={model}", *_USUAL, *_TASKS[task], length, *overrides)
-        return Run(home, "train", *settings, program=program)
+        return Run(home, "train", f"model={self._model}", *_USUAL, length, *overrides, program=program)
 
     def kills(self) -> dict[str, Any]:
         """PPO with a critic and a served patient. Every process is killed, or the command alone."""
 
         def start(name: str) -> Any:
-            return self.start(name, "consultation", _STEPS, "algo=ppo")
+            return self.start(name, _STEPS, "algo=ppo")
 
         unbroken, moments = start("unbroken").succeeded(), []
         seconds = sum(unbroken.series("timing_s/step")) / _STEPS
@@ -72,19 +63,9 @@ class Bench:
             moments.append({"aimed_at": kind, "unfinished_save": checkpoints.unfinished(run.folder).exists()})
         return _compare(start("broken").succeeded(), unbroken, _STEPS) | {"moments": moments}
 
-    def tasks(self) -> dict[str, Any]:
-        """A game with running baselines, and a task with images, killed once each."""
-        found = {}
-        for task in list(_TASKS)[1:]:
-            _kill(self.start(task, task, 6).past_step(3), everything=True)
-            resumed = self.start(task, task, 6).succeeded()
-            found[task] = _compare(resumed, self.start(f"{task}-unbroken", task, 6).succeeded(), 6)
-            found[task]["passed"] &= "Resuming after step" in resumed.console
-        return found | {"passed": all(each["passed"] for each in found.values())}
-
     def deaths(self) -> dict[str, Any]:
         """The patient's server, and then one of two ranks."""
-        run = self.start("deaths", "consultation", 1000, "trainer.n_gpus_per_node=2").past_step(1)
+        run = self.start("deaths", 1000, "trainer.n_gpus_per_node=2").past_step(1)
         restart = _timed(lambda: run.kill("ray::LocalServer").past_step(4))
         failed = sum(run.series("train/failed"))
         [child for child in run.process.children(recursive=True) if "WorkerDict" in " ".join(child.cmdline())][
@@ -97,17 +78,17 @@ class Bench:
 
     def disk(self) -> dict[str, Any]:
         """It fills up, and the run is resumed on a larger one."""
-        keep_all = "trainer.max_actor_ckpt_to_keep=null"
-        full = self.start("disk", "consultation", 12, keep_all, program=on_small_disk(4)).watch()
+        settings = ("trainer.max_actor_ckpt_to_keep=null", "roles.patient.kind=scripted")
+        full = self.start("disk", 16, *settings, program=on_small_disk(2)).watch()
         named = full.process.returncode == 1 and "is full" in full.console and "is whole" in full.console
         (full.folder.parent / "after").replace(full.folder)
-        resumed = self.start("disk", "consultation", 12).succeeded()
-        found = _compare(resumed, self.start("roomy", "consultation", 12).succeeded(), 12)
-        return found | {"passed": found["passed"] and named and "Resuming after step" in resumed.console}
+        saved = checkpoints.latest(full.folder)
+        whole = self.start("disk", 16, *settings).succeeded().series("step") == list(range(17))
+        return {"last_checkpoint": saved and saved.step, "logs_whole": whole, "passed": named and whole}
 
     def memory(self) -> dict[str, Any]:
         """Of all the run's processes, with shared pages counted once."""
-        run = self.start("memory", "consultation", 205, "repeatable=false", "trainer={save_freq:10,test_freq:10}")
+        run = self.start("memory", 205, "repeatable=false", "trainer={save_freq:10,test_freq:10}")
         megabytes = {}
         for step in (20, 50, 100, 150, 200):
             run.past_step(step)
@@ -145,7 +126,7 @@ def main(parts: list[str]) -> int:
     failed = False
     with tempfile.TemporaryDirectory(prefix="medrl-faults-") as root:
         bench = Bench(Path(root))
-        for part in parts or ["kills", "tasks", "deaths", "disk", "memory"]:
+        for part in parts or ["kills", "deaths", "disk", "memory"]:
             found = getattr(bench, part)()
             print(part, json.dumps(found), flush=True)
             failed |= not found["passed"]

@@ -187,7 +187,7 @@ def _records(path: Path, needed: Sequence[str], known: Sequence[str]) -> formats
 
 
 def _under_header(path: Path, lines: formats.Numbered, needed: Sequence[str], known: Sequence[str]) -> formats.Numbered:
-    """The header is the first line with most of the needed columns, and then of the known: titles and notes may stand above it."""
+    """The header is the line with most of the needed columns, and then of the known. Titles may stand above it."""
     filled = ((place, cells) for place, cells in lines if any(map(as_text, cells)))
     top = list(islice(filled, _LINES_BEFORE_HEADER))
     if not top:
