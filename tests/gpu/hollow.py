@@ -52,7 +52,7 @@ def _engine(vllm_config, **_):
         MsgpackEncoder().encode(request)
         engine.requests.append(request)
         note("generate")
-        ids = random.Random(sampling_params.seed).choices(range(100, 200), k=min(3, sampling_params.max_tokens))
+        ids = random.Random(sampling_params.seed).choices(range(50, 110), k=min(3, sampling_params.max_tokens))
         odds = [{token: SimpleNamespace(logprob=-1.0)} for token in ids]
         yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, logprobs=odds, finish_reason="length")])
 
