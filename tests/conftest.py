@@ -20,6 +20,17 @@ os.environ |= {
 }
 os.environ.pop("OPENAI_API_KEY", None)
 
+_SLOW_FIXTURES = {"real_data", "tiny_model", "vision_model", "scorers", "one_rank", "browser", "large"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "stack")
+    for item in items:
+        if _SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker("slow")
+
 
 @pytest.fixture(scope="session")
 def real_data():

@@ -63,14 +63,16 @@ def test_a_published_experiment_trains_with_its_judge_and_exports(tmp_path, tiny
     assert (run.folder / "model" / "model.safetensors").exists()
 
 
-def test_lora_sft_on_two_ranks_and_the_built_in_sample(tmp_path, tiny_model, medrl):
+def test_lora_sft_on_two_ranks_saves_on_sigterm(tmp_path, tiny_model, medrl):
     run = Run(
         tmp_path,
         *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
-        *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=10"),
-    ).succeeded()
+        *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=10000"),
+    ).past_step(10)
+    run.process.terminate()
+    assert run.watch().process.returncode == 143, run.console
     losses = run.series("train/loss")
-    assert len(losses) == 10
+    assert f"The checkpoint of step {len(losses)} is whole" in run.console
     assert losses[-1] < losses[0] - 0.5
     assert (run.folder / "data" / "manifest.json").exists()
     assert medrl("export", run.folder, tmp_path / "out")[0] == 0

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from tests.verl_ext.stack.runs import toy_run
+from verl_ext.trainer import checkpoints
 
 pytestmark = pytest.mark.stack
 
@@ -18,12 +19,14 @@ def test_too_many_failures_stop_the_run_with_the_first_cause(tmp_path, tiny_mode
     assert not run.survivors()
 
 
-def test_ctrl_c_leaves_no_process_behind(tmp_path, tiny_model):
-    run = toy_run(tmp_path, tiny_model, "trainer.total_training_steps=10000")
-    run.watch(until=lambda: "\nstep " in run.console)
+def test_ctrl_c_leaves_no_process_behind_and_the_clock_has_saved(tmp_path, tiny_model):
+    rarely = "trainer={total_training_steps:10000,test_freq:5000}"
+    run = toy_run(tmp_path, tiny_model, rarely, "checkpoint_minutes=1e-6")
+    run.watch(until=lambda: run.console.count("\nstep ") > 2)
     assert any("WorkerDict" in command for command in run.commands)
     run.process.send_signal(signal.SIGINT)
     assert run.watch().process.returncode == 130
+    assert checkpoints.latest(run.folder).out_of_turn
     assert "Traceback" not in run.console
     assert not run.survivors()
 
