@@ -36,6 +36,7 @@ _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed", "repeatable", "checkpoint_minutes", "gpu_memory_gb")
 _SHARED_SECTIONS = ("env.", "roles.", "savings.", "sft.")
 _NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
+_NAMES_TASKS = re.compile(r"env\.tasks(\.\w+(\.(name|weight))?)?")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
 _ROLLOUTS = "actor_rollout_ref.rollout.n"
 _ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _ROLLOUTS}
@@ -81,11 +82,12 @@ def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[Di
     chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
     config: DictConfig = pickle.loads(_composed(tuple(chosen.items())))
     size_by_hardware(config, nodes)
-    # The tasks of a mix bring keys that other overrides may set.
-    mixing = [each for each in overrides if re.fullmatch(r"env\.tasks(\.\w+(\.(name|weight))?)?", each.key_or_group)]
-    mixing = (
-        mixing if config.env.name is None and not any(each.key_or_group == "env.name" for each in overrides) else []
-    )
+    # The tasks of a mix come first, since they bring keys that other overrides may set.
+    mixing = [each for each in overrides if _NAMES_TASKS.fullmatch(each.key_or_group)]
+    if config.env.name or any(each.key_or_group == "env.name" for each in overrides):
+        if mixing and config.env.name in BUILT_IN:
+            raise UserError("env.tasks takes the place of experiment. Give one of them.")
+        mixing = []  # A user's own task may have a key of that name.
     problems = [_apply(config, override, stage, adds=True) for override in mixing]
     if mixing and not isinstance(config.env.get("tasks"), DictConfig):
         raise UserError("env.tasks takes tasks and their weights, as in env.tasks={consultation:2,grounding:1}.")

@@ -101,10 +101,7 @@ class Trainer(PPOTrainerSync):
         if checkpoints.is_saved(self._run_dir, step := self._last_whole_step):
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
             self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
-            in_turn = step % self.config.trainer.save_freq == 0 or step in (
-                self.total_training_steps,
-                self._progress.best_step,
-            )
+            in_turn = step % self.config.trainer.save_freq == 0 or step == self.total_training_steps
             checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not in_turn), self._keep_last)
             self._clock.saved()
 

@@ -46,7 +46,9 @@ def test_radgraph_chexbert_and_a_users_reward_through_the_trainer(medrl, vision_
         "roles.reader.max_tokens=5",
         "actor_rollout_ref={rollout:{n:3,top_p:0.9,top_k:50},model:{lora_rank:2}}",
         "trainer={total_training_steps:2,val_before_train:false}",
-    ).succeeded()
+    )
+    run.past_step(1).kill("ray::Host").succeeded()
+    assert "The server of the scorers died, and is being restarted" in run.console
     assert run.series("train/failed") == [0, 0]
     for part in ("format_cxr", "accuracy_cxr", "length"):
         assert min(run.series(f"train/reward/{part}")) > 0
@@ -57,4 +59,3 @@ def test_radgraph_chexbert_and_a_users_reward_through_the_trainer(medrl, vision_
         assert {"entity_f1_partial/radgraph", "pathology_f1_macro5/chexbert", "bleu4"} <= set(figures)
         assert not [name for name in figures if "rules" in name]
     assert "env.scorers.radgraph.weights" in json.loads((run.folder / "run.json").read_text())["fingerprints"]
-    assert any(command.startswith("ray::Host") for command in run.commands)
