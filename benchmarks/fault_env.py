@@ -1,10 +1,11 @@
 """Lets a random model learn something in any task, so that a lost or repeated step shows in its weights."""
 
 import zlib
+from collections.abc import Sequence
 
 from envs.consultation.case import ConsultationCase
 from envs.consultation.env import Consultation
-from envs.core import Case, Chat, Episode
+from envs.core import SILENCE, Case, Chat, Episode, Strategy
 
 
 def checksum(case: Case, chat: Chat) -> float:
@@ -18,3 +19,6 @@ class Greeted(Consultation):
         greeting = await episode.chat("patient").ask("Hello.")
         await episode.chat("doctor").ask(greeting.raw)
         await super().play(case, episode)
+
+    def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
+        return [SILENCE]
