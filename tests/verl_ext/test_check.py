@@ -105,7 +105,7 @@ def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
         (["trainer={test_freq:after_each_epoch}"], "takes a number for test_freq"),
         (["actor_rollout_ref.rollout.top_p=0"], "top_p must be above 0"),
         (["actor_rollout_ref.model={lora_rank:4,target_modules:[lm_head]}"], "no LoRA on the embeddings"),
-        (["trainer.nnodes=2"], "one node"),
+        (["--sft", "trainer.nnodes=2"], "one node"),
         (["roles.judge.kind=api"], "needs both roles.judge.url and roles.judge.model"),
         (["roles.judge.model=big"], "has a model, but no kind"),
         (["env.rewards.overlap=judge"], "Nobody plays the judge"),

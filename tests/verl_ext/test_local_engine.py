@@ -241,8 +241,11 @@ def test_the_cores_are_divided_among_the_processes_with_a_busy_engine(scratch):
         with second.busy():
             first.take_share()
             assert torch.get_num_threads() == 2
-        with mock.patch("os.getpid", return_value=0), second.busy():
+        with mock.patch("os.getpid", return_value=1), second.busy():
             first.take_share()
             assert torch.get_num_threads() == 1
+        with mock.patch("os.getpid", return_value=2**30), second.busy():  # As if it had been killed.
+            first.take_share()
+            assert torch.get_num_threads() == 2
         first.take_share()
         assert torch.get_num_threads() == 2

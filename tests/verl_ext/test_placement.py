@@ -148,6 +148,11 @@ def test_flash_attention_is_used_where_it_is_installed(cluster, tiny_model, tmp_
         assert (model.override_config.attn_implementation, model.use_remove_padding) == (attention, attention != "sdpa")
 
 
+def test_several_nodes_need_a_cluster(medrl, tiny_model):
+    status, printed = medrl("train", "experiment=consultation", f"model={tiny_model}", "trainer.nnodes=2")
+    assert (status, "needs a Ray cluster" in printed) == (2, True), printed
+
+
 def test_the_dashboards_address_is_not_one_to_join(check, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
     status, printed = check()
