@@ -79,8 +79,8 @@ class _Trainer(sft_trainer.SFTTrainer):
 
 
 class _StepLog(Tracker):
-    def __init__(self, run_dir: Path, events: Events, first_step: int, **settings: Any) -> None:
-        super().__init__(first_step, **settings)
+    def __init__(self, run_dir: Path, events: Events, done: int, **settings: Any) -> None:
+        super().__init__(run_dir, done, **settings)
         self._file, self._events, self._last = run_dir / METRICS, events, time.perf_counter()
 
     def log(self, data: dict[str, Any], step: int, backend: Any = None) -> None:
@@ -108,7 +108,7 @@ def run(config: DictConfig, events: Events) -> None:
     trainer = _Trainer(config.sft, run_dir, Seeing.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes))
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
-    tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step + 1))
+    tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step))
     events.send("ready")
     trainer.fit()
     dist.destroy_process_group()

@@ -4,35 +4,41 @@ import numbers
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from verl.utils.tracking import Tracking
 
-from verl_ext.reporting.run_folder import without_secrets
+from verl_ext.reporting.run_folder import METRICS, read_lines, without_secrets
 from verl_ext.trainer import stopping
 
 
 class Tracker(Tracking):
-    def __init__(self, first_step: int, config: Any, **settings: Any) -> None:
+    def __init__(self, run_dir: Path, done: int, config: Any, **settings: Any) -> None:
+        """`done` is the step after which the run resumes."""
         super().__init__(config=without_secrets(config), **settings)
-        self._board = self.logger.get("tensorboard")
-        if self._board:
+        if board := self.logger.get("tensorboard"):
             # TensorBoard then hides what an earlier process wrote from this step on.
-            writer = self._board.writer
-            writer.close()
-            self._board.writer = type(writer)(writer.log_dir, purge_step=first_step)
+            board.writer.close()
+            board.writer = type(board.writer)(board.writer.log_dir, purge_step=done and done + 1)
+        if done and "wandb" in self.logger:
+            # Its process may have been stopped before this step reached it. It ignores one that it has.
+            lines = (line for line in read_lines(run_dir / METRICS) if line["step"] == done)
+            self._send({name: value for line in lines for name, value in line.items() if "/" in name}, done, "wandb")
 
     def log(self, data: dict[str, Any], step: int, backend: Any = None) -> None:
+        for name in backend or self.logger:
+            with _unless_stopping():
+                self._send(data, step, name)
+
+    def _send(self, data: dict[str, Any], step: int, name: str) -> None:
         """Nothing stays in a buffer, where a crash would lose it after its step's checkpoint."""
-        figures = {
-            name: value for name, value in data.items() if isinstance(value, numbers.Real) or hasattr(value, "item")
-        }
-        with _unless_stopping():
-            super().log(figures, step, backend)
-            if self._board:
-                self._board.writer.flush()
-            if wandb := self.logger.get("wandb"):
-                wandb.log({}, step=step, commit=True)
+        figures = {key: each for key, each in data.items() if isinstance(each, numbers.Real) or hasattr(each, "item")}
+        super().log(figures, step, [name])
+        if name == "wandb":
+            self.logger[name].log({}, step=step, commit=True)
+        if name == "tensorboard":
+            self.logger[name].writer.flush()
 
     def finish(self, exit_code: int = 0) -> None:
         with _unless_stopping():

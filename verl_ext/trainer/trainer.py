@@ -53,7 +53,7 @@ class Trainer(PPOTrainerSync):
         self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None
         self._saves, self._clock = config.trainer.save_freq > 0, stopping.SaveClock(config.checkpoint_minutes)
         self._last_whole_step = self._progress.step
-        tracking.replace_in(trainer_base, partial(Tracker, self._progress.step and self._progress.step + 1))
+        tracking.replace_in(trainer_base, partial(Tracker, self._run_dir, self._progress.step))
 
     @property
     def pool(self) -> Any:

@@ -43,7 +43,10 @@ def story(tmp_path_factory, tiny_model):
     told.rank = run.process.returncode, run.console, run.survivors()
 
     run = start(home).past_step(STEPS - 1)
-    run.wait_for(lambda: checkpoints.is_saved(run.folder, STEPS), interval=0.001).kill().watch()
+    [driver] = run.process.children()
+    run.wait_for(lambda: checkpoints.is_saved(run.folder, STEPS), interval=0.001)
+    driver.suspend()
+    run.kill().watch()
     told.in_view = [(each / "progress.json").exists() for each in run.folder.glob("checkpoints/global_step_*")]
 
     told.run = start(home).succeeded()
