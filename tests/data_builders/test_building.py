@@ -65,7 +65,9 @@ def test_it_warns_of_a_patient_in_two_splits(medrl):
     options = ("--train_splits", 0, "--val_splits", 1, "--num_comparative_samples", 0, "--allow_shared_patients")
     printed = medrl("data", "comparative", "--data_path", "t.csv", "--output_dir", "d", *options)[1]
     assert "Warning: train and val share 1 of their patients" in printed
-    assert images.manifest(Path("d"))["groups"] == {"a": {"train": 1, "val": 1}, "b": {"train": 1, "val": 1}}
+    groups = images.manifest(Path("d"))["groups"]
+    assert groups["a"] == groups["b"] == {"train": 1, "val": 1}
+    assert set(groups) == {"a", "b", "find a", "find b"}
 
 
 def test_a_build_in_batches_is_that_in_one(medrl, monkeypatch):

@@ -37,12 +37,12 @@ def test_the_shipped_configs_pass(check, overrides):
 
 
 def test_the_manuals_environment_passes(medrl, tiny_model, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "environments.md").read_text()
     (tmp_path / "sums.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     case = {"question": "1 + 1?", "ground_truth": "2"}
     rows = [{"ability": "arithmetic", "reward_model": case, "extra_info": {"sample_id": str(n)}} for n in range(6)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "sums.parquet")
-    overrides = re.search(r"Train it with `(.*?)`", page)[1].replace("FILE", str(tmp_path / "sums")).split()
+    overrides = re.search(r"trained with `medrl train (.*?)`", page)[1].replace("FILE", str(tmp_path / "sums")).split()
     files = [f"data.{split}_files={tmp_path / 'sums.parquet'}" for split in ("train", "val")]
     status, printed = medrl("check", "hardware=cpu", f"model={tiny_model}", *overrides, *files)
     assert status == 0, printed
