@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,8 @@ def job(tmp_path_factory, tiny_model):
     (home / "mine.py").write_text(MINE)
     program = ["bash", HERE / "two_nodes.sh", "bash", "-c", SESSION, HERE.parents[2] / "scripts_exp/ray_submit.sh"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return Run(home, program=program, variables={"PATH": path, "MEDRL": "medrl"}).succeeded()
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path has at most 107 bytes.
+        return Run(home, program=program, variables={"PATH": path, "MEDRL": "medrl", "RAY_TMPDIR": short}).succeeded()
 
 
 def test_ranks_and_replicas_run_on_both_nodes(job):
