@@ -68,3 +68,27 @@ def test_waiting_for_resources_is_told_and_ends(events, monkeypatch):
     assert events.failed.wait(60)
     dog.stop()
     assert "No node had 2 GPU(s) (1 free in all) and 6 CPU(s)" in events.sent[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("later", "named"),
+    [([None], False), ([DEATH], True), ([ray.exceptions.ActorUnavailableError("", None), DEATH], True)],
+)
+def test_an_error_is_laid_to_a_rank_that_died_after_answering_its_last_ping(events, monkeypatch, later, named):
+    answers, pinged = iter([None, *later]), threading.Event()
+
+    def ping():
+        pinged.set()
+        return SimpleNamespace(error=next(answers))
+
+    def get(sent):
+        if sent.error:
+            raise sent.error
+
+    monkeypatch.setattr(ray.util, "placement_group_table", dict)
+    monkeypatch.setattr(ray, "wait", lambda pings, num_returns, timeout: (pings if timeout else [], None))
+    monkeypatch.setattr(ray, "get", get)
+    rank = SimpleNamespace(__ray_ready__=SimpleNamespace(remote=ping))
+    dog = watchdog.Watchdog(events, lambda: {"Rank 0": rank}, patience=60)
+    assert pinged.wait(60)
+    assert str(dog.last_look()).startswith("Rank 0 died") == named

@@ -10,6 +10,7 @@ import ray
 from verl_ext.reporting.events import Events
 
 _BEAT_SECONDS = 1.0
+_LAST_LOOK_SECONDS = 5
 _TELL_AFTER_SECONDS = 30
 
 
@@ -33,26 +34,40 @@ class Watchdog:
         self._over.set()
         self._thread.join()
 
-    def death(self, wait: float = 0) -> str | None:
-        """A busy actor leaves its ping unanswered, and a dead one fails it at once."""
+    def last_look(self) -> str | None:
+        """Stops, and names the death behind an error, if there is one."""
+        self.stop()
+        self._pings.clear()  # They may have been answered just before it.
+        self._ping()
+        deadline = time.monotonic() + _LAST_LOOK_SECONDS
+        while self._pings and (left := deadline - time.monotonic()) > 0:
+            if cause := self._death(left):
+                return cause
+        return None
+
+    def _ping(self) -> None:
         for name, actor in self._vital().items():
             if name not in self._pings:
                 self._pings[name] = actor.__ray_ready__.remote()
+
+    def _death(self, wait: float = 0) -> str | None:
+        """A busy actor leaves its ping unanswered, and a dead one fails it at once."""
         if not self._pings:
             return None
         answered, _ = ray.wait(list(self._pings.values()), num_returns=len(self._pings), timeout=wait)
         for name in [name for name, ping in self._pings.items() if ping in answered]:
             try:
                 ray.get(self._pings.pop(name))
-            except ray.exceptions.ActorUnavailableError:
-                continue  # Ray is still finding out.
+            except ray.exceptions.ActorUnavailableError:  # Ray is still finding out.
+                self._pings[name] = self._vital()[name].__ray_ready__.remote()
             except ray.exceptions.RayError as error:
                 return f"{name} died. Ray says: {' '.join(str(error).split())[-700:]}"
         return None
 
     def _watch(self) -> None:
         while not self._over.wait(_BEAT_SECONDS):
-            if cause := self.death() or (not self.started and self._starved()):
+            self._ping()
+            if cause := self._death() or (not self.started and self._starved()):
                 self._events.send("failed", cause=cause)
                 return
 

@@ -26,8 +26,6 @@ from verl_ext.settings.tasks import make_env
 from verl_ext.trainer import stopping
 from verl_ext.trainer.trainer import Trainer
 
-_LAST_PING_SECONDS = 5
-
 
 class RankDied(Exception):
     pass
@@ -52,8 +50,7 @@ def run(config: DictConfig, events: Events) -> None:
         raise
     except Exception as error:
         # A rank's death shows first as failed episodes, or as its peers' broken connections.
-        watchdog.stop()
-        if cause := watchdog.death(_LAST_PING_SECONDS):
+        if cause := watchdog.last_look():
             raise RankDied(cause) from error
         raise
     finally:
