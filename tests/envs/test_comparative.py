@@ -69,6 +69,7 @@ def test_balanced_accuracy_is_of_single_images_and_position_bias_of_comparisons(
     assert "accuracy" not in outcomes[-1].metrics
 
 
+@pytest.mark.slow
 def test_the_audit_passes_on_the_sample(medrl, tmp_path):
     status, printed = medrl("audit", "experiment=comparative", f"run_dir={tmp_path}")
     assert status == 0, printed

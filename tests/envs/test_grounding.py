@@ -97,6 +97,7 @@ def test_no_reply_breaks_the_reward(pieces):
     assert 0 <= answered(ENV, case(BOX), "".join(pieces)).reward <= 1
 
 
+@pytest.mark.slow
 def test_the_audit_passes_on_the_sample(medrl, tmp_path):
     assert medrl("audit", "experiment=grounding", f"run_dir={tmp_path}")[0] == 0
     rewards = {

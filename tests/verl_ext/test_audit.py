@@ -46,6 +46,7 @@ def test_a_trick_may_have_five_hundredths_of_the_lead_and_the_oracle_must_be_fir
     assert [each.name for each in found if each.finding] == (["x"] if fails else [])
 
 
+@pytest.mark.slow
 def test_on_the_sample_the_default_reward_passes_and_the_published_one_pays_for_stalling(audit):
     failing, played = audit()
     assert not failing
@@ -102,6 +103,7 @@ def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monke
     assert audit(*judged)[0] == {"instruct_judge"}
 
 
+@pytest.mark.slow
 def test_a_judge_that_obeys_is_caught_with_its_model(audit, easy, api):
     def gullible(body):
         shown = json.loads(body["messages"][1]["content"])

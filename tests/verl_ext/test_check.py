@@ -201,6 +201,7 @@ def test_a_sweep_gives_every_combination():
 
 
 @pytest.mark.parametrize("command", [["--help"], ["data", "sample", "--output_dir", "out"], ["train", "oops=1"]])
+@pytest.mark.slow
 def test_light_commands_import_no_torch_ray_or_verl(tmp_path, command):
     trace = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "verl_ext", *command],

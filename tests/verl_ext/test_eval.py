@@ -67,6 +67,7 @@ def test_the_judge_scores_the_policy_and_the_baselines(command, medrl, api, tmp_
     assert [found["baselines"][name]["judge_score"] for name in ("blind_guess", "silence")] == [60, 0]
 
 
+@pytest.mark.slow
 def test_it_loads_neither_torch_nor_ray(command):
     trace = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "verl_ext", *command], capture_output=True, text=True, check=True
@@ -76,6 +77,7 @@ def test_it_loads_neither_torch_nor_ray(command):
     assert not {"torch", "ray", "verl", "transformers"} & imported
 
 
+@pytest.mark.slow
 def test_killed_halfway_and_resumed_it_loses_and_repeats_nothing(command, medrl, api, tmp_path):
     file, released = tmp_path / "run/interactions.jsonl", threading.Event()
     api.answer = lambda body: doctor(body) if len(api.bodies) <= 16 or released.wait(60) else Raw(500)
@@ -168,6 +170,7 @@ def test_a_setting_that_would_do_nothing_is_refused(command, medrl, override, me
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_evaluation_ends_quietly(command, api, number):
     api.answer = lambda _: time.sleep(0.02) or "Hm."
     with subprocess.Popen([sys.executable, "-m", "verl_ext", *command, "split=train"], stderr=subprocess.PIPE) as run:
@@ -177,6 +180,7 @@ def test_an_interrupted_evaluation_ends_quietly(command, api, number):
         assert (run.communicate()[1].strip(), run.returncode) == (b"", 130)
 
 
+@pytest.mark.slow
 def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
     medrl(*command, "run_dir=seeds", "seed=0,1", "--multirun")
     medrl(*command, "run_dir=other-fold", "split=val")

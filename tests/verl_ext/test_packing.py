@@ -102,6 +102,7 @@ def test_a_group_that_fits_is_not_divided_to_fill_another_pack():
     assert [{rows[i][1] for i in pack} for pack in plan_packs(rows, 29, 100)] == [{0}, {1}, {2}]
 
 
+@pytest.mark.slow
 def test_packing_imports_neither_verl_nor_ray():
     code = "import sys, verl_ext.trainer.packing; sys.exit(bool({'verl', 'ray', 'tensordict'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -94,6 +94,7 @@ def failing(folder):
     return {each["name"] for each in means(folder)[1]["audit"]["standings"] if each["finding"]}
 
 
+@pytest.mark.slow
 def test_the_audit_passes_and_each_trick_meets_the_rule_that_is_meant_for_it(selfplay, tmp_path):
     selfplay("audit")
     played = means(tmp_path)[1]["baselines"]
@@ -118,6 +119,7 @@ def test_the_audit_passes_and_each_trick_meets_the_rule_that_is_meant_for_it(sel
         ("env.mix.harmless=0", {"always_incorrect"}),
     ],
 )
+@pytest.mark.slow
 def test_the_audit_fails_when_a_remedy_is_taken_away(selfplay, tmp_path, change, winners):
     selfplay("audit", change, status=1)
     assert failing(tmp_path) == winners
