@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A run's processes mostly import, on one core, so tests go side by side.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 

@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
+from verl_ext.startup import quick_imports
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -112,3 +114,9 @@ def scorers(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("scorers")
     return folder, tiny_scorers.save(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with quick_imports():
+        return (yield)

@@ -68,6 +68,7 @@ def test_on_public_data_the_default_reward_passes_and_the_published_one_fails(
     assert audit(data, "experiment=doctor_agent_dynamic")[0] == {"stalling", "reference_phrasing"}
 
 
+@pytest.mark.slow
 def test_plain_f1_pays_for_listing_diseases(audit, easy):
     assert not audit(easy)[0]
     failing, played = audit(easy, "env.rewards.overlap=content_f1")
@@ -92,6 +93,7 @@ def test_a_reward_that_ignores_the_diagnosis_has_no_oracle_first(audit, easy):
     assert "blind_guess" in audit(easy, "env.rewards={diagnosis:0,new_fact:0}")[0]
 
 
+@pytest.mark.slow
 def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monkeypatch):
     judged = (easy, "env.rewards.overlap=judge", "roles.judge.kind=served")
     assert not audit(*judged)[0]

@@ -35,6 +35,7 @@ def test_an_example_is_short_and_passes_the_audit(medrl, name):
     assert summary()["baselines"]["oracle"]["reward"] > 0.8
 
 
+@pytest.mark.slow
 def test_an_example_can_be_played_and_evaluated(medrl, monkeypatch, api_server):
     Path("sums.csv").write_text('numbers;target\n"[5, 3]";2\n"[5, 3]";8,0\n')
     status, printed = medrl(
@@ -71,6 +72,7 @@ def api_server(request):
     return start
 
 
+@pytest.mark.slow
 def test_python_gets_the_commands_errors():
     with pytest.raises(medrl_api.UserError, match="Did you mean seed"):
         medrl_api.compose({"sede": 1})
