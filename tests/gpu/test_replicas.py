@@ -48,6 +48,6 @@ def test_served_models_are_placed_put_to_sleep_and_restarted(tmp_path, tiny_mode
     assert (len(of(partner, "pid")), "is being restarted" in run.console) == (2, True)
     assert {episode["status"] for episode in run.episodes} == {"scored"}
     assert min(run.series("actor/grad_norm")) > 0
-    # The partner starts while the policy sleeps.
-    events = [(Path(line["model"]).name, line["event"]) for line in read_lines(diary)]
+    # The partner starts while the policy sleeps. The rival has a GPU of its own, and may start at any time.
+    events = [(Path(line["model"]).name, line["event"]) for line in read_lines(diary) if line["model"] != str(rival)]
     assert events[:3] == [(tiny_model.name, "start"), (tiny_model.name, "sleep"), ("partner", "start")]
