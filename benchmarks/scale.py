@@ -27,6 +27,11 @@ _ROWS: dict[str, Callable[[random.Random], dict[str, str]]] = {
         "diagnosis": rng.choice(_WORDS),
     },
     "notes": lambda rng: {"note": " ".join(_sentence(rng) for _ in range(5)), "label": rng.choice("01")},
+    "reports": lambda rng: {
+        "patient": f"{rng.getrandbits(48):x}",
+        "findings": " ".join(["There is no effusion.", *(_sentence(rng) for _ in range(3))]),
+        "impression": _sentence(rng),
+    },
 }
 
 
@@ -36,7 +41,7 @@ def _timed(folder: Path, *arguments: object) -> tuple[float, float]:
     return time.perf_counter() - began, memory
 
 
-def builder(source: str, rows: int, folder: Path) -> dict[str, float]:
+def builder(source: str, rows: int, folder: Path, *flags: str) -> dict[str, float]:
     """Made-up rows, of which no two are alike: a tenth of them, and then all."""
     found: dict[str, float] = {}
     for count in (rows // 10, rows):
@@ -45,7 +50,8 @@ def builder(source: str, rows: int, folder: Path) -> dict[str, float]:
             table = csv.DictWriter(file, list(_ROWS[source](rng)))
             table.writeheader()
             table.writerows(_ROWS[source](rng) for _ in range(count))
-        seconds, memory = _timed(folder, "data", source, "--data_path", file.name, "--output_dir", folder / "built")
+        paths = ("--data_path", file.name, "--output_dir", folder / "built")
+        seconds, memory = _timed(folder, "data", source, *paths, *flags)
         found |= {f"seconds_for_{count}": seconds, f"peak_memory_gb_for_{count}": memory}
     return found | {"growth": seconds / found[f"seconds_for_{rows // 10}"]}
 

@@ -38,6 +38,7 @@ _PARTS = (
     "parsers",
     "consultation_rows",
     "note_rows",
+    "report_rows",
     "report",
     "rules",
 )
@@ -115,6 +116,7 @@ def main() -> None:
         "parsers",
         "consultation_rows",
         "note_rows",
+        "report_rows",
         *with_images,
     } and not (medec.is_file() and (arguments.data / "mtmeddialog").is_dir()):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
@@ -138,6 +140,7 @@ def main() -> None:
                     "parsers": lambda _: parsers.growth(),
                     "consultation_rows": lambda out: scale.builder("consultation", arguments.rows, out),
                     "note_rows": lambda out: scale.builder("notes", arguments.rows, out),
+                    "report_rows": lambda out: scale.builder("reports", arguments.rows, out, "--text_only"),
                     "report": lambda out: scale.report(arguments.data / "mtmeddialog", out),
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from data_builders.spool import Spool
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 
@@ -51,15 +52,19 @@ class Placed(Protocol):
     split: str | None
 
 
-def keep_or_draw(samples: Sequence[Placed], shares: Shares, with_val: bool = True) -> dict[str, str]:
+_Sample = TypeVar("_Sample", bound=Placed)
+
+
+def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, with_val: bool = True) -> dict[str, str]:
     """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
-    named: dict[str, Placed] = {}
+    named: dict[str, str] = {}
     for sample in samples:
-        if sample.split and (first := named.setdefault(sample.patient, sample)).split != sample.split:
+        if sample.split and named.setdefault(sample.patient, sample.split) != sample.split:
+            first = next(each for each in samples if each.patient == sample.patient and each.split)
             raise UserError(
                 f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
             )
-    fixed = {patient: str(sample.split) for patient, sample in named.items() if sample.split != "train"}
+    fixed = {patient: split for patient, split in named.items() if split != "train"}
     if not with_val and "test" in fixed.values():
         shares = replace(shares, val=0)
     # The test patients are the same whichever splits are asked for.

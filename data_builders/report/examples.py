@@ -7,6 +7,7 @@ from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images.gallery import Gallery, Stored
 from data_builders.report.source import Source, Study, View
 from data_builders.splits import Apart, Shares, keep_or_draw
+from data_builders.spool import Spool
 from envs.core.errors import UserError
 from envs.report.case import ReportCase
 from envs.report.replies import joined, remarks
@@ -27,7 +28,9 @@ def new_dataset(source: Source, gallery: Gallery) -> Dataset:
 
 
 def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
-    data, kept = new_dataset(source, gallery), []
+    data, kept = new_dataset(source, gallery), Spool[Study]()
+    if choices.text_only:  # A stored image holds an open file, which cannot be spooled.
+        data.examples = Spool()
     for study in source.studies:
         others = (view.kind for view in study.views if view.kind not in ("frontal", "lateral", ""))
         data.counts.update(f"left out: images of the view {kind!r}" for kind in others)

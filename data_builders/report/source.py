@@ -1,12 +1,14 @@
 """What every source of reports gives."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from data_builders.reader import as_label
+from data_builders.spool import Spool
 from envs.core.errors import UserError
 
 _VIEWS = {"frontal": {"frontal", "pa", "ap"}, "lateral": {"lateral", "lat", "ll", "rl"}}
@@ -43,7 +45,7 @@ class Source:
     name: str
     credit: str
     files: list[Path]
-    studies: list[Study]
+    studies: list[Study] | Spool[Study]
     findings_only: bool = False
     """Whether its layout has no impression at all."""
 
@@ -58,14 +60,20 @@ def view_named(text: str) -> str:
     return next((kind for kind, names in _VIEWS.items() if names.intersection(words)), text)
 
 
-def merged(studies: Iterable[Study]) -> list[Study]:
+def merged(studies: Iterable[Study]) -> Spool[Study]:
     """From one an image, to one for each name. The report may stand in each of a study's rows, or in one."""
-    found: dict[str, Study] = {}
-    for study in studies:
-        first = found.setdefault(study.name, study)
+    rows, last_row = Spool[Study](), dict[str, int]()
+    for number, study in enumerate(studies):
+        rows.append(study)
+        last_row[study.name] = number
+    whole, waiting = Spool[Study](), OrderedDict[str, Study]()
+    for number, study in enumerate(rows):
+        first = waiting.setdefault(study.name, study)
         for part in ("patient", "split", "findings", "impression", "indication", "thinking"):
             if (ours := getattr(study, part)) and getattr(first, part) and ours != getattr(first, part):
                 raise UserError(f"{study.place}: the study {study.name} has another {part} in {first.place}.")
             setattr(first, part, ours or getattr(first, part))
         first.views = list(dict.fromkeys(first.views + study.views))
-    return list(found.values())
+        while waiting and last_row[next(iter(waiting))] <= number:
+            whole.append(waiting.popitem(last=False)[1])
+    return whole

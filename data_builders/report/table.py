@@ -1,6 +1,6 @@
 """A user's own table: a row an image, with its study's report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_builders.images.gallery import find_image
@@ -12,19 +12,22 @@ _TEXTS = ("findings", "impression", "indication")
 
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+    return Source("reports", "Your own data.", [path], merged(_studies(path, reader, image_dirs, text_only)))
+
+
+def _studies(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Iterator[Study]:
     required = [*([] if text_only else ["image"]), "findings", "impression"]
     optional = [*(["image"] if text_only else []), "indication", "patient", "study", "view", "split", "thinking"]
-    studies, names = [], dict[tuple[str, ...], str]()
+    first_row: dict[int, int] = {}
     for number, row in enumerate(reader.rows(path, required, optional), 1):
         findings, impression, indication = texts = [row.text(name) for name in _TEXTS]
         patient, name = row.text("patient"), row.text("study")
         if name:
             name = f"{patient}/{name}" if patient else name  # Studies are often numbered within a patient.
         else:
-            name = names.setdefault((patient, *texts), f"row-{number}") if patient else f"row-{number}"
+            name = f"row-{first_row.setdefault(hash((patient, *texts)), number) if patient else number}"
         split = split_named(row.text("split"), row.place)
         study = Study(row.place, name, patient or name, findings, impression, indication, split, row.text("thinking"))
         if image := row.text("image"):
             study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
-        studies.append(study)
-    return Source("reports", "Your own data.", [path], merged(studies))
+        yield study

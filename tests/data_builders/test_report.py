@@ -88,6 +88,14 @@ def test_views_are_known_by_a_word_and_others_are_counted(build, tmp_path):
     assert manifest(tmp_path / "out")["counts"]["left out: images of the view 'oblique'"] == 1
 
 
+def test_a_studys_rows_are_joined_however_far_apart_they_stand(build, tmp_path):
+    studies = [f"s{number}" for number in range(700)]  # More than a spool holds in memory.
+    lines = [(name, "Edema.", "") for name in studies] + [(name, "", f"As {name}.") for name in reversed(studies)]
+    built = build("reports", table(tmp_path / "t.csv", "study findings impression", *lines), "--text_only", *ALL_TRAIN)
+    found = [(name, *parts(row, "findings", "impression")) for name, row in built.items()]
+    assert found == [(name, "Edema.", f"As {name}.") for name in studies]
+
+
 def test_r2gen_keeps_its_splits_and_has_findings_alone(build, tmp_path):
     def study(name):
         images = [put(tmp_path / f"images/{name}/{name}{view}.png") for view in (0, 1)]
