@@ -1,6 +1,6 @@
 """CheXpert Plus: a row an image, with its study's report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_builders.images.gallery import find_image
@@ -16,7 +16,11 @@ _REQUIRED = ["path_to_image", "section_findings", "section_impression", "frontal
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
     file = require(path, ["df_chexpert_plus_*.csv"])
-    folders, studies = [*image_dirs, file.parent, file.parent / "PNG"], []
+    folders = [*image_dirs, file.parent, file.parent / "PNG"]
+    return Source("chexpert-plus", CREDIT, [file], merged(_studies(file, reader, folders, text_only)))
+
+
+def _studies(file: Path, reader: Reader, folders: Sequence[Path], text_only: bool) -> Iterator[Study]:
     for row in reader.rows(file, _REQUIRED, ["section_clinical_history", "split"]):
         image, patient = row.text("path_to_image").replace("\\", "/"), row.text("deid_patient_id")
         name = image.rpartition("/")[0]
@@ -32,5 +36,4 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool
             study.views.append(
                 View(next(filter(Path.is_file, found), found[0]), view_named(row.text("frontal_lateral")))
             )
-        studies.append(study)
-    return Source("chexpert-plus", CREDIT, [file], merged(studies))
+        yield study

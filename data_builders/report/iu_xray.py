@@ -50,8 +50,8 @@ def _add_projections(source: Source, folder: Path, image_folders: Sequence[Path]
     if file is None:
         raise UserError(f"{folder} has no indiana_projections.csv, which names the images. Add it, or --text_only.")
     source.files.append(file)
-    source.studies = list(source.studies)
     studies = {study.name: study for study in source.studies}
+    source.studies = list(studies.values())  # A spool hands out copies, which would take the views with them.
     for row in Reader().rows(file, ["uid", "filename", "projection"]):
         if study := studies.get(f"CXR{row.text('uid')}"):
             study.views.append(
