@@ -7,4 +7,5 @@ if Path(sys.path[0]) == Path.cwd() != Path(__file__).resolve().parents[1]:
 
 from verl_ext.cli.app import main
 
-main()
+if __name__ == "__main__":  # A process that vLLM spawns imports this module too.
+    main()

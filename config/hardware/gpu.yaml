@@ -15,8 +15,12 @@ actor_rollout_ref:
   actor:
     ppo_max_token_len_per_gpu: 8192
   rollout:
-    name: vllm
+    name: vllm  # Or local: MedRL's own engine, which needs no vLLM.
     gpu_memory_utilization: 0.4
+    engine_kwargs:
+      local:  # cpu.yaml explains these.
+        cache_gb: 4.0
+        draft_tokens: 4
 
 trainer:
   device: cuda

@@ -55,20 +55,20 @@ def test_switching_attention_reaches_every_layer():
 
 def test_our_servers_are_asked_with_arguments_that_verls_vllm_server_takes():
     from verl_ext.rollout.sampling import Sampling
-    from verl_ext.rollout.servers import for_vllm
+    from verl_ext.rollout.vllm.requests import for_vllm
 
     generate = ast.parse(VLLM_SERVER.read_text())
     [theirs] = [n for n in ast.walk(generate) if isinstance(n, ast.AsyncFunctionDef) and n.name == "generate"]
     required = [argument.arg for argument in theirs.args.args[: -len(theirs.args.defaults)]]
     sampling, shown = Sampling(max_tokens=1), SimpleNamespace(unexpanded=[], banned=[], images=[], processor_kwargs={})
     assert set(required) == {"self", "request_id", *for_vllm([1], sampling, None)}
-    assert set(for_vllm([1], sampling, shown)) <= {argument.arg for argument in theirs.args.args}
+    assert set(for_vllm([1], sampling, shown)) - {"images"} | {"image_data"} <= {each.arg for each in theirs.args.args}
 
 
 def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):
     from verl.utils.config import omega_conf_to_dataclass
 
-    from verl_ext.rollout.served import replica_settings
+    from verl_ext.rollout.vllm.backend import replica_settings
     from verl_ext.settings.compose import compose_config
     from verl_ext.settings.placement import services
 

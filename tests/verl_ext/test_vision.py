@@ -19,7 +19,9 @@ from verl_ext.models.processing import processing_of
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import GreedyOnce, for_local, for_vllm
+from verl_ext.rollout.servers import GreedyOnce
+from verl_ext.rollout.local.backend import for_local
+from verl_ext.rollout.vllm.requests import for_vllm
 from verl_ext.rollout.transcript import Transcript, Voice
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import packing
@@ -178,7 +180,7 @@ def test_vllm_is_sent_one_marker_an_image_and_the_images_of_every_turn(vision_mo
     text = sampler.voice.renderer.decode(request["prompt_ids"])
     assert (text.count("<start_of_image>"), text.count("<image_soft_token>"), text.count(QUESTION)) == (2, 0, 2)
     assert sampler.voice.renderer.decode(chat.response[:6]) in text
-    assert [each.size for each in request["image_data"]] == [(84, 56), (56, 112)]
+    assert list(request["images"]) == [WIDE, TALL]
     assert (
         sampler.voice.renderer.decode(request["sampling_params"]["logit_bias"]) == "<start_of_image><image_soft_token>"
     )

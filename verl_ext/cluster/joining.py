@@ -9,7 +9,7 @@ from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from verl_ext.compat import ray_api_server
 from verl_ext.settings.environment import FORWARDED
-from verl_ext.settings.hardware import cluster_address
+from verl_ext.settings.hardware import cluster_address, computes_on_cpu
 from verl_ext.settings.placement import trainers_placement
 from verl_ext.settings.scheduling import SPARE_CPUS
 
@@ -39,4 +39,4 @@ def _local_instance(config: DictConfig) -> dict[str, Any]:
     # These are bookkeeping, not cores.
     cpus = placement.slots * placement.gpus + storage_units + SPARE_CPUS
     settings = {"address": "local", "include_dashboard": False, "num_cpus": cpus, "num_gpus": placement.gpus}
-    return settings | ({"object_store_memory": _OBJECT_STORE_BYTES} if config.hardware == "cpu" else {})
+    return settings | ({"object_store_memory": _OBJECT_STORE_BYTES} if computes_on_cpu(config) else {})

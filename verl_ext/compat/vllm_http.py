@@ -5,7 +5,6 @@ Each would serve its model to the node's whole network without authentication. M
 
 from typing import Any
 
-import ray
 from verl.workers.rollout.vllm_rollout import vllm_async_server as verls
 
 
@@ -17,9 +16,3 @@ class PortlessServer(verls.vLLMHttpServer):
     async def run_server(self, args: Any) -> None:
         verls.run_uvicorn = _listen_nowhere
         await super().run_server(args)
-
-
-class PortlessReplica(verls.vLLMReplica):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.server_class = ray.remote(PortlessServer)

@@ -80,6 +80,11 @@ def _tree_attention(
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)
 
 
+def avoid_cudnn_attention() -> None:
+    """Keep SDPA from cuDNN's kernels in this process. They build a plan for each new shape, and few shapes recur."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def obstacle(model: Any) -> str | None:
     """Why this model cannot run on a tree of tokens, as far as can be told without running it."""
     if not model.is_backend_compatible():

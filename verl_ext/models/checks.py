@@ -1,9 +1,10 @@
 """Whether a model will load, and take the task's prompts. Of its weights only the headers are read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -12,12 +13,13 @@ from transformers import AutoConfig
 
 from envs.core import Message
 from envs.core.errors import UserError
-from verl_ext.models.attention import obstacle
 from verl_ext.models.families import FAMILIES
 from verl_ext.models.processing import auto_class
 from verl_ext.rollout.voices import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
 
+Obstacle = Callable[[Any], str | None]
+"""Returns why a rollout back end cannot run a model."""
 SMALLER_IMAGES = ", or give images fewer tokens with data.mm_processor_kwargs; they are never cut"
 
 
@@ -32,11 +34,11 @@ def blame(what: str) -> Iterator[None]:
         raise UserError(f"{what}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
 
 
-def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]]]) -> None:
+def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]]], obstacle: Obstacle) -> None:
     """`openings` has each case's place and first prompt."""
     model, data = config.actor_rollout_ref.model, config.data
     with blame(f"The model {model.path} will not load"):
-        check_weights(model.path, model.trust_remote_code, config.hardware == "cpu")
+        check_weights(model.path, model.trust_remote_code, obstacle)
         renderer = policy_renderer(model, data)
     with blame(f"The chat template of {model.path} refuses the task's messages"):
         lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
@@ -50,11 +52,11 @@ def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]
         )
 
 
-def check_served(config: DictConfig, messages: list[Message]) -> None:
+def check_served(config: DictConfig, messages: list[Message], obstacle: Obstacle) -> None:
     for name, role in roles(config).items():
         if role.kind == "served":
             with blame(f"roles.{name}.model={role.model} will not load"):
-                check_weights(str(role.model), False, config.hardware == "cpu")
+                check_weights(str(role.model), False, obstacle)
                 served_renderer(str(role.model)).opening([replace(message, images=()) for message in messages])
 
 
@@ -69,7 +71,7 @@ def served_length(config: DictConfig, folder: str, trust_remote_code: bool = Fal
     return min(longest, _context_length(folder, trust_remote_code) or longest)
 
 
-def check_weights(folder: str, trust_remote_code: bool, local_engine: bool) -> None:
+def check_weights(folder: str, trust_remote_code: bool, obstacle: Obstacle | None = None) -> None:
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if hasattr(hf_config, "vision_config") and hf_config.model_type not in FAMILIES:
         known = ", ".join(family.name for family in FAMILIES.values())
@@ -87,8 +89,8 @@ def check_weights(folder: str, trust_remote_code: bool, local_engine: bool) -> N
         raise ValueError(f"its weights lack {missing[0]}")
     if odd := [name for name, shape in stored.items() if shapes.get(name, shape) != shape]:
         raise ValueError(f"the shape of {odd[0]} is not what its config.json says")
-    if local_engine and (reason := obstacle(model)):
-        raise ValueError(f"the local engine cannot run it, as {reason}")
+    if obstacle and (reason := obstacle(model)):
+        raise ValueError(reason)
 
 
 def refuse_longer(lengths: list[tuple[str, int]], key: str, limit: int, other_fix: str = "") -> None:

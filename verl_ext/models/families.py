@@ -20,6 +20,8 @@ class Family:
     """The argument that tells the model's own forward pass which tokens are an image's."""
     grid_positions: bool = False
     """Whether a token has a place in time, height and width, instead of one position."""
+    image_axis: int = 0
+    """The dimension of the pixel values along which one image follows another."""
     two_way: bool = False
     """Whether an image's tokens also attend to those of it that follow."""
 
@@ -46,6 +48,7 @@ FAMILIES = {
         ("vision_model", "connector"),
         ("do_image_splitting", "do_resize", "size", "max_image_size", "image_seq_len"),
         language_model="text_model",
+        image_axis=1,
     ),
 }
 """By `model_type`."""

@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from PIL import Image
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
@@ -17,6 +18,11 @@ from envs.core.imaging import Size, size_of
 from verl_ext.models.families import FAMILIES, Family, family_of
 
 _PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+PixelCache = LRUCache[int, dict[str, Tensor]]
+
+
+def pixel_cache(gigabytes: float) -> PixelCache:
+    return LRUCache(int(gigabytes * 2**30), getsizeof=lambda pixels: sum(part.nbytes for part in pixels.values()))
 
 
 def auto_class(hf_config: Any) -> Any:
@@ -81,9 +87,25 @@ class ImageProcessing:
             start += count
         return found
 
-    def pixel_inputs(self, images: Sequence[bytes], device: torch.device) -> dict[str, Tensor]:
-        inputs = self._process([decode(image).convert("RGB") for image in images])
-        return {name: inputs[name].to(device) for name in _PIXEL_INPUTS if name in inputs}
+    def pixel_inputs(
+        self, images: Sequence[bytes], device: torch.device, cache: PixelCache | None = None
+    ) -> dict[str, Tensor]:
+        """Return the vision tower's arguments. An image that recurs, or is in `cache`, is not decoded again."""
+        known = {image: self._pixels(image, cache) for image in dict.fromkeys(images)}
+        return {
+            name: torch.cat([known[image][name].to(device) for image in images], self.family.image_axis)
+            for name in known[images[0]]
+        }
+
+    def _pixels(self, image: bytes, cache: PixelCache | None) -> dict[str, Tensor]:
+        key = image_key(image)
+        if cache is not None and key in cache:
+            return cache[key]
+        inputs = self._process([decode(image).convert("RGB")])
+        pixels = {name: inputs[name] for name in _PIXEL_INPUTS if name in inputs}
+        if cache is not None and cache.getsizeof(pixels) <= cache.maxsize:
+            cache[key] = pixels
+        return pixels
 
     def probe(self) -> tuple[list[int], list[bytes]]:
         """The ids of a small image and a word after it, and that image: for checking a model at its start."""

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from verl_ext.models.processing import ImageProcessing, image_key
+from verl_ext.models.processing import ImageProcessing, image_key, pixel_cache
 
 _NEVER = -1e4
 """A logit. It is finite, since entropy would be NaN otherwise."""
@@ -25,12 +25,22 @@ def _feature_cache(gigabytes: float) -> LRUCache[int, Tensor]:
 
 class Sight:
     def __init__(
-        self, model: Any, processing: ImageProcessing, frozen: bool, cache_gb: float = 0, always_runs: bool = False
+        self,
+        model: Any,
+        processing: ImageProcessing,
+        frozen: bool,
+        cache_gb: float = 0,
+        always_runs: bool = False,
+        pixel_cache_gb: float = 0,
     ) -> None:
-        """With `always_runs`, a pass without images runs the tower too."""
+        """With `always_runs`, a pass without images runs the tower too.
+
+        `cache_gb` bounds the images' features. Where those cannot be kept, `pixel_cache_gb` bounds their pixel values.
+        """
         self.processing, self.frozen = processing, frozen
         self.two_way = processing.placeholder if processing.family.two_way else None
         self.cache = _feature_cache(cache_gb)
+        self._pixel_cache = pixel_cache(pixel_cache_gb)
         self.images_computed = 0
         self._model, self._inner, self._always_runs = model, model.model, always_runs
 
@@ -62,7 +72,7 @@ class Sight:
         if not images:
             return {"shown": []} if self._always_runs else {}
         family = self.processing.family
-        inputs: dict[str, Any] = self.processing.pixel_inputs(images, input_ids.device)
+        inputs: dict[str, Any] = self.processing.pixel_inputs(images, input_ids.device, self._pixel_cache)
         if family.type_ids:
             inputs[family.type_ids] = (input_ids == self.processing.placeholder).long()
         return inputs | {"position_ids": None} if family.grid_positions else inputs
@@ -133,7 +143,8 @@ class Sight:
 
     def _compute(self, images: Sequence[bytes], device: torch.device) -> list[Tensor]:
         """For each image [tokens, levels, width], in one call of the tower: ranks must make the same number."""
-        output = self._inner.get_image_features(**self.processing.pixel_inputs(images, device), return_dict=True)
+        pixels = self.processing.pixel_inputs(images, device, None if self.cache.maxsize else self._pixel_cache)
+        output = self._inner.get_image_features(**pixels, return_dict=True)
         levels = [torch.cat(list(output.pooler_output)), *(output.get("deepstack_features") or ())]
         self.images_computed += len(images)
         return list(torch.stack(levels, 1).split([self.processing.footprint(image).placeholders for image in images]))

@@ -12,53 +12,41 @@ from transformers.utils import logging
 from envs.core import Case, Env
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models import checks
-from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.servers import Generate, for_local
-from verl_ext.rollout.vllm_engine import engine
+from verl_ext.rollout.backends import backend_for
+from verl_ext.rollout.servers import Generate
 from verl_ext.settings.hardware import core_count
 from verl_ext.settings.placement import Service, policy_service, same_servers, services
 from verl_ext.settings.plan import Plan
-from verl_ext.settings.sections import Seeing, processor_kwargs
 from verl_ext.trainer.checkpoints import is_weights
 
 
 def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy: bool, scratch: Path) -> None:
     """A checkpoint is exported here, and the config then names the export."""
     logging.disable_progress_bar()
-    model = config.actor_rollout_ref.model
+    model, obstacle = config.actor_rollout_ref.model, backend_for(config).obstacle
     if with_policy:
         if is_weights(Path(model.path)):
             from verl_ext.trainer.export import export
 
             export(Path(model.path), scratch / "policy", trust_remote_code=model.trust_remote_code)
             model.path = str(scratch / "policy")
-        checks.check_policy(config, ((f"case {case.id}", env.opening(case)) for case in cases))
-    checks.check_served(config, env.opening(cases[0]))
+        checks.check_policy(config, ((f"case {case.id}", env.opening(case)) for case in cases), obstacle)
+    checks.check_served(config, env.opening(cases[0]), obstacle)
 
 
 @contextmanager
 def host(plan: Plan, scratch: Path) -> Iterator[tuple[Sequence[Generate], dict[str, Sequence[Generate]]]]:
     """The policy's replicas, and each served model's by its folder. A role may have the policy's own."""
-    config, policy = plan.config, plan.config.actor_rollout_ref.model
+    config, backend = plan.config, backend_for(plan.config)
     os.environ.update({CORES_VARIABLE: str(core_count()), SCRATCH_VARIABLE: str(scratch)})
     served = [each for each in (plan.placement.services or services(config, plan.stage)) if each.model]
     own = policy_service(config, plan.placement.policy_gpus) if plan.local_policy else None
     with ExitStack() as running:
 
         def start(service: Service) -> Sequence[Generate]:
-            trusted = policy.trust_remote_code and service is own
             with checks.blame(f"The model {service.model} will not load"):
-                if config.hardware == "cpu":
-                    return [_on_cpu(config, service, trusted, processor_kwargs(config.data) if service is own else {})]
-                return [running.enter_context(engine(config, service, gpus, trusted)) for gpus in service.gpus]
+                replicas = [range(0)] if config.hardware == "cpu" else service.gpus
+                return [running.enter_context(backend.host(service, gpus, service is own)) for gpus in replicas]
 
         policys = start(own) if own else []
         yield policys, {str(each.model): policys if own and same_servers(each, own) else start(each) for each in served}
-
-
-def _on_cpu(config: DictConfig, service: Service, trusted: bool, image_settings: dict[str, Any]) -> Generate:
-    seeing = Seeing(processor_kwargs=image_settings, cache_gb=config.savings.image_cache_gb)
-    server = LocalServer(
-        str(service.model), EngineLimits.from_rollout(config.actor_rollout_ref.rollout), trusted, seeing
-    )
-    return lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))

@@ -1,4 +1,4 @@
-"""A frozen model answers the same greedy request the same way, so it is asked once, even while it is answering."""
+"""An asynchronous cache: equal requests share one answer, even while it is still being worked out."""
 
 import asyncio
 from collections import Counter
@@ -13,8 +13,8 @@ _REMEMBERED = 4096
 
 
 class Once(Generic[Answer]):
-    def __init__(self) -> None:
-        self._answered: LRUCache[Hashable, Answer] = LRUCache(_REMEMBERED)
+    def __init__(self, capacity: int = _REMEMBERED, size_of: Callable[[Answer], int] = lambda _: 1) -> None:
+        self._answered: LRUCache[Hashable, Answer] = LRUCache(capacity, lambda answer: min(capacity, size_of(answer)))
         self._pending: dict[Hashable, asyncio.Future[Answer]] = {}
         self._waiting: Counter[Hashable] = Counter()
 

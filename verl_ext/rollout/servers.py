@@ -8,40 +8,19 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from data_builders.images.decoding import decode
 from verl_ext.rollout.once import Once
 from verl_ext.rollout.sampling import Completion, Sampling, Shown
 
 Generate = Callable[[list[int], Sampling, Shown | None], Awaitable[Completion]]
 
-_NEVER = -100.0
-"""The strongest bias that vLLM takes."""
 
-
-def for_vllm(prompt: list[int], sampling: Sampling, shown: Shown | None) -> dict[str, Any]:
-    """The arguments of the `generate` of veRL's vLLM server. It bans placeholders itself, but only Qwen's."""
-    if shown is None:
-        return {"prompt_ids": prompt, "sampling_params": sampling.as_params()}
-    return {
-        "prompt_ids": shown.unexpanded,
-        "sampling_params": sampling.as_params() | {"logit_bias": dict.fromkeys(shown.banned, _NEVER)},
-        "image_data": [decode(image).convert("RGB") for image in shown.images] or None,
-        "mm_processor_kwargs": dict(shown.processor_kwargs),
-    }
-
-
-def for_local(prompt: list[int], sampling: Sampling, shown: Shown | None) -> dict[str, Any]:
-    return {"prompt_ids": prompt, "sampling_params": sampling.as_params(), "images": shown.images if shown else ()}
-
-
-def remote(server: Any, on_vllm: bool) -> Generate:
-    """Ask a Ray actor that has veRL's `generate`."""
+def remote(server: Any, arguments: Callable[[list[int], Sampling, Shown | None], dict[str, Any]]) -> Generate:
+    """Ask a Ray actor that has veRL's `generate`. `arguments` puts a request into its back end's form."""
 
     async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
         import ray
 
-        arguments = (for_vllm if on_vllm else for_local)(prompt, sampling, shown)
-        request = server.generate.remote(request_id=uuid.uuid4().hex, **arguments)
+        request = server.generate.remote(request_id=uuid.uuid4().hex, **arguments(prompt, sampling, shown))
         try:
             output = await request
         except asyncio.CancelledError:
@@ -55,6 +34,8 @@ def remote(server: Any, on_vllm: bool) -> Generate:
 
 
 class GreedyOnce:
+    """A frozen model answers the same greedy request the same way, so it is asked once."""
+
     def __init__(self, generate: Generate) -> None:
         self._generate, self._once = generate, Once[Completion]()
 

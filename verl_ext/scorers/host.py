@@ -9,6 +9,7 @@ import torch
 from envs.core.episode import Scorer
 from envs.report.settings import Scorers
 from rewards.reports.reading import Reading
+from verl_ext.models.attention import avoid_cudnn_attention
 from verl_ext.models.checks import blame
 from verl_ext.scorers.chexbert import CheXbert
 from verl_ext.scorers.client import clients
@@ -23,6 +24,7 @@ class Host:
 
     def ready(self) -> None:
         """Loads them. Each also reads a sentence, since one can load and then fail."""
+        avoid_cudnn_attention()
         device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
         if self._gpu is not None and self._chosen.gpu_memory_utilization:
             torch.cuda.set_per_process_memory_fraction(self._chosen.gpu_memory_utilization, device)

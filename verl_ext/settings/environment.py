@@ -6,8 +6,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from verl_ext.cpu.environment import REPEATABLE_VARIABLE, SCRATCH_VARIABLE, cpu_variables, logical_gpus
+from verl_ext.settings.backends import capabilities
 from verl_ext.settings.compose import Stage
-from verl_ext.settings.hardware import cluster_address, core_count, nodes_for
+from verl_ext.settings.hardware import cluster_address, computes_on_cpu, core_count, nodes_for
 from verl_ext.settings.scheduling import working
 
 FORWARDED = "MEDRL_FORWARDED"
@@ -19,6 +20,7 @@ ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
 }
 _NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # Weights & Biases would upload all that is printed, and a traceback can quote a patient.
@@ -26,7 +28,7 @@ _NUMBERS_ONLY = {"WANDB_CONSOLE": "off", "WANDB_DISABLE_CODE": "true", "WANDB_ER
 
 
 def platform_variables(config: DictConfig, ranks: int, cores: int) -> dict[str, str]:
-    return {"VERL_ENGINE_VENDOR": "medrl"} | (cpu_variables(ranks, cores) if config.hardware == "cpu" else {})
+    return {"VERL_ENGINE_VENDOR": "medrl"} | (cpu_variables(ranks, cores) if computes_on_cpu(config) else {})
 
 
 def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: str) -> list[dict[str, str]]:
@@ -34,7 +36,9 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
     ranks = (config.sft if stage == "sft" else config).trainer.n_gpus_per_node
     joins = stage == "train" and cluster_address()
     cores = min(node.cores for node in working(nodes_for(stage))) if joins else core_count()
-    ours = NO_REPORTS | platform_variables(config, ranks, cores) | _repeatable(config)
+    ours = (
+        NO_REPORTS | platform_variables(config, ranks, cores) | capabilities(config).environment() | _repeatable(config)
+    )
     ours |= {
         SCRATCH_VARIABLE: str(scratch),
         "HF_HUB_OFFLINE": "1",  # The command has fetched every model already.

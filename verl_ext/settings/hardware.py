@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from envs.core.errors import UserError
 
 CARD_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
@@ -35,6 +37,11 @@ class Node:
     busy_gpus: int = 0
     unseen: Sequence[str] = ()
     """Of the paths that it was asked about."""
+
+
+def computes_on_cpu(config: DictConfig) -> bool:
+    """Return whether models run on the CPU. `hardware=gpu trainer.device=cpu` rehearses a GPU's set-up there."""
+    return "cpu" in (config.hardware, config.trainer.device, config.sft.trainer.device)
 
 
 def cluster_address() -> str | None:

@@ -28,8 +28,7 @@ def settle_repeatable(plan: "Plan") -> None:
     config.savings.image_cache_gb = 0.0
     if scoring_models(config, plan.stage):
         OmegaConf.update(config, f"{scorers_key(config)}.batch_size", 1)
-    if config.hardware == "cpu":
-        rollout = config.actor_rollout_ref.rollout
+    if (rollout := config.actor_rollout_ref.rollout).name == "local":  # vLLM has kernels that ignore the batch.
         rollout.max_num_seqs, rollout.enable_prefix_caching, rollout.engine_kwargs.local.draft_tokens = 1, False, 0
 
 

@@ -63,8 +63,7 @@ def services(config: DictConfig, stage: str) -> list[Service]:
     for name, role in roles(config).items():
         if role.kind == "served":
             by_model.setdefault(str(role.model), {})[name] = role
-    splits = stage != "train" and config.hardware == "gpu"
-    usual_size = config.actor_rollout_ref.rollout.tensor_model_parallel_size if splits else 1
+    usual_size = 1 if stage == "train" else config.actor_rollout_ref.rollout.tensor_model_parallel_size
     found = [_served(config, model, sharing, usual_size) for model, sharing in by_model.items()]
     if (chosen := scoring_models(config, stage)) and chosen.gpu:
         own = chosen.placement == "own" if chosen.placement else stage == "train"

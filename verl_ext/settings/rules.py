@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from envs.core import Env
 from envs.core.errors import suggestion
+from verl_ext.settings.backends import backend_problems
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -66,8 +67,7 @@ def own_problems(config: DictConfig) -> Iterator[str]:
         yield "served_memory_share must be above 0 and below 1."
     if config.checkpoint_minutes < 0 or config.resource_timeout <= 0:
         yield "checkpoint_minutes must be at least 0, and resource_timeout above 0."
-    if config.hardware == "cpu" and config.actor_rollout_ref.rollout.quantization:
-        yield f"{_ROLLOUT}.quantization is vLLM's, and needs hardware=gpu."
+    yield from backend_problems(config)
 
 
 def _output_problems(tree: DictConfig) -> Iterator[str]:
@@ -110,9 +110,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
             f"{actor.ppo_mini_batch_size}. Set the mini-batch to one of {divisors}."
         )
     parallel = rollout.tensor_model_parallel_size
-    if rollout.name == "local" and parallel > 1:
-        yield f"{_ROLLOUT}.tensor_model_parallel_size={parallel}, but the local engine splits no model. Set it to 1."
-    elif ranks % parallel:
+    if rollout.name != "local" and ranks % parallel:
         yield (
             f"{_ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {ranks} GPU(s) of "
             f"trainer.n_gpus_per_node. Set it to a divisor of {ranks}."
@@ -121,14 +119,11 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         yield f"In training, veRL can send weights only to {_ROLLOUT}.quantization={' or '.join(_VERLS_QUANTIZATION)}."
     if rollout.quantization == "torchao" and not rollout.quantization_config_file:
         yield f"torchao takes its method from {_ROLLOUT}.quantization_config_file. Set it, or use fp8."
-    back_end = "local" if config.hardware == "cpu" else "vllm"
-    if rollout.name != back_end:
-        yield f"{_ROLLOUT}.name={rollout.name} does not run on hardware={config.hardware}. Set it to {back_end}."
     if actor.strategy not in ("fsdp2", *(["fsdp"] if config.hardware == "gpu" else [])):
         yield f"{_ACTOR}.strategy={actor.strategy} does not run on hardware={config.hardware}. Set it to fsdp2."
     if rollout.name == "local" and (model.lora.merge or "dummy" in rollout.load_format):
         yield (
-            "The local engine loads the base model and merges LoRA itself, in fp32. Leave "
+            "The local engine loads the base model and applies LoRA itself. Leave "
             f"actor_rollout_ref.model.lora.merge=false and {_ROLLOUT}.load_format=auto."
         )
     if rollout.name == "local" and model.lora_rank and re.search("lm_head|embed", str(model.target_modules)):

@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from envs.core.errors import UserError
 from verl_ext.reporting.run_folder import read_config
+from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
 from verl_ext.settings.hardware import Node, cluster_address, nodes_for
 from verl_ext.settings.placement import Placement, Service, place, services, sharing_problems
 
@@ -22,9 +23,9 @@ def settle_placement(plan: "Plan") -> None:
     """Unless the user has sized it, the trainer takes all the GPUs that no other model has to itself."""
     config, nodes, trainer = plan.config, nodes_for(plan.stage), plan.tree.trainer
     wanted = services(config, plan.stage)
+    if problems := list(_unsupported(wanted, capabilities(config))):
+        raise UserError(*problems)
     if config.hardware == "cpu":
-        if problems := list(_needless(wanted)):
-            raise UserError(*problems)
         wanted = []
     if plan.stage == "train":
         if earlier := _checkpoints_shape(plan):
@@ -41,10 +42,14 @@ def settle_placement(plan: "Plan") -> None:
         plan.machine_problems += _shortages(plan, nodes, shape)
 
 
-def _needless(wanted: Sequence[Service]) -> Iterator[str]:
+def _unsupported(wanted: Sequence[Service], backend: Capabilities) -> Iterator[str]:
     for service in wanted:
-        if service.quantization or service.tensor_parallel > 1:
-            yield f"{service.key}: quantization and tensor_parallel_size are vLLM's, and need hardware=gpu."
+        quantised, split = bool(service.quantization), service.tensor_parallel > 1
+        if (quantised and not backend.quantization) or (split and not backend.tensor_parallel):
+            yield (
+                f"{service.key}: quantization and tensor_parallel_size are vLLM's, and need hardware=gpu with "
+                f"{NAME_KEY}=vllm."
+            )
 
 
 def _checkpoints_shape(plan: "Plan") -> tuple[int, int] | None:
@@ -126,13 +131,18 @@ def _shortages(plan: "Plan", nodes: Sequence[Node], shape: tuple[int, int]) -> I
     elif joins and config.hardware == "gpu" and not any(node.has_cards for node in nodes):
         yield "No node of the cluster has an NVIDIA GPU. Set hardware=cpu."
     samples = plan.stage == "train" or plan.local_policy or any(each.model for each in placement.services)
-    required = ["verl_ext", "verl", *(["vllm"] if config.hardware == "gpu" and samples else [])]
+    engine = capabilities(config).package if samples else None
     for node in working(nodes):
         if config.actor_rollout_ref.rollout.quantization == "torchao" and "torchao" not in node.packages:
             yield f"torchao is not installed on {node.address}. Run `pip install torchao`."
-        if missing := [name for name in required if name not in node.packages]:
-            extra = "[gpu]" if config.hardware == "gpu" else ""
+        if missing := [name for name in ("verl_ext", "verl") if name not in node.packages]:
+            extra = "[gpu]" if engine else ""
             yield f'{missing[0]} is not installed on {node.address}. Run `pip install ".{extra}"` in the checkout.'
+        elif engine and engine not in node.packages:
+            yield (
+                f'{engine} is not installed on {node.address}. Run `pip install ".[gpu]"` in the checkout, or set '
+                f"{NAME_KEY}=local to sample with MedRL's own engine, which needs nothing more and is slower."
+            )
 
 
 def working(nodes: Sequence[Node]) -> list[Node]:

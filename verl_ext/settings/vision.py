@@ -12,6 +12,7 @@ from envs.core.imaging import ImageCase, ImageEnv, Viewer
 from envs.core.mix import tasks_of
 from verl_ext.models.families import FAMILIES, Family, stored_settings
 from verl_ext.models.hub import ORIGIN
+from verl_ext.settings.backends import NAME_KEY, capabilities
 from verl_ext.settings.rules import has_critic
 from verl_ext.settings.sections import processor_kwargs
 from verl_ext.settings.tasks import make_env
@@ -58,10 +59,11 @@ def settle_vision(plan: "Plan") -> None:
         # A model that was trained here has its settings with it.
         own = checkpoint or (folder / ORIGIN).exists() or "do_image_splitting" in given or config.hardware != "cpu"
         data.mm_processor_kwargs = given = ({} if own else _ONE_TILE) | _tokens_a_tile(given, described) | given
-        if config.hardware != "cpu" and plan.stage != "sft" and not (processor | given).get("do_image_splitting", True):
+        unsplit = not (processor | given).get("do_image_splitting", True)
+        if unsplit and plan.stage != "sft" and not capabilities(config).unsplit_images:
             raise UserError(
                 "vLLM counts no pixels for a SmolVLM image that is not split. Set "
-                "data.mm_processor_kwargs={do_image_splitting:true,do_resize:true}, or hardware=cpu."
+                f"data.mm_processor_kwargs={{do_image_splitting:true,do_resize:true}}, or {NAME_KEY}=local."
             )
     if model.lora_rank and plan.stage != "eval":
         if not (config.sft if plan.stage == "sft" else config.actor_rollout_ref.actor).freeze_vision_tower:

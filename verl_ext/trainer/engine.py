@@ -14,10 +14,10 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from verl_ext.compat import offload_pinning, siglip_names, value_model, vision_forwards
+from verl_ext.compat import offload_pinning, value_model, vision_forwards
 from verl_ext.cpu.cores import flush_denormals
 from verl_ext.cpu.linear import use_fastest_kernels
-from verl_ext.models.attention import tree_attention
+from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
 from verl_ext.models.processing import ImageProcessing, image_key, processing_of
 from verl_ext.models.sight import Sight
 from verl_ext.settings.sections import Seeing
@@ -34,6 +34,7 @@ class _Common(FSDPEngineWithLMHead):
         if get_device_name() == "cpu":
             offload_pinning.apply()
             flush_denormals()
+        avoid_cudnn_attention()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
 
@@ -113,14 +114,8 @@ class SharingEngine(_Common):
         frozen, alone = self.seeing.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
         # The tower's blocks are FSDP units, so with several ranks each has to run it in every pass.
         cache_gb = self.seeing.cache_gb if frozen and alone else 0
-        self.sight = Sight(module, processing, frozen=frozen, cache_gb=cache_gb, always_runs=not alone)
+        self.sight = Sight(module, processing, frozen, cache_gb, not alone, pixel_cache_gb=self.seeing.cache_gb)
         return module
-
-    def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> Any:
-        weights, adapter = super().get_per_tensor_param(*args, **kwargs)
-        if self.sight and get_device_name() != "cpu":
-            weights = ((siglip_names.for_vllm(name), tensor) for name, tensor in weights)
-        return weights, adapter
 
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         sequences = micro_batches.scored_sequences(data, self._processing)

@@ -15,6 +15,7 @@ import verl_ext.trainer.estimators  # noqa: F401
 from data_builders.loader import load_cases, load_dialogues
 from envs.core import Env
 from verl_ext.models.checks import SMALLER_IMAGES, blame, check_policy, check_served, check_weights, refuse_longer
+from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.compose import Stage
 from verl_ext.settings.sections import file_list
@@ -38,8 +39,9 @@ def check(config: DictConfig, stage: Stage) -> None:
 
     env = make_env(config)
     cases = load_cases(files, env)
-    check_policy(config, ((row.place, env.opening(case)) for row, case in cases))
-    check_served(config, env.opening(cases[0][1]))
+    obstacle = backend_for(config).obstacle
+    check_policy(config, ((row.place, env.opening(case)) for row, case in cases), obstacle)
+    check_served(config, env.opening(cases[0][1]), obstacle)
     with blame("veRL refuses this config"):
         get_adv_estimator_fn(config.algorithm.adv_estimator)
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
@@ -58,7 +60,7 @@ def _checkable_here(config: DictConfig) -> DictConfig:
 def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> None:
     model, data = sft.model, sft.data
     with blame(f"The model {model.path} will not load"):
-        check_weights(model.path, model.trust_remote_code, local_engine=False)
+        check_weights(model.path, model.trust_remote_code)
         renderer = policy_renderer(model, data)
     with blame("veRL refuses this config"):
         for part in ("engine", "optim", "checkpoint"):

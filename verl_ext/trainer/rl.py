@@ -15,9 +15,9 @@ from verl_ext.cluster.reviving import Revivable, Reviver
 from verl_ext.cluster.watchdog import Watchdog
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.journal import Journal
+from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.casting import cast
 from verl_ext.rollout.served import ServedModels
-from verl_ext.rollout.servers import remote
 from verl_ext.rollout.stage import Stage
 from verl_ext.scorers.actor import ScoringActors
 from verl_ext.settings.placement import SCORERS, trainers_placement
@@ -62,8 +62,8 @@ def run(config: DictConfig, events: Events) -> None:
 
 def _start_models(config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, revivable: Reviver) -> Stage:
     """Every process spends its first seconds importing, so as many as can be are started before any is waited for."""
-    on_gpus, chosen, scoring = config.hardware == "gpu", scoring_models(config, "train"), None
-    if not on_gpus:
+    chosen, scoring = scoring_models(config, "train"), None
+    if config.hardware == "cpu":
         served.start_on_cpus()
     if chosen and not chosen.gpu:
         scoring = ScoringActors(chosen, list(map(seats.on_cpu, range(chosen.replicas))), revivable)
@@ -75,6 +75,6 @@ def _start_models(config: DictConfig, env: Env, trainer: Trainer, served: Served
     if chosen and chosen.gpu:
         [service] = [each for each in trainers_placement(config).services if each.name == SCORERS]
         scoring = ScoringActors(chosen, list(map(seats.on_gpu, seats.pools(service, trainer.pool))), revivable)
-    policy = [remote(server, on_gpus) for server in trainer.llm_server_manager.server_handles]
+    policy = list(map(backend_for(config).connect, trainer.llm_server_manager.server_handles))
     players = cast(config, env, policy, served.generators())
     return Stage(env, players, config.seed, scoring.when_loaded() if scoring else {})

@@ -18,10 +18,12 @@ from verl.trainer.ppo.v1 import PPOTrainerSync, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
 import verl_ext.trainer.estimators  # noqa: F401
+from envs.core.episode import derive_seed
 from verl_ext.compat import load_balancer, tracking
 from verl_ext.reporting.journal import Journal
 from verl_ext.reporting.run_folder import SUMMARY, write_json
 from verl_ext.rollout.agent_loop import AgentLoop
+from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.served import ServedModels
 from verl_ext.rollout.stage import Stage
 from verl_ext.settings.placement import trainers_placement
@@ -39,6 +41,7 @@ from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 class Trainer(PPOTrainerSync):
     def __init__(self, config: DictConfig, journal: Journal, served: ServedModels) -> None:
         load_balancer.apply()
+        backend_for(config).register()
         # Workers are given this section of the config, and no other.
         OmegaConf.update(config, "actor_rollout_ref.seeing", Seeing.of(config).model_dump(), force_add=True)
         tell_of_mix(config)
@@ -48,6 +51,9 @@ class Trainer(PPOTrainerSync):
         self._progress = checkpoints.latest(self._run_dir) or checkpoints.Progress()
         self._running = RunningBaselines(config.baseline_decay, self._progress.running_baselines)
         checkpoints.point_verl_at(config.trainer, self._run_dir, self._progress.step)
+        # vLLM's own seed, for requests that have none. A resumed run must not draw the first steps' numbers again.
+        rollout = config.actor_rollout_ref.rollout
+        rollout.seed = derive_seed(config.seed, rollout.seed, self._progress.step) % 2**31
         config.trainer.val_before_train &= self._progress.step == 0
         # veRL's own pruning would delete the best checkpoint.
         self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None

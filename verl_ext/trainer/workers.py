@@ -1,4 +1,4 @@
-"""veRL's Ray workers, extended. Importing this module registers MedRL's engines and rollout back end."""
+"""veRL's Ray workers, extended. Importing this module registers MedRL's engines."""
 
 from functools import partial
 from typing import Any
@@ -9,23 +9,15 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
-from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from verl_ext.compat import queue_namespace
-from verl_ext.rollout.local.backend import LocalRollout
+from verl_ext.rollout.backends import BACKENDS
+from verl_ext.rollout.local.training import LocalRollout
 from verl_ext.settings.sections import Savings, Seeing, section
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 
-
-def _vllm_replica() -> type:
-    from verl_ext.compat.vllm_http import PortlessReplica
-
-    return PortlessReplica
-
-
 queue_namespace.apply()
-RolloutReplicaRegistry.register("vllm", _vllm_replica)
 
 
 def join_process_group() -> None:
@@ -49,6 +41,7 @@ class ModelWorker(TrainingWorker):
 
 class PolicyWorker(ActorRolloutRefWorker):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        BACKENDS[config.rollout.name].register()
         super().__init__(config, *args, **kwargs)
         self.actor_worker_cls = self.ref_worker_cls = partial(ModelWorker, seeing=section(config, "seeing", Seeing))
 

@@ -1,72 +1,73 @@
-"""The local engine as veRL's rollout back end `local`.
+"""The local engine as a rollout back end."""
 
-It lives in each trainer rank's own process, as in veRL's hybrid mode: weights never leave that process, and the
-rank's Ray actor is the server.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-from verl.workers.rollout.base import BaseRollout
-from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
-
-from verl_ext.compat import rollout_registry
-from verl_ext.models.sight import Sight
-from verl_ext.rollout.local.model import Weights
+from verl_ext.models.attention import obstacle
+from verl_ext.rollout.backend import Backend, Replica
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
+from verl_ext.rollout.sampling import Sampling, Shown
+from verl_ext.rollout.servers import Generate, remote
+from verl_ext.settings.hardware import computes_on_cpu
+from verl_ext.settings.placement import Service
+from verl_ext.settings.sections import Seeing, processor_kwargs
 
 
-class LocalRollout(BaseRollout):
-    def __init__(self, config: Any, model_config: Any, device_mesh: Any) -> None:
-        super().__init__(config, model_config, device_mesh)
-        limits = EngineLimits.from_rollout(self.config)
-        model = self.model_config
-        self._server = LocalServer(model.local_path, limits, model.trust_remote_code)
-        self._sight = self._server.engine.sight
-        self._weights = Weights(self._server.engine.model)
-        self._version: int | None = None
-
-    def see_as(self, trainer: Sight, cache_gb: float) -> None:
-        assert self._sight is not None
-        self._sight.follow(trainer, cache_gb)
-
-    async def generate(self, **request: Any) -> TokenOutput:
-        completion = await self._server.generate(**request)
-        return TokenOutput(**vars(completion), stop_reason="completed", extra_fields={"global_steps": self._version})
-
-    async def update_weights(
-        self,
-        weights: Iterable[tuple[str, Tensor]],
-        wire_format: str = "named_tensors",
-        peft_config: dict[str, Any] | None = None,
-        global_steps: int | None = None,
-        **_: Any,
-    ) -> None:
-        await self.release()
-        if peft_config is None:
-            self._weights.load(weights)
-        else:
-            self._weights.load_adapter(weights, peft_config["lora_alpha"] / peft_config["r"])
-        if self._sight and not self._sight.frozen:
-            self._sight.forget()
-        self._version = global_steps
-
-    async def release(self) -> None:
-        self._server.abort_all(RuntimeError("The weights are about to change"))
-
-    async def resume(self, tags: list[str]) -> None:
-        """The weights never leave memory, and the cache grows as it is needed."""
+def for_local(prompt: list[int], sampling: Sampling, shown: Shown | None) -> dict[str, Any]:
+    """Return the arguments of `LocalServer.generate`."""
+    return {"prompt_ids": prompt, "sampling_params": sampling.as_params(), "images": shown.images if shown else ()}
 
 
-class LocalReplica(RolloutReplica):
-    async def launch_servers(self) -> None:
-        self._server_handle = self.workers[0]
-        self._server_address = f"rank-{self.replica_rank}"
+@dataclass(frozen=True)
+class _ActorReplica:
+    server_handle: Any
 
     async def sleep(self) -> None:
-        await self._server_handle.release_cache.remote()
+        await self.server_handle.sleep.remote()
+
+    async def wake_up(self) -> None:
+        await self.server_handle.wake_up.remote()
 
 
-RolloutReplicaRegistry.register("local", lambda: LocalReplica)
-rollout_registry.register("local", LocalRollout)
+class LocalBackend(Backend):
+    @staticmethod
+    def register() -> None:
+        from verl_ext.rollout.local import training
+
+        training.register()
+
+    def obstacle(self, model: Any) -> str | None:
+        return (reason := obstacle(model)) and f"the local engine cannot run it, as {reason}"
+
+    def connect(self, server: Any) -> Generate:
+        return remote(server, for_local)
+
+    def starter(self, service: Service, number: int, pool: Any | None) -> Callable[[], Replica]:
+        import ray
+
+        from verl_ext.cluster import seats
+        from verl_ext.cluster.reviving import actor_starter
+
+        seat = seats.on_cpu(number) if pool is None else seats.on_gpu(pool)
+        actor = ray.remote(LocalServer).options(**seat, max_concurrency=self.config.env.max_concurrent + 8)
+        start = actor_starter(actor, **self._settings(service, gpu=0, is_policy=False))  # It sees only its own GPU.
+        return lambda: _ActorReplica(start())
+
+    @contextmanager
+    def host(self, service: Service, gpus: range, is_policy: bool) -> Iterator[Generate]:
+        server = LocalServer(**self._settings(service, gpus.start, is_policy))
+        yield lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))
+
+    def _settings(self, service: Service, gpu: int, is_policy: bool) -> dict[str, Any]:
+        config, rollout = self.config, self.config.actor_rollout_ref.rollout
+        image_settings = processor_kwargs(config.data) if is_policy else {}
+        return {
+            "folder": str(service.model),
+            "limits": EngineLimits.from_rollout(rollout),
+            "trust_remote_code": is_policy and config.actor_rollout_ref.model.trust_remote_code,
+            "seeing": Seeing(processor_kwargs=image_settings, cache_gb=config.savings.image_cache_gb),
+            "device": "cpu" if computes_on_cpu(config) else f"cuda:{gpu}",
+            "dtype": rollout.dtype,
+        }

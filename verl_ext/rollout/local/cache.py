@@ -74,7 +74,7 @@ class Tree:
             tree.extend(copied, self.tokens[slot])
         tree.computed = len(path)
         if path:
-            slots = torch.tensor(path)
+            slots = torch.tensor(path, device=next(iter(self._layers.values()))[0].device)
             tree._layers = {
                 layer: (keys.index_select(2, slots), values.index_select(2, slots))
                 for layer, (keys, values) in self._layers.items()

@@ -46,7 +46,7 @@ class Request:
 class _Growth:
     """What one step adds to one tree."""
 
-    def __init__(self, tree: Tree, requests: list[Request], two_way: int | None = None) -> None:
+    def __init__(self, tree: Tree, requests: list[Request], device: torch.device, two_way: int | None = None) -> None:
         self.tree, start = tree, tree.computed
         paths: dict[int, tuple[list[int], Request]] = {}
         # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
@@ -77,8 +77,9 @@ class _Growth:
         mutual = None
         if two_way is not None and min(tree.tokens[start:]) < 0:
             runs = run_numbers(torch.tensor([token < 0 or token == two_way for token in tree.tokens]))
-            mutual = same_run(runs[start:], runs)
-        self.visibility = Visibility(torch.from_numpy(sees), depths[start:], depths, mutual)
+            mutual = same_run(runs[start:], runs).to(device)
+        depths = depths.to(device)
+        self.visibility = Visibility(torch.from_numpy(sees).to(device), depths[start:], depths, mutual)
 
 
 class _Step:
@@ -172,11 +173,12 @@ class Engine:
                     request.draft = []
 
         two_way = self.sight.two_way if self.sight else None
-        rows, logits = self._forward([_Growth(tree, requests, two_way) for tree, requests in by_tree.items()])
+        device = self.model.device
+        rows, logits = self._forward([_Growth(tree, own, device, two_way) for tree, own in by_tree.items()])
 
         @lru_cache(maxsize=64)  # Requests at the same slot share their odds.
         def odds(row: int, temperature: float, top_k: int, top_p: float) -> Distribution:
-            return Distribution(logits[row], temperature, top_k, top_p)
+            return Distribution(logits[row].float(), temperature, top_k, top_p)
 
         for request in self._running:
             sampling = request.sampling
@@ -225,20 +227,21 @@ class Engine:
             for request, own in growth.rows.items():
                 rows[request] = [wanted.setdefault(len(tokens) + row, len(wanted)) for row in own]
             tokens += growth.tree.tokens[growth.tree.computed :]
-        positions = torch.cat([growth.positions for growth in growths])
+        device = self.model.device
+        positions = torch.cat([growth.positions for growth in growths]).to(device)
         inputs: dict[str, Any] = {"position_ids": positions[None]}
         if self.sight:
             images = {key: image for request in rows for key, image in request.images.items()}
             inputs = {"position_ids": self.sight.position_ids(positions), "shown": [images[t] for t in tokens if t < 0]}
         with tree_attention(self.model):
             output = self.model(
-                input_ids=torch.tensor([self.ids(tokens)]),
+                input_ids=torch.tensor([self.ids(tokens)], device=device),
                 **inputs,
-                logits_to_keep=torch.tensor(list(wanted)),
+                logits_to_keep=torch.tensor(list(wanted), device=device),
                 use_cache=False,
                 token_layout=_Step(growths),
             )
         for growth in growths:
             growth.tree.computed = len(growth.tree.tokens)
         self.tokens_computed += len(tokens)
-        return rows, output.logits[0].float()
+        return rows, output.logits[0]

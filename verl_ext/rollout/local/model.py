@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import AutoConfig
 
 from verl_ext.cpu.linear import use_fastest_kernels
-from verl_ext.models.attention import obstacle
+from verl_ext.models.attention import avoid_cudnn_attention, obstacle
 from verl_ext.models.processing import auto_class
 from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache
@@ -19,11 +21,13 @@ from verl_ext.rollout.sampling import Sampling
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 
 
-def load_model(folder: str, trust_remote_code: bool = False) -> Any:
+def load_model(folder: str, trust_remote_code: bool = False, device: str = "cpu", dtype: str = "float32") -> Any:
     kind = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
-    model = kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    use_fastest_kernels(model)
-    return model.eval().requires_grad_(False)
+    model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+    if device == "cpu":
+        use_fastest_kernels(model)
+    avoid_cudnn_attention()
+    return model.to(device).eval().requires_grad_(False)
 
 
 def verified_bytes_per_slot(model: Any, sight: Sight | None = None) -> int:
@@ -38,13 +42,15 @@ def verified_bytes_per_slot(model: Any, sight: Sight | None = None) -> int:
     ]
     while engine.busy:
         engine.step()
-    sequences = torch.tensor([engine.ids(request.tokens) for request in requests])
+    sequences = torch.tensor([engine.ids(request.tokens) for request in requests], device=model.device)
     seen = sight.plain_inputs(sequences[:, :-1], images * len(requests)) if sight else {}
     with torch.inference_mode():
-        log_probs = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **seen).logits.log_softmax(-1)
-    expected = log_probs.gather(-1, sequences[:, -2:, None])[..., 0]
-    gap = (expected - torch.tensor([request.completion.log_probs for request in requests])).abs().max()
-    if not gap < 1e-3:
+        logits = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **seen).logits
+    expected = logits.float().log_softmax(-1).gather(-1, sequences[:, -2:, None])[..., 0].cpu()
+    gaps = (expected - torch.tensor([request.completion.log_probs for request in requests])).abs()
+    # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
+    gap, bound = (gaps.max(), 1e-3) if model.dtype == torch.float32 else (gaps.mean(), 0.25)
+    if not gap < bound:
         raise ValueError(f"The local engine cannot run this model: its log-probs are off by {gap:.2g}")
     return requests[0].tree.bytes_per_slot
 
@@ -56,7 +62,8 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._state = model.state_dict(keep_vars=True)
+        self._model, self._state = model, model.state_dict(keep_vars=True)
+        self._adapter_hooks: list[RemovableHandle] = []
         self._base: dict[str, Tensor] = {}
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -66,19 +73,32 @@ class Weights:
                 raise ValueError(
                     f"The trainer sent {name} of shape {list(tensor.shape)}, which the sampler's model lacks"
                 )
-            self._state[name].data = tensor.detach().to(self._state[name].dtype).contiguous()
+            self._state[name].data = tensor.detach().to(self._state[name]).contiguous()
             missing.discard(name)
         if missing:
             raise ValueError(f"The trainer did not send {', '.join(sorted(missing)[:3])}")
         self._base.clear()
 
     def load_adapter(self, weights: Iterable[tuple[str, Tensor]], scale: float) -> None:
-        """Merge a LoRA adapter into the base weights, in place of the last one."""
-        adapter = {name: tensor.detach().float() for name, tensor in weights}
+        """Take a LoRA adapter in place of the last one.
+
+        In fp32 it is merged into the base weights. Half precision would round most of it away, so there it stays apart.
+        """
+        adapter = {name: tensor.detach() for name, tensor in weights}
         targets = {name: f"{match[1]}.weight" for name in adapter if (match := _LORA_A.fullmatch(name))}
         if not targets or len(adapter) != 2 * len(targets) or not set(targets.values()) <= set(self._state):
             raise ValueError("The local engine takes LoRA adapters on the model's linear layers, and nothing else")
+        while self._adapter_hooks:
+            self._adapter_hooks.pop().remove()
         for name, target in targets.items():
             base = self._base.setdefault(target, self._state[target].data)
-            up, down = adapter[name.replace("lora_A", "lora_B")], adapter[name]
-            self._state[target].data = torch.addmm(base, up, down, alpha=scale)
+            up, down = adapter[name.replace("lora_A", "lora_B")].to(base), adapter[name].to(base)
+            if base.dtype == torch.float32:
+                self._state[target].data = torch.addmm(base, up, down, alpha=scale)
+            else:
+                layer = self._model.get_submodule(target.removesuffix(".weight"))
+                self._adapter_hooks.append(layer.register_forward_hook(partial(_add_adapter, down, up * scale)))
+
+
+def _add_adapter(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + inputs[0] @ down.T @ up.T

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from verl_ext.cpu.cores import CoreShare
 from verl_ext.models.processing import processing_of
@@ -41,19 +44,34 @@ class LocalServer:
     """Steps run on the event loop itself. Between two of them requests come and go, so nothing needs a lock."""
 
     def __init__(
-        self, folder: str, limits: EngineLimits, trust_remote_code: bool = False, seeing: Seeing | None = None
+        self,
+        folder: str,
+        limits: EngineLimits,
+        trust_remote_code: bool = False,
+        seeing: Seeing | None = None,
+        device: str = "cpu",
+        dtype: str = "float32",
     ) -> None:
-        model, seeing = load_model(folder, trust_remote_code), seeing or Seeing()
+        model, seeing = load_model(folder, trust_remote_code, device, dtype), seeing or Seeing()
         processing = processing_of(folder, seeing.processor_kwargs)
         sight = Sight(model, processing, frozen=True, cache_gb=seeing.cache_gb) if processing else None
         cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, sight)), limits.prefix_caching)
         self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, sight)
-        self._cores = CoreShare()
+        self._device, self._cores = device, CoreShare() if device == "cpu" else None
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
 
     async def ready(self) -> None:
         """Returns once the model is loaded, or raises what kept it from loading."""
+
+    async def sleep(self) -> None:
+        """Drop the cache and move the weights to the host, so that the trainer has the GPU's memory."""
+        self.abort_all(RuntimeError("The server is going to sleep"))
+        self.engine.model.to("cpu")
+        torch.cuda.empty_cache()
+
+    async def wake_up(self) -> None:
+        self.engine.model.to(self._device)
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], images: Sequence[bytes] = ()
@@ -76,10 +94,11 @@ class LocalServer:
                 result.set_exception(cause)
 
     async def _step_while_busy(self) -> None:
-        with self._cores.busy():
+        with self._cores.busy() if self._cores else nullcontext():
             await self._let_requests_in(_QUIET_AT_START)
             while self.engine.busy:
-                self._cores.take_share()
+                if self._cores:
+                    self._cores.take_share()
                 self._step()
                 await self._let_requests_in(_QUIET_BETWEEN_STEPS)
 

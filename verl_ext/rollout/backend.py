@@ -1,0 +1,56 @@
+"""The interface of a rollout back end: all that the trainer and the evaluator need of an inference engine.
+
+Its methods import Ray, veRL and the engine when they are called, since an evaluation needs only the last.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from omegaconf import DictConfig
+
+from verl_ext.rollout.servers import Generate
+from verl_ext.settings.placement import Service
+
+
+class Replica(Protocol):
+    """One running copy of a frozen model in a training run."""
+
+    @property
+    def server_handle(self) -> Any:
+        """The Ray actor that generates."""
+
+    async def sleep(self) -> None:
+        """Leave the GPU's memory to the trainer."""
+
+    async def wake_up(self) -> None: ...
+
+
+class Backend(ABC):
+    def __init__(self, config: DictConfig) -> None:
+        self.config = config
+
+    @staticmethod
+    @abstractmethod
+    def register() -> None:
+        """Give veRL the classes that start the policy's servers and send them weights, in the calling process."""
+
+    @abstractmethod
+    def obstacle(self, model: Any) -> str | None:
+        """Return why this engine cannot run a transformers model, whose weights need not be loaded."""
+
+    @abstractmethod
+    def connect(self, server: Any) -> Generate:
+        """Return a function that samples from a server, which is a Ray actor."""
+
+    @abstractmethod
+    def starter(self, service: Service, number: int, pool: Any | None) -> Callable[[], Replica]:
+        """Return a function that starts a frozen model's replica in Ray, and starts it anew after a crash.
+
+        `pool` is veRL's resource pool of the replica's GPUs, or None on a CPU.
+        """
+
+    @abstractmethod
+    def host(self, service: Service, gpus: range, is_policy: bool) -> AbstractContextManager[Generate]:
+        """Run a replica without Ray, for a command that trains nothing. `gpus` is empty on a CPU."""

@@ -1,0 +1,69 @@
+"""What each rollout back end can do, for the checks that run before torch is imported.
+
+`actor_rollout_ref.rollout.name` chooses one. What it does at run time is in `verl_ext.rollout.backend`.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from omegaconf import DictConfig
+
+NAME_KEY = "actor_rollout_ref.rollout.name"
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    title: str
+    hardware: tuple[str, ...]
+    package: str | None = None
+    """What must be installed beside MedRL's own dependencies."""
+    tensor_parallel: bool = False
+    quantization: bool = False
+    reserves_memory: bool = False
+    """Whether a server takes `gpu_memory_utilization` of its GPU as it starts, instead of what it needs."""
+    unsplit_images: bool = True
+    """Whether it takes a SmolVLM image as a single tile."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def environment(self) -> dict[str, str]:
+        """Return its environment variables. A value that the user has exported wins."""
+        return {name: os.environ.get(name, value) for name, value in self.variables.items()}
+
+
+BACKENDS = {
+    "local": Capabilities("the local engine", ("cpu", "gpu")),
+    "vllm": Capabilities(
+        "vLLM",
+        ("gpu",),
+        package="vllm",
+        tensor_parallel=True,
+        quantization=True,
+        reserves_memory=True,
+        unsplit_images=False,
+        variables={
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork of a process that has used torch's threads can hang.
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It is compiled at its first use, with nvcc.
+        },
+    ),
+}
+
+
+def capabilities(config: DictConfig) -> Capabilities:
+    return BACKENDS[config.actor_rollout_ref.rollout.name]
+
+
+def backend_problems(config: DictConfig) -> Iterator[str]:
+    """Yield the policy's rollout settings that the chosen back end cannot follow."""
+    rollout, key = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"
+    usable = [name for name, backend in BACKENDS.items() if config.hardware in backend.hardware]
+    if rollout.name not in usable:
+        yield f"{NAME_KEY}={rollout.name} does not run on hardware={config.hardware}. Set it to {' or '.join(usable)}."
+        return
+    backend, parallel = capabilities(config), rollout.tensor_model_parallel_size
+    if rollout.quantization and not backend.quantization:
+        yield f"{key}.quantization is vLLM's, and needs hardware=gpu with {NAME_KEY}=vllm."
+    if parallel != 1 and not backend.tensor_parallel:
+        yield f"{key}.tensor_model_parallel_size={parallel}, but {backend.title} splits no model. Set it to 1."
+    if rollout.dtype not in ("auto", "bfloat16", "float16", "half", "float32", "float"):
+        yield f"{key}.dtype={rollout.dtype} must be bfloat16, float16 or float32."
