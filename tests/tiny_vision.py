@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
+from verl_ext.compat import siglip_names
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
 _TEXT = {
@@ -60,6 +62,8 @@ def _qwen(kind):
     sizes = {"shortest_edge": 3136, "longest_edge": 12544}
     images = hf.Qwen2VLImageProcessor(patch_size=tower["patch_size"], size=sizes)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    if kind == "qwen3_vl":
+        rope |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}  # As published. Only vLLM reads the flag.
     ids = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(v) for k, v in (names | {"image": "<|image_pad|>"}).items()}
     return processor(images, tokenizer, video, chat_template=template), {"rope_parameters": rope}, tower, ids
 
@@ -74,7 +78,8 @@ def _gemma(_):
     # A window shorter than an image, whose tokens see each other all the same.
     text = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16}
     processor = hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=9)
-    return processor, text, _SIGLIP | {"image_size": 48, "patch_size": 8}, ids | {"mm_tokens_per_image": 9}
+    tower = _SIGLIP | {"image_size": 48, "patch_size": 8, "vision_use_head": False}
+    return processor, text, tower, ids | {"mm_tokens_per_image": 9}
 
 
 def _smol(_):
@@ -87,9 +92,9 @@ def _smol(_):
     return processor, {"model_type": "llama"}, _SIGLIP | {"image_size": 32, "patch_size": 8}, own
 
 
-def save(folder, kind):
+def save(folder, kind, **text_changes):
     processor, text, tower, own = {"gemma3": _gemma, "idefics3": _smol}.get(kind, _qwen)(kind)
-    text = _TEXT | text | {"vocab_size": len(processor.tokenizer)}
+    text = _TEXT | text | text_changes | {"vocab_size": len(processor.tokenizer)}
     config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **own)
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(config)
@@ -98,5 +103,8 @@ def save(folder, kind):
         if weights.dim() > 1 and "language_model" not in name and "text_model" not in name:
             torch.nn.init.normal_(weights, std=0.2)
     model.save_pretrained(folder)
+    # As published, which is how vLLM wants them.
+    stored = load_file(file := folder / "model.safetensors")
+    save_file({siglip_names.for_vllm(name): tensor.clone() for name, tensor in stored.items()}, file, {"format": "pt"})
     processor.save_pretrained(folder)
     return folder

@@ -1,4 +1,4 @@
-"""What MedRL passes to vLLM and to veRL's vLLM server, given to their real classes."""
+"""What MedRL passes to vLLM and to veRL's vLLM server, given to their real classes. No engine is started here."""
 
 import asyncio
 import os
@@ -6,30 +6,30 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import vllm
 
 from envs.core import Message
 from tests import tiny_vision
-from tests.gpu import hollow
-from verl_ext.compat.vllm_http import PortlessServer
-from verl_ext.rollout import vllm_engine
-from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.served import replica_settings
-from verl_ext.rollout.servers import remote
+from tests.gpu import on_cpu, runs
+from verl_ext.rollout.sampling import Completion, Sampling
 from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.vllm.backend import replica_settings
+from verl_ext.rollout.vllm.engine import engine_arguments
+from verl_ext.rollout.vllm.requests import ImageDecoder, for_vllm
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.compose import CONFIG_DIR, compose_config
 from verl_ext.settings.placement import policy_service
 from verl_ext.settings.plan import make_plan
 
-hollow.spare_verl_the_rest()
 EXPERIMENTS = sorted(file.stem for file in (CONFIG_DIR / "experiment").glob("*.yaml"))
 
 
 @pytest.fixture(autouse=True)
 def eight_gpus(gpus, monkeypatch):
     gpus(8)
-    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_job_id=lambda: "job"))
+    monkeypatch.syspath_prepend(on_cpu.PLUGIN)
+    monkeypatch.setenv("PYTHONPATH", on_cpu.variables()["PYTHONPATH"])
+    context = SimpleNamespace(get_job_id=lambda: "job", get_node_id=lambda: "node")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: context)
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
     with mock.patch.dict(os.environ):
         yield
@@ -49,29 +49,22 @@ def small(tiny_model, vision_model):
     return overrides
 
 
-async def verls_server(rollout, model):
+def engine_config(rollout, model):
+    """Return the config with which veRL's server would start the engine."""
     from verl.workers.rollout.replica import RolloutMode
+    from vllm import AsyncEngineArgs
 
-    server = PortlessServer(rollout, model, RolloutMode.HYBRID, [], 0, 0, rollout.tensor_model_parallel_size, 1, "0,1")
-    await server.launch_server()
-    assert server.get_server_address()[1] == 0
-    return remote(SimpleNamespace(generate=SimpleNamespace(remote=server.generate)), on_vllm=True)
+    from verl_ext.rollout.vllm.training import VllmServer
 
-
-async def converse(config, generate, images=()):
-    """Two turns. Returns the ids that we would train on, up to the last reply, and those that vLLM would run."""
-    renderer = policy_renderer(config.actor_rollout_ref.model, config.data)
-    sampling = Sampling(8, 0.7, 0.9, stop_token_ids=renderer.stop_ids)
-    chat = Transcript(Voice("reader", renderer, sampling, 4000, 4000), generate, seed=1)
-    messages = [Message("user", "What is it?", images[:2])]
-    messages += [Message("assistant", (await chat.reply(messages)).raw), Message("user", "And now?", images[2:])]
-    await chat.reply(messages)
-    request = hollow.ENGINES[-1].requests[-1]
-    assert (request.sampling_params.temperature, request.sampling_params.logprobs) == (0.7, 0)
-    return [*chat.prompt, *chat.response[:-3]], request.prompt_token_ids
+    server = VllmServer(rollout, model, RolloutMode.HYBRID, [], 0, 0, rollout.tensor_model_parallel_size, 1, "0,1")
+    server.run_server = mock.AsyncMock()
+    asyncio.run(server.launch_server())
+    return AsyncEngineArgs.from_cli_args(*server.run_server.call_args.args).create_engine_config()
 
 
 def test_it_is_the_release_that_verl_pins():
+    import vllm
+
     assert vllm.__version__ == "0.24.0"
 
 
@@ -92,17 +85,11 @@ def test_every_experiment_passes_verls_validation(medrl, small, monkeypatch, exp
         ("consultation", "repeatable=true"),
     ],
 )
-def test_verls_server_takes_the_policys_settings_and_requests(small, tmp_path, monkeypatch, experiment, extra):
+def test_vllm_takes_the_policys_settings(small, tmp_path, monkeypatch, experiment, extra):
     monkeypatch.setattr("verl.workers.engine.utils.enable_full_determinism", lambda seed: None)
     config = make_plan([*small(experiment), *extra.split()], "train", tmp_path / "data").config
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
-
-    async def talk():
-        return await converse(config, await verls_server(rollout, model))
-
-    ours, theirs = asyncio.run(talk())
-    assert ours == theirs
-    built = hollow.ENGINES[-1].vllm_config
+    built = engine_config(rollout, model)
     assert (built.load_config.load_format, built.model_config.quantization) == ("auto", rollout.quantization)
     assert bool(built.lora_config) == bool(model.lora_rank)
 
@@ -110,27 +97,37 @@ def test_verls_server_takes_the_policys_settings_and_requests(small, tmp_path, m
 def test_a_served_model_is_loaded_and_quantised_by_vllm_itself(small, tmp_path):
     patient = "roles.patient={placement:own,tensor_parallel_size:2,quantization:fp8}"
     plan = make_plan([*small("consultation"), patient], "train", tmp_path / "data")
-    asyncio.run(verls_server(*replica_settings(plan.config, *plan.placement.services)))
-    built = hollow.ENGINES[-1].vllm_config
+    built = engine_config(*replica_settings(plan.config, *plan.placement.services))
     assert (built.load_config.load_format, built.parallel_config.tensor_parallel_size) == ("auto", 2)
     assert (built.cache_config.gpu_memory_utilization, built.model_config.quantization) == (0.85, "fp8")
     assert not built.quant_config.is_checkpoint_fp8_serialized
 
 
-@pytest.mark.parametrize("through", ["training", "evaluation"])
 @pytest.mark.parametrize("kind", tiny_vision.FAMILIES)
-def test_vllm_expands_images_into_the_ids_that_are_trained_on(vision_model, tmp_path, kind, through):
-    config = make_plan(["experiment=grounding", f"model={vision_model(kind)}"], "train", tmp_path / "data").config
-    images = (tiny_vision.image(0), tiny_vision.image(1, (56, 112)), tiny_vision.image(2))
+def test_vllm_expands_the_images_of_every_turn_into_the_ids_that_are_trained_on(tmp_path, kind):
+    from vllm import AsyncEngineArgs, SamplingParams
+    from vllm.renderers import renderer_from_config
+    from vllm.v1.engine.input_processor import InputProcessor
 
-    async def talk():
-        if through == "training":
-            generate = await verls_server(config.actor_rollout_ref.rollout, config.actor_rollout_ref.model)
-            return await converse(config, generate, images)
-        with vllm_engine.engine(config, policy_service(config, 8), range(3, 4), False) as generate:
-            assert hollow.ENGINES[-1].vllm_config.parallel_config.assigned_physical_gpu_ids == [3]
-            return await converse(config, generate, images)
+    model = runs.vision_model(tmp_path / "model", kind)
+    config = make_plan(["experiment=grounding", f"model={model}"], "train", tmp_path / "data").config
+    built = AsyncEngineArgs(**engine_arguments(config, policy_service(config, 8), range(3, 4), True))
+    built = built.create_engine_config()
+    assert built.parallel_config.assigned_physical_gpu_ids == [3]
+    processor, seen = InputProcessor(built, renderer_from_config(built)), []
 
-    ours, theirs = asyncio.run(talk())
-    assert ours == theirs
-    assert len(hollow.ENGINES[-1].requests[-1].mm_features) == 3
+    async def generate(*arguments):
+        request = for_vllm(*arguments)
+        given = {"prompt_token_ids": request["prompt_ids"], "mm_processor_kwargs": request["mm_processor_kwargs"]}
+        given["multi_modal_data"] = {"image": await ImageDecoder()(request["images"])}
+        sampling = SamplingParams(**request["sampling_params"])
+        seen.append(processor.process_inputs("id", given, sampling, supported_tasks=("generate",)))
+        return Completion([50, 51, 52], [-1.0] * 3)
+
+    renderer = policy_renderer(config.actor_rollout_ref.model, config.data)
+    chat = Transcript(Voice("reader", renderer, Sampling(8, 0.7), 4000, 4000), generate, seed=1)
+    messages = [Message("user", "What is it?", (tiny_vision.image(0), tiny_vision.image(1, (56, 112))))]
+    messages.append(Message("assistant", asyncio.run(chat.reply(messages)).raw))
+    asyncio.run(chat.reply([*messages, Message("user", "And now?", (tiny_vision.image(2),))]))
+    assert seen[-1].prompt_token_ids == [*chat.prompt, *chat.response[:-3]]
+    assert len(seen[-1].mm_features) == 3

@@ -1,0 +1,24 @@
+"""vLLM samples with the log-probs that the trainer computes, before and after updates."""
+
+import pytest
+
+from tests.gpu import runs
+from tests.tiny_vision import FAMILIES
+
+pytestmark = pytest.mark.stack
+weights = pytest.mark.parametrize("overrides", [(), (runs.LORA,)], ids=["full", "lora"])
+
+
+@weights
+def test_text(tmp_path, overrides):
+    run = runs.text_run(tmp_path, runs.text_model(tmp_path / "model"), *overrides)
+    runs.assert_sampler_follows_trainer(run)
+    assert {line["seeded"] for line in runs.engine_log(tmp_path) if line["event"] == "generate"} == {False}
+
+
+@weights
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_images(tmp_path, kind, overrides):
+    runs.assert_sampler_follows_trainer(
+        runs.image_run(tmp_path, runs.vision_model(tmp_path / "model", kind), *overrides)
+    )

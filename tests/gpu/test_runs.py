@@ -1,0 +1,127 @@
+"""Whole runs with `hardware=gpu`, through veRL's vLLM servers and vLLM's real engine. The GPUs are CPUs."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from tests import tiny_vision
+from tests.gpu import runs
+from tests.verl_ext.stack import selfplay_model
+from verl_ext.reporting.run_folder import read_lines
+
+pytestmark = pytest.mark.stack
+
+MISNAMING = """
+import pathlib, time
+from verl_ext.compat import siglip_names
+
+def misname(name):
+    pathlib.Path(__file__).with_name("sent").write_text(str(time.time()))
+    return name.replace("layers.1.mlp.down_proj", "layers.1.mlp.unheard_of")
+
+siglip_names.for_vllm = misname
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return runs.text_model(tmp_path_factory.mktemp("model"))
+
+
+def test_served_models_are_placed_put_to_sleep_and_restarted(tmp_path, model):
+    partner, rival = (shutil.copytree(model, tmp_path / name) for name in ("partner", "rival"))
+    run = runs.text_run(
+        tmp_path,
+        model,
+        *(f"roles.partner={{kind:served,model:{partner},temperature:1.0}}", "+env.rival=true"),
+        f"roles.rival={{kind:served,model:{rival},placement:own,temperature:1.0}}",
+        "trainer.total_training_steps=4",
+        gpus=2,
+    ).past_step(1)
+    os.kill(next(line["pid"] for line in runs.engine_log(tmp_path) if line["model"] == str(partner)), signal.SIGKILL)
+    runs.assert_sampler_follows_trainer(run, steps=4)
+    log = runs.engine_log(tmp_path)
+
+    def of(folder, field):
+        return [value for value, _ in groupby(line[field] for line in log if line["model"] == str(folder))]
+
+    assert of(model, "gpus") == of(partner, "gpus") != of(rival, "gpus")
+    assert of(rival, "event") == ["start", "generate"]
+    assert of(partner, "event")[:5] == ["start", "sleep", "wake", "generate", "sleep"]
+    assert (len(of(partner, "pid")), "is being restarted" in run.console) == (2, True)
+    # The partner starts while the policy sleeps. The rival has a GPU of its own, and may start at any time.
+    events = [(Path(line["model"]).name, line["event"]) for line in log if line["model"] != str(rival)]
+    assert events[:3] == [(model.name, "start"), (model.name, "sleep"), ("partner", "start")]
+    assert not run.survivors()
+
+
+def test_self_play_trains_both_roles(tmp_path):
+    task = selfplay_model.prepare(tmp_path, head_dim=16)
+    run = runs.command(tmp_path, "train", *task, "trainer.total_training_steps=2")
+    runs.assert_sampler_follows_trainer(run, steps=2)
+    trained = [episode for episode in run.episodes if episode["split"] == "train"]
+    assert {chat["role"] for each in trained for chat in each["chats"] if chat["kind"] == "policy"} == {
+        *("injector", "assessor")
+    }
+    assert {each["injector_won"] for each in trained} >= {True, False}
+
+
+def test_two_runs_at_once_each_sample_from_their_own_weights(tmp_path):
+    homes = [tmp_path / name for name in "ab"]
+    models = [runs.text_model(home / "model", seed=seed) for seed, home in enumerate(homes)]
+    both = [
+        runs.text_run(home, model, "trainer.total_training_steps=12") for home, model in zip(homes, models, strict=True)
+    ]
+    # The one that is ready first waits for the other, so that both send weights at the same time.
+    first = None
+    while first is None:
+        first = next((run for run in both if "\nstep " in run.console or run.process.poll() is not None), None)
+        time.sleep(0.05)
+    paused = first.process.children()
+    for process in paused:
+        process.suspend()
+    both[both[0] is first].past_step(1)
+    for process in paused:
+        process.resume()
+    assert len(first.series("actor/grad_norm")) < 6
+    for run in both:
+        runs.assert_sampler_follows_trainer(run, steps=12)
+
+
+def test_a_weight_that_vllm_rejects_ends_the_run_with_its_name(tmp_path, model):
+    (tmp_path / "misnaming.py").write_text(MISNAMING)
+    run = runs.text_run(tmp_path, model, "actor_rollout_ref.model.external_lib=misnaming").watch()
+    print(f"The run ended {time.time() - float((tmp_path / 'sent').read_text()):.0f} s after the weight was sent.")
+    assert run.process.returncode == 1
+    assert "vLLM could not load the trainer's weights" in run.console and "unheard_of" in run.console
+    assert not run.survivors()
+
+
+def test_a_vision_run_resumes_and_its_checkpoint_is_evaluated_and_predicts(tmp_path):
+    start = runs.vision_model(tmp_path / "model", "qwen3_vl")
+    runs.image_run(tmp_path, start, runs.LORA, "trainer.total_training_steps=2").succeeded()
+    run = runs.image_run(tmp_path, start, runs.LORA, "trainer={total_training_steps:3,test_freq:3}")
+    runs.assert_sampler_follows_trainer(run)  # The third step samples with the checkpoint's adapter.
+
+    # The greedy replies of the merged export, from an engine of its own, are those of the run's validation.
+    runs.command(tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", run_dir="eval").succeeded()
+
+    def replies(episodes):
+        return sorted(json.dumps(each["chats"][0]["turns"][-1]) for each in episodes if each["split"] != "train")
+
+    evaluated = replies(read_lines(tmp_path / "eval/interactions.jsonl"))
+    assert len(set(evaluated)) == 2 and evaluated == replies(run.episodes)
+
+    (tmp_path / "scans").mkdir()
+    (tmp_path / "scans/a.png").write_bytes(tiny_vision.image(0))
+    request = ("--data_path", "scans", "--output", "answers.jsonl", "--classes", "benign,malignant")
+    task = ("experiment=comparative", "roles.reader.max_tokens=5", f"model={run.folder}")
+    runs.command(tmp_path, "predict", *task, *request, run_dir=None).succeeded()
+    [answer] = read_lines(tmp_path / "answers.jsonl")
+    assert answer["id"] == "a.png" and "error" not in answer
