@@ -78,6 +78,27 @@ def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, 
     assert output["metrics"]["tokens_computed"] < output["metrics"]["tokens_given"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "chunked"),
+    [
+        ({}, True),
+        ({"tie_word_embeddings": False}, True),  # FSDP gathers this output layer by itself.
+        ({"kind": "gemma3_text", "final_logit_softcapping": 2.0}, False),
+        ({"kind": "granite", "logits_scaling": 3.0}, False),
+    ],
+)
+def test_logits_go_in_chunks_unless_the_model_alters_them(tmp_path, monkeypatch, changes, chunked):
+    monkeypatch.setattr("verl_ext.trainer.logits.LOGITS_AT_ONCE", 3000)
+    engine, loss, _ = build(tiny.save(tmp_path, **changes), {"entropy_coeff": 0.5})
+    batch, loss = make_batch([1.0, -0.5, 2.0] * 2, entropy=True), partial(with_current_as_old, loss)
+    expected, _ = gradient(engine, engine.forward_backward_batch, batch, loss)
+    note = start_sharing(engine)
+    assert (engine.share_prefixes, engine.chunks_logits, "held whole" in str(note)) == (True, chunked, not chunked)
+    torch.testing.assert_close(
+        gradient(engine, engine.forward_backward_batch, batch, loss)[0], expected, atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize("even", [False, True])
 def test_unrelated_sequences_are_packed_only_where_that_saves_padding(tiny_model, even):
     engine, loss, _ = build(tiny_model)

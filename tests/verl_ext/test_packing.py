@@ -1,6 +1,10 @@
+import inspect
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +13,9 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
+from tests.flash_attention import on_cpu
 from verl_ext.models.attention import tree_attention
+from verl_ext.trainer import logits, pack_attention
 from verl_ext.trainer.packing import Pack, PackedBatch, Scored, distinct_tokens, plan_packs
 from verl_ext.trainer.placement import place
 
@@ -37,11 +43,13 @@ def gradient(model, loss):
     )
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "varlen"), [("cpu", True), *((device, False) for device in DEVICES)])
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "sliding", "lora-checkpointed"])
 @settings(max_examples=20)
 @given(sequences, st.randoms(use_true_random=False), st.sampled_from([3, 128]), st.sampled_from([1.0, 0.7]))
-def test_scores_and_gradients_equal_those_of_each_sequence_alone(variant, device, rows, rng, block, temperature):
+def test_scores_and_gradients_equal_those_of_each_sequence_alone(
+    variant, device, varlen, rows, rng, block, temperature
+):
     net = model(variant).to(device)
     # Any tokens may carry loss, as in a dialogue; some sequences have none.
     wanted = [[position for position in range(len(row) - 1) if rng.randint(0, 2)] for row in rows]
@@ -63,10 +71,45 @@ def test_scores_and_gradients_equal_those_of_each_sequence_alone(variant, device
 
     expected = gradient(net, loss(plain))
     batch = PackedBatch(scored, block)
-    with tree_attention(net):
-        shared = batch.scores(net(**batch.model_inputs(), use_cache=False).logits, temperature, entropy=True)
+    with (
+        tree_attention(net),
+        on_cpu() if varlen else nullcontext() as calls,
+        # The small block stands for small limits throughout: several attention calls, and chunks of two rows.
+        mock.patch.object(pack_attention, "MAX_GATHERED_KEYS", 4 * block),
+        mock.patch.object(logits, "LOGITS_AT_ONCE", (1 + block) * net.config.vocab_size),
+    ):
+        with logits.scoring_head(net, batch.targets(temperature, entropy=True)):
+            shared = batch.spread(net(**batch.model_inputs(), use_cache=False).logits)
+        whole = batch.scores(net(**batch.model_inputs(), use_cache=False).logits, temperature, entropy=True)
+        assert bool(calls) == varlen
+        torch.testing.assert_close(whole, plain, atol=1e-4, rtol=0)
         torch.testing.assert_close(shared, plain, atol=1e-4, rtol=0)
         torch.testing.assert_close(gradient(net, loss(shared)), expected, atol=1e-4, rtol=0)
+
+
+def test_flash_attention_aligns_its_causal_mask_with_the_last_key():
+    """torch's own lower-right causal attention is that kernel with is_causal, and nothing else."""
+    from torch.nn.attention.bias import CausalBias
+
+    lower_right = inspect.getsource(CausalBias._dispatch).partition("CausalVariant.LOWER_RIGHT")[2]
+    assert "is_causal=True" in lower_right.partition("_scaled_dot_product_flash_attention(")[2].partition(")[0]")[0]
+
+
+def test_only_a_pack_with_two_way_images_needs_masks():
+    def is_maskless(rows):
+        pack, tensors = Pack(rows, torch.device("cpu"), two_way=9), torch.ones(3, 1, 2, 3, 8)
+        with on_cpu() as calls:
+            pack.attend(0, *tensors, None, None)
+        return bool(calls)
+
+    assert (is_maskless([[1, 2, 3]]), is_maskless([[1, -5, 9]])) == (True, False)
+
+
+@pytest.mark.slow
+def test_scoring_8192_tokens_over_qwens_vocabulary_takes_under_3_gib():
+    code = "from benchmarks.scoring_memory import peak_gib; print(peak_gib(width=16))"
+    done = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, cwd=Path(__file__).parents[2])
+    assert 0.25 < float(done.stdout) < 3
 
 
 @given(sequences)

@@ -16,13 +16,13 @@ from tests.verl_ext.engines import build, gradient, log_probs
 from verl_ext.compat import siglip_names, vision_forwards
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models.processing import processing_of
+from verl_ext.rollout.local.backend import for_local
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.sampling import Sampling
 from verl_ext.rollout.servers import GreedyOnce
-from verl_ext.rollout.local.backend import for_local
-from verl_ext.rollout.vllm.requests import for_vllm
 from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.vllm.requests import for_vllm
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import packing
 from verl_ext.trainer.micro_batches import IMAGES

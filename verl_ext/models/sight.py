@@ -5,7 +5,7 @@ stays as it is for calls without the argument `shown`, and start-up checks hold 
 """
 
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class Sight:
             # LoRA makes the tower's inputs ask for a gradient.
             self._inner.get_image_features = torch.no_grad()(self._inner.get_image_features)
         # In the trainer as in the sampler, so that the odds that are trained are those that were sampled from.
-        model.lm_head.register_forward_hook(self._ban_placeholders)
+        model.lm_head.forward = partial(self._without_placeholders, model.lm_head)
         own = model.forward
 
         @wraps(own)
@@ -93,7 +93,8 @@ class Sight:
     def position_ids(positions: Tensor) -> Tensor:
         return positions[None] if positions.dim() == 1 else positions.T[:, None]
 
-    def _ban_placeholders(self, module: Any, inputs: Any, logits: Tensor) -> Tensor:
+    def _without_placeholders(self, head: Any, hidden: Tensor) -> Tensor:
+        logits: Tensor = type(head).forward(head, hidden)
         return logits.index_fill_(-1, torch.tensor(self.processing.banned, device=logits.device), _NEVER)
 
     def _forward(

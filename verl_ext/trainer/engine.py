@@ -1,7 +1,7 @@
 """veRL's FSDP engines, with prefix sharing. `VERL_ENGINE_VENDOR=medrl` selects them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,11 +22,23 @@ from verl_ext.models.processing import ImageProcessing, image_key, processing_of
 from verl_ext.models.sight import Sight
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import micro_batches
+from verl_ext.trainer.logits import scoring_head
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
 MAX_DISTINCT_SHARE = 0.9
-"""Where a pack would keep more of a plain batch's tokens than this, it does not pay for its masks and copies."""
+"""On a CPU, a pack that keeps more of a plain batch's tokens than this does not pay for its masks and copies."""
+AS_IN_UPDATE = "as_in_update"
+"""Set in a batch, it makes a forward-only pass leave out the rows that an update would, and return no outputs."""
+
+
+def _updates(data: TensorDict, forward_only: bool) -> bool:
+    return not forward_only or tu.get_non_tensor_data(data, AS_IN_UPDATE, False)
+
+
+def _scoring(micro_batch: TensorDict) -> tuple[float, bool]:
+    """Return the temperature, and whether entropies are wanted."""
+    return float(micro_batch["temperature"]), tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
 
 
 class _Common(FSDPEngineWithLMHead):
@@ -93,6 +105,8 @@ class SharingEngine(_Common):
 
     share_prefixes = False
     skip_zero_advantage = False
+    chunks_logits = False
+    """Whether a pack's logits may be computed in chunks, by the output layer alone."""
     seeing = Seeing()
     """To be set before `initialize`."""
     sight: Sight | None = None
@@ -121,7 +135,7 @@ class SharingEngine(_Common):
         sequences = micro_batches.scored_sequences(data, self._processing)
         images_before = self.sight.images_computed if self.sight else 0
         rows = list(range(len(data)))
-        if self.skip_zero_advantage and not forward_only:
+        if self.skip_zero_advantage and _updates(data, forward_only):
             rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
         keys = [sequences[row].keys for row in rows]
         needed = sum(map(len, keys))
@@ -139,8 +153,9 @@ class SharingEngine(_Common):
             sum(len(sequence.ids) for sequence in sequences),
             sum(len(sequence.predictors) for sequence in sequences),
         )
-        # Only a pack uses the cached features of images.
-        shares = self.share_prefixes and (self.sight is not None or distinct <= MAX_DISTINCT_SHARE * plain)
+        # Only a pack uses the cached features of images, and keeps a GPU's logits within bounds.
+        always = self.sight is not None or get_device_name() != "cpu"
+        shares = self.share_prefixes and (always or distinct <= MAX_DISTINCT_SHARE * plain)
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
             tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())
@@ -184,11 +199,15 @@ class SharingEngine(_Common):
                 loss, output = self.forward_step(batch, loss_function, forward_only)
                 if not forward_only:
                     (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-            if filler or not forward_only:
+            if filler or _updates(data, forward_only):
                 del output["model_output"]
             outputs.append(output)
         # This makes veRL put the outputs back in the order of the rows.
         return postprocess_batch_func(outputs, plan, tu.get_tensordict({}, {"use_dynamic_bsz": True}))
+
+    def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        with ExitStack() as self._until_scored:
+            return super().forward_step(micro_batch, loss_function, forward_only)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
         sight, images = self.sight, micro_batches.images_of(micro_batch)
@@ -205,6 +224,8 @@ class SharingEngine(_Common):
             inputs["shown"] = [by_key[key] for key in packed.pack.keys if key < 0]
             positions = [sight.positions(each.ids, own) for each, own in zip(sequences, images, strict=True)]
             inputs["position_ids"] = sight.position_ids(packed.pack.gather(positions))
+        if self.chunks_logits:
+            self._until_scored.enter_context(scoring_head(self.module, packed.targets(*_scoring(micro_batch))))
         return inputs, packed
 
     def prepare_model_outputs(
@@ -212,7 +233,9 @@ class SharingEngine(_Common):
     ) -> Any:
         if not self._packing:
             return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
-        entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
-        scores = output_args.scores(output.logits, float(micro_batch["temperature"]), entropy)
+        packed: PackedBatch = output_args
+        scores = (
+            packed.spread(output.logits) if self.chunks_logits else packed.scores(output.logits, *_scoring(micro_batch))
+        )
         offsets = micro_batch["input_ids"].offsets()
         return {name: torch.nested.nested_tensor_from_jagged(values, offsets) for name, values in scores.items()}

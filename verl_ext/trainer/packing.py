@@ -6,16 +6,18 @@ are token ids, except that an image's first placeholder has a key made from the 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from verl_ext.models.attention import Visibility, run_numbers, same_run
+from verl_ext.models.attention import run_numbers
+from verl_ext.trainer import pack_attention
+from verl_ext.trainer.logits import Targets
 
-# Queries attend in blocks, each to its own ancestors alone, so masks grow with a pack's length and not its square.
-# A GPU wants fewer, larger calls.
+# Queries in one masked attention call. A GPU wants fewer, larger calls.
 _BLOCK = {"cpu": 128}
 _GPU_BLOCK = 1024
 
@@ -84,20 +86,24 @@ class Pack:
         self.size = size
         self.positions = torch.cat([torch.arange(start, stop) for _, start, stop in self._own]).to(device)
 
-        self._block = block or _BLOCK.get(device.type, _GPU_BLOCK)
-        self._blocks: list[tuple[Tensor, Visibility]] = []
         self.keys = [key for index, start, stop in self._own for key in keys[index][start:stop]]
-        runs = None if two_way is None else run_numbers(torch.tensor([key < 0 or key == two_way for key in self.keys]))
-        for queries in torch.arange(size).split(self._block):
-            last = int(queries[-1])
-            if runs is not None and runs[last]:
-                last = int((runs == runs[last]).nonzero()[-1])
-            seen = (end[: last + 1] > queries[0]).nonzero()[:, 0]
-            sees = (seen <= queries[:, None]) & (queries[:, None] < end[seen])
-            mutual = None if runs is None else same_run(runs[queries], runs[seen]).to(device)
-            seen, queries = seen.to(device), queries.to(device)
-            visibility = Visibility(sees.to(device), self.positions[queries], self.positions[seen], mutual)
-            self._blocks.append((seen, visibility))
+        self._end, self._block, self._two_way = end, block or _BLOCK.get(device.type, _GPU_BLOCK), two_way
+
+    @cached_property
+    def _images(self) -> Tensor | None:
+        """Each token's image, from 1, if there are any whose tokens all attend to each other."""
+        if self._two_way is None or not any(marked := [key < 0 or key == self._two_way for key in self.keys]):
+            return None
+        return run_numbers(torch.tensor(marked))
+
+    @cached_property
+    def _masked(self) -> pack_attention.MaskedAttention:
+        return pack_attention.MaskedAttention(self._end, self.positions, self._images, self._block)
+
+    @cached_property
+    def _varlen(self) -> pack_attention.VarlenAttention:
+        own = (pack_attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._own)
+        return pack_attention.VarlenAttention([segment for segment in own if segment.length])
 
     def gather(self, per_token: Sequence[Tensor]) -> Tensor:
         """From one tensor a sequence, with its tokens along the first dimension, to one for the pack."""
@@ -106,11 +112,9 @@ class Pack:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        mixed = [
-            visibility.attend(queries, key.index_select(2, seen), value.index_select(2, seen), scale, window)
-            for queries, (seen, visibility) in zip(query.split(self._block, dim=2), self._blocks, strict=True)
-        ]
-        return torch.cat(mixed, dim=2)
+        query, key = query.to(value.dtype), key.to(value.dtype)  # Under autocast, a norm can leave them in fp32.
+        maskless = self._images is None and pack_attention.has_flash_attention(query, key, value)
+        return (self._varlen if maskless else self._masked).attend(query, key, value, scale, window)
 
 
 @dataclass(frozen=True)
@@ -149,18 +153,21 @@ class PackedBatch:
             "token_layout": self.pack,
         }
 
-    def scores(self, logits: Tensor, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
-        """`log_probs` of the next tokens, and `entropy`: the sequences end to end, 0 where no score was wanted."""
-        logits = logits.squeeze(0).float()
-        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    def targets(self, temperature: float = 1.0, entropy: bool = False) -> Targets:
         labels = torch.cat([sequence.ids[sequence.predictors + 1] for sequence in self._sequences])
-        picked = {"log_probs": log_probs[self._rows, labels]}
-        if entropy:
-            picked["entropy"] = -(log_probs.exp() * log_probs).sum(-1)[self._rows]
+        return Targets(self._rows, labels, temperature, entropy)
+
+    def scores(self, logits: Tensor, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
+        """Return what `spread` does, from a model's whole logits."""
+        return self.spread(self.targets(temperature, entropy).from_logits(logits.squeeze(0)))
+
+    def spread(self, scores: Tensor) -> dict[str, Tensor]:
+        """Return the targets' `log_probs` and `entropy` along the sequences, end to end, with 0 elsewhere."""
         places, length = [], 0
         for sequence in self._sequences:
             places.append(sequence.predictors + length)
             length += len(sequence.ids)
         return {
-            name: values.new_zeros(length).index_put((torch.cat(places),), values) for name, values in picked.items()
+            name: values.new_zeros(length).index_put((torch.cat(places),), values)
+            for name, values in zip(("log_probs", "entropy"), scores.unbind(-1), strict=False)
         }

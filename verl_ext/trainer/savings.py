@@ -11,6 +11,7 @@ from verl.utils import tensordict_utils as tu
 from verl_ext.models.attention import obstacle
 from verl_ext.settings.sections import Savings, section
 from verl_ext.trainer.engine import SharingEngine
+from verl_ext.trainer.logits import alters_logits
 from verl_ext.trainer.micro_batches import IMAGES
 
 # Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
@@ -21,6 +22,12 @@ _PROPORTIONAL_LOSSES = ("vanilla", "gspo")
 class Decision:
     savings: Savings
     notes: list[str]
+    recompute_old_log_probs: bool
+    """Whether the update computes its old log-probs itself, as `old_log_probs` explains."""
+
+
+def in_fp32(engine_config: Any) -> bool:
+    return (engine_config.mixed_precision or {}).get("param_dtype") in ("fp32", "float32", "32")
 
 
 def _dropout(hf_config: Any) -> str | None:
@@ -67,7 +74,9 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
         and (reason := next((text for text, holds in candidates.items() if text and holds), None))
     }
     notes = [f"savings.{name} is off: {reason}." for name, reason in reasons.items()]
-    return Decision(asked.model_copy(update=dict.fromkeys(reasons, False)), notes)
+    allowed = asked.model_copy(update=dict.fromkeys(reasons, False))
+    exact = allowed.skip_old_log_probs or in_fp32(actor.fsdp_config)
+    return Decision(allowed, notes, not (exact or correction.bypass_mode or _dropout(hf_config)))
 
 
 def start_sharing(engine: SharingEngine) -> str | None:
@@ -80,7 +89,11 @@ def start_sharing(engine: SharingEngine) -> str | None:
         reason = "fused kernels and sequence parallelism have forward passes of their own"
     reason = reason or _disagreement(engine)
     engine.share_prefixes = reason is None
-    return reason and f"savings.share_prefixes is off: {reason}."
+    if reason:
+        return f"savings.share_prefixes is off: {reason}."
+    if not engine.chunks_logits:
+        return "This model scales or caps its logits, so a micro-batch's are held whole, at up to 20 bytes each."
+    return None
 
 
 def _disagreement(engine: SharingEngine) -> str | None:
@@ -107,10 +120,12 @@ def _disagreement(engine: SharingEngine) -> str | None:
         return values.cpu()[torch.cat(masks).roll(-1).bool()]
 
     with engine.eval_mode(), torch.no_grad():
-        gaps = (log_probs(False) - log_probs(True)).abs()
-    precision = (engine.engine_config.mixed_precision or {}).get("param_dtype")
+        plain: list[torch.Tensor] = []
+        (altered,) = engine.over_ranks(int(alters_logits(engine.module, lambda: plain.append(log_probs(False)))))
+        engine.chunks_logits = not altered
+        gaps = (plain[0] - log_probs(True)).abs()
     # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
-    gap, bound = (gaps.max(), 1e-3) if precision in ("fp32", "float32", "32") else (gaps.mean(), 0.1)
+    gap, bound = (gaps.max(), 1e-3) if in_fp32(engine.engine_config) else (gaps.mean(), 0.1)
     # Ranks could round differently, and must not end up on different paths.
     (failed,) = engine.over_ranks(int(not gap <= bound))
     return f"shared and plain log-probs differ by {gap:.2g} on this model" if failed else None

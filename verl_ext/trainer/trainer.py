@@ -135,7 +135,8 @@ class Trainer(PPOTrainerSync):
         hf_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).hf_config
         decision = savings.decide(self.config, hf_config)
         self._savings = decision.savings
-        for note in [*decision.notes, *self.actor_rollout_wg.start_savings(decision.savings)[0]]:
+        notes = self.actor_rollout_wg.start_savings(decision.savings, decision.recompute_old_log_probs)[0]
+        for note in [*decision.notes, *notes]:
             self._journal.note(note)
         if self.config.hardware == "gpu":
             self._served.start_on_gpus(self.pool)

@@ -14,6 +14,7 @@ from verl_ext.compat import queue_namespace
 from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
 from verl_ext.settings.sections import Savings, Seeing, section
+from verl_ext.trainer import old_log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 
@@ -26,6 +27,8 @@ def join_process_group() -> None:
 
 
 class ModelWorker(TrainingWorker):
+    recomputes_old_log_probs = False
+
     def __init__(self, config: Any, seeing: Seeing | None = None) -> None:
         join_process_group()
         super().__init__(config)
@@ -36,6 +39,8 @@ class ModelWorker(TrainingWorker):
     def train_mini_batch(self, data: TensorDict) -> TensorDict:
         """The number of updates is fixed, not their size: episodes give any number of trajectories."""
         tu.pop(data, key="mini_batch_size")
+        if self.recomputes_old_log_probs:
+            old_log_probs.recompute(self, data)
         return super().train_mini_batch(data)
 
 
@@ -46,15 +51,18 @@ class PolicyWorker(ActorRolloutRefWorker):
         self.actor_worker_cls = self.ref_worker_cls = partial(ModelWorker, seeing=section(config, "seeing", Seeing))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def start_savings(self, savings: Savings) -> list[str]:
+    def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:
         """Returns notes on those that this model turns out not to allow."""
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
         if self.actor.engine.sight and isinstance(self.rollout, LocalRollout):
             self.rollout.see_as(self.actor.engine.sight, savings.image_cache_gb)
         if savings.skip_old_log_probs:
             self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
+        if recompute_old_log_probs:
+            self.actor.recomputes_old_log_probs = True
+            self.actor.set_loss_fn(partial(old_log_probs.with_recomputed, self.loss_fn))
         workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
-        return [note for worker in workers if (note := start_sharing(worker.engine))]
+        return list(dict.fromkeys(note for worker in workers if (note := start_sharing(worker.engine))))
 
     # These two become methods of the Ray actor itself, which makes it the local engine's server.
 

@@ -88,3 +88,25 @@ def test_ppo_with_a_critic_and_a_reference_policy_on_two_ranks(tmp_path, tiny_mo
     assert math.isfinite(losses[0])
     assert losses[-1] < losses[0]
     assert (run.folder / "checkpoints/global_step_3/critic/fsdp_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("trainer.n_gpus_per_node=2", "actor_rollout_ref.actor={shuffle:true,ppo_max_token_len_per_gpu:256}"),
+        ("actor_rollout_ref.actor.ppo_epochs=2", "actor_rollout_ref.model.lora_rank=2"),
+    ],
+    ids=["two-ranks-shuffled", "two-epochs-lora"],
+)
+def test_in_bf16_with_unchanged_weights_gspo_clips_nothing(tmp_path, tiny_model, overrides):
+    run = toy_run(
+        tmp_path,
+        tiny_model,
+        *("algo=gspo", "actor_rollout_ref.actor={ppo_mini_batch_size:2,optim:{lr:0.0}}", *overrides),
+        "actor_rollout_ref={rollout:{dtype:bfloat16},actor:{fsdp_config:{mixed_precision:{param_dtype:bf16}}}}",
+        "trainer={total_training_steps:2,val_before_train:false,test_freq:-1}",
+        cases=("a", "b", "flat", "d"),
+    ).succeeded()
+    assert run.series("actor/pg_clipfrac") == run.series("actor/ppo_kl") == [0, 0]
+    assert min(run.series("actor/grad_norm")) > 0
+    assert all(1e-3 < gap < 0.3 for gap in run.series("actor/log_prob_gap_max"))  # Rounding is there, all the same.

@@ -1,0 +1,71 @@
+"""Log-probs and entropies of chosen tokens, without ever holding the logits of a whole micro-batch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+LOGITS_AT_ONCE = 2**27
+"""The most logits that are held whole. Each takes up to 20 bytes by the end of the backward pass."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score: for each, a row of the logits and its id. A row may have several."""
+
+    rows: Tensor
+    labels: Tensor
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        """Return [targets, 1] log-probs, or [targets, 2] with the entropies. `logits` is [rows, vocabulary]."""
+        logits = logits.float()
+        log_probs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+        entropies = [-(log_probs.exp() * log_probs).sum(-1)[self.rows]] if self.entropy else []
+        return torch.stack([log_probs[self.rows, self.labels], *entropies], -1)
+
+    def from_hidden(self, head: Callable[[Tensor], Tensor], hidden: Tensor, vocabulary: int) -> Tensor:
+        """Return the same from hidden states. Too many rows go in chunks, whose logits the backward pass makes anew."""
+        if len(hidden) * vocabulary <= LOGITS_AT_ONCE:
+            return self.from_logits(head(hidden))
+        size = max(1, LOGITS_AT_ONCE // 2 // vocabulary)  # The head's gradient needs room beside a chunk.
+        chunks, order = hidden.split(size), self.rows.argsort()
+        counts = (self.rows // size).bincount(minlength=len(chunks)).tolist()
+
+        def score(chunk: Tensor, chosen: Tensor) -> Tensor:
+            return replace(self, rows=self.rows[chosen] % size, labels=self.labels[chosen]).from_logits(head(chunk))
+
+        scores = [
+            checkpoint(score, *each, use_reentrant=False) for each in zip(chunks, order.split(counts), strict=True)
+        ]
+        return torch.cat(scores)[order.argsort()]
+
+
+@contextmanager
+def scoring_head(model: Any, targets: Targets) -> Iterator[None]:
+    """Make a causal language model return the targets' scores as its `logits`.
+
+    The work is done inside the output layer's forward pass, because FSDP gathers its weights only for that.
+    """
+    head, vocabulary = model.get_output_embeddings(), model.config.get_text_config().vocab_size
+    head = getattr(head, "module", head)  # FSDP1 may have wrapped it.
+    usual = head.forward
+    with mock.patch.object(head, "forward", lambda hidden: targets.from_hidden(usual, hidden.squeeze(0), vocabulary)):
+        yield
+
+
+def alters_logits(model: Any, run: Callable[[], Any]) -> bool:
+    """Return whether the model scales or caps what its output layer gives, as it is called by `run`."""
+    seen: list[Tensor] = []
+    with (
+        model.get_output_embeddings().register_forward_hook(lambda _, __, logits: seen.append(logits.float().clone())),
+        model.register_forward_hook(lambda _, __, output: seen.append(output.logits.float().clone())),
+    ):
+        run()
+    return len(seen) != 2 or not torch.equal(*seen)

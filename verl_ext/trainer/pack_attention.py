@@ -1,0 +1,106 @@
+"""The two ways to compute attention within a pack: without masks on a GPU, and with masks anywhere.
+
+In both, a token attends to itself and to its ancestors in the pack's tree. Tensors are [1, heads, tokens, head size].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from verl_ext.models.attention import Visibility, same_run
+
+MAX_GATHERED_KEYS = 2**16
+"""The most keys in one variable-length call. Its backward pass has a copy of them for every query head."""
+
+
+def has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether torch's own flash attention takes these. It needs half precision, and Ampere or a later GPU."""
+    if not query.is_cuda:
+        return False
+    cuda = torch.backends.cuda
+    return bool(cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True)))
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that follow one another both in the pack and in a sequence."""
+
+    length: int
+    keys: Tensor
+    """The places in the pack of all their ancestors, and then their own."""
+
+
+class _VarlenCall:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.keys = torch.cat([segment.keys for segment in segments])
+        lengths = [segment.length for segment in segments], [len(segment.keys) for segment in segments]
+        self.queries, self.longest = sum(lengths[0]), tuple(map(max, lengths))
+        self.offsets = [
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=self.keys.device) for each in lengths
+        ]
+
+
+class VarlenAttention:
+    """Each segment attends to a copy of its ancestors' keys, as one sequence of a variable-length call.
+
+    Flash attention aligns its causal mask with the last key, so a segment's queries are the end of their keys.
+    """
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        groups: list[list[Segment]] = []
+        gathered = 0
+        for segment in segments:
+            gathered += len(segment.keys)
+            if not groups or gathered > MAX_GATHERED_KEYS:
+                groups.append([])
+                gathered = len(segment.keys)
+            groups[-1].append(segment)
+        self._calls = list(map(_VarlenCall, groups))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+        mixed = [
+            varlen_attn(
+                queries.contiguous(),
+                key.index_select(0, call.keys),
+                value.index_select(0, call.keys),
+                *call.offsets,
+                *call.longest,
+                scale=scale,
+                window_size=(-1 if window is None else window - 1, 0),
+            )
+            for queries, call in zip(query.split([call.queries for call in self._calls]), self._calls, strict=True)
+        ]
+        return torch.cat(mixed).transpose(0, 1)[None]
+
+
+class MaskedAttention:
+    """Queries attend in blocks, each to its own ancestors alone, so masks grow with a pack's length, not its square."""
+
+    def __init__(self, end: Tensor, positions: Tensor, images: Tensor | None, block: int) -> None:
+        """A token's descendants follow it directly, up to its `end`.
+
+        `images` numbers each token's image from 1, if an image's tokens all attend to each other.
+        """
+        self._block, device = block, positions.device
+        self._blocks: list[tuple[Tensor, Visibility]] = []
+        for queries in torch.arange(len(positions)).split(block):
+            last = int(queries[-1])
+            if images is not None and images[last]:
+                last = int((images == images[last]).nonzero()[-1])
+            seen = (end[: last + 1] > queries[0]).nonzero()[:, 0]
+            sees = (seen <= queries[:, None]) & (queries[:, None] < end[seen])
+            mutual = None if images is None else same_run(images[queries], images[seen]).to(device)
+            seen, queries = seen.to(device), queries.to(device)
+            self._blocks.append((seen, Visibility(sees.to(device), positions[queries], positions[seen], mutual)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        mixed = [
+            visibility.attend(queries, key.index_select(2, seen), value.index_select(2, seen), scale, window)
+            for queries, (seen, visibility) in zip(query.split(self._block, dim=2), self._blocks, strict=True)
+        ]
+        return torch.cat(mixed, dim=2)
