@@ -21,6 +21,13 @@ resource_timeout: 300  # Seconds that a run waits for a cluster's resources.
 gpu_memory_gb: null  # Of each GPU, for the estimate of memory. By default nvidia-smi is asked.
 served_memory_share: 0.15  # Of a GPU that it shares, for a served model that sets no gpu_memory_utilization.
 
+# For a run that would not fit its GPUs. docs/clusters.md gives the order in which these are tried.
+small_gpu:
+  enable: false  # On for hardware=gpu.
+  lora_rank: 32
+  roles:  # Smaller models for served roles. null keeps a role's own.
+    patient: Qwen/Qwen2.5-0.5B-Instruct
+
 # For `medrl eval` of a model behind an OpenAI-compatible API. A role of kind api takes the same keys.
 policy:
   url: null

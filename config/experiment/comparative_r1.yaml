@@ -6,6 +6,7 @@ defaults:
 
 experiment: comparative_r1
 model: Qwen/Qwen3-VL-2B-Instruct
+small_gpu: {enable: false}  # The published settings stand.
 
 env:
   rewards:

@@ -6,6 +6,7 @@ defaults:
 
 experiment: curv
 model: Qwen/Qwen2.5-VL-3B-Instruct
+small_gpu: {enable: false}  # The published settings stand.
 
 env:
   accuracy:

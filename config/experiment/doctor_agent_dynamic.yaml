@@ -6,6 +6,7 @@ defaults:
 
 experiment: doctor_agent_dynamic
 model: Qwen/Qwen2.5-7B-Instruct
+small_gpu: {enable: false}  # The published settings stand.
 
 env:
   max_turns: -1

@@ -6,6 +6,7 @@ defaults:
 
 experiment: medserl
 model: Qwen/Qwen3-4B
+small_gpu: {enable: false}  # The published settings stand.
 
 roles:
   injector:

@@ -6,6 +6,7 @@ defaults:
 
 experiment: radvlm_grpo
 model: Qwen/Qwen3-VL-8B-Instruct
+small_gpu: {enable: false}  # The published settings stand.
 
 data:
   train_batch_size: 512

@@ -6,6 +6,9 @@ default_models:
   selfplay: ${.text}
   vision: Qwen/Qwen3-VL-2B-Instruct
 
+small_gpu:
+  enable: true
+
 data:
   train_batch_size: 32
   max_prompt_length: 1024

@@ -10,6 +10,8 @@ default_models:
   vision: Qwen/Qwen3-VL-8B-Instruct
 
 served_memory_share: 0.25
+small_gpu:
+  enable: false
 
 data:
   train_batch_size: 64

@@ -55,8 +55,9 @@ def test_the_estimate_for_a_7b_model_on_one_node(check, cluster):
     status, printed = check("hardware=node")
     assert status == 0, printed
     # Sampling: (0.4 + 0.25) x 80 + 1. Training: 7.616e9 x 16 / 8 bytes of state are 14.2 GB;
-    # 8,192 x (2 x 28 x 3,584 + 8 x 152,064) + 6 x 152,064 x 3,584 bytes are 13.9; and three processes.
-    assert "GPUs 0-7: the trainer, the policy, the patient. About 53 GB in sampling and 31 GB in training" in printed
+    # 8,192 x (2 x 28 x 3,584 + 24 x 3,584 + 8 x 18,944) + 20 x 2^27 + 6 x 152,064 x 3,584 bytes are 8.9; and three
+    # processes.
+    assert "GPUs 0-7: the trainer, the policy, the patient. About 53 GB in sampling and 26 GB in training" in printed
 
 
 def test_a_cluster_is_detected_and_the_trainer_takes_what_is_left(check, cluster, tiny_model):
@@ -94,7 +95,15 @@ def test_roles_with_one_model_share_its_servers(check, cluster):
         ({}, "trainer={n_gpus_per_node:8} roles.patient.placement=own", "and 1 for the patient. Free are 8 on n0"),
         ({"busy": 4}, "trainer.nnodes=2", "2 node(s) with 8 GPU(s) for the trainer. Free are 8 on n0 (other jobs"),
         ({"cpus": 16}, "", "Ray reserves 3 CPUs"),
-        ({"packages": INSTALLED[:2]}, "", "vllm is not installed on n0"),
+        (
+            {"packages": INSTALLED[:2]},
+            "",
+            'vllm is not installed on n0. Run `pip install ".[gpu]"` in the checkout, or',
+        ),
+        ({"packages": INSTALLED[:2]}, "", "set actor_rollout_ref.rollout.name=local"),
+        ({}, "actor_rollout_ref.rollout.name=local roles.patient.quantization=fp8", "rollout.name=vllm"),
+        ({}, "actor_rollout_ref.rollout={name:local,tensor_model_parallel_size:2}", "the local engine splits no model"),
+        ({}, "actor_rollout_ref.rollout.name=sglang", "Set it to local or vllm"),
         ({}, "roles.patient.gpu_memory_utilization=0.15", "Raise roles.patient.gpu_memory_utilization above 0.20"),
         ({}, "roles.patient.gpu_memory_utilization=0.6", "add up to 1.00"),
         ({}, "trainer.n_gpus_per_node=1", "take 113 GB of each 80 GB GPU"),
@@ -110,6 +119,12 @@ def test_what_cannot_be_scheduled_is_refused(check, cluster, machines, overrides
     cluster(8, **machines)
     status, printed = check("hardware=node", *overrides.split())
     assert (status, cause in printed) == (2, True), printed
+
+
+def test_the_local_engine_needs_no_vllm(check, cluster):
+    cluster(8, packages=INSTALLED[:2])
+    status, printed = check("hardware=node", "actor_rollout_ref.rollout.name=local")
+    assert (status, "rollout back end: local" in printed) == (0, True), printed
 
 
 def test_lora_and_quantisation_make_it_fit(check, cluster):

@@ -49,6 +49,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             prints = fingerprints(plan)
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": prints}
             details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
+            details |= {"fitted": plan.fitted} if plan.fitted else {}
             step = 0
             if run_folder.has_results(folder):
                 earlier = run_folder.read_run(folder)

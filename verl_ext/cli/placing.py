@@ -16,6 +16,8 @@ from verl_ext.settings.scorers import scorer_files
 from verl_ext.startup import quick_imports
 
 _USUAL_CARD_GB = 80
+_USABLE_HOST_SHARE = 0.7
+"""Of a node's memory. The processes themselves, and Ray's object store, need the rest."""
 
 
 def review_machines(plan: Plan) -> None:
@@ -40,16 +42,32 @@ def refuse_or_tell(plan: Plan) -> list[str]:
 
 def _review_memory(plan: Plan) -> None:
     with warnings.catch_warnings(action="ignore"), quick_imports():
+        from verl_ext.cluster.fitting import fit
         from verl_ext.cluster.memory import estimate
     measured = [node.card_gb for node in working(nodes_for(plan.stage)) if node.card_gb]
     known = plan.config.gpu_memory_gb or min(measured, default=None)
+    fit(plan, known)
     found = estimate(plan, known or _USUAL_CARD_GB)
     if known and found.problems:
         raise UserError(*found.problems, *plan.machine_problems)
     plan.layout = found.lines
     plan.warnings += [*found.problems, *found.warnings]
+    _review_host(plan, [load.host for load in found.loads])
     if not known:
         plan.notes.append(f"No GPU gives its memory, so {_USUAL_CARD_GB} GB is assumed. Set gpu_memory_gb.")
+
+
+def _review_host(plan: Plan, gb_by_gpu: list[float]) -> None:
+    needed = sum(gb_by_gpu) / (plan.config.trainer.nnodes if plan.stage == "train" else 1)
+    if needed < 1:
+        return
+    plan.layout.append(f"Sleeping servers and offloaded state take about {needed:.0f} GB of each node's own memory.")
+    for node in working(nodes_for(plan.stage)):
+        if node.has_cards and node.host_gb and needed > _USABLE_HOST_SHARE * node.host_gb:
+            plan.warnings.append(
+                f"The {node.host_gb:.0f} GB of {node.address} may be too few for that. Serve fewer replicas, or give "
+                "a role placement=own, which never sleeps."
+            )
 
 
 def _run_dir(plan: Plan) -> Path:

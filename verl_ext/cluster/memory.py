@@ -1,99 +1,105 @@
-"""An estimate of each GPU's memory, from the models' sizes. docs/clusters.md has the method."""
+"""An estimate of each GPU's memory and of the host's, from the models' sizes. docs/clusters.md has the method."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from pathlib import Path
 
 from omegaconf import DictConfig
-from safetensors import safe_open
-from transformers import AutoConfig
 
-from verl_ext.models.checks import blame, served_length
+from verl_ext.cluster.model_size import Size
+from verl_ext.models.checks import served_length
+from verl_ext.settings.backends import capabilities
 from verl_ext.settings.placement import Service, policy_service, same_servers
 from verl_ext.settings.plan import Plan
 from verl_ext.settings.rules import has_critic
+from verl_ext.trainer.logits import LOGITS_AT_ONCE
 
-_GB = 2**30
-_PROCESS_GB = 1.0
+GB = 2**30
+PROCESS_GB = 1.0
 """CUDA's context and buffers, which a sleeping server keeps too."""
+POLICY = "actor_rollout_ref.rollout"
 _MAX_SHARES = 0.95
-_STORED_PER_TOKEN_AND_LAYER = {True: 2, False: 34}
-"""Bytes for each of the model's dimensions, with and without gradient checkpointing."""
-
-
-@dataclass(frozen=True)
-class Size:
-    parameters: int
-    stored_bytes: int
-    layers: int
-    width: int
-    vocabulary: int
-    heads: int
-    cache_bytes: int
-    """Of one token's keys and values, in half precision."""
-
-    @classmethod
-    def of(cls, folder: str, trust_remote_code: bool = False) -> "Size":
-        with blame(f"The model {folder} will not load"):
-            text = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
-            files, parameters = list(Path(folder).glob("model*.safetensors")), 0
-            for file in files:
-                with safe_open(file, "np") as weights:
-                    parameters += sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
-            layers, width, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
-        cached = (getattr(text, "num_key_value_heads", 0) or heads) * (getattr(text, "head_dim", 0) or width // heads)
-        stored = sum(file.stat().st_size for file in files)
-        return cls(parameters, stored, layers, width, text.vocab_size, heads, 4 * layers * cached)
 
 
 @dataclass
-class _Load:
+class Load:
     """Of one GPU, in GB."""
 
     names: list[str] = field(default_factory=list)
     shares: float = 0
     sampling: float = 0
     training: float = 0
+    host: float = 0
+    """What this GPU's models keep in the host's memory."""
+
+    def add(self, name: str, other: "Load") -> None:
+        self.names.append(name)
+        for part in ("shares", "sampling", "training", "host"):
+            setattr(self, part, getattr(self, part) + getattr(other, part))
 
 
 @dataclass
 class Estimate:
-    lines: list[str]
-    problems: list[str]
-    warnings: list[str]
+    loads: list[Load]
+    lines: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return not (self.problems or self.warnings)
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    """GB for each GPU, without CUDA's own."""
+
+    resident: float
+    """What stays on it while episodes are played."""
+    state: float
+    """The most weights, gradients and optimiser state that are on it at once."""
+    working: float
+    """What an update takes beyond that state."""
+    host: float
+
+
+def servers(plan: Plan) -> list[Service]:
+    """Return all that the plan runs beside the trainer, the policy's sampler first."""
+    if plan.stage != "train" and not plan.local_policy:
+        return list(plan.placement.services)
+    policy = policy_service(plan.config, plan.placement.policy_gpus)
+    apart = (each for each in plan.placement.services if plan.stage == "train" or not same_servers(each, policy))
+    return [policy, *apart]
 
 
 def estimate(plan: Plan, card_gb: float) -> Estimate:
-    config, placement = plan.config, plan.placement
-    loads, found = [_Load() for _ in range(placement.gpus)], Estimate([], [], [])
-    servers = list(placement.services)
+    found = Estimate([Load() for _ in range(plan.placement.gpus)])
     if plan.stage in ("train", "sft"):
-        resident, state, activations = _trainer(plan)
-        for load in loads[: placement.policy_gpus]:
-            load.names.append("the trainer")
-            load.sampling, load.training = resident + _PROCESS_GB, state + activations + _PROCESS_GB
-        if state > card_gb:
+        trainer = trainer_memory(plan)
+        sampling, training = trainer.resident + PROCESS_GB, trainer.state + trainer.working + PROCESS_GB
+        for load in found.loads[: plan.placement.policy_gpus]:
+            load.add("the trainer", Load(sampling=sampling, training=training, host=trainer.host))
+        if trainer.state > card_gb:
             found.problems.append(
-                f"The trainer's weights, gradients and optimiser take {state:.0f} GB of each {card_gb:.0f} GB GPU. "
-                "Use more GPUs, LoRA or a smaller model."
+                f"The trainer's weights, gradients and optimiser take {trainer.state:.0f} GB of each {card_gb:.0f} GB "
+                "GPU. Use more GPUs, LoRA or a smaller model."
             )
-    if plan.stage == "train" or plan.local_policy:
-        policy = policy_service(config, placement.policy_gpus)
-        servers = [policy, *(each for each in servers if plan.stage == "train" or not same_servers(each, policy))]
-    for service in servers:
-        found.problems += _server_problems(config, service, card_gb)
-        for load in (loads[gpu] for gpus in service.gpus for gpu in gpus):
-            load.names.append(service.name + (f" ({service.quantization})" if service.quantization else ""))
-            load.shares += service.share
-            load.sampling += service.share * card_gb
-            load.training += service.share * card_gb if service.own or not service.model else _PROCESS_GB
-    for load, alike in groupby(range(len(loads)), loads.__getitem__):
+    for service in servers(plan):
+        found.problems += _server_problems(plan.config, service, card_gb)
+        name = service.name + (f" ({service.quantization})" if service.quantization else "")
+        taken = server_load(plan, service, card_gb)
+        for gpu in (gpu for gpus in service.gpus for gpu in gpus):
+            found.loads[gpu].add(name, taken)
+    _describe(found, plan.stage, card_gb)
+    return found
+
+
+def _describe(found: Estimate, stage: str, card_gb: float) -> None:
+    for load, alike in groupby(range(len(found.loads)), found.loads.__getitem__):
         first, *rest = alike
         gpus = f"GPUs {first}-{rest[-1]}" if rest else f"GPU {first}"
-        phases = {"sampling": load.sampling} if plan.stage != "sft" else {}
-        phases |= {"training": load.training} if plan.stage in ("train", "sft") else {}
+        phases = {"sampling": load.sampling} if stage != "sft" else {}
+        phases |= {"training": load.training} if stage in ("train", "sft") else {}
         needs = " and ".join(f"{gb:.0f} GB in {phase}" for phase, gb in phases.items())
         found.lines.append(f"{gpus}: {', '.join(load.names) or 'unused'}. About {needs}, of {card_gb:.0f}.")
         if load.shares > _MAX_SHARES:
@@ -103,47 +109,101 @@ def estimate(plan: Plan, card_gb: float) -> Estimate:
             )
         elif max(phases.values()) > card_gb:
             found.warnings.append(f"{gpus} may run out of memory. docs/clusters.md lists what saves some.")
-    return found
 
 
-def _trainer(plan: Plan) -> tuple[float, float, float]:
-    """GB a GPU: what stays there while episodes are played, the most state that is there at once, and activations."""
-    config = plan.config
+def trainer_memory(plan: Plan) -> TrainerMemory:
+    config, gpus, actor = plan.config, plan.placement.policy_gpus, plan.config.actor_rollout_ref.actor
     if plan.stage == "sft":
         trained, tokens = [(config.sft.model, config.sft.engine)], config.sft.data.max_token_len_per_gpu
     else:
-        actor = config.actor_rollout_ref.actor
         trained, tokens = [(config.actor_rollout_ref.model, actor.fsdp_config)], actor.ppo_max_token_len_per_gpu
         trained += [(config.critic.model, config.critic.fsdp)] * has_critic(config)
-    resident = loaded = activations = 0.0
+    frozen_tower = (config.sft if plan.stage == "sft" else actor).freeze_vision_tower
+    resident = loaded = working = host = 0.0
     for model, fsdp in trained:
         size = Size.of(model.path, model.trust_remote_code)
-        shards = min(fsdp.fsdp_size, plan.placement.policy_gpus) if fsdp.fsdp_size > 0 else plan.placement.policy_gpus
-        weights = 0 if fsdp.offload_policy else size.parameters * (4 if "32" in fsdp.model_dtype else 2) / shards
-        gradients = 0 if model.lora_rank else weights
+        each = (4 if "32" in fsdp.model_dtype else 2) / (min(fsdp.fsdp_size, gpus) if fsdp.fsdp_size > 0 else gpus)
+        adapter = model.lora_rank * size.lora_parameters
+        weights = each * (size.parameters + adapter)
+        gradients = each * (adapter or size.parameters - frozen_tower * size.tower_parameters)
+        if fsdp.offload_policy:
+            host, weights, gradients = host + weights + 3 * gradients, 0, 0
         stays = weights * (not fsdp.param_offload) + 2 * gradients * (not fsdp.optimizer_offload)
         resident, loaded = resident + stays, max(loaded, weights + 3 * gradients - stays)
-        stored = _STORED_PER_TOKEN_AND_LAYER[bool(model.enable_gradient_checkpointing)] * size.layers * size.width
-        activations = max(activations, tokens * (stored + 8 * size.vocabulary) + 6 * size.vocabulary * size.width)
-    return resident / _GB, (resident + loaded) / _GB, activations / _GB
+        host += weights + 2 * gradients - stays
+        # Adam's step, which comes when the activations are gone, takes as much again as the gradients.
+        working = max(working, gradients, _activations(size, model, tokens, config.savings.share_prefixes))
+    policy = trained[0][0]
+    if plan.stage == "train" and (actor.use_kl_loss or config.algorithm.use_kl_in_reward) and not policy.lora_rank:
+        host += 4 * Size.of(policy.path, policy.trust_remote_code).parameters / gpus  # The reference model.
+    return TrainerMemory(resident / GB, (resident + loaded) / GB, working / GB, host / GB)
+
+
+def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> float:
+    """Return the bytes that a full micro-batch takes."""
+    kept = size.layers * size.layer_bytes
+    if model.enable_gradient_checkpointing:
+        kept = 2 * size.layers * size.width + size.layer_bytes
+    logits = 20 * min(tokens * size.vocabulary, LOGITS_AT_ONCE) if packed else 8 * tokens * size.vocabulary
+    # FSDP's half-precision copy of the embeddings and, if they are trained, two of their gradient.
+    return tokens * kept + logits + (2 if model.lora_rank else 6) * size.vocabulary * size.width
+
+
+def server_load(plan: Plan, service: Service, card_gb: float) -> Load:
+    """Return what one server takes of each of its GPUs."""
+    config, share = plan.config, service.share * card_gb
+    if service.model is None:
+        return Load(shares=service.share, sampling=share, training=share)
+    size, is_policy = size_of(config, service), service.key == POLICY
+    sleeps, weights = plan.stage == "train" and not service.own, _weights_gb(size, service)
+    if capabilities(config).reserves_memory:
+        # Asleep, vLLM drops the weights that an update will replace, and moves any others to the host.
+        kept = sleeps and (not is_policy or bool(config.actor_rollout_ref.model.lora_rank))
+        return Load([], service.share, share, PROCESS_GB if sleeps else share, weights * kept)
+    rollout, local = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.engine_kwargs.local
+    width = 4 if rollout.dtype in ("float32", "float") else 2
+    weights = size.parameters * width / GB
+    requests = min(rollout.max_num_seqs, config.env.max_concurrent)
+    requests = min(requests, config.data.train_batch_size * rollout.n) if plan.stage == "train" else requests
+    awake = weights + local.cache_gb + requests * (1 + local.draft_tokens) * size.vocabulary * width / GB
+    if is_policy and plan.stage == "train":  # It is in the trainer's process, and keeps its weights.
+        return Load(sampling=awake, training=weights)
+    return Load(sampling=awake + PROCESS_GB, training=PROCESS_GB + awake * (not sleeps), host=weights * sleeps)
+
+
+def size_of(config: DictConfig, service: Service) -> Size:
+    return Size.of(str(service.model), _is_trusted(config, service))
+
+
+def _is_trusted(config: DictConfig, service: Service) -> bool:
+    policy = config.actor_rollout_ref.model
+    return bool(policy.trust_remote_code and service.model == policy.path)
+
+
+def _weights_gb(size: Size, service: Service) -> float:
+    each = 2 if not service.quantization else 1 if "8" in service.quantization else 0.5
+    return min(size.stored_bytes, size.parameters * each) / service.tensor_parallel / GB
+
+
+def least_gb(config: DictConfig, service: Service) -> float:
+    """Return what a server needs of each of its GPUs for its weights and one whole context."""
+    size, length = size_of(config, service), served_length(config, str(service.model), _is_trusted(config, service))
+    if service.key == POLICY:
+        length = config.actor_rollout_ref.rollout.max_model_len or length
+    return _weights_gb(size, service) + length * size.cache_bytes / service.tensor_parallel / GB + PROCESS_GB
 
 
 def _server_problems(config: DictConfig, service: Service, card_gb: float) -> Iterator[str]:
     if service.model is None:
         return
-    policy = config.actor_rollout_ref.model
-    trusted = policy.trust_remote_code and service.model == policy.path
-    size, parallel = Size.of(service.model, trusted), service.tensor_parallel
-    if size.heads % parallel:
-        yield f"The {size.heads} attention heads of {service.name} cannot be split over {parallel} GPUs."
-    each = 2 if not service.quantization else 1 if "8" in service.quantization else 0.5
-    length = served_length(config, service.model, trusted)
-    if service.key == "actor_rollout_ref.rollout":
-        length = config.actor_rollout_ref.rollout.max_model_len or length
-    least = (min(size.stored_bytes, size.parameters * each) + length * size.cache_bytes) / parallel / _GB + _PROCESS_GB
-    if least > service.share * card_gb:
+    heads, least = size_of(config, service).heads, least_gb(config, service)
+    if heads % service.tensor_parallel:
+        yield f"The {heads} attention heads of {service.name} cannot be split over {service.tensor_parallel} GPUs."
+    needs = f"The weights of {service.name} and one whole context need {least:.1f} GB a GPU"
+    if not capabilities(config).reserves_memory:
+        yield from [f"{needs}, and there are {card_gb:.0f}. Use a smaller model."] * (least > card_gb)
+    elif least > service.share * card_gb:
         yield (
-            f"The weights of {service.name} and one whole context need {least:.1f} GB a GPU, and its share is "
-            f"{service.share * card_gb:.1f}. Raise {service.key}.gpu_memory_utilization above "
-            f"{least / card_gb:.2f}, or its tensor parallelism, or quantise it."
+            f"{needs}, and its share is {service.share * card_gb:.1f}. Raise {service.key}.gpu_memory_utilization "
+            f"above {least / card_gb:.2f}, or its tensor parallelism, or quantise it."
         )

@@ -27,6 +27,7 @@ def _look_around(paths: list[str], query: list[str], packages: tuple[str, ...]) 
     return {
         "cards": cards,
         "cores": len(os.sched_getaffinity(0)),
+        "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "packages": [name for name in packages if importlib.util.find_spec(name)],
         "unseen": [path for path in paths if not os.access(path, os.R_OK)],
     }

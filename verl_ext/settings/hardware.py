@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 from omegaconf import DictConfig
 
 from envs.core.errors import UserError
@@ -37,6 +38,7 @@ class Node:
     busy_gpus: int = 0
     unseen: Sequence[str] = ()
     """Of the paths that it was asked about."""
+    host_gb: float | None = None
 
 
 def computes_on_cpu(config: DictConfig) -> bool:
@@ -61,7 +63,8 @@ def this_machine() -> Node:
     count = len(cards) if visible is None else min(len(cards), len(visible.split(",")))
     named = [card for card in cards if {*card[:2]} & {*(visible or "").split(",")}]
     packages = [name for name in PACKAGES if importlib.util.find_spec(name)]
-    return Node("this machine", count, math.inf, core_count(), packages, count > 0, _smallest(named or cards))
+    card_gb, host_gb = _smallest(named or cards), psutil.virtual_memory().total / 2**30
+    return Node("this machine", count, math.inf, core_count(), packages, count > 0, card_gb, host_gb=host_gb)
 
 
 def _cards(listing: str) -> list[list[str]]:
@@ -116,6 +119,7 @@ def _node(told: dict[str, Any]) -> Node:
         _smallest(cards),
         int(told["total"].get("GPU", 0)) - free,
         told["unseen"],
+        told["memory"] / 2**30,
     )
 
 

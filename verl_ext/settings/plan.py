@@ -46,6 +46,8 @@ class Plan:
     placement: Placement = field(default_factory=lambda: Placement(0, ()))
     layout: list[str] = field(default_factory=list)
     """What each GPU holds, in words."""
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """The settings that were chosen to make the run fit its GPUs, and that change what it learns."""
 
     @property
     def local_policy(self) -> bool:

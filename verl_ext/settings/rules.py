@@ -63,6 +63,8 @@ def own_problems(config: DictConfig) -> Iterator[str]:
     card = config.gpu_memory_gb
     if card is not None and (type(card) not in (int, float) or card <= 0):
         yield f"gpu_memory_gb={card} must be a number above 0."
+    if type(rank := config.small_gpu.lora_rank) is not int or rank < 1:
+        yield f"small_gpu.lora_rank={rank} must be a whole number above 0. small_gpu.enable=false turns it off."
     if not 0 < config.served_memory_share < 1:
         yield "served_memory_share must be above 0 and below 1."
     if config.checkpoint_minutes < 0 or config.resource_timeout <= 0:

@@ -10,7 +10,7 @@ from envs.core import Case
 from envs.core.errors import UserError
 from envs.core.imaging import ImageCase, ImageEnv, Viewer
 from envs.core.mix import tasks_of
-from verl_ext.models.families import FAMILIES, Family, stored_settings
+from verl_ext.models.families import FAMILIES, Family, family_of, stored_settings
 from verl_ext.models.hub import ORIGIN
 from verl_ext.settings.backends import NAME_KEY, capabilities
 from verl_ext.settings.rules import has_critic
@@ -66,13 +66,20 @@ def settle_vision(plan: "Plan") -> None:
                 f"data.mm_processor_kwargs={{do_image_splitting:true,do_resize:true}}, or {NAME_KEY}=local."
             )
     if model.lora_rank and plan.stage != "eval":
-        if not (config.sft if plan.stage == "sft" else config.actor_rollout_ref.actor).freeze_vision_tower:
-            plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
-        towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
-        model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
+        keep_lora_off_tower(plan)
     _settle_env(
         plan, Viewer(described["model_type"], _pixel_limits(processor | given) if family.grid_positions else None)
     )
+
+
+def keep_lora_off_tower(plan: "Plan") -> None:
+    sft, rl = plan.config.sft, plan.config.actor_rollout_ref
+    model, trained = (sft.model, sft) if plan.stage == "sft" else (rl.model, rl.actor)
+    if family := family_of(model.path):
+        if not trained.freeze_vision_tower:
+            plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
+        towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
+        model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
 
 
 def _settle_env(plan: "Plan", viewer: Viewer) -> None:

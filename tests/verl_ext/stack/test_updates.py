@@ -93,7 +93,7 @@ def test_ppo_with_a_critic_and_a_reference_policy_on_two_ranks(tmp_path, tiny_mo
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("trainer.n_gpus_per_node=2", "actor_rollout_ref.actor={shuffle:true,ppo_max_token_len_per_gpu:256}"),
+        ("trainer.n_gpus_per_node=2", "actor_rollout_ref.actor.shuffle=true"),
         ("actor_rollout_ref.actor.ppo_epochs=2", "actor_rollout_ref.model.lora_rank=2"),
     ],
     ids=["two-ranks-shuffled", "two-epochs-lora"],
@@ -102,7 +102,8 @@ def test_in_bf16_with_unchanged_weights_gspo_clips_nothing(tmp_path, tiny_model,
     run = toy_run(
         tmp_path,
         tiny_model,
-        *("algo=gspo", "actor_rollout_ref.actor={ppo_mini_batch_size:2,optim:{lr:0.0}}", *overrides),
+        *("algo=gspo", "data={max_prompt_length:100,max_response_length:100}", *overrides),
+        "actor_rollout_ref.actor={ppo_mini_batch_size:2,ppo_max_token_len_per_gpu:200,optim:{lr:0.0}}",
         "actor_rollout_ref={rollout:{dtype:bfloat16},actor:{fsdp_config:{mixed_precision:{param_dtype:bf16}}}}",
         "trainer={total_training_steps:2,val_before_train:false,test_freq:-1}",
         cases=("a", "b", "flat", "d"),

@@ -1,0 +1,140 @@
+"""Defaults for a small GPU. A run that would not fit gives up as little as it can, and never what the user has set.
+
+First the samplers' memory is divided anew, which changes no result. Then comes LoRA, and last a smaller served model.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from verl_ext.cluster import memory
+from verl_ext.models.hub import local_folder
+from verl_ext.reporting import run_folder
+from verl_ext.settings.backends import capabilities
+from verl_ext.settings.placement import Service, place, services
+from verl_ext.settings.plan import Plan
+from verl_ext.settings.sections import roles
+from verl_ext.settings.vision import keep_lora_off_tower
+
+Settings = dict[str, Any]
+"""Values by their keys, as the stage's command takes them."""
+_USABLE = 0.92
+"""Of a GPU. The rest is left for what the estimate misses."""
+_LORA_RATE = 10
+"""An adapter is trained at this many times the learning rate of all weights."""
+_REQUESTS, _LOCAL_CACHE_GB = 128, 1.5
+_SAMPLING_BYTES = 32
+"""What vLLM sets aside for each request and each word of the vocabulary, to sort the logits in."""
+
+
+def fit(plan: Plan, card_gb: float | None) -> None:
+    """Change the plan so that it fits, if it does not and can. A resumed run keeps what it was given at its start."""
+    earlier = _earlier(plan)
+    _apply(plan, earlier or {})
+    plan.fitted, sampling = earlier or {}, Settings()
+    if card_gb and plan.config.small_gpu.enable and not memory.estimate(plan, card_gb).fits:
+        for chosen in _concessions(plan, card_gb) if earlier is None else [{}]:
+            trial = _trial(plan, chosen)
+            if memory.estimate(_with_samplers(trial, card_gb), card_gb).fits:
+                plan.fitted, sampling = plan.fitted | chosen, _sampler_settings(trial, card_gb)
+                _apply(plan, chosen | sampling)
+                break
+    if settings := " ".join(f"{key}={value}" for key, value in (plan.fitted | sampling).items()):
+        why = "As when this run began" if earlier and not sampling else f"To fit {card_gb:.0f} GB"
+        plan.notes.append(f"{why}: {settings}")
+
+
+def _earlier(plan: Plan) -> Settings | None:
+    folder = Path(str(plan.config.run_dir))
+    began = plan.config.run_dir and (folder / "run.json").exists() and run_folder.has_results(folder)
+    if plan.stage not in ("train", "sft") or not began:
+        return None
+    return _unset(plan, run_folder.read_run(folder).get("fitted", {}))
+
+
+def _unset(plan: Plan, settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key not in plan.overridden}
+
+
+def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
+    """Yield what the run might give up, from the least to the most."""
+    yield {}
+    if plan.stage not in ("train", "sft"):
+        return
+    small, prefix = plan.config.small_gpu, "" if plan.stage == "sft" else "actor_rollout_ref."
+    optim, lora = "optim" if plan.stage == "sft" else f"{prefix}actor.optim", Settings()
+    frozen = (plan.config.sft if plan.stage == "sft" else plan.config.actor_rollout_ref.actor).freeze_vision_tower
+    wants_tower = not frozen and any(key.endswith("freeze_vision_tower") for key in plan.overridden)
+    rank = f"{prefix}model.lora_rank"
+    if not (OmegaConf.select(plan.tree, rank) or rank in plan.overridden or wants_tower):
+        rate = float(f"{OmegaConf.select(plan.tree, optim).lr * _LORA_RATE:g}")
+        lora = _unset(plan, {rank: small.lora_rank, f"{prefix}model.lora_alpha": small.lora_rank, f"{optim}.lr": rate})
+        yield lora
+    if plan.stage == "train":
+        by_default = (key for key, name in plan.models.items() if name == plan.base_model)
+        smaller = {f"roles.{role}.model": model for role, model in small.roles.items() if model}
+        if served := _unset(plan, {key: smaller[key] for key in by_default if key in smaller}):
+            # It may have to be downloaded, so the run must at least fit without any served model.
+            alone = replace(_trial(plan, lora), placement=place([], plan.placement.policy_gpus))
+            if memory.estimate(_with_samplers(alone, card_gb), card_gb).fits:
+                yield lora | served
+
+
+def _with_samplers(plan: Plan, card_gb: float) -> Plan:
+    return _trial(plan, _sampler_settings(plan, card_gb))
+
+
+def _sampler_settings(plan: Plan, card_gb: float) -> Settings:
+    config, sharing = plan.config, [each for each in memory.servers(plan) if not each.own]
+    if not any(each.model for each in sharing):
+        return {}
+    rollout = config.actor_rollout_ref.rollout
+    settings: Settings = {f"{memory.POLICY}.max_num_seqs": min(_REQUESTS, rollout.max_num_seqs)}
+    if not capabilities(config).reserves_memory:
+        cache = min(_LOCAL_CACHE_GB, rollout.engine_kwargs.local.cache_gb)
+        return _unset(plan, settings | {f"{memory.POLICY}.engine_kwargs.local.cache_gb": cache})
+    requests = _unset(plan, settings).get(f"{memory.POLICY}.max_num_seqs", rollout.max_num_seqs)
+    needs = {
+        each: memory.least_gb(config, each)
+        + requests * memory.size_of(config, each).vocabulary * _SAMPLING_BYTES / memory.GB
+        for each in sharing
+        if each.model and not _has_own_share(plan, each)
+    }
+    taken = sum(each.share * card_gb for each in sharing if each not in needs)
+    taken += memory.trainer_memory(plan).resident + memory.PROCESS_GB if plan.stage == "train" else 0
+    # What is left over becomes cache, in the proportions of the usual shares.
+    spare = max(0, _USABLE * card_gb - taken - sum(needs.values())) / (sum(each.share for each in needs) or 1)
+    for each, gb in needs.items():
+        settings[f"{each.key}.gpu_memory_utilization"] = min(
+            1, math.ceil(100 * (gb + spare * each.share) / card_gb) / 100
+        )
+    return _unset(plan, settings)
+
+
+def _has_own_share(plan: Plan, service: Service) -> bool:
+    if service.key == memory.POLICY:
+        return f"{memory.POLICY}.gpu_memory_utilization" in plan.overridden
+    sharing = (role for role in roles(plan.config).values() if role.kind == "served" and role.model == service.model)
+    return "served_memory_share" in plan.overridden or any(role.gpu_memory_utilization for role in sharing)
+
+
+def _trial(plan: Plan, settings: Settings) -> Plan:
+    trial = replace(plan, config=copy.deepcopy(plan.config), notes=[], models=dict(plan.models))
+    _apply(trial, settings)
+    return trial
+
+
+def _apply(plan: Plan, settings: Settings) -> None:
+    for key, value in settings.items():
+        if key in plan.models:
+            plan.models[key], value = value, str(local_folder(value))
+        OmegaConf.update(plan.tree, key, value, force_add=True)
+    if any(key.endswith("lora_rank") for key in settings):
+        keep_lora_off_tower(plan)
+    if plan.placement.services:
+        plan.placement = place(services(plan.config, plan.stage), plan.placement.policy_gpus)
