@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxproc
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast test-gpu-config test-gpu faults bench constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu gpu-check faults bench constraints
 
 install: $(VENV)/.installed
 
@@ -33,14 +33,24 @@ test-fast: install
 	$(PYTEST) -m "not stack and not slow"
 
 # vLLM needs older releases of a few packages than constraints.txt names, so it has an environment of its own.
-.venv-gpu/.installed: pyproject.toml setup.py | install
+.venv-gpu/.installed: pyproject.toml setup.py Makefile | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-gpu
-	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu]" pytest hypothesis
+	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu]" pytest pytest-xdist hypothesis
 	touch $@
 
-# With the real vLLM, and no GPU.
+# vLLM's real engine, on CPUs.
+VLLM_PYTEST := OMP_NUM_THREADS=1 .venv-gpu/bin/pytest -p xdist --numprocesses 2
 test-gpu-config: .venv-gpu/.installed
-	.venv-gpu/bin/pytest tests/gpu/test_vllm.py tests/gpu/test_replicas.py
+	$(VLLM_PYTEST) tests/gpu --ignore tests/gpu/test_tasks.py
+
+# Two of those cases: text, and images with LoRA.
+test-gpu-quick: .venv-gpu/.installed
+	$(VLLM_PYTEST) "tests/gpu/test_agreement.py::test_text[full]" "tests/gpu/test_agreement.py::test_images[qwen3_vl-lora]"
+
+# Needs a GPU, but no network if $(PYTHON) has MedRL's dependencies or $(VENV) is installed. OPTIONS=--tiny needs no GPU.
+HAS_VERL := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('verl') and 'yes' or '')")
+gpu-check: $(if $(HAS_VERL),,install)
+	$(if $(HAS_VERL),$(PYTHON),$(BIN)/python) -m verl_ext.gpu_check $(OPTIONS)
 
 # Needs a GPU, and downloads the default models.
 test-gpu: .venv-gpu/.installed

@@ -13,13 +13,14 @@ import psutil
 
 from tests import tiny
 from tests.verl_ext.stack.runs import MEDRL, Run, on_small_disk
+from verl_ext.gpu_check import random_task
 from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, read_lines
 from verl_ext.trainer import checkpoints
 
 RESULTS = Path(__file__).parent / "results" / "faults.json"
 _KILLS, _STEPS, _SAVE_EVERY = 10, 36, 2
 _TOLERANCE, _MAX_GROWTH = 1e-5, 0.1
-_OWN_CODE = Path(__file__).with_name("fault_env.py")
+_OWN_CODE = Path(random_task.__file__)
 _USUAL = (
     *(
         "experiment=consultation",

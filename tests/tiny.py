@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from verl_ext.models.processing import auto_class
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -60,15 +62,17 @@ def model(kind="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes)).eval()
 
 
-def hollow(folder, **settings):
-    """A Qwen2 of any size, whose weights are a hole in a file."""
-    config, header, end = AutoConfig.for_model("qwen2", **settings), {}, 0
+def hollow(folder, config=None, **settings):
+    """A model of any size, whose weights are a hole in a file. Without a config it is a Qwen2."""
+    if config is None:
+        config = AutoConfig.for_model("qwen2", **settings)
+        config.save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+    header, end = {}, 0
     with torch.device("meta"):
-        for name, weights in AutoModelForCausalLM.from_config(config).named_parameters():
+        for name, weights in auto_class(config).from_config(config).named_parameters():
             start, end = end, end + 2 * weights.numel()
             header[name] = {"dtype": "BF16", "shape": list(weights.shape), "data_offsets": [start, end]}
-    config.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)

@@ -125,3 +125,7 @@ def test_a_vision_run_resumes_and_its_checkpoint_is_evaluated_and_predicts(tmp_p
     runs.command(tmp_path, "predict", *task, *request, run_dir=None).succeeded()
     [answer] = read_lines(tmp_path / "answers.jsonl")
     assert answer["id"] == "a.png" and "error" not in answer
+    starts = [
+        (line["started_by"], line["needs_nvcc"]) for line in runs.engine_log(tmp_path) if line["event"] == "start"
+    ]
+    assert starts == [("SpawnProcess", False)] * 4

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,7 @@ from tests.verl_ext.stack.runs import MEDRL
 from verl_ext.reporting.run_folder import read_lines
 
 # An untrained model may earn the same everywhere, and then nothing would be updated.
-CHECKSUM = f"env.custom_rewards.checksum.function={Path(__file__).parents[2] / 'benchmarks/fault_env.py'}:checksum"
+CHECKSUM = "env.custom_rewards.checksum.function=verl_ext.gpu_check.random_task:checksum"
 
 
 @pytest.mark.parametrize("task", ["consultation", "selfplay", "grounding", "comparative", "report"])

@@ -45,6 +45,22 @@ def test_the_patched_behaviour_is_still_there(module, name, behaviour):
     assert behaviour in source(module, name)
 
 
+@pytest.mark.parametrize(
+    ("file", "behaviour"),
+    [
+        ("vllm_rollout.py", "get_job_id()"),
+        ("vllm_rollout.py", "sender = BucketedWeightSender("),
+        ("vllm_async_server.py", 'os.environ["VERL_RAY_JOB_ID"] ='),
+        ("utils.py", 'os.environ.get("VERL_RAY_JOB_ID"'),
+        ("vllm_async_server.py", '"worker_extension_cls": self._get_worker_extension_cls()'),
+        ("bucketed_weight_transfer.py", "finally:\n            self._cleanup()"),
+        ("bucketed_weight_transfer.py", "self.socket.recv()"),
+    ],
+)
+def test_verl_still_sends_weights_to_vllm_as_the_patch_expects(file, behaviour):
+    assert behaviour in VLLM_SERVER.with_name(file).read_text()
+
+
 def test_switching_attention_reaches_every_layer():
     from verl_ext.compat.attention_switch import switch_attention
 

@@ -9,6 +9,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from tests import tiny
 from tests.verl_ext.engines import BASE, build, configured, gradient, log_probs
+from verl_ext.rollout.local.model import load_model
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import decide, start_sharing
 
@@ -106,6 +107,13 @@ def test_unrelated_sequences_are_packed_only_where_that_saves_padding(tiny_model
     batch = make_batch([1.0] * 9, group=1, even=even)
     _, output = gradient(engine, engine.forward_backward_batch, batch, partial(with_current_as_old, loss))
     assert output["metrics"]["prefixes_shared"] == [not even]
+
+
+def test_no_engine_leaves_attention_to_cudnn(tiny_model):
+    for start in (build, load_model):
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        start(tiny_model)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_batch_with_no_advantage_at_all_still_gives_the_optimiser_its_zero_gradient(tiny_model):

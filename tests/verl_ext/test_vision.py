@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import threading
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from verl.utils import tensordict_utils as tu
 
 from envs.core import Message
 from tests.tiny_vision import FAMILIES, image
-from tests.verl_ext.engines import build, gradient, log_probs
+from tests.verl_ext.engines import BASE, build, gradient, log_probs
 from verl_ext.compat import siglip_names, vision_forwards
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models.processing import processing_of
@@ -22,6 +23,8 @@ from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.sampling import Sampling
 from verl_ext.rollout.servers import GreedyOnce
 from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.vllm import requests
+from verl_ext.rollout.vllm.backend import VllmBackend
 from verl_ext.rollout.vllm.requests import for_vllm
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import packing
@@ -184,6 +187,39 @@ def test_vllm_is_sent_one_marker_an_image_and_the_images_of_every_turn(vision_mo
     assert (
         sampler.voice.renderer.decode(request["sampling_params"]["logit_bias"]) == "<start_of_image><image_soft_token>"
     )
+
+
+def test_vllm_gets_a_seed_only_when_the_run_is_to_be_repeatable():
+    sent = [for_vllm([1], Sampling(1, seed=7), None, seeded)["sampling_params"].get("seed") for seeded in (False, True)]
+    assert sent == [None, 7]
+
+
+def test_for_vllm_an_image_is_decoded_once_and_not_on_the_event_loop(monkeypatch):
+    threads, decode = [], requests.decode
+    monkeypatch.setattr(requests, "decode", lambda file: threads.append(threading.current_thread()) or decode(file))
+    decoder = requests.ImageDecoder()
+
+    async def rollouts():
+        return await asyncio.gather(*(decoder([WIDE, TALL]) for _ in range(8)))
+
+    assert [[each.size for each in own] for own in asyncio.run(rollouts())] == [[(84, 56), (56, 112)]] * 8
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+@every_family
+def test_the_trainer_decodes_an_image_once_for_all_its_passes(vision_model, monkeypatch, kind):
+    sight = build(vision_model(kind), seeing=Seeing(frozen=False, cache_gb=0.01))[0].sight
+    ids = torch.tensor([sight.processing.probe()[0]])
+    first = sight.plain_inputs(ids, [WIDE, TALL])["pixel_values"]
+    monkeypatch.setattr("verl_ext.models.processing.decode", None)
+    assert sight.plain_inputs(ids, [WIDE, TALL])["pixel_values"].equal(first)
+
+
+def test_vllm_refuses_a_gemma_whose_window_would_cut_an_image(vision_model):
+    model = Sampler(vision_model("gemma3")).server.engine.model
+    assert "window of 6 is shorter than an image's 9 tokens" in VllmBackend(BASE).obstacle(model)
+    model.config.text_config.sliding_window = 9
+    assert VllmBackend(BASE).obstacle(model) is None
 
 
 def test_a_frozen_models_greedy_reply_is_reused_only_for_the_same_image(vision_model):

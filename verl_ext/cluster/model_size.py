@@ -36,7 +36,8 @@ class Size:
     def of(cls, folder: str, trust_remote_code: bool = False) -> "Size":
         with blame(f"The model {folder} will not load"):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            text, files, shapes = config.get_text_config(), list(Path(folder).glob("model*.safetensors")), {}
+            text, files = config.get_text_config(), list(Path(folder).glob("model*.safetensors"))
+            shapes: dict[str, list[int]] = {}
             for file in files:
                 with safe_open(file, "np") as weights:
                     shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118

@@ -36,12 +36,27 @@ class Segment:
 
 class _VarlenCall:
     def __init__(self, segments: Sequence[Segment]) -> None:
-        self.keys = torch.cat([segment.keys for segment in segments])
+        self._keys = torch.cat([segment.keys for segment in segments])
         lengths = [segment.length for segment in segments], [len(segment.keys) for segment in segments]
-        self.queries, self.longest = sum(lengths[0]), tuple(map(max, lengths))
-        self.offsets = [
-            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=self.keys.device) for each in lengths
+        self.queries, self._longest = sum(lengths[0]), tuple(map(max, lengths))
+        self._offsets = [
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=self._keys.device) for each in lengths
         ]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Take its own queries and all of the pack's keys and values, each as [tokens, heads, head size]."""
+        mixed = varlen_attn(
+            query.contiguous(),
+            key.index_select(0, self._keys),
+            value.index_select(0, self._keys),
+            self._offsets[0],
+            self._offsets[1],
+            *self._longest,
+            scale=scale,
+            window_size=(-1 if window is None else window - 1, 0),
+        )
+        assert isinstance(mixed, Tensor)
+        return mixed
 
 
 class VarlenAttention:
@@ -63,18 +78,8 @@ class VarlenAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-        mixed = [
-            varlen_attn(
-                queries.contiguous(),
-                key.index_select(0, call.keys),
-                value.index_select(0, call.keys),
-                *call.offsets,
-                *call.longest,
-                scale=scale,
-                window_size=(-1 if window is None else window - 1, 0),
-            )
-            for queries, call in zip(query.split([call.queries for call in self._calls]), self._calls, strict=True)
-        ]
+        parts = zip(self._calls, query.split([call.queries for call in self._calls]), strict=True)
+        mixed = [call.attend(queries, key, value, scale, window) for call, queries in parts]
         return torch.cat(mixed).transpose(0, 1)[None]
 
 

@@ -28,13 +28,17 @@ def can_isolate():
     return bool(shutil.which("unshare")) and subprocess.run(["unshare", "-rn", "true"], check=False).returncode == 0
 
 
+def isolation():
+    """Return the start of a command that runs the rest with no network but the loopback interface."""
+    return ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
+
+
 class Run:
     def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu", run_dir="run"):
         """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
         self.folder, self._console = home / "run", home / "console.txt"
-        isolation = ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
         command = [
-            *isolation,
+            *isolation(),
             *program,
             *arguments,
             f"hardware={hardware}",

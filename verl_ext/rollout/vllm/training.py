@@ -21,6 +21,9 @@ class VllmServer(PortlessServer):
         vllm_weight_transfer.name_receivers_socket()
         self._decoded = ImageDecoder()
 
+    def _get_worker_extension_cls(self) -> str:
+        return "verl_ext.compat.vllm_worker.WorkerExtension"
+
     async def generate(self, images: Sequence[bytes] = (), **request: Any) -> Any:
         return await super().generate(image_data=await self._decoded(images) or None, **request)
 

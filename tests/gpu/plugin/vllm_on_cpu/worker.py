@@ -1,6 +1,7 @@
 """vLLM's CPU worker with our kernels. It loses in sleep what a GPU's would lose, and can log what it does."""
 
 import json
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
-from vllm import _custom_ops
+from vllm import _custom_ops, envs
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
 
 from vllm_on_cpu import kernels
@@ -34,7 +35,8 @@ class Worker(CPUWorker):
 
     def init_device(self):
         super().init_device()
-        self._log("start")
+        started_by = type(multiprocessing.current_process()).__name__
+        self._log("start", started_by=started_by, needs_nvcc=envs.VLLM_USE_FLASHINFER_SAMPLER)
 
     def sleep(self, level=1):
         """At both levels the cache is lost, and at level 2 the weights too."""

@@ -1,4 +1,4 @@
-"""Lets a random model learn something in any task, so that a lost or repeated step shows in its weights."""
+"""A reward and a consultation for a model with random weights, whose replies are otherwise all equally wrong."""
 
 import zlib
 from collections.abc import Sequence

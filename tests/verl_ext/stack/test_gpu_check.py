@@ -1,0 +1,63 @@
+"""`python -m verl_ext.gpu_check`, in its form for the CPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.verl_ext.stack.runs import isolation
+from verl_ext.gpu_check.__main__ import PARTS, run_part
+
+pytestmark = pytest.mark.stack
+
+
+def gpu_check(folder, *options):
+    command = [*isolation(), sys.executable, "-m", "verl_ext.gpu_check", *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+def test_every_part_passes_without_a_network(tmp_path):
+    done = gpu_check(tmp_path, "--tiny", "--minutes", "40")
+    assert done.returncode == 0, done.stdout + (tmp_path / "gpu-check.log").read_text()
+    report = json.loads((tmp_path / "gpu-check.json").read_text())
+    found = {(each["part"], each["check"]): each for each in report["results"]}
+    assert report["passed"] and "update, 8 rollouts of a 4k prompt" in done.stdout
+    for kind in ("text", "vision"):
+        for check in ("shared against plain log-probs", "shared against plain gradients"):
+            assert found[f"{kind} update", check]["status"] == "ok"
+        assert found[f"{kind} update", "shared against plain gradients"]["figures"]["error"] > 1e-4  # It is bf16.
+        assert found[f"{kind} training", "RL steps"]["figures"]["steps"] == 2
+        assert found[f"{kind} training", "peak memory of the trainer"]["status"] == "not judged"
+
+
+def test_it_goes_on_past_parts_that_fail(tmp_path):
+    done = gpu_check(tmp_path, "--tiny", "--minutes", "0", "--output", "out/late.json")
+    report = json.loads((tmp_path / "out/late.json").read_text())
+    assert (done.returncode, report["passed"]) == (1, False)
+    assert [each["part"] for each in report["results"] if "stopped after" in each["measured"]] == list(
+        map(" ".join, PARTS)
+    )
+
+
+def test_a_part_that_raises_names_the_cause(tmp_path):
+    [result] = run_part("text", "update", tmp_path, True, 600, tmp_path / "log")
+    assert result["status"] == "failed" and "There is no model folder" in result["measured"]
+
+
+def test_attention_that_ignores_the_tree_fails_it(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from verl_ext.trainer.pack_attention import MaskedAttention, torch\n"
+        "MaskedAttention.attend = lambda self, q, k, v, scale, window: torch.nn.functional."
+        "scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)\n"
+    )
+    run_part("vision", "model", tmp_path, True, 600, tmp_path / "log")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    results = run_part("vision", "update", tmp_path, True, 600, tmp_path / "log")
+    failed = {each["check"] for each in results if each["status"] == "failed"}
+    assert failed >= {"shared against plain log-probs", "shared against plain gradients"}
+
+
+def test_without_a_gpu_it_says_so(tmp_path):
+    done = gpu_check(tmp_path)
+    assert (done.returncode, "no visible GPU" in done.stderr) == (2, True)

@@ -1,0 +1,149 @@
+"""The defaults that a card's size chooses, for models of the default sizes whose weights are holes in files."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from tests import tiny
+from verl_ext.cli.folders import name_folders, open_run
+from verl_ext.cli.placing import review_machines
+from verl_ext.cluster.memory import trainer_memory
+from verl_ext.cluster.model_size import Size
+from verl_ext.gpu_check.models import describe
+from verl_ext.settings.plan import make_plan
+
+pytestmark = pytest.mark.slow
+TASKS = ("consultation", "selfplay", "grounding", "comparative", "report")
+LORA = {"actor_rollout_ref.model.lora_rank": 32, "actor_rollout_ref.model.lora_alpha": 32}
+LORA |= {"actor_rollout_ref.actor.optim.lr": 1e-5}
+QWEN_HALF_B = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
+QWEN_HALF_B |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for kind in ("text", "vision"):
+        tiny.hollow(root / kind, describe(root / kind, kind))
+    tiny.hollow(root / "small", **QWEN_HALF_B)
+    return root
+
+
+@pytest.fixture
+def arguments(models):
+    def of(task, gb, *more):
+        model = models / ("text" if task in TASKS[:2] else "vision")
+        chosen = [f"experiment={task}", "hardware=gpu", f"gpu_memory_gb={gb}", f"model={model}"]
+        return [*chosen, f"small_gpu.roles.patient={models / 'small'}", *more]
+
+    return of
+
+
+@pytest.fixture
+def plan(arguments, tmp_path):
+    def of(*given, stage="train"):
+        made = make_plan(arguments(*given), stage, tmp_path / "sample")
+        name_folders([made], multirun=False)
+        review_machines(made)
+        return made
+
+    return of
+
+
+def test_the_models_have_the_published_sizes(models):
+    text, vision = (Size.of(models / kind) for kind in ("text", "vision"))
+    assert (text.parameters, vision.parameters) == (1_543_714_304, 2_127_532_032)
+    assert 16 * text.lora_parameters == 18_464_768  # What PEFT reports for rank 16.
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_passes_the_check_on_24_gb(medrl, arguments, task):
+    room = ["data.max_prompt_length=2048"] * (task in TASKS[:2])  # This tokenizer takes a token for each byte.
+    status, printed = medrl("check", *arguments(task, 24), *room)
+    assert (status, "out of memory" in printed) == (0, False), printed
+    assert ("To fit 24 GB: actor_rollout_ref.model.lora_rank=32" in printed) == (task != "selfplay")
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_local_engine_and_sft_fit_24_gb_too(plan, task):
+    for made in (plan(task, 24, "actor_rollout_ref.rollout.name=local"), plan(task, 24, stage="sft")):
+        assert not [warning for warning in made.warnings if "memory" in warning]
+        assert all(int(gb) <= 24 for gb in re.findall(r"(\d+) GB in", made.layout[0]))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_run_that_fits_keeps_its_settings(plan, task):
+    usual, fixed = plan(task, 80), plan(task, 80, "small_gpu.enable=false")
+    fixed.config.small_gpu.enable = True
+    assert usual.config == fixed.config and not any("To fit" in note for note in usual.notes)
+
+
+def test_a_run_gives_up_no_more_than_it_must(plan, models):
+    assert [plan("consultation", gb).fitted for gb in (40, 24)] == [{}, LORA]
+    smallest = plan("consultation", 15)
+    assert smallest.fitted == LORA | {"roles.patient.model": str(models / "small")}
+    assert smallest.placement.services[0].model == str(models / "small")
+    with pytest.raises(Exception, match="The trainer's weights, gradients and optimiser take 23 GB"):
+        plan("consultation", 8, "small_gpu.roles.patient=never/fetched")
+
+
+def test_what_the_user_has_set_stands(plan):
+    own = plan("consultation", 24, "actor_rollout_ref.actor.optim.lr=3e-6", "roles.patient.gpu_memory_utilization=0.3")
+    assert (own.config.actor_rollout_ref.actor.optim.lr, own.placement.services[0].share) == (3e-6, 0.3)
+    assert own.config.actor_rollout_ref.model.lora_rank == 32
+    for insisting in ("actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.freeze_vision_tower=false"):
+        with pytest.raises(Exception, match="Use more GPUs, LoRA or a smaller model"):
+            plan("grounding", 24, insisting)
+
+
+def test_lora_by_default_leaves_the_tower_alone(plan):
+    excluded = plan("grounding", 24).config.actor_rollout_ref.model.exclude_modules
+    assert re.fullmatch(excluded, "model.visual.blocks.0.attn.qkv")
+
+
+@pytest.mark.parametrize(("first", "then", "fitted"), [(24, 80, LORA), (80, 36, {})])
+def test_a_run_goes_on_as_it_began_on_a_card_of_another_size(plan, tmp_path, first, then, fitted):
+    for gb in (first, then):
+        made = plan("consultation", gb, f"run_dir={tmp_path / 'run'}")
+        with open_run(made, tmp_path / "sample", force=False) as (folder, _):
+            (folder / "metrics.jsonl").touch()
+        assert json.loads((folder / "run.json").read_text()).get("fitted", {}) == made.fitted == fitted
+
+
+def test_a_frozen_tower_has_no_gradient_and_no_optimiser_state(plan, models):
+    trained, frozen = (
+        trainer_memory(plan("grounding", 80, f"actor_rollout_ref.actor.freeze_vision_tower={each}")).state
+        for each in (False, True)
+    )
+    assert (trained, frozen) == pytest.approx((16 * 2.1275e9 / 2**30, (4 * 2.1275e9 + 12 * 1.7206e9) / 2**30), rel=1e-3)
+
+
+def test_the_hosts_memory_is_counted(plan, gpus, monkeypatch):
+    gpus(2, gb=24)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 12 * 2**30}))
+    # On each GPU the patient and, under LoRA, the policy sleep with 2.9 GB of weights.
+    made = plan("consultation", 24, "actor_rollout_ref.model.lora_rank=8")
+    assert "about 12 GB of each node's own memory" in made.layout[-1]
+    assert any(warning.startswith("The 12 GB of this machine may be too few") for warning in made.warnings)
+
+
+def test_a_layer_keeps_about_what_the_estimate_says(tmp_path):
+    shape = {"hidden_size": 96, "intermediate_size": 560, "num_attention_heads": 12, "num_hidden_layers": 1}
+
+    def kept_bytes(layers):
+        model, kept = tiny.model("qwen2", **shape | {"num_hidden_layers": layers}).to(torch.bfloat16), {}
+        weights = {each.data_ptr() for each in model.parameters()}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            output = model(torch.ones(1, 256, dtype=torch.long), use_cache=False)
+        assert output.logits.requires_grad
+        return sum(size for place, size in kept.items() if place not in weights)
+
+    size = Size.of(tiny.save(tmp_path, kind="qwen2", **shape))
+    assert (kept_bytes(2) - kept_bytes(1)) / 256 == pytest.approx(size.layer_bytes, rel=0.1)

@@ -1,0 +1,19 @@
+"""Keeps the error with which vLLM rejects a weight. It is imported in vLLM's own worker process.
+
+veRL's receiver closes its shared memory while the failed call's tensors still point into it. That fails too, and the
+second error would take the place of the first.
+"""
+
+from typing import Any
+
+from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
+
+
+class WorkerExtension(vLLMColocateWorkerExtension):
+    def update_weights_from_ipc(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().update_weights_from_ipc(*args, **kwargs)
+        except Exception as error:
+            cause = (isinstance(error, BufferError) and error.__context__) or error
+            # vLLM passes on only the text, and a KeyError's says little without its type.
+            raise RuntimeError(f"{type(cause).__name__}: {cause}") from error

@@ -1,0 +1,147 @@
+"""The trainer's engine alone, in bf16: is prefix sharing right, how fast is it, and what memory does it take?"""
+
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from unittest import mock
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.device import get_torch_device
+from verl.workers.engine import EngineRegistry
+from verl.workers.utils.losses import ppo_loss
+from verl.workers.utils.padding import response_from_nested
+
+from verl_ext.cluster.memory import GB, trainer_memory
+from verl_ext.gpu_check.batches import Prompt, batch, image_prompt, random_ids
+from verl_ext.gpu_check.common import Result, Setup, Status
+from verl_ext.rollout.voices import policy_renderer
+from verl_ext.settings.plan import Plan
+from verl_ext.settings.sections import Seeing
+from verl_ext.trainer import pack_attention
+from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.savings import start_sharing
+from verl_ext.trainer.workers import join_process_group
+
+_ROLLOUTS, _REPLY, _TIMED = 8, 256, 2
+_BOUND = 0.1
+"""On the gap of log-probs as a share of what another prompt does to them, and on the gradients' relative error."""
+
+
+class UpdateCheck:
+    def __init__(self, setup: Setup, plan: Plan) -> None:
+        get_torch_device().set_device(int(os.environ["LOCAL_RANK"]))
+        join_process_group()
+        self._setup, self._plan, section = setup, plan, plan.config.actor_rollout_ref
+        actor = omega_conf_to_dataclass(section.actor)
+        self._engine = EngineRegistry.new(
+            "language_model",
+            section.actor.strategy,
+            model_config=omega_conf_to_dataclass(section.model),
+            engine_config=actor.engine,
+            optimizer_config=actor.optim,
+            checkpoint_config=actor.checkpoint,
+        )
+        self._engine.seeing = Seeing.of(plan.config)
+        self._engine.initialize()
+        self._loss = partial(with_current_as_old, partial(ppo_loss, config=actor))
+        self._max_tokens, self._scale = section.actor.ppo_max_token_len_per_gpu, 32 if setup.tiny else 1
+
+    def run(self) -> Iterator[Result]:
+        note = start_sharing(self._engine)
+        yield Result("start-up check of sharing", "failed" if note else "ok", note or "sharing is on")
+        yield from self._agreement()
+        if self._setup.kind == "text":
+            yield self._memory()
+            yield self._speed(
+                "8 unrelated prompts of 1k", [Prompt(self._ids(1024)) for _ in range(_ROLLOUTS)], 1 / 1.05
+            )
+            for thousands, least in ((1, 1 / 1.05), (4, 3), (8, 1 / 1.05)):
+                prompts = [Prompt(self._ids(1024 * thousands))] * _ROLLOUTS
+                yield self._speed(f"8 rollouts of a {thousands}k prompt", prompts, least)
+
+    def _ids(self, count: int) -> Tensor:
+        return random_ids(count // self._scale)
+
+    def _agreement(self) -> Iterator[Result]:
+        config = self._plan.config
+        renderer = policy_renderer(config.actor_rollout_ref.model, config.data)
+        first, second = (image_prompt(renderer) if self._engine.sight else Prompt(random_ids(n)) for n in (200, 130))
+        # Replies that begin alike make a tree of several levels.
+        opening = random_ids(9)
+        replies = [torch.cat([opening[: 3 * (row % 4)], random_ids(20 + 5 * row)]) for row in range(8)]
+        usual, swapped = (
+            batch(self._engine, [one] * 4 + [other] * 4, replies, self._max_tokens)
+            for one, other in ((first, second), (second, first))
+        )
+        plain = self._log_probs(usual, shared=False)
+        with mock.patch.object(pack_attention, "varlen_attn", wraps=pack_attention.varlen_attn) as varlen:
+            gap = float((self._log_probs(usual, shared=True) - plain).abs().mean())
+        how = "variable-length flash attention" if varlen.called else "masks"
+        yield Result("attention in a pack", self._setup.target(varlen.called), how, "no masks")
+        del varlen  # It holds every call's tensors.
+        effect = float((self._log_probs(swapped, shared=False) - plain).abs().mean())
+        yield Result(
+            "shared against plain log-probs",
+            "ok" if gap < _BOUND * effect else "failed",
+            f"mean gap {gap:.2g}; another prompt makes it {effect:.2g}",
+            "under a tenth of that",
+            {"gap": gap, "gap_from_another_prompt": effect},
+        )
+        expected = [each.to("cpu", copy=True) for each in self._gradients(usual, shared=False)]
+        pairs = zip(self._gradients(usual, shared=True), expected, strict=True)
+        squares = torch.tensor([[(a - b.to(a)).norm() ** 2, b.norm() ** 2] for a, b in pairs]).sum(0)
+        error = float((squares[0] / squares[1]).sqrt())
+        status: Status = "ok" if error < _BOUND else "failed"
+        yield Result(
+            "shared against plain gradients", status, f"relative error {error:.2g}", "under 0.1", {"error": error}
+        )
+
+    def _log_probs(self, data: TensorDict, shared: bool) -> Tensor:
+        self._engine.share_prefixes = shared
+        with self._engine.eval_mode():
+            output = self._engine.infer_batch(data.copy())["model_output"]["log_probs"]
+        return response_from_nested(output.cpu(), data["response_mask"]).values().float()
+
+    def _gradients(self, data: TensorDict, shared: bool) -> Iterator[Tensor]:
+        self._engine.share_prefixes = shared
+        with self._engine.train_mode():
+            self._engine.forward_backward_batch(data.copy(), self._loss, False)
+            yield from (each.grad.full_tensor() for each in self._engine.module.parameters() if each.grad is not None)
+
+    def _seconds(self, data: TensorDict, shared: bool) -> float:
+        """Return the time of one update, with the optimiser's step."""
+        self._engine.share_prefixes, began = shared, time.perf_counter()
+        with self._engine.train_mode():
+            self._engine.train_batch(data.copy(), self._loss)
+        get_torch_device().synchronize()
+        return time.perf_counter() - began
+
+    def _memory(self) -> Result:
+        """Measure an update of two full micro-batches, which is what the estimate is of."""
+        replies = [random_ids(self._max_tokens // 10) for _ in range(2 * _ROLLOUTS)]
+        prompts = [Prompt(random_ids(self._max_tokens // 5)) for _ in range(2)] * _ROLLOUTS
+        data = batch(self._engine, prompts, replies, self._max_tokens)
+        self._seconds(data, shared=True)  # The optimiser's state is made in the first step.
+        get_torch_device().reset_peak_memory_stats()
+        self._seconds(data, shared=True)
+        peak, estimate = get_torch_device().max_memory_allocated() / GB, trainer_memory(self._plan)
+        return self._setup.memory("peak memory of an update", peak, estimate.state + estimate.working)
+
+    def _speed(self, name: str, prompts: list[Prompt], least: float) -> Result:
+        replies = [self._ids(_REPLY) for _ in prompts]
+        data = batch(
+            self._engine, prompts, replies, max(self._max_tokens, len(prompts[0].ids) + sum(map(len, replies)))
+        )
+        # The first of each warms up.
+        on, off = (min([self._seconds(data, shared) for _ in range(1 + _TIMED)][1:]) for shared in (True, False))
+        return Result(
+            f"update, {name}",
+            self._setup.target(off / on >= least),
+            f"{on:.2f} s with savings, {off:.2f} s without: {off / on:.2f} times",
+            f"{least:.2f} times or more",
+            {"seconds_on": on, "seconds_off": off},
+        )
