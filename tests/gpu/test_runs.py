@@ -113,7 +113,7 @@ def test_a_vision_run_resumes_and_its_checkpoint_is_evaluated_and_predicts(tmp_p
     runs.command(tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", run_dir="eval").succeeded()
 
     def replies(episodes):
-        return sorted(json.dumps(each["chats"][0]["turns"][-1]) for each in episodes if each["split"] != "train")
+        return sorted(json.dumps(each["chats"][0]["turns"][-1]) for each in episodes if each.get("split") != "train")
 
     evaluated = replies(read_lines(tmp_path / "eval/interactions.jsonl"))
     assert len(set(evaluated)) == 2 and evaluated == replies(run.episodes)

@@ -81,8 +81,8 @@ def test_a_run_that_fits_keeps_its_settings(plan, task):
 
 
 def test_a_run_gives_up_no_more_than_it_must(plan, models):
-    assert [plan("consultation", gb).fitted for gb in (40, 24)] == [{}, LORA]
-    smallest = plan("consultation", 15)
+    assert [plan("consultation", gb).fitted for gb in (40, 32, 24)] == [{}, LORA, LORA]
+    smallest = plan("consultation", 16)
     assert smallest.fitted == LORA | {"roles.patient.model": str(models / "small")}
     assert smallest.placement.services[0].model == str(models / "small")
     with pytest.raises(Exception, match="The trainer's weights, gradients and optimiser take 23 GB"):

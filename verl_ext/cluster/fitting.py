@@ -40,7 +40,7 @@ def fit(plan: Plan, card_gb: float | None) -> None:
     if card_gb and plan.config.small_gpu.enable and not memory.estimate(plan, card_gb).fits:
         for chosen in _concessions(plan, card_gb) if earlier is None else [{}]:
             trial = _trial(plan, chosen)
-            if memory.estimate(_with_samplers(trial, card_gb), card_gb).fits:
+            if _can_fit(trial, card_gb):
                 plan.fitted, sampling = plan.fitted | chosen, _sampler_settings(trial, card_gb)
                 _apply(plan, chosen | sampling)
                 break
@@ -81,12 +81,15 @@ def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
         if served := _unset(plan, {key: smaller[key] for key in by_default if key in smaller}):
             # It may have to be downloaded, so the run must at least fit without any served model.
             alone = replace(_trial(plan, lora), placement=place([], plan.placement.policy_gpus))
-            if memory.estimate(_with_samplers(alone, card_gb), card_gb).fits:
+            if _can_fit(alone, card_gb):
                 yield lora | served
 
 
-def _with_samplers(plan: Plan, card_gb: float) -> Plan:
-    return _trial(plan, _sampler_settings(plan, card_gb))
+def _can_fit(plan: Plan, card_gb: float) -> bool:
+    """Return whether the plan fits, with room to spare in training, once its samplers' memory is divided anew."""
+    found = memory.estimate(_trial(plan, _sampler_settings(plan, card_gb)), card_gb)
+    trains = plan.stage in ("train", "sft")
+    return found.fits and not (trains and max(load.training for load in found.loads) > _USABLE * card_gb)
 
 
 def _sampler_settings(plan: Plan, card_gb: float) -> Settings:
