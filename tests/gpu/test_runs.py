@@ -97,8 +97,9 @@ def test_two_runs_at_once_each_sample_from_their_own_weights(tmp_path):
 def test_a_weight_that_vllm_rejects_ends_the_run_with_its_name(tmp_path, model):
     (tmp_path / "misnaming.py").write_text(MISNAMING)
     run = runs.text_run(tmp_path, model, "actor_rollout_ref.model.external_lib=misnaming").watch()
-    print(f"The run ended {time.time() - float((tmp_path / 'sent').read_text()):.0f} s after the weight was sent.")
-    assert run.process.returncode == 1
+    waited = time.time() - float((tmp_path / "sent").read_text())
+    print(f"The run ended {waited:.0f} s after the weight was sent.")
+    assert run.process.returncode == 1 and waited < 30
     assert "vLLM could not load the trainer's weights" in run.console and "unheard_of" in run.console
     assert not run.survivors()
 

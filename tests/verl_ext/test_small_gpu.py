@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from verl_ext.cluster.memory import trainer_memory
 from verl_ext.cluster.model_size import Size
 from verl_ext.gpu_check.models import describe
 from verl_ext.settings.plan import make_plan
+from verl_ext.settings.trial_plan import make_trial_plan
 
 pytestmark = pytest.mark.slow
 TASKS = ("consultation", "selfplay", "grounding", "comparative", "report")
@@ -96,6 +98,52 @@ def test_what_the_user_has_set_stands(plan):
     for insisting in ("actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.freeze_vision_tower=false"):
         with pytest.raises(Exception, match="Use more GPUs, LoRA or a smaller model"):
             plan("grounding", 24, insisting)
+
+
+def test_sft_with_lora_by_default_has_a_rate_that_an_adapter_can_take(plan):
+    assert plan("consultation", 24, stage="sft").fitted["optim.lr"] == 3e-4
+
+
+def test_a_run_whose_activations_may_just_not_fit_is_only_warned(plan):
+    made = plan("consultation", 48, "model.enable_gradient_checkpointing=false", stage="sft")
+    assert (made.fitted, "may run out of memory" in made.warnings[0]) == ({}, True)
+
+
+def test_what_an_experiments_file_sets_stands(plan, models):
+    made = plan("consultation", 24, "experiment=consultation_demo")
+    assert (made.config.actor_rollout_ref.actor.optim.lr, made.config.actor_rollout_ref.model.lora_rank) == (3e-5, 32)
+
+
+def test_lora_is_not_taken_where_the_rules_refuse_it(plan):
+    with pytest.raises(Exception, match="such as LoRA, would not be enough"):
+        plan("grounding", 24, "actor_rollout_ref={rollout:{name:local},model:{target_modules:lm_head}}")
+
+
+@pytest.mark.parametrize(
+    "unshared", ["savings.share_prefixes=false", "actor_rollout_ref.actor.calculate_sum_pi_squared=true"]
+)
+def test_without_sharing_all_logits_count(plan, unshared):
+    usual, plain = (trainer_memory(plan("selfplay", 80, *more)).working for more in ([], [unshared]))
+    assert plain - usual == pytest.approx((8 * 8192 * 151_936 - 20 * 2**27) / 2**30)
+
+
+def test_an_evaluation_of_a_run_has_the_patient_that_it_was_trained_with(plan, models, tmp_path):
+    with open_run(plan("consultation", 16, f"run_dir={tmp_path / 'run'}"), tmp_path / "sample", False) as (folder, _):
+        (actor := folder / "checkpoints/global_step_1/actor").mkdir(parents=True)
+        (actor / "fsdp_config.json").touch()
+    shutil.copytree(models / "small", actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
+    made = make_trial_plan(["experiment=consultation", f"model={actor}"], "eval", tmp_path / "other")
+    assert made.config.roles.patient.model == str(models / "small")
+
+
+def test_on_a_cpu_an_evaluation_takes_a_gpu_runs_overrides(tiny_model, tmp_path):
+    given = [
+        "experiment=consultation",
+        f"model={tiny_model}",
+        "actor_rollout_ref.rollout={name:vllm,tensor_model_parallel_size:2}",
+    ]
+    made = make_trial_plan(given, "eval", tmp_path / "sample")
+    assert "On a CPU, actor_rollout_ref.rollout.name is local, and not vllm." in made.notes
 
 
 def test_lora_by_default_leaves_the_tower_alone(plan):

@@ -46,8 +46,13 @@ def _review_memory(plan: Plan) -> None:
         from verl_ext.cluster.memory import estimate
     measured = [node.card_gb for node in working(nodes_for(plan.stage)) if node.card_gb]
     known = plan.config.gpu_memory_gb or min(measured, default=None)
-    fit(plan, known)
+    solved = fit(plan, known)
     found = estimate(plan, known or _USUAL_CARD_GB)
+    if not solved:
+        (found.problems or found.warnings).append(
+            "The defaults for small GPUs, such as LoRA, would not be enough with the keys that are set, so none was "
+            "taken. Use a smaller model, or shorter episodes and a lower limit on a micro-batch's tokens."
+        )
     if known and found.problems:
         raise UserError(*found.problems, *plan.machine_problems)
     plan.layout = found.lines

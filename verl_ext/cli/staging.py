@@ -57,14 +57,15 @@ def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
 
 @contextmanager
 def staged(plan: TrialPlan, scratch: Path, stand_in: Player | None = None) -> Iterator[Stage]:
-    config, told = plan.config, len(plan.warnings)
+    config, told = plan.config, plan.remarks
     if not plan.machine_problems:
         check_models(plan, scratch)
         review_machines(plan)
     if plan.machine_problems:
         raise UserError(*plan.machine_problems)
-    for line in (*plan.layout, *(f"Warning: {warning}" for warning in plan.warnings[told:])):
-        print(line, flush=True)
+    for line in plan.remarks:
+        if line not in told:
+            print(printable(line), flush=True)
     if not (plan.local_policy or served_models(config)):
         yield Stage(plan.env, cast(config, plan.env, stand_in or [], {}), config.seed, load_scorers(plan))
         return

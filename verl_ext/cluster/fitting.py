@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from verl_ext.cluster import memory
 from verl_ext.models.hub import local_folder
 from verl_ext.reporting import run_folder
+from verl_ext.settings import rules
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.placement import Service, place, services
 from verl_ext.settings.plan import Plan
@@ -25,28 +26,39 @@ Settings = dict[str, Any]
 """Values by their keys, as the stage's command takes them."""
 _USABLE = 0.92
 """Of a GPU. The rest is left for what the estimate misses."""
-_LORA_RATE = 10
-"""An adapter is trained at this many times the learning rate of all weights."""
+_LORA_RATE, _MAX_LORA_RATE = 10, 3e-4
+"""An adapter is trained at this many times the learning rate of all weights, up to a limit."""
 _REQUESTS, _LOCAL_CACHE_GB = 128, 1.5
 _SAMPLING_BYTES = 32
 """What vLLM sets aside for each request and each word of the vocabulary, to sort the logits in."""
 
 
-def fit(plan: Plan, card_gb: float | None) -> None:
-    """Change the plan so that it fits, if it does not and can. A resumed run keeps what it was given at its start."""
+def fit(plan: Plan, card_gb: float | None) -> bool:
+    """Change the plan so that it fits, if it does not. Return False if that was tried, and nothing was enough.
+
+    A resumed run keeps what it was given at its start.
+    """
     earlier = _earlier(plan)
     _apply(plan, earlier or {})
-    plan.fitted, sampling = earlier or {}, Settings()
-    if card_gb and plan.config.small_gpu.enable and not memory.estimate(plan, card_gb).fits:
-        for chosen in _concessions(plan, card_gb) if earlier is None else [{}]:
-            trial = _trial(plan, chosen)
-            if _can_fit(trial, card_gb):
-                plan.fitted, sampling = plan.fitted | chosen, _sampler_settings(trial, card_gb)
-                _apply(plan, chosen | sampling)
-                break
+    plan.fitted, sampling, solved = earlier or {}, Settings(), True
+    if card_gb and plan.config.small_gpu.enable and not _may_fit(plan, card_gb):
+        tries = _concessions(plan, card_gb) if earlier is None else iter([{}])
+        chosen = next((each for each in tries if _can_fit(_trial(plan, each), card_gb)), None)
+        if solved := chosen is not None:
+            _apply(plan, chosen or {})
+            plan.fitted, sampling = plan.fitted | (chosen or {}), _sampler_settings(plan, card_gb)
+            _apply(plan, sampling)
     if settings := " ".join(f"{key}={value}" for key, value in (plan.fitted | sampling).items()):
         why = "As when this run began" if earlier and not sampling else f"To fit {card_gb:.0f} GB"
         plan.notes.append(f"{why}: {settings}")
+    return solved
+
+
+def _may_fit(plan: Plan, card_gb: float) -> bool:
+    """Return whether the run might fit as it is. Activations are the estimate's least sure part, and count half."""
+    found = memory.estimate(plan, card_gb)
+    doubt = memory.trainer_memory(plan).working / 2 if plan.stage in ("train", "sft") else math.inf
+    return not found.problems and all(max(load.sampling, load.training - doubt) <= card_gb for load in found.loads)
 
 
 def _earlier(plan: Plan) -> Settings | None:
@@ -58,7 +70,7 @@ def _earlier(plan: Plan) -> Settings | None:
 
 
 def _unset(plan: Plan, settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key not in plan.overridden}
+    return {key: value for key, value in settings.items() if key not in plan.set_keys}
 
 
 def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
@@ -69,10 +81,10 @@ def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
     small, prefix = plan.config.small_gpu, "" if plan.stage == "sft" else "actor_rollout_ref."
     optim, lora = "optim" if plan.stage == "sft" else f"{prefix}actor.optim", Settings()
     frozen = (plan.config.sft if plan.stage == "sft" else plan.config.actor_rollout_ref.actor).freeze_vision_tower
-    wants_tower = not frozen and any(key.endswith("freeze_vision_tower") for key in plan.overridden)
+    wants_tower = not frozen and any(key.endswith("freeze_vision_tower") for key in plan.set_keys)
     rank = f"{prefix}model.lora_rank"
-    if not (OmegaConf.select(plan.tree, rank) or rank in plan.overridden or wants_tower):
-        rate = float(f"{OmegaConf.select(plan.tree, optim).lr * _LORA_RATE:g}")
+    if not (OmegaConf.select(plan.tree, rank) or rank in plan.set_keys or wants_tower):
+        rate = float(f"{min(OmegaConf.select(plan.tree, optim).lr * _LORA_RATE, _MAX_LORA_RATE):g}")
         lora = _unset(plan, {rank: small.lora_rank, f"{prefix}model.lora_alpha": small.lora_rank, f"{optim}.lr": rate})
         yield lora
     if plan.stage == "train":
@@ -89,6 +101,8 @@ def _can_fit(plan: Plan, card_gb: float) -> bool:
     """Return whether the plan fits, with room to spare in training, once its samplers' memory is divided anew."""
     found = memory.estimate(_trial(plan, _sampler_settings(plan, card_gb)), card_gb)
     trains = plan.stage in ("train", "sft")
+    if plan.stage == "train" and any(rules.rl_problems(plan.config)):
+        return False
     return found.fits and not (trains and max(load.training for load in found.loads) > _USABLE * card_gb)
 
 
@@ -121,9 +135,9 @@ def _sampler_settings(plan: Plan, card_gb: float) -> Settings:
 
 def _has_own_share(plan: Plan, service: Service) -> bool:
     if service.key == memory.POLICY:
-        return f"{memory.POLICY}.gpu_memory_utilization" in plan.overridden
+        return f"{memory.POLICY}.gpu_memory_utilization" in plan.set_keys
     sharing = (role for role in roles(plan.config).values() if role.kind == "served" and role.model == service.model)
-    return "served_memory_share" in plan.overridden or any(role.gpu_memory_utilization for role in sharing)
+    return "served_memory_share" in plan.set_keys or any(role.gpu_memory_utilization for role in sharing)
 
 
 def _trial(plan: Plan, settings: Settings) -> Plan:

@@ -11,7 +11,7 @@ from verl_ext.models.checks import served_length
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.placement import Service, policy_service, same_servers
 from verl_ext.settings.plan import Plan
-from verl_ext.settings.rules import has_critic
+from verl_ext.settings.rules import has_critic, scaled_by_micro_batch
 from verl_ext.trainer.logits import LOGITS_AT_ONCE
 
 GB = 2**30
@@ -119,6 +119,8 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
         trained, tokens = [(config.actor_rollout_ref.model, actor.fsdp_config)], actor.ppo_max_token_len_per_gpu
         trained += [(config.critic.model, config.critic.fsdp)] * has_critic(config)
     frozen_tower = (config.sft if plan.stage == "sft" else actor).freeze_vision_tower
+    unpackable = plan.stage == "train" and (actor.calculate_sum_pi_squared or scaled_by_micro_batch(actor))
+    shares = config.savings.share_prefixes and not unpackable
     resident = loaded = working = host = 0.0
     for model, fsdp in trained:
         size = Size.of(model.path, model.trust_remote_code)
@@ -132,7 +134,8 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
         resident, loaded = resident + stays, max(loaded, weights + 3 * gradients - stays)
         host += weights + 2 * gradients - stays
         # Adam's step, which comes when the activations are gone, takes as much again as the gradients.
-        working = max(working, gradients, _activations(size, model, tokens, config.savings.share_prefixes))
+        packed = shares and not (size.has_dropout or model.use_fused_kernels or fsdp.ulysses_sequence_parallel_size > 1)
+        working = max(working, gradients, _activations(size, model, tokens, packed))
     policy = trained[0][0]
     if plan.stage == "train" and (actor.use_kl_loss or config.algorithm.use_kl_in_reward) and not policy.lora_rank:
         host += 4 * Size.of(policy.path, policy.trust_remote_code).parameters / gpus  # The reference model.
@@ -144,7 +147,8 @@ def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> fl
     kept = size.layers * size.layer_bytes
     if model.enable_gradient_checkpointing:
         kept = 2 * size.layers * size.width + size.layer_bytes
-    logits = 20 * min(tokens * size.vocabulary, LOGITS_AT_ONCE) if packed else 8 * tokens * size.vocabulary
+    count = tokens * size.vocabulary
+    logits = 20 * (count if size.alters_logits else min(count, LOGITS_AT_ONCE)) if packed else 8 * count
     # FSDP's half-precision copy of the embeddings and, if they are trained, two of their gradient.
     return tokens * kept + logits + (2 if model.lora_rank else 6) * size.vocabulary * size.width
 

@@ -7,8 +7,11 @@ from pathlib import Path
 from safetensors import safe_open
 from transformers import AutoConfig
 
+from verl_ext.models.attention import dropout
 from verl_ext.models.checks import blame
 from verl_ext.models.families import FAMILIES
+
+_ALTERING_LOGITS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Size:
     heads: int
     cache_bytes: int
     """Of one token's keys and values, in half precision."""
+    has_dropout: bool
+    alters_logits: bool
+    """Whether its config scales or caps them."""
 
     @property
     def layer_bytes(self) -> int:
@@ -57,4 +63,6 @@ class Size:
             vocabulary=text.vocab_size,
             heads=heads,
             cache_bytes=4 * layers * cached,
+            has_dropout=bool(dropout(config)),
+            alters_logits=any(getattr(text, key, None) for key in _ALTERING_LOGITS),
         )

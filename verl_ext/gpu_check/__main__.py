@@ -95,7 +95,9 @@ def main() -> int:
     print(
         tabulate([[each[name] for name in columns] for each in results], columns, maxcolwidths=[None, 34, 56, 22, None])
     )
-    print(f"{'Passed' if passed else 'Failed'} in {time.monotonic() - began:.0f} s. See {options.output} and {log}.")
+    missed = sum(each["status"] == "missed" for each in results)
+    verdict = ("Passed" if passed else "Failed") + f", and {missed} target(s) of speed or memory missed," * bool(missed)
+    print(f"{verdict} in {time.monotonic() - began:.0f} s. See {options.output} and {log}.")
     return 0 if passed else 1
 
 

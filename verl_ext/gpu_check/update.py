@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_torch_device
 from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import response_from_nested
 
@@ -29,6 +31,11 @@ from verl_ext.trainer.workers import join_process_group
 _ROLLOUTS, _REPLY, _TIMED = 8, 256, 2
 _BOUND = 0.1
 """On the gap of log-probs as a share of what another prompt does to them, and on the gradients' relative error."""
+
+
+def _vectorised_log_probs(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
+    parts = zip(logits.flatten(0, -2).split(1024), labels.flatten().split(1024), strict=True)
+    return torch.cat([rows.log_softmax(-1).gather(-1, ids[:, None]) for rows, ids in parts]).view(labels.shape)
 
 
 class UpdateCheck:
@@ -51,6 +58,8 @@ class UpdateCheck:
         self._max_tokens, self._scale = section.actor.ppo_max_token_len_per_gpu, 32 if setup.tiny else 1
 
     def run(self) -> Iterator[Result]:
+        # Without flash-attn, veRL takes each token's log-prob in a loop in Python. Sharing must beat a fair baseline.
+        transformer_impl.logprobs_from_logits = _vectorised_log_probs
         note = start_sharing(self._engine)
         yield Result("start-up check of sharing", "failed" if note else "ok", note or "sharing is on")
         yield from self._agreement()
@@ -81,7 +90,9 @@ class UpdateCheck:
         with mock.patch.object(pack_attention, "varlen_attn", wraps=pack_attention.varlen_attn) as varlen:
             gap = float((self._log_probs(usual, shared=True) - plain).abs().mean())
         how = "variable-length flash attention" if varlen.called else "masks"
-        yield Result("attention in a pack", self._setup.target(varlen.called), how, "no masks")
+        able = not self._setup.tiny and torch.cuda.get_device_capability() >= (8, 0)
+        verdict: Status = "ok" if varlen.called else "failed" if able else "not judged"
+        yield Result("attention in a pack", verdict, how, "no masks, from Ampere on")
         del varlen  # It holds every call's tensors.
         effect = float((self._log_probs(swapped, shared=False) - plain).abs().mean())
         yield Result(

@@ -85,6 +85,17 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def dropout(hf_config: Any) -> str | None:
+    """Return a reason against sharing tokens if the model has dropout, which each sequence must draw by itself."""
+    values = hf_config.get_text_config().to_dict()
+    active = [
+        name
+        for name, value in values.items()
+        if name.endswith(("dropout", "pdrop")) and not name.startswith(("summary", "classifier")) and value
+    ]
+    return f"the model trains with {active[0]}" if active else None
+
+
 def obstacle(model: Any) -> str | None:
     """Why this model cannot run on a tree of tokens, as far as can be told without running it."""
     if not model.is_backend_compatible():

@@ -53,6 +53,15 @@ def capabilities(config: DictConfig) -> Capabilities:
     return BACKENDS[config.actor_rollout_ref.rollout.name]
 
 
+def keep_to_usable_backend(config: DictConfig) -> Iterator[str]:
+    """Let a command that trains nothing take a GPU run's overrides on a CPU. Yields a note on each that is changed."""
+    rollout = config.actor_rollout_ref.rollout
+    for key, value in {"name": "local", "tensor_model_parallel_size": 1}.items():
+        if config.hardware == "cpu" and rollout[key] != value:
+            yield f"On a CPU, actor_rollout_ref.rollout.{key} is {value}, and not {rollout[key]}."
+            rollout[key] = value
+
+
 def backend_problems(config: DictConfig) -> Iterator[str]:
     """Yield the policy's rollout settings that the chosen back end cannot follow."""
     rollout, key = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"

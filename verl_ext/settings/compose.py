@@ -60,6 +60,20 @@ def overridden(arguments: Sequence[str]) -> list[str]:
     return [leaf.removeprefix("sft.") for key, each in typed.items() for leaf in dict(leaves(each.value(), key))]
 
 
+def preset(arguments: Sequence[str], stage: Stage) -> list[str]:
+    """Return the keys that the chosen experiment's file sets, with the experiment files that it builds on."""
+    names = [str(each.value()) for each in _parse(arguments) if each.key_or_group == "experiment"][-1:]
+    keys: list[str] = []
+    while names:
+        if (file := CONFIG_DIR / "experiment" / f"{names.pop()}.yaml").is_file():
+            content: Any = OmegaConf.to_container(OmegaConf.load(file))
+            names += [each for each in content.get("defaults", ()) if isinstance(each, str)]
+            keys += dict(leaves(content.get("sft", {}) if stage == "sft" else content, ""))
+            if stage == "sft":  # SFT's follows this key, unless it is set itself.
+                keys += [key for key, _ in leaves(content, "") if key.endswith("freeze_vision_tower")]
+    return keys
+
+
 def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
     """The overrides of each run of `--multirun`."""
     choices = [

@@ -17,7 +17,7 @@ from envs.core.errors import UserError
 from envs.core.mix import Mix, cases_of, tasks_of
 from verl_ext.models.hub import base_model, local_folder
 from verl_ext.settings import rules
-from verl_ext.settings.compose import Stage, compose_config, overridden
+from verl_ext.settings.compose import Stage, compose_config, overridden, preset
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.modes import settle_attention, settle_repeatable
 from verl_ext.settings.own_code import absolute, anchor_env
@@ -35,6 +35,8 @@ class Plan:
     config: DictConfig
     overridden: list[str]
     """The keys that the command line sets."""
+    preset: list[str] = field(default_factory=list)
+    """The keys that the experiment's file sets."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
@@ -48,6 +50,11 @@ class Plan:
     """What each GPU holds, in words."""
     fitted: dict[str, Any] = field(default_factory=dict)
     """The settings that were chosen to make the run fit its GPUs, and that change what it learns."""
+
+    @property
+    def set_keys(self) -> set[str]:
+        """The keys whose values somebody chose for this run, as the stage's command takes them."""
+        return {*self.overridden, *self.preset}
 
     @property
     def local_policy(self) -> bool:
@@ -83,7 +90,7 @@ def noting(problems: list[str]) -> Iterator[None]:
 def make_plan(arguments: Sequence[str], stage: Stage, sample_dir: Path) -> Plan:
     """Compose and check. Paths become absolute, because the run's processes work in its own folder."""
     config, problems = compose_config(arguments, stage)
-    plan = Plan(stage, config, overridden(arguments))
+    plan = Plan(stage, config, overridden(arguments), preset(arguments, stage))
     with noting(problems):
         OmegaConf.to_container(config, resolve=True)
         section(config, "savings", Savings)

@@ -59,12 +59,20 @@ def has_critic(config: DictConfig) -> bool:
     return bool(config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable)
 
 
+def scaled_by_micro_batch(actor: DictConfig) -> bool:
+    """Return whether the loss depends on how a batch is cut, which rules out packing it and skipping rows."""
+    return bool(actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None)
+
+
 def own_problems(config: DictConfig) -> Iterator[str]:
     card = config.gpu_memory_gb
     if card is not None and (type(card) not in (int, float) or card <= 0):
         yield f"gpu_memory_gb={card} must be a number above 0."
     if type(rank := config.small_gpu.lora_rank) is not int or rank < 1:
         yield f"small_gpu.lora_rank={rank} must be a whole number above 0. small_gpu.enable=false turns it off."
+    for role, model in config.small_gpu.roles.items():
+        if not isinstance(model, str | None):
+            yield f"small_gpu.roles.{role}={model} must be a model's name or folder, or null."
     if not 0 < config.served_memory_share < 1:
         yield "served_memory_share must be above 0 and below 1."
     if config.checkpoint_minutes < 0 or config.resource_timeout <= 0:

@@ -15,8 +15,10 @@ from envs.core.contest import Contest
 from envs.core.errors import UserError
 from envs.core.mix import Mix
 from verl_ext.models.hub import base_model, local_folder
+from verl_ext.reporting.run_folder import read_run
 from verl_ext.settings import rules
-from verl_ext.settings.compose import Stage, compose_config, overridden
+from verl_ext.settings.backends import keep_to_usable_backend
+from verl_ext.settings.compose import Stage, compose_config, overridden, preset
 from verl_ext.settings.contests import review_contest
 from verl_ext.settings.modes import settle_repeatable
 from verl_ext.settings.own_code import absolute, anchor_env
@@ -26,7 +28,7 @@ from verl_ext.settings.scorers import scorers_key, settle_scorers
 from verl_ext.settings.sections import Role, Savings, file_list, policy_endpoint, roles, section
 from verl_ext.settings.tasks import cast_by_default, make_env
 from verl_ext.settings.vision import require_images, settle_vision
-from verl_ext.trainer.checkpoints import find_weights, is_trained_here, trained_from
+from verl_ext.trainer.checkpoints import find_weights, is_trained_here, run_of, trained_from
 
 _POLICY = "actor_rollout_ref.model.path"
 _A_PERSONS_DEADLINE = 365 * 24 * 3600
@@ -54,7 +56,7 @@ def make_trial_plan(
 ) -> TrialPlan:
     """With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored."""
     config, problems = compose_config(arguments, stage)
-    plan = None
+    plan, notes = None, list(keep_to_usable_backend(config))
     with noting(problems):
         OmegaConf.to_container(config, resolve=True)
         section(config, "savings", Savings)
@@ -65,7 +67,7 @@ def make_trial_plan(
         anchor_env(config)
         if stage == "play":
             config.env.deadline = _A_PERSONS_DEADLINE
-        plan = TrialPlan(stage, config, overridden(arguments), env=make_env(config))
+        plan = TrialPlan(stage, config, overridden(arguments), preset(arguments, stage), notes, env=make_env(config))
         cast_by_default(config, plan.env)
         if stage in ("audit", "referee") and isinstance(plan.env, Mix):
             raise UserError("Audit each task of a mix by itself: a trick that pays in one would hide among the others.")
@@ -182,4 +184,9 @@ def _settle_models(plan: TrialPlan) -> None:
         OmegaConf.update(config, _POLICY, str(weights or local_folder(name)))
     elif plan.stage == "eval" and {"model", _POLICY} & set(plan.overridden):
         plan.notes.append(f"The policy is the API's model, and not {name}.")
+    # A served role that was made smaller for training stays so, or scores would not be those of the run's validation.
+    fitted = read_run(run).get("fitted", {}) if weights and (run := run_of(weights)) else {}
+    for role, settings in roles(config).items():
+        if settings.kind == "served" and not settings.model and (smaller := fitted.get(key := f"roles.{role}.model")):
+            OmegaConf.update(config, key, smaller, force_add=True)
     settle_served(plan, origin)

@@ -161,7 +161,11 @@ def find_weights(path: Path) -> Path:
     raise UserError(f"{path} holds no checkpoint. Give a run that has saved one, or a global_step_N folder.")
 
 
+def run_of(weights: Path) -> Path | None:
+    """Return the folder of the run that saved these shards, if they still lie in it."""
+    return next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None)
+
+
 def trained_from(weights: Path) -> str | None:
-    """The base model of the run that saved these shards, if they still lie in it."""
-    run = next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None)
-    return None if run is None else str(read_run(run)["base_model"])
+    """Return that run's base model."""
+    return None if (run := run_of(weights)) is None else str(read_run(run)["base_model"])

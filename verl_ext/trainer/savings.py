@@ -8,7 +8,8 @@ import torch
 from omegaconf import DictConfig
 from verl.utils import tensordict_utils as tu
 
-from verl_ext.models.attention import obstacle
+from verl_ext.models.attention import dropout, obstacle
+from verl_ext.settings.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, section
 from verl_ext.trainer.engine import SharingEngine
 from verl_ext.trainer.logits import alters_logits
@@ -30,22 +31,12 @@ def in_fp32(engine_config: Any) -> bool:
     return (engine_config.mixed_precision or {}).get("param_dtype") in ("fp32", "float32", "32")
 
 
-def _dropout(hf_config: Any) -> str | None:
-    values = hf_config.get_text_config().to_dict()
-    active = [
-        name
-        for name, value in values.items()
-        if name.endswith(("dropout", "pdrop")) and not name.startswith(("summary", "classifier")) and value
-    ]
-    return f"the model trains with {active[0]}" if active else None
-
-
 def decide(config: DictConfig, hf_config: Any) -> Decision:
     """All that the config alone settles."""
     actor, algorithm = config.actor_rollout_ref.actor, config.algorithm
     correction = algorithm.rollout_correction
     loss = actor.policy_loss.loss_mode
-    by_micro_batch = actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None
+    by_micro_batch = scaled_by_micro_batch(actor)
     obstacles: dict[str, dict[str | None, bool]] = {
         "share_prefixes": {
             "calculate_sum_pi_squared is on": actor.calculate_sum_pi_squared,
@@ -57,7 +48,7 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
             "the reward has a KL term": algorithm.use_kl_in_reward,
             "rollout correction is on": bool(correction.rollout_is or correction.rollout_rs or correction.bypass_mode),
             "calculate_sum_pi_squared is on": actor.calculate_sum_pi_squared,
-            _dropout(hf_config): True,
+            dropout(hf_config): True,
         },
         "skip_zero_advantage": {
             "the loss has a KL term": actor.use_kl_loss,
@@ -76,13 +67,13 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
     notes = [f"savings.{name} is off: {reason}." for name, reason in reasons.items()]
     allowed = asked.model_copy(update=dict.fromkeys(reasons, False))
     exact = allowed.skip_old_log_probs or in_fp32(actor.fsdp_config)
-    return Decision(allowed, notes, not (exact or correction.bypass_mode or _dropout(hf_config)))
+    return Decision(allowed, notes, not (exact or correction.bypass_mode or dropout(hf_config)))
 
 
 def start_sharing(engine: SharingEngine) -> str | None:
     """Turn prefix sharing on if it gives this model's plain log-probs, or else return a note that says why not."""
     model = engine.module.get_base_model() if hasattr(engine.module, "get_base_model") else engine.module
-    reason = obstacle(model) or _dropout(model.config)
+    reason = obstacle(model) or dropout(model.config)
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         reason = "the model cannot compute logits at chosen positions"
     if engine.model_config.use_fused_kernels or engine.use_ulysses_sp:
