@@ -116,13 +116,21 @@ def test_no_engine_leaves_attention_to_cudnn(tiny_model):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_a_batch_with_no_advantage_at_all_still_gives_the_optimiser_its_zero_gradient(tiny_model):
-    engine, loss, _ = build(tiny_model)
-    engine.share_prefixes = engine.skip_zero_advantage = True
-    found, _ = gradient(
-        engine, engine.forward_backward_batch, make_batch([0.0] * 3), partial(with_current_as_old, loss)
-    )
-    assert not found.any()
+@pytest.mark.parametrize(
+    ("actor", "savings", "moves"), [({}, True, False), ({}, False, False), ({"use_kl_loss": True}, False, True)]
+)
+def test_a_batch_with_no_advantage_moves_no_weight_unless_it_has_a_kl_term(tiny_model, actor, savings, moves):
+    engine, loss, _ = build(tiny_model, actor | {"optim": {"lr": 0.01}})
+    engine.share_prefixes = engine.skip_zero_advantage = savings
+
+    def weights_after(advantages):
+        with engine.train_mode():
+            engine.train_batch(make_batch(advantages), partial(with_current_as_old, loss))
+        return torch.cat([each.to_local().flatten() for each in engine.module.parameters()])
+
+    first = weights_after([1.0, -1.0, 0.0])  # This leaves momentum behind.
+    assert weights_after([0.0] * 3).equal(first) != moves
+    assert not weights_after([1.0, -1.0, 0.0]).equal(first)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 from envs.core import Env
 from envs.core.contest import Contest
 from envs.core.record import Record
+from rewards.groups import all_equal
 from verl_ext.evaluation.summary import step_figures
 from verl_ext.evaluation.trial import TooManyFailures
 from verl_ext.reporting.events import Events
@@ -90,4 +91,4 @@ def _flat_share(records: Sequence[Record]) -> float:
         for chat in record.episode.chats:
             if record.status == "scored" and chat.kind == "policy":
                 groups[record.case.id, chat.role, chat.situation].add(sum(chat.rewards.values()))
-    return sum(len(rewards) == 1 for rewards in groups.values()) / max(1, len(groups))
+    return sum(map(all_equal, groups.values())) / max(1, len(groups))

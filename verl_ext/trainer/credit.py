@@ -1,21 +1,35 @@
-"""Advantages that compare like with like. The estimators are veRL's."""
+"""Credit assignment: which rows are compared with which, and which get no advantage. The estimators are veRL's."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-import torch
-import transfer_queue as tq
-from tensordict import TensorDict
-from transfer_queue import KVBatchMeta
-
+from rewards.groups import all_equal
 from verl_ext.settings.rules import GROUP_ESTIMATORS
 
 _BATCH_ESTIMATORS = ("reinforce_plus_plus", "brpo")
 """Those whose baseline is all else that they are given."""
+NO_BASELINE = "apo"
+"""An estimator that takes any rows, however few."""
 
-Tag = Mapping[str, Any]
+
+@dataclass(frozen=True)
+class Row:
+    """One trajectory."""
+
+    role: str
+    game: str
+    """Its kind of game in self-play, and otherwise empty."""
+    group: Hashable
+    """The same for the rollouts of one case, role and situation."""
+    reward: float
+    """The task's own, without a KL term."""
+    is_padding: bool = False
+
+
+Estimate = Callable[[str, list[int]], Sequence[float]]
+"""Runs an estimator on some rows, which gives them advantages, and returns their rewards with any KL term."""
 
 
 class RunningBaselines:
@@ -24,9 +38,9 @@ class RunningBaselines:
     def __init__(self, decay: float, values: Mapping[str, float]) -> None:
         self._decay, self.values = decay, dict(values)
 
-    def advantages(self, tags: Sequence[Tag], rewards: Sequence[float]) -> list[float]:
-        """Against earlier steps alone, since a baseline must not depend on the reward that it judges."""
-        cells = [f"{tag['role']}/{tag['game']}" for tag in tags]
+    def advantages(self, rows: Sequence[Row], rewards: Sequence[float]) -> list[float]:
+        """Return each reward less the mean of earlier steps, which does not depend on the reward that it judges."""
+        cells = [f"{row.role}/{row.game}" for row in rows]
         found = [reward - self.values.get(cell, 0.0) for cell, reward in zip(cells, rewards, strict=True)]
         for cell in dict.fromkeys(cells):
             mean = fmean(reward for own, reward in zip(cells, rewards, strict=True) if own == cell)
@@ -35,70 +49,42 @@ class RunningBaselines:
 
 
 def assign_credit(
-    batch: KVBatchMeta, estimator: str, estimate: Callable[[KVBatchMeta], KVBatchMeta], running: RunningBaselines
-) -> KVBatchMeta:
-    """Estimate for each role and kind of game apart, since some estimators whiten across all that they are given.
+    rows: Sequence[Row], estimator: str, estimate: Estimate, running: RunningBaselines
+) -> dict[int, float]:
+    """Estimate every row's advantage, and return by row the advantages that must replace the estimator's.
 
-    A trajectory with nothing to be compared with gets its running baseline if it is a game's, and else no advantage.
+    Each role and kind of game is estimated apart, since some estimators whiten across all that they are given.
+    Rows whose rewards are all equal get 0: an estimator would scale their rounding or their KL term up to a full
+    advantage. A row with nothing to be compared with gets its running baseline if it is a game's, and otherwise 0.
     """
-    tags, lone = batch.tags, _lone_rows(batch.tags, estimator)
-    parts: dict[tuple[str, str], list[int]] = defaultdict(list)
-    aside: list[int] = []
-    for row, tag in enumerate(tags):
-        kept_out = tag["game"] and (row in lone or tag.get("is_padding"))
-        (aside if kept_out else parts[tag["role"], tag["game"]]).append(row)
-    if aside and sum(not tags[row].get("is_padding") for row in aside) < 2:
-        # They need the other fields that veRL writes, and it refuses to whiten a single token.
-        aside += next(iter(parts.values()), [])[:2]
-    for rows in filter(None, [aside, *parts.values()]):
-        written = estimate(batch.select_keys([batch.keys[row] for row in rows]))
+    real = [number for number, row in enumerate(rows) if not row.is_padding]
+    compared = _grouped(real, lambda number: _compared_within(rows[number], estimator))
+    lone = {own[0] for own in compared if len(own) == 1 and estimator in (*GROUP_ESTIMATORS, *_BATCH_ESTIMATORS)}
+    flat = [own for own in compared if len(own) > 1 and all_equal(rows[number].reward for number in own)]
+    parts = _grouped([number for number in real if number not in lone], lambda n: (rows[n].role, rows[n].game))
+    calls = [(estimator, part) for part in parts]
+    if aside := [number for number, row in enumerate(rows) if row.is_padding or number in lone]:
+        # They still need the other fields that veRL writes, and it refuses a batch without a single token.
+        calls.insert(0, (NO_BASELINE, aside if lone else [*aside, real[0]]))
+    penalised: dict[int, float] = {}
+    for name, part in calls:
+        penalised.update(zip(part, estimate(name, part), strict=True))
 
-    own = dict.fromkeys(lone, 0.0)
-    for (_, game), rows in parts.items():
-        # Whitening a cell of equal rewards would blow its KL term, or its rounding, up to a full advantage.
-        if game and estimator in _BATCH_ESTIMATORS and len(set(_sums(batch, rows, "rm_scores"))) == 1:
-            own |= dict.fromkeys(rows, 0.0)
-    if games := [row for row, tag in enumerate(tags) if tag["game"] and not tag.get("is_padding")]:
-        field = "token_level_rewards" if "token_level_rewards" in written.fields else "rm_scores"
-        found = running.advantages([tags[row] for row in games], _sums(batch, games, field))
-        own |= {row: advantage for row, advantage in zip(games, found, strict=True) if row in lone}
-    if own:
-        masks = _column(batch, list(own), "response_mask")
-        spread = [advantage * mask.float() for advantage, mask in zip(own.values(), masks, strict=True)]
-        nested = torch.nested.as_nested_tensor(spread, layout=torch.jagged)
-        fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(own))
-        tq.kv_batch_put([batch.keys[row] for row in own], batch.partition_id, fields)
-    return KVBatchMeta(batch.keys, batch.tags, batch.partition_id, written.fields, batch.extra_info)
+    replaced = dict.fromkeys([*sorted(lone), *(number for own in flat for number in own)], 0.0)
+    games = [number for number in real if rows[number].game]
+    against_earlier = running.advantages([rows[number] for number in games], [penalised[number] for number in games])
+    return replaced | {number: each for number, each in zip(games, against_earlier, strict=True) if number in lone}
 
 
-def pooled(parts: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """veRL's metrics for each part, with its number of rows, as one set."""
-    found = {}
-    for name in dict.fromkeys(name for _, metrics in parts for name in metrics):
-        sizes, values = zip(*((size, metrics[name]) for size, metrics in parts if name in metrics), strict=True)
-        extreme = {"max": max, "min": min}.get(name.rpartition("_")[2])
-        found[name] = extreme(values) if extreme else fmean(values, sizes)
-    return found
+def _compared_within(row: Row, estimator: str) -> Hashable | None:
+    """Return what this row shares with those that give its baseline, or None if no baseline is known."""
+    if estimator in GROUP_ESTIMATORS:
+        return row.role, row.game, row.group
+    return (row.role, row.game) if estimator in (*_BATCH_ESTIMATORS, "gae") else None
 
 
-def _lone_rows(tags: Sequence[Tag], estimator: str) -> dict[int, None]:
-    """In order. For these veRL would take the raw reward as the advantage, or nothing."""
-
-    def group(tag: Tag) -> tuple[object, object] | None:
-        if tag.get("is_padding"):
-            return None
-        if estimator in GROUP_ESTIMATORS:
-            return tag["case"], tag["peers"]
-        return (tag["role"], tag["game"]) if estimator in _BATCH_ESTIMATORS and tag["game"] else None
-
-    sizes = Counter(map(group, tags))
-    return dict.fromkeys(row for row, tag in enumerate(tags) if group(tag) and sizes[group(tag)] == 1)
-
-
-def _sums(batch: KVBatchMeta, rows: Sequence[int], field: str) -> list[float]:
-    return [float(row.sum()) for row in _column(batch, rows, field)]
-
-
-def _column(batch: KVBatchMeta, rows: Sequence[int], field: str) -> Sequence[torch.Tensor]:
-    column = tq.kv_batch_get([batch.keys[row] for row in rows], batch.partition_id, [field])[field]
-    return list(column.unbind())
+def _grouped(numbers: Sequence[int], key: Callable[[int], Hashable | None]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for number in numbers:
+        groups[key(number)].append(number)
+    return [own for name, own in groups.items() if name is not None]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine import EngineRegistry
@@ -112,6 +113,7 @@ class SharingEngine(_Common):
     sight: Sight | None = None
     """A vision model's."""
     _packing = False
+    _has_advantage = True
 
     @property
     def _processing(self) -> ImageProcessing | None:
@@ -135,8 +137,10 @@ class SharingEngine(_Common):
         sequences = micro_batches.scored_sequences(data, self._processing)
         images_before = self.sight.images_computed if self.sight else 0
         rows = list(range(len(data)))
-        if self.skip_zero_advantage and _updates(data, forward_only):
-            rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
+        if "advantages" in data and _updates(data, forward_only):
+            with_advantage = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
+            rows = with_advantage if self.skip_zero_advantage else rows
+            self._has_advantage = any(self.over_ranks(len(with_advantage)))
         keys = [sequences[row].keys for row in rows]
         needed = sum(map(len, keys))
         distinct = distinct_tokens(keys) if self.share_prefixes else needed
@@ -175,6 +179,16 @@ class SharingEngine(_Common):
                 output["metrics"]["images_computed"] = self.over_ranks(self.sight.images_computed - images_before)
         return output
 
+    def optimizer_step(self) -> float:
+        """Take no step after a mini-batch that gave no gradient. Momentum and weight decay would move the weights."""
+        if not self._has_advantage:  # A KL or entropy term may give one all the same.
+            gradients = (each.grad for each in self.module.parameters() if each.grad is not None)
+            own = any((each.to_local() if isinstance(each, DTensor) else each).any() for each in gradients)
+            if not any(self.over_ranks(int(own))):
+                self.optimizer_zero_grad()
+                return 0.0
+        return float(super().optimizer_step())
+
     @contextmanager
     def packed(self, packing: bool) -> Iterator[None]:
         self._packing = packing
@@ -185,7 +199,7 @@ class SharingEngine(_Common):
             self._packing = False
 
     def _run_plan(self, data: TensorDict, plan: list[list[int]], loss_function: Any, forward_only: bool) -> Any:
-        # At least one, even if every row was skipped: the optimiser's momentum moves on a zero gradient too.
+        # At least one, even if every row was skipped: veRL wants the loss's metrics.
         (count,) = self.over_ranks(max(1, len(plan)), op=dist.ReduceOp.MAX)
         outputs = []
         for number in range(count):

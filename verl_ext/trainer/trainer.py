@@ -29,7 +29,8 @@ from verl_ext.rollout.stage import Stage
 from verl_ext.settings.placement import trainers_placement
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import checkpoints, savings, stopping
-from verl_ext.trainer.credit import RunningBaselines, assign_credit, pooled
+from verl_ext.trainer.advantages import write_advantages
+from verl_ext.trainer.credit import RunningBaselines
 from verl_ext.trainer.dataset import tell_of_mix
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
@@ -175,14 +176,20 @@ class Trainer(PPOTrainerSync):
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
-        verls, parts = super()._compute_advantage, list[tuple[int, dict[str, float]]]()
+        verls, algorithm, chosen = (
+            super()._compute_advantage,
+            self.config.algorithm,
+            self.config.algorithm.adv_estimator,
+        )
 
-        def estimate(part: KVBatchMeta) -> KVBatchMeta:
-            parts.append((len(part), {}))
-            return verls(part, parts[-1][1])
+        def verls_step(estimator: str, part: KVBatchMeta, found: dict[str, float]) -> KVBatchMeta:
+            algorithm.adv_estimator = estimator
+            try:
+                return verls(part, found)
+            finally:
+                algorithm.adv_estimator = chosen
 
-        batch = assign_credit(batch, self.config.algorithm.adv_estimator, estimate, self._running)
-        found = pooled(parts)
+        batch, found = write_advantages(batch, chosen, verls_step, self._running)
         metrics |= {f"train/running_baseline/{cell}": value for cell, value in self._running.values.items()}
         # Against the stand-in, veRL's off-policy figures would be a perfect score that nothing had earned.
         stand_in = self._savings.skip_old_log_probs
