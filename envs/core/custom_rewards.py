@@ -3,15 +3,20 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from envs.core.blocking import CallThread
 from envs.core.case import Case
 from envs.core.chat import BadReward, Chat
 from envs.core.env import CustomReward, Env
 from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.loading import load
+
+_THREAD = CallThread()
+_PATIENCE = 0.1
+"""The share of an episode's deadline for which one call may keep the others waiting."""
 
 
 def check(env: Env[Any]) -> None:
@@ -23,8 +28,8 @@ def check(env: Env[Any]) -> None:
             raise UserError(f"env.custom_rewards.{name}.role: this task's roles are {', '.join(env.roles)}.")
 
 
-async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode) -> None:
-    """To each chat in which the policy has spoken."""
+async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
+    """Add the rewards to each chat in which the policy has spoken."""
     spoken = [c for c in episode.chats if c.kind == "policy" and any(m.role == "assistant" for m in c.messages)]
     for name, reward in rewards.items():
         score = _callable(name, reward.model_dump_json())
@@ -32,8 +37,10 @@ async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode)
             if reward.role in (None, chat.role):
                 if name in chat.rewards:
                     raise BadReward(f"env.custom_rewards.{name} has the name of one of the task's own parts")
-                value = score(case, chat)
+                # An async function only makes its coroutine in the thread, and runs on the event loop.
+                value = await _THREAD.call(partial(score, case, chat), _PATIENCE * deadline)
                 value = await value if inspect.isawaitable(value) else value
+                value = value.item() if getattr(value, "shape", None) == () else value  # NumPy's and torch's scalars.
                 if not isinstance(value, numbers.Real):
                     raise BadReward(f"env.custom_rewards.{name} gave a {type(value).__name__}, and no number")
                 chat.reward(**{name: reward.weight * float(value)})

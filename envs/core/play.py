@@ -23,7 +23,7 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
     async def play_and_pay() -> None:
         await env.play(case, episode)
         if env.config.custom_rewards:
-            await custom_rewards.pay(env.config.custom_rewards, case.unmixed(), episode)
+            await custom_rewards.pay(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
 
     game = asyncio.ensure_future(play_and_pay())
     try:

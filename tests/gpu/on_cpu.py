@@ -32,4 +32,6 @@ def variables(gpus=1):
 if __name__ == "__main__":
     command, *given = sys.argv[1:]
     arguments = [sys.executable, "-m", "verl_ext", command, "hardware=gpu", *OVERRIDES, *given]
-    os.execve(sys.executable, arguments, {"VLLM_ON_CPU_CACHE_MB": "1024"} | os.environ | variables())
+    # Engines that sample side by side would spin away the same cores as their threads wait.
+    usual = {"VLLM_ON_CPU_CACHE_MB": "1024", "OMP_WAIT_POLICY": "passive"}
+    os.execve(sys.executable, arguments, usual | os.environ | variables())

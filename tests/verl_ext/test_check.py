@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests import tiny
+from tests import tiny, tiny_vision
 from verl_ext.settings.compose import compose_config, sweep
 from verl_ext.settings.plan import make_plan
 
@@ -46,6 +46,48 @@ def test_the_manuals_environment_passes(medrl, tiny_model, tmp_path):
     files = [f"data.{split}_files={tmp_path / 'sums.parquet'}" for split in ("train", "val")]
     status, printed = medrl("check", "hardware=cpu", f"model={tiny_model}", *overrides, *files)
     assert status == 0, printed
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("+actor_rollout_ref.model.load_in_4bit=true", "actor_rollout_ref.model.load_in_4bit is no key"),
+        ("+actor_rollout_ref.actor.optim.learning_rate=1", "actor.optim.learning_rate is no key"),
+        ("--sft +model.load_in_4bit=true", "model.load_in_4bit is no key"),
+        ("actor_rollout_ref.rollout.multi_turn.enable=true", "multi_turn.enable must stay False"),
+        ("actor_rollout_ref.rollout.ignore_eos=true", "ignore_eos must stay False"),
+        ("algorithm.adv_estimator=remax", "remax needs"),
+        ("--sft data.max_length=32 data.truncation=right", "have no reply left"),
+    ],
+)
+def test_what_would_be_ignored_or_crash_or_train_on_nothing_is_refused(check, overrides, cause):
+    status, printed = check(*overrides.split())
+    assert (status, cause in printed) == (2, True), printed
+
+
+def test_rows_that_lose_their_reply_to_truncation_are_named(check, tmp_path):
+    def row(question):
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}]}
+
+    pq.write_table(pa.Table.from_pylist([row("a"), row("long " * 99), row("b"), row("c")]), tmp_path / "rows.parquet")
+    status, printed = check("--sft", "data.train_files=rows.parquet", "data.max_length=32", "data.truncation=right")
+    assert (status, "1 of the 4 rows of data.train_files have no reply left" in printed) == (0, True), printed
+
+
+def test_a_task_of_ones_own_with_images_is_refused_a_text_model(medrl, tiny_model, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from envs.core import Env, Message\nfrom envs.core.imaging import ImageCase\n"
+        "class Own(Env):\n    ability, roles, case_type = 'own', ('reader',), ImageCase\n"
+        "    async def play(self, case, episode):\n"
+        "        await episode.chat('reader').ask('See?', images=case.read_images())\n"
+        "    def opening(self, case):\n        return [Message('user', 'See?')]\n"
+    )
+    row = {"ability": "own", "images": [{"bytes": tiny_vision.image(0)}], "reward_model": {"style": "rule"}}
+    rows = [row | {"extra_info": {"sample_id": str(number)}} for number in range(6)]
+    pq.write_table(pa.Table.from_pylist(rows), file := tmp_path / "own.parquet")
+    files = f"data={{train_files:{file},val_files:{file}}}"
+    status, printed = medrl("check", f"env.name={tmp_path}/own.py:Own", f"model={tiny_model}", files)
+    assert (status, "cannot see" in printed) == (2, True), printed
 
 
 def test_a_plus_sign_adds_to_a_section_that_exists():

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -21,6 +23,26 @@ def wordy(case, chat):
 
 def infinite(case, chat):
     return float("inf")
+
+def numpy_truth(case, chat):
+    import numpy
+    return numpy.float32(1) > 0
+
+CALLS = {"made": 0, "running": 0}
+
+def stuck_once(case, chat):
+    import threading
+    CALLS["made"] += 1
+    if CALLS["made"] == 1:
+        threading.Event().wait()
+    return 0
+
+def not_thread_safe(case, chat):
+    import time
+    CALLS["running"] += 1
+    time.sleep(0.001)
+    CALLS["running"] -= 1
+    return CALLS["running"]
 
 def one_argument(text):
     return 0
@@ -53,6 +75,23 @@ def test_one_by_import_path_pays_only_its_role(audit, tmp_path):
     audit("selfplay", "env.custom_rewards.own={function:operator:is_not,role:injector}")
     chats = [chat for line in read_lines(tmp_path / "run/interactions.jsonl") for chat in line["chats"]]
     assert {(chat["role"], chat["rewards"]["own"]) for chat in chats if "own" in chat["rewards"]} == {("injector", 1)}
+
+
+@pytest.mark.parametrize(("function", "value"), [("numpy_truth", 1), ("not_thread_safe", 0)])
+def test_a_numpy_truth_is_a_number_and_calls_come_one_at_a_time(audit, tmp_path, function, value):
+    audit("report", f"env.custom_rewards.own.function=rewards.py:{function}")
+    lines = read_lines(tmp_path / "run/interactions.jsonl")
+    assert {chat["rewards"]["own"] for line in lines for chat in line["chats"]} == {value}
+
+
+@pytest.mark.slow
+def test_a_reward_that_blocks_costs_only_its_own_episode_and_does_not_keep_the_command_alive(tmp_path):
+    (tmp_path / "mine.py").write_text(CODE)
+    settings = ["env.custom_rewards.own.function=mine.py:stuck_once", "env.deadline=3", "data.val_max_samples=8"]
+    command = [sys.executable, "-m", "verl_ext", "audit", "experiment=consultation", "run_dir=run", *settings]
+    subprocess.run(command, cwd=tmp_path, timeout=300, check=False)
+    lines = [*read_lines(tmp_path / "run/interactions.jsonl"), *read_lines(tmp_path / "run/baselines.jsonl")]
+    assert [line["stop"] for line in lines if line["status"] != "scored"] == ["deadline"]
 
 
 def test_a_name_that_a_task_pays_under_fails_the_episode(audit):

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
+from envs.core.errors import UserError
 from tests import tiny
+from verl_ext.cli.aftermath import what_is_left
 from verl_ext.reporting.run_folder import append_lines, read_lines
 from verl_ext.trainer import checkpoints
 from verl_ext.trainer.checkpoints import Progress
@@ -15,9 +19,15 @@ from verl_ext.trainer.checkpoints import Progress
 def save(run, step):
     actor = checkpoints.unfinished(run) / f"global_step_{step}" / "actor"
     actor.mkdir(parents=True)
-    for name in ("fsdp_config.json", *(f"{part}_world_size_1_rank_0.pt" for part in ("model", "optim", "extra_state"))):
-        (actor / name).touch()
+    (actor / "fsdp_config.json").touch()
+    for part in ("model", "optim", "extra_state"):
+        torch.save(torch.ones(1000), actor / f"{part}_world_size_1_rank_0.pt")
     append_lines(run / "metrics.jsonl", [{"step": step}])
+
+
+def commit(run, progress, keep_last):
+    checkpoints.commit(run, progress)
+    checkpoints.prune(run, keep_last)
 
 
 def kept(run):
@@ -30,7 +40,10 @@ def train(medrl, tiny_model, tmp_path, monkeypatch):
         config = OmegaConf.load(config_file)
         step = (config.sft if stage == "sft" else config).trainer.total_training_steps
         save(folder, step)
-        checkpoints.commit(folder, Progress(step, step, 1.0), keep_last=1)
+        earlier = checkpoints.latest(folder) or Progress()
+        commit(
+            folder, replace(earlier, step=step, best_step=step, best_score=1.0), config.trainer.max_actor_ckpt_to_keep
+        )
 
     def run(*overrides):
         usual = ("experiment=consultation", f"model={tiny_model}", "run_dir=run", "trainer.total_training_steps=9")
@@ -129,7 +142,7 @@ def test_a_checkpoint_without_its_optimiser_is_not_resumed(train, tmp_path):
 def test_the_best_and_the_last_few_are_kept(tmp_path):
     for step in (2, 8, 9, 10):
         save(tmp_path, step)
-        checkpoints.commit(tmp_path, Progress(step, 2, -1.2), keep_last=2)
+        commit(tmp_path, Progress(step, 2, -1.2), keep_last=2)
     assert kept(tmp_path) == [2, 9, 10]
     assert checkpoints.find_weights(tmp_path).parent.name == "global_step_2"
 
@@ -138,15 +151,54 @@ def test_the_best_and_the_last_few_are_kept(tmp_path):
 def test_a_checkpoint_out_of_turn_pushes_out_no_other_and_is_not_kept(tmp_path, keep_last, left):
     for step in range(1, 8):
         save(tmp_path, step)
-        checkpoints.commit(tmp_path, Progress(step, out_of_turn=step % 2 == 1), keep_last)
+        commit(tmp_path, Progress(step, out_of_turn=step % 2 == 1), keep_last)
     assert kept(tmp_path) == left
 
 
 def test_what_came_after_the_last_commit_is_set_aside(tmp_path):
     save(tmp_path, 1)
-    checkpoints.commit(tmp_path, Progress(1, summary={"step": 1}), keep_last=1)
+    commit(tmp_path, Progress(1, summary={"step": 1}), keep_last=1)
     save(tmp_path, 2)
     checkpoints.rewind(tmp_path)
     assert (kept(tmp_path), read_lines(tmp_path / "metrics.jsonl")) == ([1], [{"step": 1}])
     assert read_lines(tmp_path / "metrics.jsonl.discarded") == [{"step": 2}]
     assert json.loads((tmp_path / "summary.json").read_text()) == {"step": 1}
+
+
+def test_a_change_of_the_scoring_keeps_the_earlier_best_and_says_where(train, tmp_path):
+    status, printed = train("env.max_turns=3", "--force")
+    assert (status, f"is kept in {tmp_path / 'run/checkpoints/global_step_4'}" in printed) == (0, True), printed
+    assert train("env.max_turns=3", "trainer.total_training_steps=12")[0] == 0
+    assert kept(tmp_path / "run") == [4, 12]
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("lists_its_files", [True, False])
+@pytest.mark.parametrize("harm", [cut_short, flip_a_bit])
+def test_a_damaged_file_is_named_and_an_earlier_checkpoint_offered(train, tmp_path, harm, lists_its_files):
+    assert train("trainer.max_actor_ckpt_to_keep=2")[0] == 0
+    latest = tmp_path / "run/checkpoints/global_step_9"
+    if not lists_its_files:
+        progress = json.loads((latest / "progress.json").read_text())
+        del progress["file_sizes"], progress["earlier_best_steps"]
+        (latest / "progress.json").write_text(json.dumps(progress))
+    harm(optimiser := next(latest.rglob("optim_*")))
+    status, printed = train("trainer.total_training_steps=12")
+    assert (status, str(optimiser) in printed, "to go on after step 4" in printed) == (2, True, True), printed
+    assert ("not whole" in what_is_left(tmp_path / "run")) == (harm is cut_short)  # That reads no file through.
+    assert checkpoints.find_weights(tmp_path / "run") == latest / "actor"  # An export needs no optimiser.
+
+    harm(weights := next(latest.rglob("model_*")))
+    with pytest.raises(UserError, match=f"{weights} .*Name .*global_step_4 instead"):
+        checkpoints.find_weights(tmp_path / "run")
+    latest.rename(tmp_path / "damaged")
+    assert "Resuming after step 4" in train("trainer.total_training_steps=12")[1]

@@ -73,6 +73,31 @@ def test_turns_are_separated_as_the_template_does_it_even_after_a_cut(template, 
     assert trained(transcript) == [token for reply in replies for token in reply]
 
 
+def test_a_turn_that_ends_with_the_next_roles_marker_has_it_once_and_sft_teaches_it():
+    """GLM's way. Here <|im_start|> opens the user's turn, and <|image_pad|> the assistant's."""
+    template = (
+        "{% for m in messages %}{{ '<|image_pad|>' if m.role == 'assistant' else '<|im_start|>' }}\n{{ m.content }}"
+        "{% endfor %}{% if add_generation_prompt %}<|image_pad|>\n{% endif %}"
+    )
+    renderer = Renderer(tiny.tokenizer(template), stop_ids=[END, START])
+    turns = [Turn("user", "a"), Turn("assistant", "one"), Turn("user", "b"), Turn("assistant", "two")]
+    tokens, mask = render_dialogue(renderer, turns)
+    assert TOKENIZER.decode(tokens) == "<|im_start|>\na<|image_pad|>\none<|im_start|>\nb<|image_pad|>\ntwo<|im_start|>"
+    assert [token for token, counts in zip(tokens, mask, strict=True) if counts].count(START) == 2
+    assert renderer.bridge(END, "b")[0] == renderer.bridge(ids("e")[0], "b")[0] == START
+
+
+@pytest.mark.parametrize("sampled", [0, END])
+def test_a_template_that_closes_the_last_turn_in_its_own_way_gets_one_marker_between_turns(sampled):
+    """gpt-oss's way."""
+    last = "{{ '<|endoftext|>' if loop.last and m.role == 'assistant' else '<|im_end|>' }}"
+    template = tiny.CHATML.replace("<|im_end|>", last)
+    transcript, _, _ = converse([[*ids("one"), sampled], ids("two"), [0]], ["a", "b", "c"], template)
+    said = TOKENIZER.decode(transcript.response)
+    assert f"one{TOKENIZER.decode(sampled)}\n<|im_start|>user" in said and "two<|im_end|>\n<|im_start|>user" in said
+    assert Renderer(tiny.tokenizer(template)).reply("one")[-1] == 0
+
+
 def test_earlier_reasoning_stays_in_context_where_the_template_would_drop_it():  # F3
     first = [*ids("<think>secret</think>Hello"), END]
     transcript, prompts, replies = converse([first, [END]], ["a", "b"], FORGETFUL)

@@ -37,6 +37,11 @@ def disk_is_full(folder: Path) -> bool:
 def what_is_left(folder: Path) -> str:
     """The half-written checkpoint is removed, which on a full disk is what makes room."""
     checkpoints.discard_unfinished(folder)
-    if progress := checkpoints.latest(folder):
-        return f"The checkpoint of step {progress.step} is whole. To go on, run the same command with run_dir={folder}"
-    return "No checkpoint had been saved."
+    diverged = sorted(folder.glob("checkpoints/diverged_step_*"))
+    aside = "".join(f"The weights that gave no finite gradient are in {each}\n" for each in diverged)
+    if (progress := checkpoints.latest(folder)) is None:
+        return f"{aside}No {'other ' * bool(aside)}checkpoint had been saved."
+    saved = f"{aside}The checkpoint of step {progress.step}"
+    if problem := checkpoints.damage(folder, progress.step, read=False):
+        return f"{saved} is not whole: {problem}"
+    return f"{saved} is whole. To go on, run the same command with run_dir={folder}"

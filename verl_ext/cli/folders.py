@@ -81,6 +81,9 @@ def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> t
     if plan.stage != "eval":
         _require_resumable(plan, folder, progress)
         checkpoints.rewind(folder, forget_best_score=rescored)
+        if rescored and progress and progress.best_step:
+            kept = checkpoints.step_folder(folder, progress.best_step)
+            plan.notes.append(f"The scoring has changed, so a new best is chosen. The earlier one is kept in {kept}")
         if progress is None:
             plan.notes.append("This run had saved no checkpoint, so it starts again.")
         elif progress.step < plan.tree.trainer.total_training_steps:
@@ -113,6 +116,7 @@ def _require_resumable(plan: Plan, folder: Path, progress: checkpoints.Progress 
                 f"{saved} lacks the weights, the optimiser or the random state (see checkpoint.save_contents), and "
                 "cannot be resumed. Export it, and start a new run from the export."
             )
+        checkpoints.require_whole(folder, progress.step)
 
 
 def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:

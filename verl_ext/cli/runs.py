@@ -94,7 +94,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             with quick_imports():
                 from verl_ext.trainer import preflight
-            preflight.check(plan.config, stage)
+            plan.warnings += preflight.check(plan.config, stage)
         load_scorers(plan, only_to_check=True)
     _print_plan(plan)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))

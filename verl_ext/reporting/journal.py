@@ -28,6 +28,9 @@ class Journal:
             self._noted.add(text)
             self._events.send("note", text=text)
 
+    def warn(self, text: str) -> None:
+        self._events.send("warning", text=text)
+
     def trained_on(self, records: Sequence[Record], step: int) -> None:
         self._played(records, step, "train")
         self._step_records += records
@@ -44,7 +47,7 @@ class Journal:
         if "val/reward" in metrics:
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
         for warning in warnings:
-            self._events.send("warning", text=warning)
+            self.warn(warning)
         if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
             self.note(
                 "A step's rewards were equal within every group, so it taught nothing. "

@@ -55,8 +55,13 @@ class Renderer:
         closing = self._encode(
             self._render([Message("user", "?"), Message("assistant", _REPLY)], False).partition(_REPLY)[2]
         )
-        ends = [token for token in closing if token in tokenizer.added_tokens_decoder and self.decode([token]).strip()]
+        between, _, after_user = map(self._encode, bridge.partition(_REPLY * 2))
+        ends, first = self._marks(closing), self._marks(between[:2])[:1]
+        # Where nothing closes a turn, the model ends it with the next role's marker, if that is one of its stop tokens.
+        ends = ends or [token for token in first if token in stop_ids]
         self.end_of_turn: int = ends[0] if ends else tokenizer.eos_token_id
+        # A template may close earlier turns with another marker than the last, as it does the user's.
+        self._closers = {self.end_of_turn, *(token for token in first if ends and token in after_user[:2])}
         self.stop_ids = tuple(sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}))
 
     def opening(self, messages: Sequence[Message], expand: bool = True) -> list[int]:
@@ -67,9 +72,8 @@ class Renderer:
     def bridge(self, last_token: int, user_text: str, images: tuple[bytes, ...] = (), expand: bool = True) -> list[int]:
         """All that stands between a reply that ended in `last_token` and the next reply."""
         ids = self._encode(self._after_reply(self._escape(user_text), images), images if expand else ())
-        if last_token == self.end_of_turn and last_token in ids[:2]:
-            return ids[ids.index(last_token) + 1 :]
-        return ids
+        said = [place for place, token in enumerate(ids[:2]) if token in self._closers]
+        return ids[said[0] + 1 :] if said and last_token in self._closers else ids
 
     def reply(self, text: str) -> list[int]:
         """The ids that a model would have to sample to say this and stop."""
@@ -81,6 +85,11 @@ class Renderer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _marks(self, ids: Sequence[int]) -> list[int]:
+        return [
+            token for token in ids if token in self._tokenizer.added_tokens_decoder and self.decode([token]).strip()
+        ]
 
     def _render(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
         chat = [{"role": message.role, "content": self._content(message)} for message in messages]

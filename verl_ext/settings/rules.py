@@ -33,6 +33,16 @@ _FIXED = {
     "algorithm.filter_groups.enable": (False, "groups are not redrawn; savings.skip_zero_advantage skips flat ones"),
     "distillation.enabled": (False, "episodes carry no teacher log-probs"),
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
+    f"{_ROLLOUT}.multi_turn.enable": (False, "the environment plays the turns"),
+    f"{_ROLLOUT}.multi_turn.tool_config_path": (None, "veRL's tool loop is not run"),
+    f"{_ROLLOUT}.multi_turn.function_tool_path": (None, "veRL's tool loop is not run"),
+    f"{_ROLLOUT}.agent.default_agent_loop": ("single_turn_agent", "env.name chooses what is played"),
+    f"{_ROLLOUT}.agent.agent_loop_config_path": (None, "env.name chooses what is played"),
+    f"{_ROLLOUT}.ignore_eos": (False, "a reply ends at its stop token"),
+    f"{_ROLLOUT}.do_sample": (True, "greedy rollouts are all alike and teach nothing"),
+    f"{_ROLLOUT}.over_sample_rate": (0, "every episode is played to its end"),
+    f"{_ROLLOUT}.mode": ("async", "veRL has no other"),
+    f"{_ROLLOUT}.pipeline_model_parallel_size": (1, "a replica is split by tensor parallelism alone"),
 }
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _VERLS_QUANTIZATION = ("fp8", "torchao")
@@ -42,6 +52,15 @@ GROUP_ESTIMATORS = (
     *("reinforce_plus_plus_baseline", "opo", "gpg"),
 )
 """Those whose baseline is the other rollouts of a group."""
+
+
+_UNFED_ESTIMATORS = {
+    "remax": "a greedy rollout's reward",
+    "gdpo": "the reward's parts",
+    "optimal_token_baseline": "sum_pi_squared",
+    "tir_optimal_token_baseline": "sum_pi_squared",
+}
+"""With what each needs, and veRL's trainer does not give it."""
 
 
 def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
@@ -147,6 +166,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     yield from _validation_problems(rollout.val_kwargs)
     if config.algorithm.adv_estimator in GROUP_ESTIMATORS and rollout.n < 2:
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Raise {_ROLLOUT}.n."
+    if needed := _UNFED_ESTIMATORS.get(config.algorithm.adv_estimator):
+        yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs {needed}, which it would not get."
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu != 1:
         yield (
             f"Episodes give any number of trajectories, which a fixed micro-batch would not divide. Leave {_ACTOR}."

@@ -7,11 +7,13 @@ import json
 import os
 import shutil
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from envs.core.errors import UserError
 from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json, write_whole
+from verl_ext.trainer import integrity
 
 _PROGRESS = "progress.json"
 _VERLS_POINTER = "latest_checkpointed_iteration.txt"
@@ -31,6 +33,9 @@ class Progress:
     log_bytes: dict[str, int] = field(default_factory=dict)
     out_of_turn: bool = False
     """Whether it was saved only for resuming, and so goes when there is a later one."""
+    earlier_best_steps: list[int] = field(default_factory=list)
+    """Those that were the best under a scoring that has since been changed. They are kept."""
+    file_sizes: dict[str, int] = field(default_factory=dict)
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -73,22 +78,60 @@ def _progress(run: Path, step: int) -> Progress:
         raise UserError(f"{file} is damaged. Move its folder away, and an earlier checkpoint is used.") from error
 
 
-def commit(run: Path, progress: Progress, keep_last: int | None) -> None:
-    """Then only the best and the last few are kept; all, if `keep_last` is None."""
+def commit(run: Path, progress: Progress) -> None:
+    """Move the checkpoint that veRL has saved into view."""
     logs = [run / name for name in _LOGS if (run / name).exists()]
     folder = step_folder(run, progress.step)
     saved = unfinished(run) / folder.name
-    write_json(saved / _PROGRESS, asdict(replace(progress, log_bytes={log.name: log.stat().st_size for log in logs})))
+    log_bytes = {log.name: log.stat().st_size for log in logs}
+    write_json(
+        saved / _PROGRESS, asdict(replace(progress, log_bytes=log_bytes, file_sizes=integrity.file_sizes(saved)))
+    )
     _flush(*logs, *saved.rglob("*"), saved)
     saved.rename(folder)
     _flush(folder.parent)
     _announce(run, progress)
+    discard_unfinished(run)
+
+
+def prune(run: Path, keep_last: int | None) -> None:
+    """Keep only the best checkpoints and the last few; all that were saved in turn, if `keep_last` is None.
+
+    Call it when the latest has proved sound: its weights have given a finite gradient, or the run has ended.
+    """
+    if (progress := latest(run)) is None:
+        return
     in_turn = [step for step in _committed(run) if not _progress(run, step).out_of_turn]
     kept = in_turn if not keep_last else in_turn[-keep_last:] if keep_last > 1 else []
-    for step in _steps(run):
-        if step not in (*kept, progress.step, progress.best_step):
+    if old := set(_steps(run)) - {*kept, progress.step, progress.best_step, *progress.earlier_best_steps}:
+        unfinished(run).mkdir(exist_ok=True)
+        for step in old:
             step_folder(run, step).rename(unfinished(run) / f"old_{step}")
-    discard_unfinished(run)
+        discard_unfinished(run)
+
+
+def set_aside_diverged(run: Path, step: int) -> None:
+    """Hide any checkpoint of this step, whose weights have given no finite gradient, from resuming and export."""
+    if (folder := step_folder(run, step)).exists():
+        names = (folder.with_name(f"diverged_step_{step}" + f"_{number}" * (number > 1)) for number in count(1))
+        folder.rename(next(name for name in names if not name.exists()))
+        _announce_latest(run)
+
+
+def require_whole(run: Path, step: int, weights_only: bool = False) -> None:
+    if problem := damage(run, step, weights_only):
+        others = [each for each in _committed(run) if each != step and not damage(run, each, weights_only, read=False)]
+        if weights_only:
+            advice = f"Name {step_folder(run, others[-1])} instead." if others else ""
+        elif earlier := [each for each in others if each < step]:
+            advice = f"Move {step_folder(run, step)} out of the run's folder to go on after step {earlier[-1]}."
+        else:
+            advice = ""
+        raise UserError(f"{problem} {advice or 'The run has no other checkpoint that is whole.'}")
+
+
+def damage(run: Path, step: int, weights_only: bool = False, read: bool = True) -> str | None:
+    return integrity.damage(step_folder(run, step), _progress(run, step).file_sizes, weights_only, read)
 
 
 def _flush(*paths: Path) -> None:
@@ -107,6 +150,13 @@ def _announce(run: Path, progress: Progress) -> None:
         write_json(run / SUMMARY, progress.summary)
 
 
+def _announce_latest(run: Path) -> None:
+    (run / SUMMARY).unlink(missing_ok=True)
+    (run / "checkpoints" / _VERLS_POINTER).unlink(missing_ok=True)
+    if progress := latest(run):
+        _announce(run, progress)
+
+
 def rewind(run: Path, forget_best_score: bool = False) -> None:
     """Put the run's folder back to the end of its last committed step, or to its beginning."""
     progress = latest(run) or Progress()
@@ -117,12 +167,11 @@ def rewind(run: Path, forget_best_score: bool = False) -> None:
             shutil.rmtree(step_folder(run, step))
     for name in _LOGS:
         cut_log(run / name, progress.log_bytes.get(name, 0))
-    (run / SUMMARY).unlink(missing_ok=True)
-    (run / "checkpoints" / _VERLS_POINTER).unlink(missing_ok=True)
-    if progress.step:
-        _announce(run, progress)
-        if forget_best_score:
-            write_json(step_folder(run, progress.step) / _PROGRESS, asdict(replace(progress, best_score=None)))
+    _announce_latest(run)
+    if progress.step and forget_best_score:
+        kept = sorted({*progress.earlier_best_steps, *filter(None, [progress.best_step])})
+        forgotten = replace(progress, best_score=None, earlier_best_steps=kept)
+        write_json(step_folder(run, progress.step) / _PROGRESS, asdict(forgotten))
 
 
 def point_verl_at(trainer: Any, run: Path, step: int) -> None:
@@ -157,6 +206,9 @@ def find_weights(path: Path) -> Path:
         path = step_folder(run, progress.best_step or progress.step)
     for folder in (path / "actor", path):
         if is_weights(folder):
+            step = folder.resolve().parent if folder.resolve().name == "actor" else folder.resolve()
+            if (home := run_of(folder)) and step in [step_folder(home, each) for each in _committed(home)]:
+                require_whole(home, int(step.name.rpartition("_")[2]), weights_only=True)
             return folder
     raise UserError(f"{path} holds no checkpoint. Give a run that has saved one, or a global_step_N folder.")
 

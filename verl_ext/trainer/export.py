@@ -42,6 +42,8 @@ def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_co
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
             if base := trained_from(weights):
                 (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
+            for file in staging.glob("*.safetensors"):  # The library makes them private, whatever the umask.
+                shutil.copymode(staging / "config.json", file)
             staging.replace(out_dir)
     except OSError as error:
         raise UserError(f"Cannot write to {out_dir}: {error}") from error

@@ -1,20 +1,26 @@
 """The checks that need the model's files and veRL. They too come before Ray starts."""
 
 import copy
+import dataclasses
 import importlib.util
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from hydra.utils import get_class
+from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 import verl_ext.trainer.estimators  # noqa: F401
 from data_builders.loader import load_cases, load_dialogues
-from envs.core import Env
+from envs.core import Case, Env
+from envs.core.errors import UserError, suggestion
+from envs.core.imaging import Picture
 from verl_ext.models.checks import SMALLER_IMAGES, blame, check_policy, check_served, check_weights, refuse_longer
+from verl_ext.models.families import family_of
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.compose import Stage
@@ -25,7 +31,8 @@ from verl_ext.trainer.dataset import render_dialogue
 _UNSUPPORTED_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 
 
-def check(config: DictConfig, stage: Stage) -> None:
+def check(config: DictConfig, stage: Stage) -> list[str]:
+    """Raise what keeps the run from starting, and return warnings."""
     model, data = (
         (config.sft.model, config.sft.data) if stage == "sft" else (config.actor_rollout_ref.model, config.data)
     )
@@ -34,11 +41,15 @@ def check(config: DictConfig, stage: Stage) -> None:
             _check_adapter(model)
     files = list(dict.fromkeys([*file_list(data.train_files), *file_list(data.val_files)]))
     if stage == "sft":
-        _check_sft(config.sft, files, make_env(config))
-        return
+        _refuse_unknown_keys(config.sft, ("model", "engine", "optim", "checkpoint"))
+        return _check_sft(config.sft, files, make_env(config))
 
     env = make_env(config)
     cases = load_cases(files, env)
+    parts = ("model", "actor", "ref", "rollout")
+    _refuse_unknown_keys(config, (*(f"actor_rollout_ref.{part}" for part in parts), "critic", "algorithm"))
+    if family_of(model.path) is None and (row := next((r for r, case in cases if _has_images(case)), None)):
+        raise UserError(f"{row.place} has an image, and {model.path} cannot see. Set model to a vision model.")
     obstacle = backend_for(config).obstacle
     check_policy(config, ((row.place, env.opening(case)) for row, case in cases), obstacle)
     check_served(config, env.opening(cases[0][1]), obstacle)
@@ -47,6 +58,28 @@ def check(config: DictConfig, stage: Stage) -> None:
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
         omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
         validate_config(_checkable_here(config), need_reference_policy(config), need_critic(config))
+    return []
+
+
+def _has_images(case: Case) -> bool:
+    images = getattr(case.unmixed(), "images", None)
+    return isinstance(images, tuple | list) and any(isinstance(each, Picture | bytes) for each in images)
+
+
+def _refuse_unknown_keys(tree: DictConfig, sections: Sequence[str]) -> None:
+    """veRL makes a dataclass of each section that names one, and only in its workers."""
+
+    def unknown(key: str, section: Any) -> Iterator[str]:
+        if isinstance(section, dict) and "_target_" in section:
+            known = [each.name for each in dataclasses.fields(get_class(section["_target_"]))]
+            for name, value in section.items():
+                if name not in (*known, "_target_"):
+                    yield f"{key}.{name} is no key of veRL's, and would crash the run.{suggestion(name, known)}"
+                yield from unknown(f"{key}.{name}", value)
+
+    found = (unknown(key, OmegaConf.to_container(OmegaConf.select(tree, key), resolve=True)) for key in sections)
+    if problems := [problem for each in found for problem in each]:
+        raise UserError(*problems)
 
 
 def _checkable_here(config: DictConfig) -> DictConfig:
@@ -57,7 +90,7 @@ def _checkable_here(config: DictConfig) -> DictConfig:
     return config
 
 
-def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> None:
+def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> list[str]:
     model, data = sft.model, sft.data
     with blame(f"The model {model.path} will not load"):
         check_weights(model.path, model.trust_remote_code)
@@ -73,6 +106,27 @@ def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> None:
     with_images = any(turn.images for _, turns in whole for turn in turns)
     other_fix = SMALLER_IMAGES if with_images else ", or cut them with data.truncation=right"
     refuse_longer(lengths, "data.max_length", data.max_length, other_fix)
+    if data.truncation != "right":
+        return []
+
+    def without_reply(key: str) -> tuple[list[str], int]:
+        rows = load_dialogues(file_list(data[key]), env) if data[key] else []
+        return [
+            row.place for row, turns in rows if not any(render_dialogue(renderer, turns)[1][: data.max_length])
+        ], len(rows)
+
+    warnings = []
+    for key in ("train_files", "val_files"):
+        empty, count = without_reply(key)
+        if empty:
+            named = ", ".join(empty[:3]) + " and others" * (len(empty) > 3)
+            warnings.append(
+                f"Cut to data.max_length={data.max_length}, {len(empty)} of the {count} rows of data.{key} have no "
+                f"reply left, and add nothing to the loss: {named}. Raise data.max_length."
+            )
+            if len(empty) == count:
+                raise UserError(warnings[-1])
+    return warnings
 
 
 def _check_adapter(model: DictConfig) -> None:

@@ -35,7 +35,8 @@ def main(stage: Any, config_file: str, events_fd: str) -> int:
                 from verl_ext.trainer.sft import run
             else:
                 from verl_ext.trainer.rl import run
-        preflight.check(config, stage)
+        for warning in preflight.check(config, stage):
+            events.send("warning", text=warning)
         run(config, events)
     except Stopped:
         events.send("stopped")

@@ -1,5 +1,6 @@
 """One rank of an SFT run, on veRL's SFT trainer."""
 
+import math
 import os
 import time
 from functools import partial
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, DistributedSampler
 from verl.trainer import sft_trainer
+from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_torch_device
 
 from verl_ext.compat import tracking
@@ -17,6 +19,7 @@ from verl_ext.reporting.events import Events
 from verl_ext.reporting.run_folder import METRICS, append_lines
 from verl_ext.settings.sections import Seeing
 from verl_ext.trainer import checkpoints, stopping
+from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.tracking import Tracker
 from verl_ext.trainer.workers import join_process_group
@@ -27,9 +30,13 @@ class _Trainer(sft_trainer.SFTTrainer):
     save_freq: int
     _usual_freq: int
 
-    def __init__(self, config: DictConfig, run_dir: Path, seeing: Seeing, clock: stopping.SaveClock) -> None:
+    def __init__(
+        self, config: DictConfig, run_dir: Path, seeing: Seeing, clock: stopping.SaveClock, events: Events
+    ) -> None:
+        self._events, self._health = events, UpdateHealth(config.engine, "optim.lr")
         self._run_dir, self._seeing, self._clock, self._stopping = run_dir, seeing, clock, False
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
+        self._step = progress.step
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
         # veRL would prune before the new checkpoint is committed, and forget those of before a restart.
         self._keep_last, config.trainer.max_ckpt_to_keep = config.trainer.max_ckpt_to_keep, None
@@ -45,25 +52,49 @@ class _Trainer(sft_trainer.SFTTrainer):
         train_batch, self._usual_freq = self.training_client.train_batch, self.save_freq
 
         def train_and_decide(data: Any) -> Any:
+            self._require_health(is_last_step=False)  # By now the step before is in the logs.
             output = train_batch(data=data)
+            self._step += 1
+            norm = 0.0 if output is None else float(tu.get(output, "metrics")["grad_norm"])
+            (broken,) = self.engine.over_ranks(int(not math.isfinite(norm)))
+            if warning := self._health.record(self._step, {"model": math.nan if broken else norm}):
+                self._events.send("warning", text=warning)
+            self._prune()
             self._stopping, due = map(bool, self.engine.over_ranks(int(stopping.requested()), int(self._clock.due)))
             self.save_freq = 1 if self._stopping or due else self._usual_freq  # veRL's loop reads it next.
             return output
 
         self.training_client.train_batch = train_and_decide
 
+    def _require_health(self, is_last_step: bool) -> None:
+        if failure := self._health.failure(is_last_step):
+            if self.rank == 0:
+                checkpoints.set_aside_diverged(self._run_dir, self._health.first_skipped - 1)
+            dist.barrier()  # The first rank to fail ends them all.
+            raise failure
+
+    def _prune(self) -> None:
+        if self.rank == 0 and self._health.is_sound:
+            checkpoints.prune(self._run_dir, self._keep_last)
+
     def _build_ckpt_handler(self) -> None:
         super()._build_ckpt_handler()
         save = self.ckpt_handler.save_checkpoint
 
         def save_and_commit(step: int) -> None:
-            save(step)
-            if self.rank == 0:
-                in_turn = step == self.total_training_steps or (self._usual_freq > 0 and step % self._usual_freq == 0)
-                checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not in_turn), self._keep_last)
-            dist.barrier()  # The commit clears the folder into which the next checkpoint is saved.
-            self._clock.saved()
-            if self._stopping and step < self.total_training_steps:
+            is_last = step == self.total_training_steps
+            self._require_health(is_last)
+            if self._health.is_sound:
+                dist.barrier()  # Pruning removes the folder into which a checkpoint is saved.
+                save(step)
+                if self.rank == 0:
+                    in_turn = is_last or (self._usual_freq > 0 and step % self._usual_freq == 0)
+                    checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not in_turn))
+                if is_last or self._stopping:
+                    self._prune()
+                dist.barrier()
+                self._clock.saved()
+            if self._stopping and not is_last:
                 raise stopping.Stopped
 
         self.ckpt_handler.save_checkpoint = save_and_commit
@@ -83,7 +114,7 @@ class _StepLog(Tracker):
         super().__init__(run_dir, done, **settings)
         self._file, self._events, self._last = run_dir / METRICS, events, time.perf_counter()
 
-    def log(self, data: dict[str, Any], step: int, backend: Any = None) -> None:
+    def log(self, data: dict[str, Any], step: int, backend: Any = None, closes_step: bool = True) -> None:
         seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
         if "val/loss" in data:
             self._events.send("validation", step=step, figures={"loss": data["val/loss"]})
@@ -95,7 +126,8 @@ class _StepLog(Tracker):
             name: value for name, value in data.items() if name.startswith(("train/", "val/", "timing_s/", "perf/"))
         }
         append_lines(self._file, [{"step": step, **line}])
-        super().log(data, step, backend)
+        # A validation may follow under the same step, and Weights & Biases takes nothing more for one that is closed.
+        super().log(data, step, backend, closes_step="val/loss" in data)
 
 
 def run(config: DictConfig, events: Events) -> None:
@@ -105,7 +137,9 @@ def run(config: DictConfig, events: Events) -> None:
     OmegaConf.update(config, "sft.data.run", {"env": config.env, "model": config.sft.model}, force_add=True)
     stopping.listen()
     run_dir = Path(config.run_dir)
-    trainer = _Trainer(config.sft, run_dir, Seeing.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes))
+    trainer = _Trainer(
+        config.sft, run_dir, Seeing.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes), events
+    )
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
     tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step))

@@ -26,16 +26,16 @@ class Tracker(Tracking):
             lines = (line for line in read_lines(run_dir / METRICS) if line["step"] == done)
             self._send({name: value for line in lines for name, value in line.items() if "/" in name}, done, "wandb")
 
-    def log(self, data: dict[str, Any], step: int, backend: Any = None) -> None:
+    def log(self, data: dict[str, Any], step: int, backend: Any = None, closes_step: bool = True) -> None:
         for name in backend or self.logger:
             with _unless_stopping():
-                self._send(data, step, name)
+                self._send(data, step, name, closes_step)
 
-    def _send(self, data: dict[str, Any], step: int, name: str) -> None:
+    def _send(self, data: dict[str, Any], step: int, name: str, closes_step: bool = True) -> None:
         """Nothing stays in a buffer, where a crash would lose it after its step's checkpoint."""
         figures = {key: each for key, each in data.items() if isinstance(each, numbers.Real) or hasattr(each, "item")}
         super().log(figures, step, [name])
-        if name == "wandb":
+        if name == "wandb" and closes_step:
             self.logger[name].log({}, step=step, commit=True)
         if name == "tensorboard":
             self.logger[name].writer.flush()

@@ -32,6 +32,7 @@ from verl_ext.trainer import checkpoints, savings, stopping
 from verl_ext.trainer.advantages import write_advantages
 from verl_ext.trainer.credit import RunningBaselines
 from verl_ext.trainer.dataset import tell_of_mix
+from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
 from verl_ext.trainer.tracking import Tracker
@@ -60,6 +61,7 @@ class Trainer(PPOTrainerSync):
         self._keep_last, config.trainer.max_actor_ckpt_to_keep = config.trainer.max_actor_ckpt_to_keep, None
         self._saves, self._clock = config.trainer.save_freq > 0, stopping.SaveClock(config.checkpoint_minutes)
         self._last_whole_step = self._progress.step
+        self._health = UpdateHealth(config.actor_rollout_ref.actor.fsdp_config, "actor_rollout_ref.actor.optim.lr")
         tracking.replace_in(trainer_base, partial(Tracker, self._run_dir, self._progress.step))
 
     @property
@@ -85,8 +87,10 @@ class Trainer(PPOTrainerSync):
                 self.on_sample_end()
                 self._save_checkpoint()
                 self._commit()
+            self._prune()
             raise
         self._commit()
+        self._prune()
 
     def on_step_begin(self) -> None:
         self._commit()
@@ -109,8 +113,24 @@ class Trainer(PPOTrainerSync):
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
             self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
             in_turn = step % self.config.trainer.save_freq == 0 or step == self.total_training_steps
-            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not in_turn), self._keep_last)
+            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not in_turn))
             self._clock.saved()
+
+    def _prune(self) -> None:
+        if self._health.is_sound:
+            checkpoints.prune(self._run_dir, self._keep_last)
+
+    def _save_checkpoint(self) -> None:
+        if self._health.is_sound:
+            super()._save_checkpoint()
+
+    def step(self, metrics: dict[str, Any], timing_raw: dict[str, Any]) -> KVBatchMeta:
+        batch = super().step(metrics, timing_raw)
+        norms = {name: metrics[key] for name in ("actor", "critic") if (key := f"{name}/grad_norm") in metrics}
+        if warning := self._health.record(self.global_steps, norms):
+            self._journal.warn(warning)
+        self._prune()
+        return batch
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
@@ -206,6 +226,9 @@ class Trainer(PPOTrainerSync):
         metrics["perf/driver_memory_gb"] = psutil.Process().memory_info().rss / 2**30
         self._journal.step_ended(self.global_steps, metrics)
         self._last_whole_step = self.global_steps
+        if failure := self._health.failure(is_last_step=self.global_steps >= self.total_training_steps):
+            checkpoints.set_aside_diverged(self._run_dir, self._health.first_skipped - 1)
+            raise failure
 
     def _validate(self) -> dict[str, float]:
         """Without TransferQueue, through which veRL would score only the last chat of each episode."""
@@ -213,6 +236,8 @@ class Trainer(PPOTrainerSync):
         summary, metrics, shown = self._validation.run(step)
         if shown:
             self.validation_generations_logger.log(self.logger.logger, shown, step)
+        if not self._health.is_sound:
+            return metrics
         if not self._saves or step == 0:
             write_json(self._run_dir / SUMMARY, summary)
             self._progress = replace(progress, summary=summary)

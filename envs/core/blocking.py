@@ -1,0 +1,52 @@
+"""Calling users' plain functions from episodes, so that one that blocks holds up neither deadlines nor signals."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+_Call = tuple[Callable[[], Any], Future[Any]]
+
+
+class CallThread:
+    """Runs calls one at a time, in their order, since a function need not be thread-safe.
+
+    It is no executor, whose threads Python would wait for at exit.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[_Call] = SimpleQueue()
+        self._busy_since: float | None = None
+        self._current: Thread | None = None
+
+    async def call(self, function: Callable[[], Any], patience: float) -> Any:
+        """Return the function's result. A call that has taken `patience` seconds keeps no other waiting any longer."""
+        result: Future[Any] = Future()
+        self._calls.put((function, result))
+        answer = asyncio.wrap_future(result)
+        try:
+            while not answer.done():
+                since = self._busy_since
+                if self._current is None or (since is not None and time.monotonic() - since > patience):
+                    self._busy_since, self._current = None, Thread(target=self._work, daemon=True)
+                    self._current.start()
+                await asyncio.wait([answer], timeout=patience / 2)
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    def _work(self) -> None:
+        own = self._current
+        while self._current is own:
+            function, result = self._calls.get()
+            if result.set_running_or_notify_cancel():
+                self._busy_since = time.monotonic()
+                try:
+                    result.set_result(function())
+                except BaseException as error:
+                    result.set_exception(error)
+                if self._current is own:
+                    self._busy_since = None

@@ -1,0 +1,45 @@
+"""Noticing that training has diverged. veRL skips an update whose gradient is not finite, and goes on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_PATIENCE, _PATIENCE_IN_FP16 = 3, 20
+"""Steps in a row. In fp16 the loss scale is found by halving it after each overflow."""
+
+
+class Diverged(Exception):
+    pass
+
+
+class UpdateHealth:
+    def __init__(self, engine_config: Any, rate_key: str) -> None:
+        fp16 = (engine_config.mixed_precision or {}).get("param_dtype") in ("fp16", "float16", "16")
+        self._patience, self._rate_key = _PATIENCE_IN_FP16 if fp16 else _PATIENCE, rate_key
+        self._skipped: list[int] = []
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the latest step's gradients were finite."""
+        return not self._skipped
+
+    @property
+    def first_skipped(self) -> int:
+        """The first of the latest steps whose gradients were not."""
+        return self._skipped[0]
+
+    def record(self, step: int, norms: Mapping[str, float]) -> str | None:
+        """Take a step's gradient norms by whose they are, and return a warning if one is not finite."""
+        if not (broken := [name for name, norm in norms.items() if not math.isfinite(norm)]):
+            self._skipped = []
+            return None
+        self._skipped.append(step)
+        return (
+            f"Step {step}: the {broken[0]}'s gradient is not finite, so an update was skipped. The step is not saved."
+        )
+
+    def failure(self, is_last_step: bool) -> Diverged | None:
+        """Return the error that must end the run now, if any."""
+        if len(self._skipped) < (1 if is_last_step else self._patience):
+            return None
+        return Diverged(f"The gradient has not been finite since step {self.first_skipped}. Lower {self._rate_key}.")
