@@ -28,6 +28,7 @@ class MockApi(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.path, self.headers = "/v1/chat/completions", None
         self.answer = lambda body: "Hello."
         self.bodies, self.keys, self.times = [], [], []
         self.lock, self.open, self.most_open = threading.Lock(), 0, 0
@@ -50,11 +51,12 @@ class _Handler(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.bodies.append(body)
+            server.headers = self.headers
             server.keys.append(self.headers["Authorization"])
             server.times.append(time.monotonic())
             server.open += 1
             server.most_open = max(server.most_open, server.open)
-        answer = server.answer(body) if self.path == "/v1/chat/completions" else Raw(404)
+        answer = server.answer(body) if self.path == server.path else Raw(404)
         with server.lock:
             server.open -= 1
         answer = answer if isinstance(answer, Raw) else said(answer)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from envs.core import Reply
+from envs.core.reasoning import standard_form, thinking_as_think
 from envs.core.tags import answer_of
 
 _WORD = re.compile(r"[^\W_]+\+*")
@@ -33,8 +34,8 @@ def _bare(text: str) -> str:
 
 
 def parse(raw: str, options: Sequence[str]) -> Parsed:
-    """A reasoning model's own `<think>` serves as well as `<thinking>`."""
-    raw = raw.replace("<thinking>", "<think>").replace("</thinking>", "</think>")
+    """A reasoning model's own reasoning serves as well as `<thinking>`."""
+    raw = standard_form(thinking_as_think(raw, anywhere=True))
     before, closed, _ = raw.rpartition("</think>")
     _, opened, thinking = before.partition("<think>")
     answer = answer_of(Reply(raw))

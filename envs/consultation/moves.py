@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from envs.core.tags import TAG, strict_answer, tagged
+from envs.core.tags import TAG, strict_answer, tagged, without_markdown
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
 
@@ -29,7 +29,7 @@ def parse_move(reply: str) -> Question | Verdict | None:
     """The move in `<think>...</think><answer>...</answer>`, or None where the reply is malformed."""
     if (answer := strict_answer(reply)) is None:
         return None
-    before, *labelled = (piece.strip() for piece in _LABEL.split(answer))
+    before, *labelled = (piece.strip() for piece in _LABEL.split(without_markdown(answer)))
     labels, texts = [label.lower() for label in labelled[0::2]], labelled[1::2]
     if before or not all(texts):
         return None

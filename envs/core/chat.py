@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from envs.core.reasoning import thinking_as_think, without_reasoning
+
 RoleKind = Literal["policy", "served", "api", "scripted"]
 
 
@@ -46,8 +48,7 @@ class Reply:
     @property
     def text(self) -> str:
         """The reply without its reasoning: the part that is fit to hand to another role."""
-        _, closed, after = self.raw.rpartition("</think>")
-        return (after if closed else self.raw).partition("<think>")[0].strip()
+        return without_reasoning(thinking_as_think(without_reasoning(self.raw)))
 
 
 class Speaker(Protocol):

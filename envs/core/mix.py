@@ -74,7 +74,7 @@ class Mix(Env[MixedCase]):
         kind = env.config.name if env.config.name in BUILT_IN else None
         episode.log(**{TASK_FIELD: {"name": case.task, "built_in": kind, "ability": case.ability}})
         await env.play(case.inner, episode)
-        await custom_rewards.pay(env.config.custom_rewards, case.inner, episode)
+        await custom_rewards.pay(env.config.custom_rewards, case.inner, episode, self.config.deadline)
 
     def opening(self, case: MixedCase) -> list[Message]:
         return self.tasks[case.task].opening(case.inner)

@@ -3,8 +3,16 @@
 import re
 
 from envs.core.chat import Reply
+from envs.core.reasoning import standard_form, thinking_as_think
 
 TAG = re.compile(r"(</?think>|</?answer>)")
+# An asterisk or an underscore within a word is no emphasis, as in HLA-B*57.
+_MARKDOWN = re.compile(r"`+|(?<![^\W_])[*_]+|[*_]+(?![^\W_])|\*\*+|^ {0,3}(?:#{1,6}|[->]) ", re.MULTILINE)
+
+
+def without_markdown(answer: str) -> str:
+    """Return an answer without emphasis, code marks, and the marks of headings, lists and quotations."""
+    return _MARKDOWN.sub("", answer)
 
 
 def tagged(thought: str, answer: str) -> str:
@@ -13,7 +21,7 @@ def tagged(thought: str, answer: str) -> str:
 
 def strict_answer(raw: str) -> str | None:
     """The answer of a reply that has exactly this form, and nothing beside it."""
-    pieces = TAG.split(raw)
+    pieces = TAG.split(standard_form(thinking_as_think(raw)))
     if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
         return None
     return pieces[6].strip()

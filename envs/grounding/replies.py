@@ -3,6 +3,7 @@
 import re
 
 from envs.core import Reply
+from envs.core.reasoning import thinking_as_think
 from envs.core.tags import answer_of
 
 _NUMBER = r"\s{0,20}(-?(?:\d{1,6}(?:\.\d{0,20})?|\.\d{1,20}))\s{0,20}"
@@ -12,9 +13,6 @@ _ABSENT = r"(?:none|nothing|no (?:{}|(?:such )?findings?|abnormalit(?:y|ies)|les
 _NOTHING = (
     rf"(?:there (?:is|are) |(?:the|this) image shows )?{_ABSENT}(?: (?:is |are )?(?:here|seen|present|found|visible))?"
 )
-# MedGemma marks its reasoning with two tokens of its own.
-_OTHER_THOUGHT_TAGS = {"<thinking>": "<think>", "</thinking>": "</think>"}
-_OTHER_THOUGHT_TAGS |= {"<unused94>": "<think>", "<unused95>": "</think>"}
 
 
 def quadruples(text: str) -> list[tuple[float, ...]]:
@@ -23,9 +21,7 @@ def quadruples(text: str) -> list[tuple[float, ...]]:
 
 def read_boxes(raw: str, label: str = "finding") -> list[tuple[float, ...]] | None:
     """The answer's boxes as they are written; none for "nothing here"; None for a reply that says neither."""
-    for theirs, ours in _OTHER_THOUGHT_TAGS.items():
-        raw = raw.replace(theirs, ours)
-    reply = Reply(raw)
+    reply = Reply(thinking_as_think(raw, anywhere=True))
     tagged = answer_of(reply)
     answer = reply.text if tagged is None else tagged
     if found := quadruples(answer):

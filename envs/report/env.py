@@ -6,6 +6,7 @@ from typing import Any
 
 from envs.core import Chat, Episode, Message, Outcome, Strategy
 from envs.core.imaging import ImageEnv
+from envs.core.reasoning import without_reasoning
 from envs.report import replies, scoring
 from envs.report.case import ReportCase
 from envs.report.readers import Readers
@@ -65,7 +66,8 @@ class Report(ImageEnv[ReportCase]):
     async def _ask(self, case: ReportCase, episode: Episode) -> tuple[Chat, replies.Sections]:
         *system, request = self.opening(case)
         reader = episode.chat("reader", system=system[0].content if system else None)
-        return reader, replies.parse((await reader.ask(request.content, images=request.images)).text)
+        said = await reader.ask(request.content, images=request.images)
+        return reader, replies.parse(without_reasoning(said.raw))  # Here <thinking> is a section, wherever it stands.
 
     def opening(self, case: ReportCase) -> list[Message]:
         return self.wording.opening(case, case.read_images())

@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 
 from envs.consultation.moves import Question, parse_move
 from envs.core import Message, RoleFailed
 from tests.mock_api import MockApi, Raw, said
 from verl_ext.reporting.run_folder import read_lines
+from verl_ext.rollout import api as api_module
 from verl_ext.rollout.api import Api, ApiPlayer
 from verl_ext.settings.sections import Endpoint
 
@@ -82,12 +84,53 @@ def test_retry_after_is_waited_for(api):
     assert api.times[1] - api.times[0] >= 1.5
 
 
-@pytest.mark.parametrize(("status", "requests"), [(500, 2), (429, 2), (400, 1), (404, 1)])
+@pytest.mark.parametrize(("status", "requests"), [(500, 2), (400, 1), (404, 1)])
 def test_only_what_may_pass_is_retried_and_the_error_is_named(api, status, requests):
     api.in_turn(Raw(status, {"error": {"message": "No such luck"}}))
     stop, cause = failure(api)
     assert (stop, f"status {status}" in cause, "No such luck" in cause) == ("api_error", True, True)
     assert len(api.bodies) == requests
+
+
+def test_a_rate_limit_that_names_no_wait_is_outlasted_but_not_for_ever(api, monkeypatch):
+    assert api_module._RATE_WINDOW_SECONDS > 60
+    api.in_turn(Raw(429), Raw(429), Raw(429), "Now.")
+    monkeypatch.setattr(api_module, "_RATE_WINDOW_SECONDS", 0.1)
+    assert ask(api).text == "Now."  # One retry alone would have ended after the second.
+    api.in_turn(Raw(429))
+    assert "status 429" in failure(api)[1]
+
+
+def test_a_quota_that_is_used_up_is_not_waited_for(api):
+    api.in_turn(Raw(429, {"error": {"code": "insufficient_quota"}}))
+    assert "insufficient_quota" in failure(api)[1] and len(api.bodies) == 2
+
+
+def test_azures_address_gets_its_version_and_its_header(api, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    api.path += "?api-version=2024-10-21"
+    assert ask_all(player(f"{api.url}?api-version=2024-10-21"), [HELLO])[0].text == "Hello."
+    assert api.headers["api-key"] == KEY
+
+
+def test_a_reasoning_models_refusal_names_the_setting_that_mends_it(api):
+    refusal = Raw(400, {"error": {"param": "max_tokens", "code": "unsupported_parameter"}})
+    api.answer = lambda body: refusal if {"max_tokens", "temperature"} & set(body) else "Hello."
+    advice = failure(api)[1].partition("params=")[2].removesuffix(".")
+    assert ask(api, params=yaml.safe_load(advice.replace(":", ": "))).text == "Hello."
+
+
+def test_reasoning_that_the_servers_template_opened_counts_for_the_format(api):
+    api.in_turn("Hm.</think><answer>Question: Why?</answer>")
+    assert parse_move(ask(api).raw) == Question("Why?")
+
+
+def test_a_call_of_a_tool_is_shown_and_is_no_answer(api):
+    api.in_turn(said(None, tool_calls=[{"function": {"name": "look_up", "arguments": "<answer>gout</answer>"}}]))
+    reply = ask(api, kind="policy")
+    assert reply.raw.startswith('<tool_call>{"name": "look_up"') and "<answer>" not in reply.raw
+    stop, cause = failure(api)
+    assert (stop, "called a tool" in cause, "look_up" in cause) == ("empty_reply", True, True)
 
 
 def test_a_server_that_is_slow_or_gone(api):

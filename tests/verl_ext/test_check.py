@@ -90,6 +90,20 @@ def test_a_task_of_ones_own_with_images_is_refused_a_text_model(medrl, tiny_mode
     assert (status, "cannot see" in printed) == (2, True), printed
 
 
+@pytest.mark.parametrize("kind", ["GatedRepoError", "HfHubHTTPError"])
+def test_a_gated_model_says_how_to_get_it(check, monkeypatch, kind):
+    import httpx
+    from huggingface_hub import errors
+
+    def refuse(*_, **__):
+        response = httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1"))
+        raise getattr(errors, kind)("401 Client Error", response=response)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    status, printed = check("model=google/medgemma-4b-it")
+    assert (status, "its terms" in printed, "hf auth login" in printed) == (2, True, True), printed
+
+
 def test_a_plus_sign_adds_to_a_section_that_exists():
     config, problems = compose_config(["experiment=consultation", "+roles.doctor={top_k:5}"], "train")
     assert not problems

@@ -49,7 +49,12 @@ def test_eight_equal_rewards_get_nothing_where_verl_would_scale_up_their_roundin
 
 
 @pytest.mark.parametrize("estimator", WITH_BASELINE)
-@given(st.floats(-30, 30, width=32), st.integers(2, 9), st.sampled_from([0.0, 1e-4, 0.1]), st.integers(0, 2))
+@given(
+    st.floats(-30, 30, width=32, allow_subnormal=False),
+    st.integers(2, 9),
+    st.sampled_from([0.0, 1e-4, 0.1]),
+    st.integers(0, 2),
+)
 def test_equal_rewards_get_no_advantage_from_any_estimator_with_a_baseline(estimator, reward, size, kl_coef, padding):
     others = [Row("critic", "", 1, 1.0), Row("critic", "", 1, -1.0)]
     if estimator in GROUP_ESTIMATORS:

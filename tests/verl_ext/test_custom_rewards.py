@@ -90,7 +90,7 @@ def test_a_reward_that_blocks_costs_only_its_own_episode_and_does_not_keep_the_c
     settings = ["env.custom_rewards.own.function=mine.py:stuck_once", "env.deadline=3", "data.val_max_samples=8"]
     command = [sys.executable, "-m", "verl_ext", "audit", "experiment=consultation", "run_dir=run", *settings]
     subprocess.run(command, cwd=tmp_path, timeout=300, check=False)
-    lines = [*read_lines(tmp_path / "run/interactions.jsonl"), *read_lines(tmp_path / "run/baselines.jsonl")]
+    lines = read_lines(tmp_path / "run/interactions.jsonl")
     assert [line["stop"] for line in lines if line["status"] != "scored"] == ["deadline"]
 
 

@@ -80,7 +80,12 @@ def test_a_turn_that_ends_with_the_next_roles_marker_has_it_once_and_sft_teaches
         "{% endfor %}{% if add_generation_prompt %}<|image_pad|>\n{% endif %}"
     )
     renderer = Renderer(tiny.tokenizer(template), stop_ids=[END, START])
-    turns = [Turn("user", "a"), Turn("assistant", "one"), Turn("user", "b"), Turn("assistant", "two")]
+    turns = [
+        Turn("user", "a"),
+        Turn("assistant", "one", train=True),
+        Turn("user", "b"),
+        Turn("assistant", "two", train=True),
+    ]
     tokens, mask = render_dialogue(renderer, turns)
     assert TOKENIZER.decode(tokens) == "<|im_start|>\na<|image_pad|>\none<|im_start|>\nb<|image_pad|>\ntwo<|im_start|>"
     assert [token for token, counts in zip(tokens, mask, strict=True) if counts].count(START) == 2

@@ -72,5 +72,17 @@ def tokenizer_file(name: str) -> Path:
 
 
 def _not_given(name: str, error: Exception) -> UserError:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError):
+        return UserError(
+            f"The model {name} is gated. Accept its terms on its page at the Hugging Face hub, and then run "
+            "`hf auth login` or export HF_TOKEN."
+        )
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        return UserError(
+            f"The model {name} is no folder, and the hub refused it. Check the name. If it is gated or private, accept "
+            "its terms on its page, and run `hf auth login` or export HF_TOKEN."
+        )
     cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
     return UserError(f"The model {name} is no folder, and the hub did not give it: {cause}")

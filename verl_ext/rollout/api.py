@@ -4,23 +4,27 @@ import asyncio
 import base64
 import hashlib
 import json
-import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 import openai
 from pydantic import BaseModel, ValidationError
 
 from envs.core import Message, Reply, RoleFailed
 from envs.core.chat import RoleKind, Speaker
+from envs.core.reasoning import with_thought
 from verl_ext.rollout.once import Once
 from verl_ext.rollout.players import Player, Seat
 from verl_ext.settings.sections import Endpoint
 
 _TRIES_WHEN_EMPTY = 3
 _IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
-_FORMAT_TAG = re.compile(r"<(/?(?:think|answer))>")
+_FOR_REASONING = "{max_tokens:null,temperature:null,top_p:null,max_completion_tokens:4096}"
+_RATE_WINDOW_SECONDS = 65
+"""Rate limits are mostly by the minute, and the client's own retries end after a quarter of that."""
 # Shorter ones are placeholders for local servers, and hiding them would garble replies.
 _SHORTEST_SECRET = 8
 
@@ -34,19 +38,23 @@ class _Said(BaseModel):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
     @property
     def raw(self) -> str:
         """As a local model would have written it, with one thought in front."""
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         text = text or self.refusal or ""
-        # A model may draft its answer, tags and all, while it reasons.
-        thought = _FORMAT_TAG.sub(r"[\1]", self.reasoning_content or self.reasoning or "").strip()
-        if not thought:
-            return text
-        if text.lstrip().startswith("<think>"):
-            return f"<think>{thought}\n{text.lstrip().removeprefix('<think>')}"
-        return f"<think>{thought}</think>{text}"
+        if thought := (self.reasoning_content or self.reasoning or "").strip():
+            return with_thought(thought, text)
+        # The server's chat template may have opened the reasoning itself.
+        return f"<think>{text}" if "</think>" in text and "<think>" not in text.partition("</think>")[0] else text
+
+    @property
+    def calls(self) -> str:
+        """Its calls of tools, in the form in which a local model writes them."""
+        calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in self.tool_calls or ())
+        return "".join("<tool_call>{}</tool_call>".format(call.replace("<", r"\u003c")) for call in calls)
 
 
 class _Choice(BaseModel):
@@ -70,8 +78,7 @@ class Api:
         client, slots = self._connection = self._connection or self._connect()
         try:
             async with slots:
-                # `chat.completions.create` would take longer to check the request's types than to send it.
-                answer = await client.post("/chat/completions", body=body, cast_to=bytes)
+                answer = await self._post(client, body)
         except openai.APIError as error:
             raise self._failure(error) from None
         try:
@@ -79,6 +86,19 @@ class Api:
         except ValidationError:
             shown = self.without_key(answer.decode(errors="replace"))[:200]
             raise RoleFailed("api_error", f"{self.name} sent no chat completion, but: {shown}") from None
+
+    async def _post(self, client: openai.AsyncOpenAI, body: Mapping[str, Any]) -> bytes:
+        began = time.monotonic()
+        while True:
+            sent = time.monotonic()
+            try:
+                # `chat.completions.create` would take longer to check the request's types than to send it.
+                return await client.post("/chat/completions", body=body, cast_to=bytes)
+            except openai.RateLimitError as error:
+                hopeless = "retry-after" in error.response.headers or error.code == "insufficient_quota"
+                if hopeless or not self.endpoint.retries or sent - began >= _RATE_WINDOW_SECONDS:
+                    raise
+                await asyncio.sleep(_RATE_WINDOW_SECONDS / 8)
 
     def without_key(self, text: str) -> str:
         return text.replace(self._key, "<hidden>") if self._key and len(self._key) >= _SHORTEST_SECRET else text
@@ -89,8 +109,12 @@ class Api:
             await client.close()
 
     def _connect(self) -> tuple[openai.AsyncOpenAI, asyncio.Semaphore]:
+        address, _, query = str(self.endpoint.url).partition("?")
         client = openai.AsyncOpenAI(
-            base_url=self.endpoint.url,
+            base_url=address,
+            # The only query that an address may have is Azure's, which takes the key in a header of its own.
+            default_query=dict(parse_qsl(query)),
+            default_headers={"api-key": self._key} if query and self._key else None,
             api_key=self._key or "none",
             timeout=self.endpoint.timeout,
             max_retries=self.endpoint.retries,
@@ -118,6 +142,8 @@ class Api:
         hint = ""
         if error.status_code in (401, 403):
             hint = f" The key is read from {self.endpoint.key_variable or 'the variable that api_key_env names'}."
+        elif error.status_code == 400 and error.param in ("max_tokens", "temperature", "top_p"):
+            hint = f" For a reasoning model, set its params={_FOR_REASONING}."
         elif wait := error.response.headers.get("retry-after"):
             hint = f" It asks for a wait (Retry-After: {wait[:40]}). Waits of up to 120 s are obeyed, {tries}."
         return RoleFailed("api_error", f"{self.name} answered with status {error.status_code}: {said}{hint}")
@@ -155,6 +181,10 @@ class ApiPlayer(Player):
             reply = Reply(self._api.without_key(choice.message.raw), cut=choice.finish_reason == "length")
             if reply.text:
                 return reply
+            if calls := self._api.without_key(choice.message.calls):
+                if self.kind == "policy":
+                    return Reply(reply.raw + calls, reply.cut)
+                raise RoleFailed("empty_reply", f"{self._api.name} called a tool, and said nothing: {calls[:200]}")
             if reply.cut:
                 break
         if choice is not None and self.kind == "policy":

@@ -35,8 +35,10 @@ class Endpoint(Settings):
         parts = urlsplit(url or "http://unset")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("must hold no password or query, since it is logged. Keys come from the environment")
+        if parts.username or parts.password or not re.fullmatch(r"(api-version=[\w.-]+)?", parts.query):
+            raise ValueError(
+                "must hold no password or query but api-version, since it is logged. Keys come from the environment"
+            )
         if parts.path.rstrip("/").endswith("/chat/completions"):
             raise ValueError("must end before /chat/completions")
         return url

@@ -47,7 +47,7 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
     env = make_env(config)
     cases = load_cases(files, env)
     parts = ("model", "actor", "ref", "rollout")
-    _refuse_unknown_keys(config, (*(f"actor_rollout_ref.{part}" for part in parts), "critic", "algorithm"))
+    _refuse_unknown_keys(config, (*(f"actor_rollout_ref.{part}" for part in parts), "critic"))
     if family_of(model.path) is None and (row := next((r for r, case in cases if _has_images(case)), None)):
         raise UserError(f"{row.place} has an image, and {model.path} cannot see. Set model to a vision model.")
     obstacle = backend_for(config).obstacle
@@ -73,7 +73,8 @@ def _refuse_unknown_keys(tree: DictConfig, sections: Sequence[str]) -> None:
         if isinstance(section, dict) and "_target_" in section:
             known = [each.name for each in dataclasses.fields(get_class(section["_target_"]))]
             for name, value in section.items():
-                if name not in (*known, "_target_"):
+                # veRL renames the reference's log_prob_ keys first.
+                if name not in (*known, "_target_") and not (key.endswith(".ref") and name.startswith("log_prob_")):
                     yield f"{key}.{name} is no key of veRL's, and would crash the run.{suggestion(name, known)}"
                 yield from unknown(f"{key}.{name}", value)
 
