@@ -38,10 +38,10 @@ test-fast: install
 	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu]" pytest pytest-xdist hypothesis
 	touch $@
 
-# vLLM's real engine, on CPUs.
+# vLLM's real engine, on CPUs. Two files run side by side, in about 16 GB.
 VLLM_PYTEST := OMP_NUM_THREADS=1 .venv-gpu/bin/pytest -p xdist --numprocesses 2
 test-gpu-config: .venv-gpu/.installed
-	$(VLLM_PYTEST) tests/gpu --ignore tests/gpu/test_tasks.py
+	$(VLLM_PYTEST) --dist loadfile tests/gpu --ignore tests/gpu/test_tasks.py
 
 # Two of those cases: text, and images with LoRA.
 test-gpu-quick: .venv-gpu/.installed
