@@ -1,5 +1,4 @@
 from math import inf, nan
-from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +6,7 @@ from verl_ext.trainer.health import UpdateHealth
 
 
 def failures(norms, precision="bf16"):
-    health = UpdateHealth(SimpleNamespace(mixed_precision={"param_dtype": precision}), "optim.lr")
+    health = UpdateHealth({"mixed_precision": {"param_dtype": precision}}, "optim.lr")
     for step, norm in enumerate(norms, 1):
         warning = health.record(step, {"actor": 1.0, "critic": norm})
         assert (warning is None) == health.is_sound == (norm == 1)

@@ -145,3 +145,9 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from leaves(inner, f"{path}.{name}" if path else str(name))
     else:
         yield path, node
+
+
+def compute_dtype(engine_config: Any) -> str:
+    """Return `fp32`, `fp16` or `bf16`: what an FSDP engine of veRL's computes in. Its config need not say."""
+    given = str((engine_config.get("mixed_precision") or {}).get("param_dtype", "bf16"))
+    return "fp32" if "32" in given else "bf16" if given.startswith("b") else "fp16"

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from verl_ext.settings.sections import compute_dtype
+
 _PATIENCE, _PATIENCE_IN_FP16 = 3, 20
 """Steps in a row. In fp16 the loss scale is found by halving it after each overflow."""
 
@@ -14,7 +16,7 @@ class Diverged(Exception):
 
 class UpdateHealth:
     def __init__(self, engine_config: Any, rate_key: str) -> None:
-        fp16 = (engine_config.mixed_precision or {}).get("param_dtype") in ("fp16", "float16", "16")
+        fp16 = compute_dtype(engine_config) == "fp16"
         self._patience, self._rate_key = _PATIENCE_IN_FP16 if fp16 else _PATIENCE, rate_key
         self._skipped: list[int] = []
 

@@ -10,7 +10,7 @@ from verl.utils import tensordict_utils as tu
 
 from verl_ext.models.attention import dropout, obstacle
 from verl_ext.settings.rules import scaled_by_micro_batch
-from verl_ext.settings.sections import Savings, section
+from verl_ext.settings.sections import Savings, compute_dtype, section
 from verl_ext.trainer.engine import SharingEngine
 from verl_ext.trainer.logits import alters_logits
 from verl_ext.trainer.micro_batches import IMAGES
@@ -25,10 +25,6 @@ class Decision:
     notes: list[str]
     recompute_old_log_probs: bool
     """Whether the update computes its old log-probs itself, as `old_log_probs` explains."""
-
-
-def in_fp32(engine_config: Any) -> bool:
-    return (engine_config.mixed_precision or {}).get("param_dtype") in ("fp32", "float32", "32")
 
 
 def decide(config: DictConfig, hf_config: Any) -> Decision:
@@ -66,7 +62,7 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
     }
     notes = [f"savings.{name} is off: {reason}." for name, reason in reasons.items()]
     allowed = asked.model_copy(update=dict.fromkeys(reasons, False))
-    exact = allowed.skip_old_log_probs or in_fp32(actor.fsdp_config)
+    exact = allowed.skip_old_log_probs or compute_dtype(actor.fsdp_config) == "fp32"
     return Decision(allowed, notes, not (exact or correction.bypass_mode or dropout(hf_config)))
 
 
@@ -116,7 +112,7 @@ def _disagreement(engine: SharingEngine) -> str | None:
         engine.chunks_logits = not altered
         gaps = (plain[0] - log_probs(True)).abs()
     # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
-    gap, bound = (gaps.max(), 1e-3) if in_fp32(engine.engine_config) else (gaps.mean(), 0.1)
+    gap, bound = (gaps.max(), 1e-3) if compute_dtype(engine.engine_config) == "fp32" else (gaps.mean(), 0.1)
     # Ranks could round differently, and must not end up on different paths.
     (failed,) = engine.over_ranks(int(not gap <= bound))
     return f"shared and plain log-probs differ by {gap:.2g} on this model" if failed else None

@@ -80,18 +80,31 @@ def test_lora_sft_on_two_ranks_saves_on_sigterm(tmp_path, tiny_model, medrl):
     assert medrl("check", "experiment=consultation", f"model={tmp_path / 'out'}")[0] == 0
 
 
+def as_on_a_gpu():
+    """The GPU is a CPU, and the settings are a GPU's own, with bf16."""
+    variables = {name: on_cpu.variables()[name] for name in ("PATH", "CUDA_VISIBLE_DEVICES", "TORCHDYNAMO_DISABLE")}
+    return {"hardware": "gpu", "variables": variables}
+
+
 def test_the_local_engine_serves_a_role_on_the_trainers_gpu(tmp_path, tiny_model):
-    """The GPU is a CPU. What is real is Ray's placement, and the calls that make the role's server sleep and wake."""
-    rehearsal = [each for each in on_cpu.OVERRIDES if "rollout" not in each]
     run = toy_run(
         tmp_path,
         tiny_model,
-        *(*rehearsal, "actor_rollout_ref.rollout.name=local", "roles.partner={kind:served,max_tokens:4}"),
-        "trainer={total_training_steps:2,val_before_train:false,test_freq:2}",
-        hardware="gpu",
-        variables={name: on_cpu.variables()[name] for name in ("PATH", "CUDA_VISIBLE_DEVICES")},
+        *("actor_rollout_ref.rollout.name=local", "roles.partner={kind:served,max_tokens:4}"),
+        "trainer={device:cpu,total_training_steps:2,val_before_train:false,test_freq:2}",
+        **as_on_a_gpu(),
     ).succeeded()
     assert "GPU 0: the trainer, the policy, the partner" in run.console
     assert {episode["chats"][1]["kind"] for episode in run.episodes if episode["status"] == "scored"} == {"served"}
     assert run.series("train/failed") == [0, 0] and min(run.series("actor/grad_norm")) > 0
     assert all(1e-3 < gap < 0.3 for gap in run.series("actor/log_prob_gap_max"))  # It samples in bf16.
+
+
+def test_sft_learns_with_a_gpus_settings(tmp_path, tiny_model):
+    settings = (
+        "trainer={device:cpu,total_training_steps:4}",
+        "optim.lr=1e-2",
+        "data={train_batch_size:4,val_max_samples:4}",
+    )
+    run = Run(tmp_path, "sft", "experiment=consultation", f"model={tiny_model}", *settings, **as_on_a_gpu()).succeeded()
+    assert run.series("train/loss")[-1] < 0.9 * run.series("train/loss")[0]
