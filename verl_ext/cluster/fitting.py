@@ -99,10 +99,10 @@ def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
 
 def _can_fit(plan: Plan, card_gb: float) -> bool:
     """Return whether the plan fits, with room to spare in training, once its samplers' memory is divided anew."""
-    found = memory.estimate(_trial(plan, _sampler_settings(plan, card_gb)), card_gb)
-    trains = plan.stage in ("train", "sft")
     if plan.stage == "train" and any(rules.rl_problems(plan.config)):
         return False
+    found = memory.estimate(_trial(plan, _sampler_settings(plan, card_gb)), card_gb)
+    trains = plan.stage in ("train", "sft")
     return found.fits and not (trains and max(load.training for load in found.loads) > _USABLE * card_gb)
 
 

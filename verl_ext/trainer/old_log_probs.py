@@ -13,6 +13,7 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.utils.padding import response_from_nested
 
 from verl_ext.trainer.engine import AS_IN_UPDATE
+from verl_ext.trainer.on_policy import take_current_as_old
 
 _ROW, _FIRST_UPDATE = "row_number", "in_first_update"
 
@@ -57,5 +58,5 @@ def with_recomputed(
 ) -> Any:
     """Return veRL's policy loss for a micro-batch that `recompute` has prepared."""
     if data[_FIRST_UPDATE].all():
-        data["old_log_probs"] = response_from_nested(model_output["log_probs"].detach(), data["response_mask"])
+        take_current_as_old(model_output, data)
     return loss(model_output=model_output, data=data, dp_group=dp_group)

@@ -16,6 +16,10 @@ def log_prob_gap(recomputed: Any, data: TensorDict) -> float:
     return float((gaps * data["response_mask"].values()).max())
 
 
+def take_current_as_old(model_output: dict[str, Any], data: TensorDict) -> None:
+    data["old_log_probs"] = response_from_nested(model_output["log_probs"].detach(), data["response_mask"])
+
+
 def with_current_as_old(
     loss: Callable[..., Any], model_output: dict[str, Any], data: TensorDict, dp_group: Any = None
 ) -> Any:
@@ -23,6 +27,6 @@ def with_current_as_old(
 
     The sampler's own would not do: they come after top-k and top-p.
     """
-    data["old_log_probs"] = response_from_nested(model_output["log_probs"].detach(), data["response_mask"])
+    take_current_as_old(model_output, data)
     value, metrics = loss(model_output=model_output, data=data, dp_group=dp_group)
     return value, metrics | {LOG_PROB_GAP: Metric("max", log_prob_gap(data["old_log_probs"], data))}

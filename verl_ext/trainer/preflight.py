@@ -109,23 +109,17 @@ def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> list[str]:
     refuse_longer(lengths, "data.max_length", data.max_length, other_fix)
     if data.truncation != "right":
         return []
-
-    def without_reply(key: str) -> tuple[list[str], int]:
-        rows = load_dialogues(file_list(data[key]), env) if data[key] else []
-        return [
-            row.place for row, turns in rows if not any(render_dialogue(renderer, turns)[1][: data.max_length])
-        ], len(rows)
-
     warnings = []
     for key in ("train_files", "val_files"):
-        empty, count = without_reply(key)
+        rows = load_dialogues(file_list(data[key]), env) if data[key] else []
+        empty = [row.place for row, turns in rows if not any(render_dialogue(renderer, turns)[1][: data.max_length])]
         if empty:
             named = ", ".join(empty[:3]) + " and others" * (len(empty) > 3)
             warnings.append(
-                f"Cut to data.max_length={data.max_length}, {len(empty)} of the {count} rows of data.{key} have no "
-                f"reply left, and add nothing to the loss: {named}. Raise data.max_length."
+                f"Cut to data.max_length={data.max_length}, {len(empty)} of the {len(rows)} rows of data.{key} have "
+                f"no reply left, and add nothing to the loss: {named}. Raise data.max_length."
             )
-            if len(empty) == count:
+            if len(empty) == len(rows):
                 raise UserError(warnings[-1])
     return warnings
 
