@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxproc
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu gpu-check faults bench constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench constraints
 
 install: $(VENV)/.installed
 
@@ -49,8 +49,15 @@ test-gpu-quick: .venv-gpu/.installed
 
 # Needs a GPU, but no network if $(PYTHON) has MedRL's dependencies or $(VENV) is installed. OPTIONS=--tiny needs no GPU.
 HAS_VERL := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('verl') and 'yes' or '')")
+READY_PYTHON := $(if $(HAS_VERL),$(PYTHON),$(BIN)/python)
 gpu-check: $(if $(HAS_VERL),,install)
-	$(if $(HAS_VERL),$(PYTHON),$(BIN)/python) -m verl_ext.gpu_check $(OPTIONS)
+	$(READY_PYTHON) -m verl_ext.gpu_check $(OPTIONS)
+
+# Tiny models on a GPU, without vLLM. It needs no network either. DEVICE=cpu rehearses the runs.
+DEVICE ?= cuda
+test-cuda: $(if $(HAS_VERL),,install)
+	MEDRL_TEST_DEVICE=$(DEVICE) OMP_NUM_THREADS=1 $(READY_PYTHON) -m pytest -p xdist --numprocesses auto --maxprocesses 8 \
+		tests/cuda tests/verl_ext/test_devices.py tests/verl_ext/test_packing.py $(OPTIONS)
 
 # Needs a GPU, and downloads the default models.
 test-gpu: .venv-gpu/.installed

@@ -17,9 +17,12 @@ os.environ |= {
     "VERL_PLATFORM": "cpu",
     "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.platform",
     "VERL_ENGINE_VENDOR": "medrl",
-    "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
 }
+DEVICE = os.environ.get("MEDRL_TEST_DEVICE", "cpu")
+"""`make test-cuda` sets it. All other tests keep off the GPU."""
+if DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("OPENAI_API_KEY", None)
 
 _SLOW_FIXTURES = {"real_data", "tiny_model", "vision_model", "scorers", "one_rank", "browser", "large"}

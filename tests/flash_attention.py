@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from verl_ext.trainer import pack_attention
+from verl_ext.models import pack_attention
 
 
 def _weights(query, key, query_offsets, key_offsets, max_q, max_k, scale, left, right):

@@ -44,7 +44,7 @@ def text_run(home, model, *overrides, **options):
     return toy_run(home, model, *on_cpu.OVERRIDES, *_QUICK, *overrides, **_options(home, **options))
 
 
-def image_run(home, model, *overrides):
+def write_image_rows(home):
     """Each case has two images of different shapes."""
 
     def row(seed):
@@ -58,6 +58,10 @@ def image_run(home, model, *overrides):
         }
 
     pq.write_table(pa.Table.from_pylist([row(0), row(1)]), home / "rows.parquet")
+
+
+def image_run(home, model, *overrides):
+    write_image_rows(home)
     return command(home, "train", *IMAGE_TASK, f"model={model}", "best_by=reward", *_QUICK, *overrides)
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from unittest import mock
 
@@ -11,13 +12,13 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests import tiny
+from tests import flash_attention, tiny
 from verl_ext.cpu.cores import CoreShare
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.local.model import Weights, load_model, verified_bytes_per_slot
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.local.tokens import Distribution
+from verl_ext.rollout.local.tokens import draw
 from verl_ext.rollout.sampling import Sampling
 
 PROMPT = list(range(10, 50))
@@ -51,8 +52,26 @@ def recomputed(model, prompt, tokens):
     return log_probs[range(len(tokens)), tokens].tolist()
 
 
+@pytest.fixture(scope="module", params=["by tree", "pooled with masks", "pooled without masks"])
+def new_engine(request):
+    """Makes engines that attend as on a CPU, as on a GPU in fp32, and as on a GPU in half precision."""
+
+    def make(*arguments, **options):
+        engine = Engine(*arguments, **options)
+        engine.pooled, step = request.param != "by tree", engine.step
+
+        def step_with_kernel():
+            with flash_attention.on_cpu() if request.param.endswith("without masks") else nullcontext():
+                return step()
+
+        engine.step = step_with_kernel
+        return engine
+
+    return make
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_greedy_output_is_that_of_transformers_with_and_without_the_cache(kind):
+def test_greedy_output_is_that_of_transformers_with_and_without_the_cache(new_engine, kind):
     prompts = [PROMPT, [*PROMPT, 7], [*PROMPT[:20], 9], [5]]
     expected = [
         model(kind)
@@ -61,7 +80,7 @@ def test_greedy_output_is_that_of_transformers_with_and_without_the_cache(kind):
         for p in prompts
     ]
     for shared in (True, False):
-        engine = Engine(model(kind), PrefixCache(10_000, shared))
+        engine = new_engine(model(kind), PrefixCache(10_000, shared))
         for _ in range(2):
             done = finish(engine, *(engine.add(prompt, Sampling(8, temperature=0)) for prompt in prompts))
             assert [completion.token_ids for completion in done] == expected
@@ -69,8 +88,8 @@ def test_greedy_output_is_that_of_transformers_with_and_without_the_cache(kind):
 
 @settings(max_examples=25)
 @given(st.randoms(use_true_random=False), st.sampled_from([64, 256, 10_000]), st.integers(1, 8))
-def test_requests_that_come_and_go_at_any_step_get_the_models_own_log_probs(rng, max_slots, max_running):
-    engine = Engine(model(), PrefixCache(max_slots), max_running, max_prefill=30, draft_tokens=rng.choice([0, 3]))
+def test_requests_that_come_and_go_at_any_step_get_the_models_own_log_probs(new_engine, rng, max_slots, max_running):
+    engine = new_engine(model(), PrefixCache(max_slots), max_running, max_prefill=30, draft_tokens=rng.choice([0, 3]))
     contexts, kept = [PROMPT, [3]], []
     for _ in range(12):
         context = rng.choice(contexts)
@@ -90,6 +109,7 @@ def test_requests_that_come_and_go_at_any_step_get_the_models_own_log_probs(rng,
             recomputed(model(), request.tokens[: -request.sampling.max_tokens], completion.token_ids), abs=1e-4
         )
     assert engine.cache.slots <= max_slots
+    assert engine.cache.pool.size <= max(max_slots, 128)
 
 
 def test_a_short_request_joins_and_leaves_while_a_long_one_runs():
@@ -126,9 +146,9 @@ def test_a_seed_gives_the_same_tokens_in_any_company():
 
 
 @pytest.mark.parametrize("stops", [False, True])
-def test_drafts_save_steps_and_change_no_token(stops):
+def test_drafts_save_steps_and_change_no_token(new_engine, stops):
     def replies(draft_tokens, stop_token_ids=()):
-        engine, found = Engine(model(), PrefixCache(10_000), draft_tokens=draft_tokens), []
+        engine, found = new_engine(model(), PrefixCache(10_000), draft_tokens=draft_tokens), []
         # After three equal replies the drafts are right for seed 0, and go wrong at some point for the others.
         for seed in (0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 0):
             request, steps = engine.add(PROMPT, Sampling(20, 0.3, seed=seed, stop_token_ids=stop_token_ids)), 0
@@ -165,8 +185,9 @@ def test_tokens_are_drawn_as_transformers_warpers_say(temperature, top_k, top_p)
     ):
         expected = warper(None, expected)
     expected = expected[0].softmax(0)
-    distribution, rng = Distribution(logits, temperature, top_k, top_p), random.Random(0)
-    draws = Counter(distribution.draw(rng) for _ in range(4000))
+    rng, batch = random.Random(0), torch.stack([-logits, logits])
+    rows = [0] * 7 + [1] * 4000
+    draws = Counter(draw(batch, rows, [rng.random() for _ in rows], temperature, top_k, top_p)[7:])
     assert {token for token, _ in draws} == set(expected.nonzero()[:, 0].tolist())
     for (token, log_prob), count in draws.items():
         assert log_prob == pytest.approx(float(expected[token].log()), abs=1e-5)

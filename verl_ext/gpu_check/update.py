@@ -20,10 +20,10 @@ from verl.workers.utils.padding import response_from_nested
 from verl_ext.cluster.memory import GB, trainer_memory
 from verl_ext.gpu_check.batches import Prompt, batch, image_prompt, random_ids
 from verl_ext.gpu_check.common import Result, Setup, Status
+from verl_ext.models import pack_attention
 from verl_ext.rollout.voices import policy_renderer
 from verl_ext.settings.plan import Plan
 from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import pack_attention
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.workers import join_process_group

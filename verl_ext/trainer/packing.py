@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_ext.models import pack_attention
 from verl_ext.models.attention import run_numbers
-from verl_ext.trainer import pack_attention
 from verl_ext.trainer.logits import Targets
 
 # Queries in one masked attention call. A GPU wants fewer, larger calls.
@@ -103,7 +103,8 @@ class Pack:
     @cached_property
     def _varlen(self) -> pack_attention.VarlenAttention:
         own = (pack_attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._own)
-        return pack_attention.VarlenAttention([segment for segment in own if segment.length])
+        segments = [segment for segment in own if segment.length]
+        return pack_attention.VarlenAttention(segments, self.positions.device, pack_attention.MAX_GATHERED_KEYS)
 
     def gather(self, per_token: Sequence[Tensor]) -> Tensor:
         """From one tensor a sequence, with its tokens along the first dimension, to one for the pack."""

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from verl_ext.rollout.local.pool import Pool
 
 ROOT = -1
 _SLOT_GRAIN = 64
@@ -23,7 +26,10 @@ class Tree:
         self.promised = 0
         """Slots that running requests may still add."""
         self.users = 0
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        """Its keys and values, unless they are in the pool."""
+        self.pool_rows = np.empty(0, dtype=np.int64)
+        """Where in the pool each computed slot is, if they are."""
 
     def match(self, tokens: Sequence[int]) -> list[int]:
         """The slots of the longest beginning of `tokens` that is here."""
@@ -53,12 +59,12 @@ class Tree:
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Take one layer's keys and values of the slots not yet computed, and return those of all slots."""
-        held = self._layers.get(layer)
+        held = self.layers.get(layer)
         if held is None or held[0].shape[2] < self.capacity:
             grown = self._room_for(key), self._room_for(value)
             for new, old in zip(grown, held or (), strict=False):
                 new[:, :, : self.computed] = old[:, :, : self.computed]
-            held = self._layers[layer] = grown
+            held = self.layers[layer] = grown
         keys, values = held[0][:, :, : len(self.tokens)], held[1][:, :, : len(self.tokens)]
         keys[:, :, self.computed :] = key
         values[:, :, self.computed :] = value
@@ -73,17 +79,15 @@ class Tree:
         for slot in path:
             tree.extend(copied, self.tokens[slot])
         tree.computed = len(path)
-        if path:
-            slots = torch.tensor(path, device=next(iter(self._layers.values()))[0].device)
-            tree._layers = {
+        if len(self.pool_rows):
+            tree.pool_rows = self.pool_rows[path]
+        elif path:
+            slots = torch.tensor(path, device=next(iter(self.layers.values()))[0].device)
+            tree.layers = {
                 layer: (keys.index_select(2, slots), values.index_select(2, slots))
-                for layer, (keys, values) in self._layers.items()
+                for layer, (keys, values) in self.layers.items()
             }
         return tree
-
-    @property
-    def bytes_per_slot(self) -> int:
-        return sum(part.nbytes // part.shape[2] for parts in self._layers.values() for part in parts)
 
 
 class PrefixCache:
@@ -92,6 +96,13 @@ class PrefixCache:
     def __init__(self, max_slots: int, shared: bool = True) -> None:
         self.max_slots, self.shared = max_slots, shared
         self.trees: list[Tree] = []
+        self.pool = Pool(max_slots)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        """Return the memory that one token's keys and values take. Some must have been computed."""
+        layers = self.pool.layers or self.trees[0].layers
+        return sum(part.nbytes // part.shape[2] for parts in layers.values() for part in parts)
 
     @property
     def slots(self) -> int:
@@ -132,6 +143,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.trees.clear()
+        self.pool = Pool(self.max_slots)
 
     def _enter(self, tree: Tree, more: int) -> Tree:
         tree.capacity = tree.capacity_for(more)

@@ -3,99 +3,20 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from verl_ext.models.attention import Visibility, run_numbers, same_run, tree_attention
+from verl_ext.models.attention import tree_attention
 from verl_ext.models.processing import image_key
 from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.local.drafts import Drafter
-from verl_ext.rollout.local.tokens import Distribution
-from verl_ext.rollout.sampling import Completion, Sampling
-
-
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]
-    """The prompt, and then what has been sampled. An image's key stands in place of its first placeholder."""
-    sampling: Sampling
-    rng: random.Random
-    completion: Completion = field(default_factory=lambda: Completion([], []))
-    tree: Tree = field(default_factory=Tree)
-    path: list[int] = field(default_factory=list)
-    """The slots of its tokens."""
-    promised: int = 0
-    draft: list[int] = field(default_factory=list)
-    images: dict[int, bytes] = field(default_factory=dict)
-    """By their keys."""
-    positions: Tensor | None = None
-    """A vision model's own, for every token that the request may come to have."""
-
-    @property
-    def tokens_left(self) -> int:
-        sampled = self.completion.token_ids
-        return 0 if sampled and sampled[-1] in self.sampling.stop_token_ids else self.sampling.max_tokens - len(sampled)
-
-
-class _Growth:
-    """What one step adds to one tree."""
-
-    def __init__(self, tree: Tree, requests: list[Request], device: torch.device, two_way: int | None = None) -> None:
-        self.tree, start = tree, tree.computed
-        paths: dict[int, tuple[list[int], Request]] = {}
-        # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
-        spares: dict[int, int] = {}
-        self.rows: dict[Request, list[int]] = {}
-        """Which of the new slots give each request's next token, and those after each token of its draft."""
-        for request in requests:
-            path = list(request.path)
-            for token in request.draft:
-                tree.extend(path, token)
-            paths[path[-1]] = path, request
-            for position in range(len(request.path) - 1, len(path)):
-                if (slot := path[position]) < start and slot not in spares:
-                    spares[slot] = tree.new_slot(tree.tokens[slot], position)
-                    paths[spares[slot]] = [*path[:position], spares[slot]], request
-            self.rows[request] = [spares.get(slot, slot) - start for slot in path[len(request.path) - 1 :]]
-        self.size = len(tree.tokens) - start
-
-        sees = np.zeros((self.size, len(tree.tokens)), dtype=bool)
-        depths = torch.tensor(tree.positions)
-        like = depths if requests[0].positions is None else requests[0].positions
-        self.positions = like.new_empty(self.size, *like.shape[1:])
-        for path, request in paths.values():
-            slots = np.array(path)
-            new = slots[slots >= start]
-            sees[np.ix_(new - start, slots)] = slots <= new[:, None]
-            self.positions[new - start] = depths[new] if request.positions is None else request.positions[depths[new]]
-        mutual = None
-        if two_way is not None and min(tree.tokens[start:]) < 0:
-            runs = run_numbers(torch.tensor([token < 0 or token == two_way for token in tree.tokens]))
-            mutual = same_run(runs[start:], runs).to(device)
-        depths = depths.to(device)
-        self.visibility = Visibility(torch.from_numpy(sees).to(device), depths[start:], depths, mutual)
-
-
-class _Step:
-    """The attention layout of one step. Not a dataclass, which wrappers would take apart."""
-
-    def __init__(self, growths: list[_Growth]) -> None:
-        self._growths, self._sizes = growths, [growth.size for growth in growths]
-
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        parts = zip(self._growths, *(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True)
-        mixed = [
-            growth.visibility.attend(q, *growth.tree.store(layer, k, v), scale, window) for growth, q, k, v in parts
-        ]
-        return torch.cat(mixed, dim=2)
+from verl_ext.rollout.local.request import Request
+from verl_ext.rollout.local.step import Growth, Pooled, TreeByTree
+from verl_ext.rollout.local.tokens import draw
+from verl_ext.rollout.sampling import Sampling
 
 
 class Engine:
@@ -111,6 +32,8 @@ class Engine:
         self._drafter = Drafter(draft_tokens)
         self.model, self.cache, self.sight = model, cache, sight
         self.tokens_computed = 0
+        self.pooled = model.device.type != "cpu"
+        """Whether keys and values are kept in the cache's pool, or else by each tree."""
         self._max_running, self._max_prefill = max_running, max_prefill
         self._waiting: list[Request] = []
         self._running: list[Request] = []
@@ -174,26 +97,29 @@ class Engine:
 
         two_way = self.sight.two_way if self.sight else None
         device = self.model.device
-        rows, logits = self._forward([_Growth(tree, own, device, two_way) for tree, own in by_tree.items()])
-
-        @lru_cache(maxsize=64)  # Requests at the same slot share their odds.
-        def odds(row: int, temperature: float, top_k: int, top_p: float) -> Distribution:
-            return Distribution(logits[row].float(), temperature, top_k, top_p)
-
-        for request in self._running:
-            sampling = request.sampling
-            for row, guess in zip(rows[request], [*request.draft, None], strict=True):
-                token, log_prob = odds(row, sampling.temperature, sampling.top_k, sampling.top_p).draw(request.rng)
-                request.tokens.append(token)
-                request.completion.token_ids.append(token)
-                request.completion.log_probs.append(log_prob)
-                self._drafter.observe(request.tokens)
-                if token != guess or not request.tokens_left:
-                    break
+        self._sample(*self._forward([Growth(tree, own, device, two_way) for tree, own in by_tree.items()]))
         finished = [request for request in self._running if not request.tokens_left]
         for request in finished:
             self.remove(request)
         return finished
+
+    def _sample(self, rows: dict[Request, list[int]], logits: Tensor) -> None:
+        """Draw each request's next token, and go on along its draft for as long as the draws equal the draft."""
+        going, depth = self._running, 0
+        while going:
+            alike: dict[tuple[float, int, float], list[Request]] = defaultdict(list)
+            for request in going:
+                alike[request.sampling.temperature, request.sampling.top_k, request.sampling.top_p].append(request)
+            for settings, requests in alike.items():
+                own = [rows[request][depth] for request in requests]
+                drawn = draw(logits, own, [request.rng.random() for request in requests], *settings)
+                for request, (token, log_prob) in zip(requests, drawn, strict=True):
+                    request.tokens.append(token)
+                    request.completion.token_ids.append(token)
+                    request.completion.log_probs.append(log_prob)
+                    self._drafter.observe(request.tokens)
+            going = [each for each in going if each.tokens_left and each.draft[depth : depth + 1] == each.tokens[-1:]]
+            depth += 1
 
     def _admit(self) -> None:
         prefill = 0
@@ -218,7 +144,7 @@ class Engine:
         request.promised -= len(unplaced)
         request.tree.promised -= len(unplaced)
 
-    def _forward(self, growths: list[_Growth]) -> tuple[dict[Request, list[int]], Tensor]:
+    def _forward(self, growths: list[Growth]) -> tuple[dict[Request, list[int]], Tensor]:
         """Each request's rows of the logits, and the logits."""
         tokens: list[int] = []
         wanted: dict[int, int] = {}
@@ -228,7 +154,7 @@ class Engine:
                 rows[request] = [wanted.setdefault(len(tokens) + row, len(wanted)) for row in own]
             tokens += growth.tree.tokens[growth.tree.computed :]
         device = self.model.device
-        positions = torch.cat([growth.positions for growth in growths]).to(device)
+        positions = torch.cat([growth.positions() for growth in growths]).to(device)
         inputs: dict[str, Any] = {"position_ids": positions[None]}
         if self.sight:
             images = {key: image for request in rows for key, image in request.images.items()}
@@ -239,7 +165,7 @@ class Engine:
                 **inputs,
                 logits_to_keep=torch.tensor(list(wanted), device=device),
                 use_cache=False,
-                token_layout=_Step(growths),
+                token_layout=Pooled(growths, self.cache, device) if self.pooled else TreeByTree(growths),
             )
         for growth in growths:
             growth.tree.computed = len(growth.tree.tokens)

@@ -52,7 +52,7 @@ def verified_bytes_per_slot(model: Any, sight: Sight | None = None) -> int:
     gap, bound = (gaps.max(), 1e-3) if model.dtype == torch.float32 else (gaps.mean(), 0.25)
     if not gap < bound:
         raise ValueError(f"The local engine cannot run this model: its log-probs are off by {gap:.2g}")
-    return requests[0].tree.bytes_per_slot
+    return engine.cache.bytes_per_slot
 
 
 class Weights:

@@ -12,8 +12,9 @@ from verl_ext.cpu.cores import CoreShare
 from verl_ext.models.processing import processing_of
 from verl_ext.models.sight import Sight
 from verl_ext.rollout.local.cache import PrefixCache
-from verl_ext.rollout.local.engine import Engine, Request
+from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.local.model import load_model, verified_bytes_per_slot
+from verl_ext.rollout.local.request import Request
 from verl_ext.rollout.sampling import Completion, Sampling
 from verl_ext.settings.sections import Seeing
 

@@ -1,36 +1,58 @@
-"""Drawing the next token."""
+"""Drawing next tokens from logits, many at a time."""
 
-import random
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+# A CPU is fastest on what fits its cache, and a GPU with few calls.
+_LOGITS_AT_ONCE = {"cpu": 2**18}
+_GPU_LOGITS_AT_ONCE = 2**24
 
-class Distribution:
-    """The next token's odds under one setting of temperature, top-k and top-p."""
 
-    def __init__(self, logits: Tensor, temperature: float, top_k: int, top_p: float) -> None:
-        self._greedy = temperature == 0
-        if not self._greedy:
-            logits = _truncate(logits / temperature, top_k, top_p)
-        self._log_probs = logits.log_softmax(0)
-        if self._log_probs[0].isnan():
-            raise FloatingPointError("The model's logits are not finite")
-        self._cumulative = None if self._greedy else self._log_probs.exp().cumsum(0, dtype=torch.float64)
+def draw(
+    logits: Tensor, rows: Sequence[int], uniforms: Sequence[float], temperature: float, top_k: int, top_p: float
+) -> list[tuple[int, float]]:
+    """Return a token and its log-prob for each of the rows of `logits`, which may repeat.
 
-    def draw(self, rng: random.Random) -> tuple[int, float]:
-        """One number from the request's own generator, so its tokens do not depend on what else is in the batch."""
-        if self._cumulative is None:
-            token = int(self._log_probs.argmax())
-        else:
-            token = int(torch.searchsorted(self._cumulative, rng.random() * float(self._cumulative[-1]), right=True))
-        return token, float(self._log_probs[token])
+    A draw depends on its row and its number from [0, 1) alone, and so not on what else is in the batch.
+    """
+    size = max(1, _LOGITS_AT_ONCE.get(logits.device.type, _GPU_LOGITS_AT_ONCE) // logits.shape[1])
+    by_row: dict[int, list[int]] = {}
+    for number, row in enumerate(rows):
+        by_row.setdefault(row, []).append(number)
+    distinct, drawn = list(by_row), {}
+    for start in range(0, len(distinct), size):
+        chunk = distinct[start : start + size]
+        # The draws of one row stand side by side, padded with zeros.
+        width = max(len(by_row[row]) for row in chunk)
+        numbers = [[uniforms[each] for each in by_row[row]] + [0.0] * (width - len(by_row[row])) for row in chunk]
+        found = _draw(logits[chunk].float(), numbers, temperature, top_k, top_p)
+        for row, tokens, log_probs in zip(chunk, *found, strict=True):
+            drawn |= dict(zip(by_row[row], zip(tokens, log_probs, strict=True), strict=False))
+    return [drawn[number] for number in range(len(rows))]
+
+
+def _draw(
+    logits: Tensor, uniforms: list[list[float]], temperature: float, top_k: int, top_p: float
+) -> tuple[list[list[int]], list[list[float]]]:
+    log_probs = (_truncate(logits / temperature, top_k, top_p) if temperature else logits).log_softmax(-1)
+    if log_probs[:, 0].isnan().any():
+        raise FloatingPointError("The model's logits are not finite")
+    if temperature:
+        cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+        targets = torch.tensor(uniforms, dtype=torch.float64, device=logits.device) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True)
+    else:
+        tokens = log_probs.argmax(-1, keepdim=True).expand(-1, len(uniforms[0]))
+    return tokens.tolist(), log_probs.gather(-1, tokens).tolist()
 
 
 def _truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    if 0 < top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+    if 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     if top_p < 1:
-        probs, order = logits.softmax(0).sort(descending=True)
-        logits = logits.index_fill(0, order[probs.cumsum(0) - probs >= top_p], -torch.inf)
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
     return logits

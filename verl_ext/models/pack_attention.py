@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from verl_ext.models.attention import Visibility, same_run
 
 MAX_GATHERED_KEYS = 2**16
-"""The most keys in one variable-length call. Its backward pass has a copy of them for every query head."""
+"""The most keys in one of the trainer's calls. Its backward pass has a copy of them for every query head."""
 
 
 def has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -35,13 +35,11 @@ class Segment:
 
 
 class _VarlenCall:
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self._keys = torch.cat([segment.keys for segment in segments])
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._keys = torch.cat([segment.keys for segment in segments]).to(device)
         lengths = [segment.length for segment in segments], [len(segment.keys) for segment in segments]
         self.queries, self._longest = sum(lengths[0]), tuple(map(max, lengths))
-        self._offsets = [
-            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=self._keys.device) for each in lengths
-        ]
+        self._offsets = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Take its own queries and all of the pack's keys and values, each as [tokens, heads, head size]."""
@@ -65,22 +63,22 @@ class VarlenAttention:
     Flash attention aligns its causal mask with the last key, so a segment's queries are the end of their keys.
     """
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, max_keys: int) -> None:
         groups: list[list[Segment]] = []
         gathered = 0
         for segment in segments:
             gathered += len(segment.keys)
-            if not groups or gathered > MAX_GATHERED_KEYS:
+            if not groups or gathered > max_keys:
                 groups.append([])
                 gathered = len(segment.keys)
             groups[-1].append(segment)
-        self._calls = list(map(_VarlenCall, groups))
+        self._calls = [_VarlenCall(group, device) for group in groups]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
         parts = zip(self._calls, query.split([call.queries for call in self._calls]), strict=True)
         mixed = [call.attend(queries, key, value, scale, window) for call, queries in parts]
-        return torch.cat(mixed).transpose(0, 1)[None]
+        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).transpose(0, 1)[None]
 
 
 class MaskedAttention:

@@ -1,0 +1,135 @@
+"""The tokens that one step of the local engine computes, and the keys that each of them attends to."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from verl_ext.models import pack_attention
+from verl_ext.models.attention import Visibility, run_numbers, same_run
+from verl_ext.rollout.local.cache import PrefixCache, Tree
+from verl_ext.rollout.local.request import Request
+
+_MAX_GATHERED_BYTES = 2**29
+
+
+class Growth:
+    """What one step adds to one tree."""
+
+    def __init__(self, tree: Tree, requests: list[Request], device: torch.device, two_way: int | None = None) -> None:
+        self.tree, start = tree, tree.computed
+        paths: dict[int, tuple[list[int], Request]] = {}
+        # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
+        spares: dict[int, int] = {}
+        self.rows: dict[Request, list[int]] = {}
+        """Which of the new slots give each request's next token, and those after each token of its draft."""
+        for request in requests:
+            path = list(request.path)
+            for token in request.draft:
+                tree.extend(path, token)
+            paths[path[-1]] = path, request
+            for position in range(len(request.path) - 1, len(path)):
+                if (slot := path[position]) < start and slot not in spares:
+                    spares[slot] = tree.new_slot(tree.tokens[slot], position)
+                    paths[spares[slot]] = [*path[:position], spares[slot]], request
+            self.rows[request] = [spares.get(slot, slot) - start for slot in path[len(request.path) - 1 :]]
+        self.size = len(tree.tokens) - start
+        self._start, self._device, self._two_way = start, device, two_way
+        self.has_two_way_image = two_way is not None and min(tree.tokens[start:]) < 0
+        self._paths = [(np.array(path), request) for path, request in paths.values()]
+
+    def branches(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], Request]]:
+        """Yield each path with the end of it that is new and in no earlier path, numbered from the first new slot."""
+        taken = np.arange(len(self.tree.tokens)) < self._start
+        for path, request in self._paths:
+            if len(own := path[~taken[path]]):
+                taken[own] = True
+                yield path, own - self._start, request
+
+    def positions(self) -> Tensor:
+        """Return the position ids of the new slots."""
+        positions = torch.tensor(self.tree.positions[self._start :])
+        if (like := self._paths[0][1].positions) is not None:
+            positions = like.new_empty(self.size, *like.shape[1:])
+            for path, own, request in self.branches():
+                assert request.positions is not None
+                positions[own] = request.positions[len(path) - len(own) : len(path)]
+        return positions
+
+    @cached_property
+    def visibility(self) -> Visibility:
+        tree, start, device = self.tree, self._start, self._device
+        sees = np.zeros((self.size, len(tree.tokens)), dtype=bool)
+        for path, own, _ in self.branches():
+            sees[np.ix_(own, path)] = path <= own[:, None] + start
+        mutual = None
+        if self.has_two_way_image:
+            runs = run_numbers(torch.tensor([token < 0 or token == self._two_way for token in tree.tokens]))
+            mutual = same_run(runs[start:], runs).to(device)
+        depths = torch.tensor(tree.positions, device=device)
+        return Visibility(torch.from_numpy(sees).to(device), depths[start:], depths, mutual)
+
+
+class TreeByTree:
+    """Each tree holds its own keys and has an attention call of its own. Nothing is copied, which suits a CPU.
+
+    It is no dataclass, which wrappers would take apart.
+    """
+
+    def __init__(self, growths: list[Growth]) -> None:
+        self._growths, self._sizes = growths, [growth.size for growth in growths]
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        parts = zip(self._growths, *(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True)
+        mixed = [
+            growth.visibility.attend(q, *growth.tree.store(layer, k, v), scale, window) for growth, q, k, v in parts
+        ]
+        return torch.cat(mixed, dim=2)
+
+
+class Pooled:
+    """All trees keep their keys in the cache's pool, and attend in one call. On a GPU, calls cost more than copies."""
+
+    def __init__(self, growths: list[Growth], cache: PrefixCache, device: torch.device) -> None:
+        self._growths, self._sizes = growths, [growth.size for growth in growths]
+        self._pool, self._device = cache.pool, device
+        rows = self._pool.free_rows(sum(self._sizes), [tree.pool_rows for tree in cache.trees])
+        for growth, own in zip(growths, np.split(rows, np.cumsum(self._sizes)[:-1]), strict=True):
+            growth.tree.pool_rows = np.concatenate([growth.tree.pool_rows, own])
+        self._new_rows = torch.from_numpy(rows).to(device)
+        self._needs_masks = any(growth.has_two_way_image for growth in growths)
+        self._varlen: tuple[pack_attention.VarlenAttention, Tensor, Tensor] | None = None
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        keys, values = self._pool.store(layer, self._new_rows, key, value)
+        if self._needs_masks or not pack_attention.has_flash_attention(query, key, value):
+            mixed = [
+                growth.visibility.attend(own, keys.index_select(2, rows), values.index_select(2, rows), scale, window)
+                for growth, rows, own in zip(self._growths, self._tree_rows, query.split(self._sizes, 2), strict=True)
+            ]
+            return torch.cat(mixed, dim=2)
+        self._varlen = self._varlen or self._plan(_MAX_GATHERED_BYTES // (2 * key[:, :, 0].nbytes))
+        attention, order, undo = self._varlen
+        return attention.attend(query.index_select(2, order), keys, values, scale, window).index_select(2, undo)
+
+    @cached_property
+    def _tree_rows(self) -> list[Tensor]:
+        return [torch.from_numpy(growth.tree.pool_rows).to(self._device) for growth in self._growths]
+
+    def _plan(self, max_keys: int) -> tuple[pack_attention.VarlenAttention, Tensor, Tensor]:
+        """Return the attention over all branches, the order in which it takes the queries, and that order's inverse."""
+        segments, queries, offset = [], [], 0
+        for growth in self._growths:
+            for path, own, _ in growth.branches():
+                segments.append(pack_attention.Segment(len(own), torch.from_numpy(growth.tree.pool_rows[path])))
+                queries.append(own + offset)
+            offset += growth.size
+        order = torch.from_numpy(np.concatenate(queries)).to(self._device)
+        return pack_attention.VarlenAttention(segments, self._device, max_keys), order, order.argsort()
