@@ -18,7 +18,7 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(if $(SEED),seed=$(SEED))
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
 from envs.core import Case, Message
 
@@ -67,3 +68,9 @@ class Dataset:
     gallery: "Gallery | None" = None
     teaches_from_case: bool = False
     """Whether SFT rows hold their case too, because the reply to teach depends on the model."""
+    stated: Spool[StatedSplit] = field(default_factory=Spool)
+    """The splits that a user's table gives. Its val and test are kept, and one that it lacks is drawn from train."""
+
+    def state_split(self, place: str, patient: str, split: str | None) -> None:
+        if split:
+            self.stated.append(StatedSplit(place, patient, split))

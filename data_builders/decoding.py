@@ -1,9 +1,9 @@
 """From a file's bytes to its text, without holding all of it."""
 
-import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +12,11 @@ from typing import IO
 from data_builders import limits
 from envs.core.errors import UserError
 
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_BLOCK = 2**20
-_NOT_WESTERN = re.compile(rb"[\0\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
-_ASCII = bytes(range(128))
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1250", "cp1251", "gb18030")
+_BLOCK, _CONTEXT = 2**20, 60
 _MAX_UNPACKING = 500
 """Times its packed size. Real tables reach 50."""
+_WAY_OUT = "Save the file as UTF-8, or name its encoding with --encoding"
 
 
 def refuse_larger(path: Path, size: int, limit: int) -> None:
@@ -30,10 +29,11 @@ def _opened(path: Path) -> IO[bytes]:
 
 
 def _blocks(path: Path, limit: int) -> Iterator[bytes]:
+    """Yield the file in blocks of whole lines."""
     try:
         refuse_larger(path, stored := path.stat().st_size, limit)
         with _opened(path) as stream:
-            while block := stream.read(_BLOCK):
+            while block := stream.read(_BLOCK) + stream.readline(4 * limits.LINE_CHARACTERS):
                 refuse_larger(path, stream.tell(), limit)
                 if stream.tell() > max(_MAX_UNPACKING * stored, 64 * _BLOCK):
                     raise UserError(f"{path} unpacks to over {_MAX_UNPACKING} times its size. Unpack it yourself.")
@@ -44,53 +44,49 @@ def _blocks(path: Path, limit: int) -> Iterator[bytes]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _encoding(path: Path, limit: int) -> str:
-    start = next(_blocks(path, limit), b"")
-    name = next((name for bom, name in _BOMS.items() if start.startswith(bom)), "utf-8-sig")
-    decoder, line = codecs.getincrementaldecoder(name)(), 1
-    try:
-        for block in _blocks(path, limit):
-            text = decoder.decode(block)
-            if "\0" in text:
-                raise UserError(f"{path} is not a text file, or is UTF-16 without a byte order mark. Save it as UTF-8.")
-            line += text.count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        if _is_western(path, limit):
-            return "cp1252"
-        line += error.object.count(b"\n", 0, error.start)
-        raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error
-    return name
-
-
-def _is_western(path: Path, limit: int) -> bool:
-    """Windows' Western code page is safe to assume only where its odd bytes stand alone among ASCII text."""
-    odd = size = 0
+def _first_beyond_ascii(path: Path, limit: int) -> bytes:
+    """Return the file's bytes from just before the first that is not ASCII. Those before read alike in any encoding."""
+    sample = b""
     for block in _blocks(path, limit):
-        if _NOT_WESTERN.search(block):
-            return False
-        odd, size = odd + len(block.translate(None, _ASCII)), size + len(block)
-    return odd < 0.1 * size
+        if not sample and not block.isascii():
+            start = next(re.finditer(rb"[\x80-\xff]", block)).start()
+            sample = block[max(start - _CONTEXT, block.rfind(b"\n", 0, start) + 1) :]
+    return sample
 
 
 class TextFile:
-    def __init__(self, path: Path, limit: int | None = None) -> None:
-        self.path, self._encoding = path, _encoding(path, limit or limits.FILE_BYTES)
+    def __init__(self, path: Path, encoding: str | None = None, limit: int | None = None) -> None:
+        """Without an `encoding`, chardet chooses one. A choice that is no Unicode encoding is printed."""
+        import chardet
 
-    def _open(self) -> IO[str]:
-        return io.TextIOWrapper(_opened(self.path), self._encoding, newline="")
+        sample = _first_beyond_ascii(path, limit or limits.FILE_BYTES)
+        found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+        self.path, self._encoding = path, encoding or found["encoding"] or "utf-8"
+        if not encoding and not self._encoding.startswith("utf"):
+            line = sample[: 3 * _CONTEXT].splitlines()[0].decode(self._encoding, "ignore")
+            print(
+                f"Note: {path} is not UTF-8, and is read as {self._encoding}: {line!r}\n"
+                f"      If that looks wrong: {_WAY_OUT}.",
+                file=sys.stderr,
+            )
 
     def whole(self) -> str:
-        with self._open() as stream:
-            return stream.read()
+        return "".join(self.lines(sys.maxsize - 1))
 
-    def lines(self) -> Iterator[str]:
-        with self._open() as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(limits.LINE_CHARACTERS + 1), ""), 1):
-                if len(line) > limits.LINE_CHARACTERS:
-                    raise UserError(f"{self.path}, line {number} has over {limits.LINE_CHARACTERS:,} characters.")
-                yield line
+    def lines(self, longest: int = limits.LINE_CHARACTERS) -> Iterator[str]:
+        number = 1
+        try:
+            # Bytes that do not decode become lone surrogates, on which `encode` fails, so that their line is known.
+            with io.TextIOWrapper(_opened(self.path), self._encoding, "surrogateescape", newline="") as stream:
+                for number, line in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
+                    if len(line) > longest:
+                        raise UserError(f"{self.path}, line {number} has over {longest:,} characters.")
+                    if b"\0" in line.encode():
+                        raise UnicodeError
+                    yield line.removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise UserError(f"{self.path}, line {number} is not text in {self._encoding}. {_WAY_OUT}.") from error
 
 
-def read_text(path: Path) -> str:
-    return TextFile(path, limits.DOCUMENT_BYTES).whole()
+def read_text(path: Path, encoding: str | None = None) -> str:
+    return TextFile(path, encoding, limits.DOCUMENT_BYTES).whole()

@@ -3,12 +3,13 @@
 import csv
 import json
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from data_builders import limits
 from data_builders.decoding import TextFile, read_text, refuse_larger
@@ -22,7 +23,7 @@ _LINES_TO_JUDGE_BY = 5000
 _SHEET_ROWS = 2**20
 
 
-def parquet_records(path: Path) -> Numbered:
+def parquet_records(path: Path, encoding: str | None = None) -> Numbered:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -35,9 +36,9 @@ def parquet_records(path: Path) -> Numbered:
         raise UserError(f"{path} is not a readable parquet file: {error}") from error
 
 
-def json_records(path: Path) -> Numbered:
+def json_records(path: Path, encoding: str | None = None) -> Numbered:
     """A JSON array, or JSON values one after another. JSON Lines are read one at a time."""
-    lines = TextFile(path).lines() if path.suffix.lower() != ".json" else iter([read_text(path)])
+    lines = TextFile(path, encoding).lines() if path.suffix.lower() != ".json" else iter([read_text(path, encoding)])
     for number, line in enumerate(lines, 1):
         if line.rstrip().endswith(("{", "[", ",")):  # Its values span lines from here on.
             refuse_larger(path, path.stat().st_size, limits.DOCUMENT_BYTES)
@@ -69,8 +70,8 @@ def _json_values(path: Path, text: str, first_line: int) -> Numbered:
         line += text.count("\n", start, position)
 
 
-def delimited_lines(path: Path) -> Numbered:
-    file = TextFile(path)
+def delimited_lines(path: Path, encoding: str | None = None) -> Numbered:
+    file = TextFile(path, encoding)
     csv.field_size_limit(limits.LINE_CHARACTERS)
     separator = max(_SEPARATORS, key=lambda separator: _evenness(file, separator))
     reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
@@ -93,7 +94,7 @@ def _evenness(file: TextFile, separator: str) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-def sheet_lines(path: Path) -> Numbered:
+def sheet_lines(path: Path, encoding: str | None = None) -> Numbered:
     import openpyxl
 
     try:
@@ -106,12 +107,35 @@ def sheet_lines(path: Path) -> Numbered:
             if len(sheets) > 1:
                 names = ", ".join(sheet.title for sheet in sheets)
                 raise UserError(f"{path} has several sheets with data ({names}). Save the one to read by itself.")
-            for number, cells in enumerate(islice(sheets[0].iter_rows(), _SHEET_ROWS) if sheets else (), 1):
-                yield f"row {number}", list(map(_as_shown, cells))
+            for sheet in sheets:
+                rows = (list(map(_as_shown, cells)) for cells in islice(sheet.iter_rows(), _SHEET_ROWS))
+                yield from _with_merged_cells(sheet, rows)
     except UserError:
         raise
     except Exception as error:  # Of zip, XML and openpyxl.
         raise UserError(f"{path} is not a readable xlsx workbook: {error}") from error
+
+
+def _with_merged_cells(sheet: Any, rows: Iterator[list[Any]]) -> Numbered:
+    """Give a cell that is merged downwards its value in each of its rows. A workbook keeps it in the first alone."""
+    from openpyxl.utils import range_boundaries
+
+    last_rows: dict[int, dict[int, int]] = defaultdict(dict)
+    with sheet._get_source() as xml:  # A sheet that is read row by row does not list them.
+        for _, element in ElementTree.iterparse(xml):
+            if element.tag.endswith("}mergeCell"):
+                column, first, _, last = range_boundaries(element.attrib["ref"])
+                last_rows[first][column - 1] = last
+            element.clear()
+    merged: dict[int, tuple[int, Any]] = {}
+    for number, cells in enumerate(rows, 1):
+        merged = {column: each for column, each in merged.items() if each[0] >= number}
+        if any(cell != "" for cell in cells):
+            cells += [""] * (max([*merged, *last_rows.get(number, ())], default=0) + 1 - len(cells))
+            merged |= {column: (last, cells[column]) for column, last in last_rows.get(number, {}).items()}
+            for column, (_, value) in merged.items():
+                cells[column] = value
+        yield f"row {number}", cells
 
 
 def _as_shown(cell: Any) -> Any:

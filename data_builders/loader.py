@@ -1,6 +1,7 @@
 """Reading built files back, for a run."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from data_builders.dataset import FORMAT_VERSION, Turn
-from data_builders.images.decoding import BadImage, decode
-from data_builders.images.embedded import pictures
+from data_builders.images.decoding import decode
+from data_builders.images.embedded import named_image, pictures
+from data_builders.images.pixels import BadImage, is_nearly_blank
 from data_builders.reader import Reader, Row
 from envs.core import Case, Env
 from envs.core.errors import UserError
@@ -29,8 +31,9 @@ def at_most(items: list[Item], count: int) -> list[Item]:
 def stored_rows(files: Sequence[str]) -> Iterator[Row]:
     """With their images left on disk."""
     for file in map(Path, files):
-        for number, row in enumerate(Reader().rows(file, [])):
-            yield replace(row, cells={**row.cells, "images": pictures(file, number, row.get("images"))})
+        for number, row in enumerate(Reader(missing=frozenset()).rows(file, [])):
+            cell = row.get("images") or named_image(row.get("ability"), row.get("extra_info"))
+            yield replace(row, cells={**row.cells, "images": pictures(file, number, cell)})
 
 
 def case_columns(row: Row) -> dict[str, Any]:
@@ -41,7 +44,7 @@ def case_columns(row: Row) -> dict[str, Any]:
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
     """With `verify`, every image is decoded."""
-    cases = []
+    cases, blank = [], list[str]()
     for row in _rows(files, ["ability", "reward_model", "extra_info"], "train.parquet or val.parquet"):
         if row.get("ability") not in env.abilities:
             played = ", ".join(task.ability for task in tasks_of(env).values())
@@ -49,8 +52,9 @@ def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> lis
         with row.parsing():
             case = env.case_of(case_columns(row))
         if verify and isinstance(case.unmixed(), ImageCase):
-            _verify(row)
+            blank += _verify(row)
         cases.append((row, case))
+    _warn_of_blank(blank)
     return cases
 
 
@@ -58,10 +62,10 @@ def load_dialogues(
     files: Sequence[str], env: Env[Any] | None = None, verify: bool = False
 ) -> list[tuple[Row, list[Turn]]]:
     """Where a file does not say which messages to `train` on, all the assistant's count."""
-    dialogues = []
+    dialogues, blank = [], list[str]()
     for row in _rows(files, ["messages"], "sft_train.parquet or sft_val.parquet"):
         if verify:
-            _verify(row)
+            blank += _verify(row)
         with row.parsing():
             turns = _from_case(row, env) or _from_messages(row)
         roles = [turn.role for turn in turns]
@@ -71,6 +75,7 @@ def load_dialogues(
         if not any(turn.train and turn.role == "assistant" for turn in turns):
             raise UserError(f"{row.place}: there is no assistant message to train on.")
         dialogues.append((row, turns))
+    _warn_of_blank(blank)
     return dialogues
 
 
@@ -108,10 +113,17 @@ def _from_messages(row: Row) -> list[Turn]:
     return turns
 
 
-def _verify(row: Row) -> None:
+def _warn_of_blank(images: Sequence[str]) -> None:
+    if images:
+        print(f"Warning: {len(images)} image(s) are nearly blank. The first is in {images[0]}.", file=sys.stderr)
+
+
+def _verify(row: Row) -> Iterator[str]:
+    """Decode the row's images, and yield the places of those that are nearly blank."""
     for number, picture in enumerate(row.get("images"), 1):
         try:
-            decode(picture.read())
+            if is_nearly_blank(decode(picture.read())):
+                yield f"{row.place}: image {number}"
         except BadImage as error:
             raise UserError(f"{row.place}: image {number} {error}.") from error
 

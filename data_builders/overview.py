@@ -8,6 +8,10 @@ from itertools import combinations
 import numpy as np
 
 from data_builders.dataset import Example
+from data_builders.images.copies import near_identical
+from data_builders.images.gallery import Stored
+from data_builders.splits import SPLITS
+from envs.core.imaging import ImageCase
 
 _SAMPLED = 2000
 _MAX_GROUPS = 1000
@@ -23,6 +27,8 @@ class Overview:
         self.first: Example | None = None
         self._seen, self._rng = 0, random.Random(0)
         self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
+        self._images: dict[str, dict[bytes, str]] = defaultdict(dict)
+        """The first case that shows each image, by split and perceptual hash."""
 
     def add(self, example: Example, split: str) -> None:
         case = example.case
@@ -32,6 +38,9 @@ class Overview:
         for kind, name in (("patients", case.patient), ("texts", " ".join(example.text.casefold().split()))):
             if name:
                 self._hashes[kind].setdefault(split, array("q")).append(hash(name))
+        for picture in case.images if isinstance(case, ImageCase) else ():
+            if isinstance(picture, Stored) and picture.hashes:
+                self._images[split].setdefault(picture.hashes, example.info.get("image_path", case.id))
         self._seen += 1
         if self.first is None and split == "train":
             self.first = example
@@ -40,12 +49,20 @@ class Overview:
         elif (place := self._rng.randrange(self._seen)) < _SAMPLED:
             self.sample[place] = example
 
+    def similar_images(self) -> dict[str, list[tuple[str, str]]]:
+        """Return for each pair of splits the images of the second that have a near copy in the first, with it."""
+        return {
+            f"{one} and {other}": pairs
+            for one, other in combinations(sorted(self._images, key=SPLITS.index), 2)
+            if (pairs := list(near_identical(self._images[other], self._images[one])))
+        }
+
     def shared(self) -> dict[str, dict[str, int]]:
         """How many distinct patients, and texts, each pair of splits has in common."""
         return {
             kind: {
                 f"{one} and {other}": count
-                for one, other in combinations(sorted(by_split, key=("train", "val", "test").index), 2)
+                for one, other in combinations(sorted(by_split, key=SPLITS.index), 2)
                 if (count := len(np.intersect1d(by_split[one], by_split[other])))
             }
             for kind, by_split in self._hashes.items()

@@ -1,33 +1,25 @@
 """The one reader of users' files. Every builder takes its rows from here."""
 
+import codecs
 import math
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from data_builders import formats, limits
+from data_builders import formats
+from data_builders.columns import MISSING, column_key, is_missing, usual_keys
+from data_builders.records import records_of, require_within_limits
+from data_builders.splits import split_named
 from envs.core.errors import UserError, complaints, suggestion
 
-_RECORDS = {".parquet": formats.parquet_records} | dict.fromkeys((".json", ".jsonl", ".ndjson"), formats.json_records)
-_TABLES = {".xlsx": formats.sheet_lines} | dict.fromkeys((".csv", ".tsv", ".txt"), formats.delimited_lines)
-SUFFIXES = (*_RECORDS, *_TABLES)
-_LINES_BEFORE_HEADER = 20
+_IGNORED_SHOWN = 30
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-
-
-@lru_cache(maxsize=1024, typed=True)
-def column_key(name: Hashable) -> str:
-    """Case, spaces and punctuation do not tell columns apart."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
 def as_text(value: object) -> str:
@@ -36,7 +28,8 @@ def as_text(value: object) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    text = "" if value is None else str(value).replace("_x000D_", "\r")  # A workbook's carriage return.
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def as_label(text: str) -> str:
@@ -59,8 +52,26 @@ class Row:
     place: str
     """The file and the line, for messages."""
     cells: Mapping[str, Any]
+    asked: set[str] = field(default_factory=set, compare=False)
+    """The keys of the columns that have been read. A file's rows share it."""
+
+    @property
+    def patient(self) -> str:
+        """Return what keeps this row in one split with others: its patient, or else its study. It may be empty."""
+        return as_label(self.text("patient") or self.text("study"))
+
+    @property
+    def split(self) -> str | None:
+        try:
+            return split_named(self.text("split"), self.place)
+        except UserError as error:
+            raise UserError(f"{error} To ignore the column, add --column split=") from error
+
+    def has(self, column: str) -> bool:
+        return column_key(column) in self.cells
 
     def get(self, column: str) -> Any:
+        self.asked.add(column_key(column))
         return self.cells.get(column_key(column))
 
     def text(self, column: str) -> str:
@@ -94,10 +105,15 @@ class Condition:
         match = re.fullmatch(r"([^=]+?)(!?)=(.*)", text, re.DOTALL)
         if match is None:
             raise UserError(f"--where {text}: write COLUMN=VALUE or COLUMN!=VALUE, with | between several values.")
-        return cls(match[1], frozenset(value.strip().casefold() for value in match[3].split("|")), bool(match[2]))
+        return cls(match[1], frozenset(map(_comparable, match[3].split("|"))), bool(match[2]))
 
     def holds(self, row: Row) -> bool:
-        return (as_text(row.get(self.column)).casefold() in self.values) != self.negated
+        cell = row.get(self.column)
+        return (_comparable(cell) in self.values or (is_missing(cell) and "" in self.values)) != self.negated
+
+
+def _comparable(cell: object) -> str:
+    return as_label(as_text(cell)).casefold()
 
 
 @dataclass(frozen=True)
@@ -105,100 +121,91 @@ class Reader:
     columns: Mapping[str, str] = field(default_factory=dict)
     """From a builder's name for a column to the file's."""
     where: Sequence[Condition] = ()
+    encoding: str | None = None
+    missing: frozenset[str] = MISSING
+    """The texts that stand for an empty cell."""
+    lists_columns: bool = False
+    """Whether it prints which of a file's columns were used."""
 
     @classmethod
-    def from_flags(cls, columns: Sequence[str], where: Sequence[str]) -> "Reader":
+    def from_flags(cls, columns: Sequence[str], where: Sequence[str], encoding: str | None = None) -> "Reader":
         for pair in columns:
-            if not re.fullmatch(r"[^=]+=.+", pair):
+            if not re.fullmatch(r"[^=]+=.*", pair):
                 raise UserError(f"--column {pair}: write NAME=COLUMN_IN_YOUR_FILE.")
-        return cls(dict(pair.split("=", 1) for pair in columns), [Condition.parse(text) for text in where])
+        try:
+            "".encode(codecs.lookup(encoding or "utf-8").name)
+        except LookupError as error:
+            raise UserError(f"--encoding {encoding} is unknown. Examples: utf-8, cp1252, shift_jis.") from error
+        renamed, conditions = dict(pair.split("=", 1) for pair in columns), list(map(Condition.parse, where))
+        return cls(renamed, conditions, encoding, lists_columns=True)
+
+    def for_other_table(self) -> "Reader":
+        """Return the reader for a source's further tables, to which the user's columns and filter do not apply."""
+        return Reader(encoding=self.encoding)
+
+    def keeping(self, values: Iterable[str]) -> "Reader":
+        """Return a reader to which these are values, though they look like missing ones: a class named None."""
+        return replace(self, missing=self.missing - {value.casefold() for value in values})
 
     def rows(
         self, path: Path, required: Sequence[str], optional: Sequence[str] = (), records: formats.Numbered | None = None
     ) -> Iterator[Row]:
         """The rows that pass the filter, under the builder's column names. `records` are a nested file's."""
-        known = [*required, *optional]
-        for name in self.columns:
-            if column_key(name) not in map(column_key, known):
-                raise UserError(f"--column {name}: this source reads only {', '.join(known)}.{suggestion(name, known)}")
-        renamed = {column_key(ours): column_key(theirs) for ours, theirs in self.columns.items()}
-        needed = [name for name in required if column_key(name) not in renamed] + list(self.columns.values())
+        sources = self._sources([*required, *optional])
+        mapped = {(column_key(name),): name for name in self.columns.values() if name}
+        needed = {sources[column_key(name)]: name for name in required} | mapped
+        known = {key for keys in sources.values() for key in keys}
         seen: dict[str, str] = {}
+        asked: set[str] = set()
+        present: dict[str, list[str]] = {}
         kept = 0
-        for place, record in records or _records(path, needed, known):
-            _require_within_limits(record, f"{path}, {place}")
+        for place, record in records or records_of(path, needed, known, self.encoding):
+            require_within_limits(record, f"{path}, {place}")
             cells = {column_key(name): value for name, value in record.items()}
-            seen |= {column_key(name): str(name) for name in record}
-            row = Row(f"{path}, {place}", cells | {ours: cells.get(theirs) for ours, theirs in renamed.items()})
+            if not cells.keys() <= seen.keys():
+                seen |= {column_key(name): str(name) for name in record}
+                present = {ours: [key for key in keys if key in seen] for ours, keys in sources.items()}
+            cells |= {
+                ours: _first_filled(map(cells.get, keys))
+                for ours, keys in present.items()
+                if keys != [ours] and (keys or ours in cells)
+            }
+            row = Row(f"{path}, {place}", cells, asked)
             if all(condition.holds(row) for condition in self.where):
                 kept += 1
+                cells |= {key: "" for key, cell in cells.items() if is_missing(cell, self.missing)}
                 yield row
         for name in (condition.column for condition in self.where):
-            if seen and column_key(name) not in seen | renamed:
+            if seen and not present.get(column_key(name), column_key(name) in seen):
                 raise UserError(f"--where: {path} has no column {name}.{suggestion(name, seen.values())}")
         if not kept:
             raise UserError(f"No row of {path} passes --where." if seen else f"{path} has no rows.")
+        if self.lists_columns:
+            roles = {key: ours for ours in sorted(asked) for key in present.get(ours, [ours])}
+            print(_columns_used(path, seen, roles))
+
+    def _sources(self, known: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """Return for each of the builder's columns those of the file that may hold it, all as keys."""
+        for name in self.columns:
+            if column_key(name) not in {key for each in known for key in usual_keys(each)}:
+                raise UserError(f"--column {name}: this source reads only {', '.join(known)}.{suggestion(name, known)}")
+        sources = {column_key(name): usual_keys(name) for name in known}
+        for name, theirs in self.columns.items():
+            key = column_key(name)
+            ours = key if key in sources else next(ours for ours, keys in sources.items() if key in keys)
+            sources[ours] = (column_key(theirs),) if theirs else ()
+        return sources
 
 
-def _require_within_limits(record: Mapping[Any, Any], place: str) -> None:
-    level, depth = list(record.values()), 0
-    while level:
-        if (depth := depth + 1) > limits.NESTING:
-            raise UserError(f"{place}: it is nested too deeply. The limit is {limits.NESTING} levels.")
-        inner: list[Any] = []
-        for value in level:
-            if type(value) is str:
-                if len(value) > limits.CELL_CHARACTERS:
-                    raise UserError(f"{place}: a text has over {limits.CELL_CHARACTERS:,} characters, the limit.")
-            elif isinstance(value, dict | list):
-                inner += value.values() if isinstance(value, dict) else value
-        level = inner
+def _first_filled(cells: Iterable[Any]) -> Any:
+    return min(cells, key=lambda cell: cell in ("", None) or cell != cell or is_missing(cell), default=None)
 
 
-def _require(needed: Sequence[str], columns: Sequence[Any], place: str) -> None:
-    if len(columns) > limits.COLUMNS:
-        raise UserError(f"{place}: there are over {limits.COLUMNS:,} columns, the limit.")
-    keys = [key for key in map(column_key, columns) if key]
-    if missing := [name for name in needed if column_key(name) not in keys]:
-        found = ", ".join(str(name)[:40] for name in columns[:30] if name != "")
-        raise UserError(
-            f"{place}: no column {', '.join(missing)}. Found: {found}. Map one with --column NAME=COLUMN_IN_YOUR_FILE."
-        )
-    if len(set(keys)) < len(keys):
-        counts = Counter(keys)
-        twice = next(name for name in columns if counts[column_key(name)] > 1)
-        raise UserError(f"{place}: two columns are called {twice}. Rename one.")
-
-
-def _records(path: Path, needed: Sequence[str], known: Sequence[str]) -> formats.Numbered:
-    suffix = ".csv" if path.name.lower().endswith(".csv.gz") else path.suffix.lower()
-    if not path.is_file():
-        raise UserError(f"{path} is a folder, and a file is needed." if path.is_dir() else f"There is no file {path}.")
-    if suffix in _TABLES:
-        yield from _under_header(path, _TABLES[suffix](path), needed, known)
-    elif suffix in _RECORDS:
-        for place, record in _RECORDS[suffix](path):
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, {place}: expected an object with named fields.")
-            _require(needed, list(record), f"{path}, {place}")
-            yield place, record
-    else:
-        raise UserError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}.")
-
-
-def _under_header(path: Path, lines: formats.Numbered, needed: Sequence[str], known: Sequence[str]) -> formats.Numbered:
-    """The header is the line with most of the needed columns, and then of the known. Titles may stand above it."""
-    filled = ((place, cells) for place, cells in lines if any(map(as_text, cells)))
-    top = list(islice(filled, _LINES_BEFORE_HEADER))
-    if not top:
-        return
-    wanted = [set(map(column_key, names)) for names in (needed, known)]
-    start = max(range(len(top)), key=lambda i: [len(each & set(map(column_key, top[i][1]))) for each in wanted])
-    header_place, header = top[start]
-    _require(needed, header, f"{path}, {header_place}")
-    for place, cells in chain(top[start + 1 :], filled):
-        if any(map(as_text, cells[len(header) :])):
-            raise UserError(f"{path}, {place}: more cells than the header has. Put text with separators in quotes.")
-        if cells != header:
-            padded = chain(cells, [""] * len(header))
-            yield place, {name: cell for name, cell in zip(header, padded, strict=False) if column_key(name)}
+def _columns_used(path: Path, names: Mapping[str, str], roles: Mapping[str, str]) -> str:
+    """`names` are the file's columns, and `roles` the builder's names for those that it has read. Both are by key."""
+    shown = {key: repr(name[:40])[1:-1] for key, name in names.items()}
+    used = [name + f" (as {roles[key]})" * (roles[key] != key) for key, name in shown.items() if key in roles]
+    ignored = [name for key, name in shown.items() if key not in roles]
+    more = f" and {len(ignored) - _IGNORED_SHOWN} more" * (len(ignored) > _IGNORED_SHOWN)
+    listed = ", ".join(ignored[:_IGNORED_SHOWN]) or "none"
+    return f"Columns used of {path.name}: {', '.join(used)}. Ignored: {listed}{more}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from data_builders.spool import Spool
@@ -39,8 +40,18 @@ def assign(patients: Iterable[str], fixed: dict[str, str], shares: Shares) -> di
     return fixed | dict(zip(free, drawn + ["train"] * (len(free) - len(drawn)), strict=True))
 
 
+def as_split(text: str) -> str | None:
+    return next((split for split, names in SPLIT_NAMES.items() if text.casefold() in names), None)
+
+
+def split_folders(root: Path) -> dict[Path, str]:
+    """Return the folders in `root` that are named for a split, such as train, valid and test."""
+    folders = sorted(root.iterdir()) if root.is_dir() else []
+    return {folder: split for folder in folders if folder.is_dir() and (split := as_split(folder.name))}
+
+
 def split_named(text: str, place: str) -> str | None:
-    split = next((split for split, names in SPLIT_NAMES.items() if text.casefold() in names), None)
+    split = as_split(text)
     if text and split is None:
         raise UserError(f"{place}: the split {text[:30]!r} is none of train, val and test.")
     return split
@@ -55,8 +66,17 @@ class Placed(Protocol):
 _Sample = TypeVar("_Sample", bound=Placed)
 
 
-def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, with_val: bool = True) -> dict[str, str]:
-    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
+@dataclass(slots=True)
+class StatedSplit:
+    """What a row of a user's table says of its patient's split."""
+
+    place: str
+    patient: str
+    split: str | None
+
+
+def held_out(samples: Sequence[_Sample] | Spool[_Sample]) -> dict[str, str]:
+    """Return the split of each patient whom the source puts in val or test. A patient in two is an error."""
     named: dict[str, str] = {}
     for sample in samples:
         if sample.split and named.setdefault(sample.patient, sample.split) != sample.split:
@@ -64,7 +84,12 @@ def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, wi
             raise UserError(
                 f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
             )
-    fixed = {patient: split for patient, split in named.items() if split != "train"}
+    return {patient: split for patient, split in named.items() if split != "train"}
+
+
+def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, with_val: bool = True) -> dict[str, str]:
+    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
+    fixed = held_out(samples)
     if not with_val and "test" in fixed.values():
         shares = replace(shares, val=0)
     # The test patients are the same whichever splits are asked for.

@@ -1,13 +1,16 @@
 """Cases for `medrl predict`. Each has a made-up label, since its type needs one, and nothing reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_builders.columns import column_key
 from data_builders.decoding import read_text
-from data_builders.images.gallery import IMAGE_SUFFIXES, Gallery, Stored, find_image
-from data_builders.reader import SUFFIXES, Reader, Row, column_key
+from data_builders.images.files import find_image, is_image
+from data_builders.images.gallery import Gallery, Stored
+from data_builders.reader import Reader, Row
+from data_builders.records import SUFFIXES
 from data_builders.report.examples import shown_views
 from data_builders.report.source import View, view_named
 from envs.comparative.case import ComparativeCase
@@ -65,13 +68,13 @@ def _base(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _files(path: Path, suffixes: Sequence[str], column: str) -> list[tuple[Path, Row]]:
+def _files(path: Path, wanted: Callable[[Path], bool], column: str) -> list[tuple[Path, Row]]:
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     inside = (file for file in sorted(path.rglob("*")) if file.is_file() and not file.name.startswith("."))
-    files = [file for file in inside if file.suffix.lower() in suffixes] if path.is_dir() else [path]
+    files = [file for file in inside if wanted(file)] if path.is_dir() else [path]
     if not files:
-        raise UserError(f"{path} holds no {column} ({' '.join(suffixes).strip()}).")
+        raise UserError(f"{path} holds no {'.txt file' if column == 'note' else 'image'}.")
     names = (str(file.relative_to(_base(path))) for file in files)
     return [
         (file, Row(str(file), {"id": name, column_key(column): name})) for file, name in zip(files, names, strict=True)
@@ -79,17 +82,17 @@ def _files(path: Path, suffixes: Sequence[str], column: str) -> list[tuple[Path,
 
 
 def _image_rows(request: Request) -> list[Row]:
-    if request.path.is_file() and request.path.suffix.lower() in (*SUFFIXES, ".gz"):
+    if request.path.is_file() and request.path.name.lower().endswith((*SUFFIXES, ".csv.gz")):
         optional = ["id", "phrase", "patient", "study", "view", "indication"]
         return list(request.reader.rows(request.path, ["image"], optional))
-    return [row for _, row in _files(request.path, (*IMAGE_SUFFIXES, ""), "image")]
+    return [row for _, row in _files(request.path, is_image, "image")]
 
 
 def _note_rows(request: Request) -> list[Row]:
     if request.path.is_file() and request.path.suffix.lower() != ".txt":
         return list(request.reader.rows(request.path, ["note"], ["id"]))
-    files = _files(request.path, [".txt"], "note")
-    return [Row(row.place, {**row.cells, "note": read_text(file)}) for file, row in files]
+    files = _files(request.path, lambda file: file.suffix.lower() == ".txt", "note")
+    return [Row(row.place, {**row.cells, "note": read_text(file, request.reader.encoding)}) for file, row in files]
 
 
 def _note(number: int, row: Row) -> Unlabelled:

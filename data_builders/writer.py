@@ -3,7 +3,6 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import pyarrow as pa
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
 from data_builders.overview import Overview
 from data_builders.parquet_file import ParquetFile
-from data_builders.splits import SPLITS, Shares, assign
+from data_builders.splits import SPLITS, Shares, assign, held_out
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase
 
@@ -36,7 +35,7 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview
     if not dataset.examples and dataset.gallery is not None:
         first = "".join(f" The first: {each['reason']}" for each in dataset.gallery.skipped[:1])
         raise UserError(f"No case is left to write.{first}")
-    splits, overview = _divide(dataset.examples, shares), overview or Overview()
+    splits, overview = _divide(dataset, shares), overview or Overview()
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output_dir, prefix=".building-") as staging:
@@ -87,6 +86,7 @@ def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: 
     }
     if dataset.gallery is not None:
         manifest |= {"max_size": dataset.gallery.max_size, "skipped": dataset.gallery.skipped}
+        manifest |= {"nearly_blank": dataset.gallery.nearly_blank, "similar_images": overview.similar_images()}
     return manifest
 
 
@@ -105,10 +105,10 @@ def _refuse_overwriting_others(output_dir: Path, inputs: list[Path]) -> None:
             )
 
 
-def _divide(examples: Iterable[Example], shares: Shares) -> dict[str, str]:
+def _divide(dataset: Dataset, shares: Shares) -> dict[str, str]:
     """Each patient's split."""
-    ids, fixed, patients = set[int](), dict[str, str](), set[str]()
-    for example in examples:
+    ids, fixed, patients = set[int](), held_out(dataset.stated), set[str]()
+    for example in dataset.examples:
         case = example.case
         if hash(case.id) in ids:
             raise UserError(

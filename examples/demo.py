@@ -1,6 +1,6 @@
 """What `make demo` runs: build the sample, warm-start a small model, train it with GRPO, and compare.
 
-Arguments are passed on to `medrl train`.
+`seed=N` is the seed of the data, the warm start and RL. Other arguments are passed on to `medrl train`.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 from envs.core import Env, Outcome
 from verl_ext.evaluation.comparison import differences, over_cases
 from verl_ext.reporting.console import printable
+from verl_ext.reporting.tables import number, with_interval
 
 # On the CPU everywhere: it then needs no vLLM, and gives the published result.
 EXPERIMENT = ("experiment=consultation_demo", "hardware=cpu")
@@ -37,10 +38,10 @@ def compare(run: Path) -> None:
     print(f"\n{len(cases)} held-out cases    warm start   after RL   difference (95% interval)")
     for name in ("reward", "diagnosis_accuracy"):
         old, new, gain = (found[name] for found in figures)
-        print(
-            f"{name:<22}{old['mean']:>10.2f}{new['mean']:>11.2f}"
-            f"   {gain['mean']:+.2f} ({gain['low']:+.2f} to {gain['high']:+.2f})"
-        )
+        print(f"{name:<22}{number(old['mean']):>10}{number(new['mean']):>11}   {with_interval(gain, '+')}")
+    if (gains["diagnosis_accuracy"]["low"] or 0) <= 0:
+        print("\nThis run shows no gain in diagnosis accuracy. Its report has the curves, and any faults.")
+        return
 
     changed = max(cases, key=lambda case: after[case]["reward"] - before[case]["reward"])
     print(f"\nThe case that gained most ({after[changed]['reference']}):")
@@ -54,12 +55,14 @@ def compare(run: Path) -> None:
 def main(overrides: list[str]) -> None:
     began = time.monotonic()
     home = Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-    medrl("data", "sample", "--easy", "--cases", "1000", "--test_share", "0.2", "--output_dir", f"{home}/data")
-    medrl("sft", *EXPERIMENT, f"data.train_files={home}/data/sft_train.parquet", f"run_dir={home}/sft")
+    seed = next((each.removeprefix("seed=") for each in reversed(overrides) if each.startswith("seed=")), "1")
+    sample = ("--easy", "--cases", "1000", "--test_share", "0.2", "--seed", seed)
+    medrl("data", "sample", *sample, "--output_dir", f"{home}/data")
+    medrl("sft", *EXPERIMENT, f"seed={seed}", f"data.train_files={home}/data/sft_train.parquet", f"run_dir={home}/sft")
     medrl("export", f"{home}/sft", f"{home}/warm-start")
     # The test split picks nothing here: it is played before the first step and after the last, and no other is saved.
     data = (f"data.train_files={home}/data/train.parquet", f"data.val_files={home}/data/test.parquet")
-    medrl("train", *EXPERIMENT, f"model={home}/warm-start", *data, f"run_dir={home}/rl", *overrides)
+    medrl("train", *EXPERIMENT, f"seed={seed}", f"model={home}/warm-start", *data, f"run_dir={home}/rl", *overrides)
     compare(home / "rl")
     print(f"\nThe demo took {time.monotonic() - began:.0f} s. Open {home}/rl/report.html")
 

@@ -9,14 +9,15 @@ from rewards.words import concise_f1, content_words
 _GENERIC = content_words("disease syndrome disorder")
 # Words that a name can gain. Any other may make it another disease, as "pulmonary" does to "hypertension".
 _QUALIFIERS = content_words(
-    "acute chronic mild moderate severe early recurrent left right bilateral viral bacterial community acquired"
+    "acute chronic mild moderate severe early recurrent left right bilateral viral bacterial community acquired "
+    "急性 慢性"
 )
 _MODIFIERS = _GENERIC | _QUALIFIERS
 PHRASING = _MODIFIERS | content_words("medical history examination test results findings")
 """The content words of a diagnosis that do not say what is wrong."""
 _ORGANS = content_words("heart kidney liver lung skin")
 _ASIDE = re.compile(r"\(([^()]*)\)")
-_ALTERNATIVE = re.compile(r"[,;/\n]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
+_ALTERNATIVE = re.compile(r"[,;/\n，、；或]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"\b(?:no|non|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
 _DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")
 _DISEASE_WORDS = content_words(
@@ -28,9 +29,11 @@ _MAX_NAME_WORDS = 16
 def is_name(reference: str) -> bool:
     """Whether a reference diagnosis is the name of a disease, rather than a sentence about one."""
     sentence = re.search(
-        r"\b(?:you|your|is|are|has|have|appears?|seems?|likely)\b|\w{3}\. \w", reference, re.IGNORECASE
+        r"\b(?:you|your|is|are|has|have|appears?|seems?|likely)\b|\w{3}\. \w|[你您是]|可能|考虑|。.",
+        reference,
+        re.IGNORECASE,
     )
-    return sentence is None and len(reference.split()) <= _MAX_NAME_WORDS
+    return sentence is None and max(len(reference.split()), len(content_words(reference))) <= _MAX_NAME_WORDS
 
 
 def aliases(name: str) -> list[str]:

@@ -1,22 +1,25 @@
 """How much an edit changes a note, in time linear in its length."""
 
-import re
 from dataclasses import dataclass
 from itertools import chain
 
+import regex
 from rapidfuzz.distance import Levenshtein
 
 from rewards.sets import jaccard
+from rewards.tokens import SPACED_LETTER, UNSPACED_LETTER
 
 _SIGNS = "+<>≤≥=%±↑↓"
-_LETTER = r"[^\W_\u3400-\u9fff]"
-# A word or a number; one Chinese character; a sign; or a minus, which a hyphen between letters is not.
-_TOKEN = re.compile(
-    rf"{_LETTER}+(?:(?<=\d)[.,](?=\d){_LETTER}+)*|(?<![\w.])\.\d+|[\u3400-\u9fff{_SIGNS}]|(?<!\w)-|-(?!\w)"
+_LETTER = rf"(?:[a-z0-9]|{SPACED_LETTER})"
+# A word or a number; one character of a script without spaces; a sign; or a minus, which a hyphen in a word is not.
+_TOKEN = regex.compile(
+    rf"{_LETTER}+(?:(?<=\d)[.,](?=\d){_LETTER}+)*|(?<![\w.])\.\d+|{UNSPACED_LETTER}|[{_SIGNS}]|(?<!\w)-|-(?!\w)"
 )
 _NO_WORDS = frozenset(f"{_SIGNS}-")
 # Not after "Dr.", "e.g." or the "S." of "S. Aureus", and not before a small letter.
-_SENTENCE_END = re.compile(r"\n|(?<=。)| (?<=[.!?] )(?<!\b[DM]r\. )(?<!\bMs\. )(?<!\bMrs\. )(?<![ .]\w\. )(?=[A-Z0-9])")
+_SENTENCE_END = regex.compile(
+    r"\n|(?<=[。！？؟।])| (?<=[.!?] )(?<!\b(?:[DM]r|Ms|Mrs)\. )(?<![ .]\w\. )(?=[\p{Lu}\p{Lo}0-9])"
+)
 
 
 def split_sentences(text: str) -> list[str]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
+
+from rewards.tokens import spaced, tokens
 
 ORDER = 4
 
@@ -17,9 +20,9 @@ def _bleu() -> Any:
 @cache
 def _rouge() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=DefaultTokenizer())
+    # On ASCII text these tokens are rouge-score's own, which drops every other letter.
+    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=SimpleNamespace(tokenize=tokens))
 
 
 def rouge(answer: str, reference: str) -> dict[str, float]:
@@ -29,7 +32,7 @@ def rouge(answer: str, reference: str) -> dict[str, float]:
 
 def bleu_counts(answer: str, reference: str) -> list[int]:
     """What one text adds to a corpus: both lengths, and its matching and total n-grams."""
-    score = _bleu().sentence_score(answer, [reference])
+    score = _bleu().sentence_score(spaced(answer), [spaced(reference)])
     return [score.sys_len, score.ref_len, *score.counts, *score.totals]
 
 

@@ -4,8 +4,12 @@ import re
 import unicodedata
 from collections import Counter
 from functools import lru_cache
+from itertools import pairwise
+
+import regex
 
 from rewards.sets import jaccard, set_f1
+from rewards.tokens import SPACED_LETTER, UNSPACED_LETTER, tokens
 
 # Grammar, and the phrases that frame any medical answer ("based on your symptoms, it appears...").
 _EMPTY_TEXT = """
@@ -22,8 +26,12 @@ diagnosed diagnosis doctor due experience experienced experiencing given indicat
 possible possibly probable probably recommend recommendation recommended related suffer suffering suggest suggestive
 suspect suspected symptom tell
 """
-# A run of letters and digits, or one Chinese character, since that script has no spaces.
-_WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
+_CHINESE_EMPTY = "我你您他她它们的了吗呢吧啊是有和或请"
+_CHINESE_QUALIFIERS = "急性|慢性"
+_WORD = regex.compile(rf"(?:{SPACED_LETTER})+|{_CHINESE_QUALIFIERS}")
+_UNSPACED_RUN = regex.compile(rf"(?:(?![{_CHINESE_EMPTY}])(?P<letter>{UNSPACED_LETTER}))+")
+# Latin, Greek and Cyrillic accents, and Hebrew and Arabic vowel points. Other marks, as in Hindi, are letters.
+_ACCENT = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f]")
 _LETTERED = re.compile(
     r"\b(hepatitis|hemophilia|haemophilia|vitamin|influenza|type|group) ([adi])"
     r"(?= *(?:$|[^\w ]|infection|deficiency|virus))"
@@ -46,11 +54,14 @@ _EMPTY = frozenset(map(_singular, _EMPTY_TEXT.split()))
 
 @lru_cache(maxsize=32768)
 def content_words(text: str) -> frozenset[str]:
-    """The distinct words that carry meaning, without case, accents or plural endings."""
-    plain = unicodedata.normalize("NFKD", text.casefold())
-    if not plain.isascii():
-        plain = "".join(character for character in plain if not unicodedata.combining(character))
+    """The distinct words that carry meaning, without case, accents or plural endings.
+
+    In a script without spaces, such as Chinese, each pair of neighbouring characters stands for a word.
+    """
+    plain = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text.casefold())))
     words = {_singular(word) for word in _WORD.findall(plain)} - _EMPTY
+    for run in () if plain.isascii() else _UNSPACED_RUN.finditer(re.sub(_CHINESE_QUALIFIERS, " ", plain)):
+        words.update(list(map("".join, pairwise(run.captures("letter")))) or [run[0]])
     # The "A" of "hepatitis A" is no article.
     return frozenset(words | {match[2] for match in _LETTERED.finditer(plain)})
 
@@ -84,5 +95,5 @@ def similarity(first: str, second: str) -> float:
     """Jaccard similarity of content words; of all words, where neither text has content."""
     left, right = content_words(first), content_words(second)
     if not left and not right:
-        left, right = (frozenset(_WORD.findall(text.casefold())) for text in (first, second))
+        left, right = (frozenset(tokens(text)) for text in (first, second))
     return jaccard(left, right)

@@ -1,7 +1,7 @@
 # @package _global_
 # What `make demo` runs, on `medrl data sample --easy`.
 defaults:
-  - override /env: consultation
+  - consultation
 
 experiment: consultation_demo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -16,14 +16,16 @@ roles:
     kind: scripted
 
 data:
-  train_batch_size: 6
-  # The sample lists its six diseases in turn. A batch that lacks some teaches the doctor to name the others always.
-  shuffle: false
+  train_batch_size: 8
 
 actor_rollout_ref:
   actor:
     optim:
       lr: 3e-5
+      lr_warmup_steps: 3
+      betas: [0.5, 0.999]  # With more momentum, one question can take over before the others are tried.
+  rollout:
+    n: 32  # A rare question is still tried. Equal replies are computed once, so this costs little.
 
 trainer:
   total_training_steps: 18

@@ -11,6 +11,7 @@ small_gpu: {enable: false}  # The published settings stand.
 env:
   max_turns: -1
   rewards:
+    unanswered: -1.0
     answered: 1.0
     new_fact: 0.0
     overlap: published_f1

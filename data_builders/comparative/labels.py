@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_builders.images.gallery import IMAGE_SUFFIXES, find_image
+from data_builders.columns import GROUPING
+from data_builders.images.copies import original_name
+from data_builders.images.files import find_image, is_image
 from data_builders.reader import Reader, Row, as_label, as_text
+from data_builders.splits import split_folders
 from envs.core.errors import UserError
 
 _TABLES = ("all.jsonl", "labels.csv")
-_COLUMNS = ["image", "images", "label", "answer", "fold", "split", "patient", "patient_id"]
+_COLUMNS = ["image", "images", "label", "answer", "fold", *GROUPING]
 _CASE_NUMBER = re.compile(r"(?<![a-z])(?:case|patient)[ _-]?0*(\d+)", re.IGNORECASE)
 
 
@@ -29,16 +32,22 @@ class Labelled:
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[list[Labelled], list[Path]]:
     """The images, and the table that they came from."""
     file = next((path / name for name in _TABLES if (path / name).is_file()), path)
-    if file.is_dir():
-        if reader.columns or reader.where:
-            raise UserError(f"--column and --where need a table, and {path} is a folder of classes.")
-        return list(_in_folders(path)), []
-    return [_in_row(row, [*image_dirs, file.parent]) for row in reader.rows(file, [], _COLUMNS)], [file]
+    if not file.is_dir():
+        return [_in_row(row, [*image_dirs, file.parent]) for row in reader.rows(file, [], _COLUMNS)], [file]
+    if reader.columns or reader.where:
+        raise UserError(f"--column and --where need a table, and {path} is a folder of classes.")
+    if not (by_split := split_folders(path)):
+        by_split = {path: ""}
+        if len(_classes(path)) < 2:
+            raise UserError(
+                f"{path} holds neither {' nor '.join(_TABLES)}, nor a folder for each of two classes or more."
+            )
+    return [each for folder, split in by_split.items() for each in _in_folders(path, folder, split)], []
 
 
 def _patient_in(name: str) -> str:
     """The last such name in the path, since a folder may hold many patients."""
-    return "".join(f"case {number}" for number in _CASE_NUMBER.findall(name)[-1:])
+    return "".join(f"case {number}" for number in _CASE_NUMBER.findall(original_name(name))[-1:])
 
 
 def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
@@ -47,23 +56,31 @@ def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
         raise UserError(f"{row.place}: it has {len(names)} images. Give one; the builder makes the comparisons.")
     name = as_text(names[0] if isinstance(names, list) else names).replace("\\", "/")
     label = row.text("label") or as_text(answer.get("label") if isinstance(answer, dict) else answer)
+    if name and not label and (row.has("label") or row.has("answer")):
+        raise UserError(
+            f"{row.place}: it has no label. Fill it in, or leave such rows out with --where 'label!='. If a class is "
+            "called None or NA, list it in --classes."
+        )
     if not name or not label:
         raise UserError(
             f"{row.place}: it has no {'label' if name else 'image'}. The columns are: {', '.join(row.cells)[:200]}. "
             "Map one with --column NAME=COLUMN_IN_YOUR_FILE."
         )
-    fold, patient = row.text("fold") or row.text("split"), row.text("patient") or row.text("patient_id")
+    fold, patient = row.text("fold") or row.text("split"), row.patient
     label, fold = map(as_label, (label, fold))
     return Labelled(row.place, find_image(name, folders), name, label, fold.casefold(), patient or _patient_in(name))
 
 
-def _in_folders(root: Path) -> Iterator[Labelled]:
-    classes = sorted(folder for folder in root.iterdir() if folder.is_dir() and not folder.name.startswith("."))
-    if len(classes) < 2:
-        raise UserError(f"{root} holds neither {' nor '.join(_TABLES)}, nor a folder for each of two classes or more.")
-    for folder in classes:
+def _classes(root: Path) -> list[Path]:
+    return sorted(folder for folder in root.iterdir() if folder.is_dir() and not folder.name.startswith("."))
+
+
+def _in_folders(root: Path, parent: Path, split: str) -> Iterator[Labelled]:
+    if not _classes(parent):
+        raise UserError(f"{parent} holds no folder for each class.")
+    for folder in _classes(parent):
         files = sorted(Path(inner, name) for inner, _, names in os.walk(folder, followlinks=True) for name in names)
         for file in files:
             name = file.relative_to(root).as_posix()
-            if file.suffix.lower() in (*IMAGE_SUFFIXES, "") and "/." not in name:
-                yield Labelled(f"the folder {folder}", file, name, folder.name, "", _patient_in(name))
+            if is_image(file) and "/." not in name:
+                yield Labelled(f"the folder {folder}", file, name, folder.name, split, _patient_in(name))

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from data_builders.comparative.examples import Mix, add_cases
 from data_builders.comparative.folds import Scan, in_several_folds, stratified
 from data_builders.comparative.labels import Labelled
 from data_builders.dataset import Dataset
+from data_builders.images.copies import copies_across, original_name
 from data_builders.images.gallery import Gallery
+from data_builders.splits import SPLITS, as_split
 from envs.comparative.wording import Wording
 from envs.core.errors import UserError, suggestion
 
@@ -20,6 +23,13 @@ class Division:
     folds: int = 5
     """How many to make, where the input has none."""
     allow_shared_patients: bool = False
+
+    def for_input(self, labelled: Sequence[Labelled]) -> "Division":
+        """Where the input's folds are train, val and test, and no option names them, return those as the splits."""
+        folds = sorted({each.fold for each in labelled} - {""})
+        if not folds or not all(map(as_split, folds)) or any(map(as_split, chain(*self.folds_of.values()))):
+            return self
+        return replace(self, folds_of={split: [each for each in folds if as_split(each) == split] for split in SPLITS})
 
     def splits(self) -> dict[str, str]:
         """By fold."""
@@ -43,6 +53,7 @@ def build(
     wording: Wording,
 ) -> Dataset:
     data = Dataset("comparative", "comparative", "The user's own images.", files, gallery=gallery)
+    division = division.for_input(labelled)
     splits, spelling = division.splits(), _classes(labelled, classes)
     if not files:
         labelled = _without_masks(labelled, data)
@@ -51,6 +62,7 @@ def build(
     _require_folds(kept, division)
     if unknown := sum(not each.patient for each in kept):
         data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
+    data.notes += copies_across((f"{each.label}/{each.image.name}", each.fold) for each in kept)
 
     gallery.load({each.image: each.place for each in kept})
     scans = []
@@ -58,7 +70,9 @@ def build(
         with gallery.row(each.place):
             picture = gallery.picture(each.image, each.place)
             label = spelling[_class_key(each.label)]
-            scans.append(Scan(each.name, picture, label, each.patient or picture.digest, each.fold))
+            original = original_name(each.name)  # Copies of an image share a patient, and so a new fold.
+            own = picture.digest if original == each.name else f"{each.fold}/{original}"
+            scans.append(Scan(each.name, picture, label, each.patient or own, each.fold))
     if not kept[0].fold:
         folds = stratified(scans, division.folds, mix.seed)
         scans = [replace(scan, fold=folds[scan.patient]) for scan in scans]

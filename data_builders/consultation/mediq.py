@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from data_builders.consultation.examples import Consultations
-from data_builders.consultation.table import split_facts
+from data_builders.consultation.facts import split_facts
 from data_builders.reader import Reader
 from envs.consultation.case import ConsultationCase, Fact, Reference
 from envs.consultation.wording import Wording

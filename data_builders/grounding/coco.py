@@ -7,11 +7,11 @@ from data_builders import formats
 from data_builders.reader import Row, as_text
 
 
-def records(path: Path) -> formats.Numbered | None:
+def records(path: Path, encoding: str | None = None) -> formats.Numbered | None:
     """A record an annotation, and one for each image without any. None if the file is not COCO's."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return None
-    _, whole = next(formats.json_records(path), ("", None))
+    _, whole = next(formats.json_records(path, encoding), ("", None))
     return _flattened(path, whole) if isinstance(whole, dict) and "annotations" in whole else None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from data_builders.grounding import coco
 from data_builders.grounding.source import Sample, Source, merged
 from data_builders.grounding.table import region_of
-from data_builders.images.gallery import find_image
+from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader
 from data_builders.splits import split_named
@@ -24,7 +24,7 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> Source:
     folders = [*image_dirs, file.parent, *([path] if path.is_dir() else [])]
     mimic_split = next(filter(None, (look_for(folder, _MIMIC_SPLIT) for folder in folders)), None)
     folders += [mimic_split.parent] if mimic_split else []
-    records, samples = coco.records(file), []
+    records, samples = coco.records(file, reader.encoding), []
     for row in reader.rows(file, [] if records else ["path", "label_text"], _OPTIONAL, records):
         if not (region := region_of(row)) and records:
             continue  # A listed image that has no annotation.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_builders.grounding.source import Region, Sample, Source, merged
-from data_builders.images.gallery import find_image
+from data_builders.images.files import find_image
 from data_builders.locating import require
 from data_builders.reader import Reader, as_text
 from data_builders.splits import split_named
@@ -19,7 +19,7 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> Source:
     table = require(file.parent, ("master_table.csv",))
     studies = {
         row.text("StudyID"): (row.text("PatientID"), split_named(row.text("split"), row.place))
-        for row in Reader().rows(table, ["StudyID", "PatientID", "split"])
+        for row in reader.for_other_table().rows(table, ["StudyID", "PatientID", "split"])
     }
     folders = [*image_dirs, file.parent / "Padchest_GR_files", file.parent / "PadChest_GR_files", file.parent]
     samples, unboxed = [], 0

@@ -1,63 +1,97 @@
 """A user's own table of boxes, or COCO's JSON."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from data_builders.columns import GROUPING, column_key
 from data_builders.grounding import coco
 from data_builders.grounding.source import Region, Sample, Source, merged
-from data_builders.images.gallery import find_image
-from data_builders.locating import require
-from data_builders.reader import Reader, Row, column_key
-from data_builders.splits import split_named
+from data_builders.images.copies import copies_across, original_name
+from data_builders.images.files import find_image
+from data_builders.locating import look_for, require
+from data_builders.reader import Reader, Row
+from data_builders.splits import split_folders
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 
 PATTERNS = ("boxes.csv", "boxes.*")
+_IN_A_FOLDER = (*PATTERNS, "_annotations.coco.json", "_annotations.csv")
 _CORNERS = (("x1", "y1", "x2", "y2"), ("x_min", "y_min", "x_max", "y_max"))
 _SIZED = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
-_PATIENT = ("patient", "patient_id")
-_OPTIONAL = [*dict.fromkeys(sum(_CORNERS + _SIZED, ())), "image_width", "image_height", "phrase", *_PATIENT, "split"]
-_NO_FINDING = ("", "nofinding", "normal", "none")
+_OPTIONAL = [*dict.fromkeys(sum(_CORNERS + _SIZED, ())), "image_width", "image_height", "phrase", *GROUPING]
+_NO_FINDING = ("", "nofinding", "nofindings", "normal")
 
 
-def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False) -> Source:
-    file = require(path, PATTERNS)
-    samples, has_coordinates = [], False
-    for row in reader.rows(file, ["image", "label"], _OPTIONAL, coco.records(file)):
-        name, label = row.text("image"), row.text("label")
-        region = region_of(row, normalised)
-        has_coordinates |= region is not None
-        if region and not label:
-            raise UserError(f"{row.place}: the label is empty.")
-        image, patient = find_image(name, [*image_dirs, file.parent]), row.text("patient") or row.text("patient_id")
-        split, regions = split_named(row.text("split"), row.place), [region] if region else []
-        name = posixpath.normpath(name.replace("\\", "/"))
-        samples.append(
-            Sample(row.place, image, name, label, row.text("phrase") or label, patient or name, split, regions)
-        )
-    if not has_coordinates:
+def read(
+    path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False, label: str | None = None
+) -> Source:
+    """`label` names the finding of every row, in place of a column."""
+    files, samples, named = _files(path), [], False
+    required, optional = ["image", *["label"] * (not label)], [*_OPTIONAL, *["label"] * bool(label)]
+    for file, split in files.items():
+        for row in reader.rows(file, required, optional, coco.records(file, reader.encoding)):
+            name, own, region = row.text("image"), label or row.text("label"), region_of(row, normalised)
+            if region and not own:
+                raise UserError(f"{row.place}: the label is empty.")
+            image, name = find_image(name, [*image_dirs, file.parent]), posixpath.normpath(name.replace("\\", "/"))
+            stated, regions = split or row.split, [region] if region else []
+            patient = row.patient or _own_patient(name, stated, bool(split))
+            samples.append(Sample(row.place, image, name, own, row.text("phrase") or own, patient, stated, regions))
+            named = named or bool(row.patient)
+    first = next(iter(files))
+    if not any(sample.regions for sample in samples):
         raise UserError(
-            f"{file} has no box. Give the columns x1, y1, x2, y2, or x, y, w, h. Map one with --column NAME=YOURS."
+            f"{first} has no box. Give the columns x1, y1, x2, y2, or x, y, w, h. Map one with --column NAME=YOURS."
         )
     spelling: dict[str, str] = {}
     for sample in samples:
         sample.label = spelling.setdefault(sample.label.casefold(), sample.label)
-    absent = [each for each in samples if not each.regions and column_key(each.phrase) not in _NO_FINDING]
+    notes = list(_label_notes(samples))
+    if not named:
+        notes.append("There is no patient column, so each image counts as a patient of its own.")
+        notes += copies_across((sample.name, sample.split) for sample in samples if sample.split)
     _ask_for_something(samples)
-    source = Source(file.absolute().parent.name or "boxes", "The user's own boxes.", [file], merged(samples))
-    if all(sample.patient == sample.name for sample in samples):
-        source.notes.append("There is no patient column, so each image counts as a patient of its own.")
-    if absent:
-        source.notes.append(
-            f"{len(absent)} row(s) have a label and no box, and teach that it is absent. The first: {absent[0].place}."
+    home = (path if files[first] else first.parent).absolute()
+    return Source(home.name or "boxes", "The user's own boxes.", list(files), merged(samples), notes=notes)
+
+
+def _files(path: Path) -> dict[Path, str | None]:
+    """Return the tables. Where a folder has one for each split, as Roboflow's exports do, each with its split."""
+    found = {look_for(folder, _IN_A_FOLDER): split for folder, split in split_folders(path).items()}
+    by_split: dict[Path, str | None] = {file: split for file, split in found.items() if file}
+    has_own = any(file for pattern in PATTERNS for file in path.glob(pattern)) if by_split else False
+    return by_split if by_split and not has_own else {require(path, _IN_A_FOLDER): None}
+
+
+def _own_patient(image: str, split: str | None, in_split_folder: bool) -> str:
+    """Return the patient of an image that names none. Its copies have the same, unless stated splits part them."""
+    original = original_name(image)
+    return f"{split}/{original}" if split and (in_split_folder or original != image) else original
+
+
+def _label_notes(samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield what the labels will teach. Labels that tell whether there is a box are refused."""
+    absent = [each for each in samples if not each.regions and column_key(each.phrase) not in _NO_FINDING]
+    present = {each.label: each for each in samples if each.regions}
+    if absent and len({each.label for each in absent}) == 1 and absent[0].label not in present:
+        raise UserError(
+            f"{absent[0].place}: the label {absent[0].label[:40]!r} never has a box, and {next(iter(present))[:40]!r} "
+            "always has one, so the question would give the answer away. Name the finding with --label TEXT, or "
+            "label the rows without a box No finding."
         )
-    return source
+    if absent:
+        first = absent[0].place
+        yield f"{len(absent)} row(s) have a label and no box, and teach that it is absent. The first: {first}."
+    if number := next((each for each in present.values() if each.phrase.isdecimal()), None):
+        yield f"The model is asked to find {number.phrase!r}, as in {number.place}. --label TEXT names the finding."
 
 
 def region_of(row: Row, normalised: bool = False) -> Region | None:
-    layouts = [names for names in _CORNERS + _SIZED if any(map(row.text, names))]
-    if not layouts:
+    """Return the row's box. `width` and `height` belong to one only beside `x` and `y`: else they are the image's."""
+    layouts = [names for names in _CORNERS + _SIZED if any(map(row.has, names[:2]))]
+    layouts = [names for names in layouts if names[2] != "width" or not row.has("w")]
+    if not (layouts := [names for names in layouts if any(map(row.text, names))]):
         return None
     names = max(layouts, key=lambda names: sum(bool(row.text(name)) for name in names))
     canvas = ("1", "1") if normalised else (row.text("image_width"), row.text("image_height"))

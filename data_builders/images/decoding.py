@@ -1,27 +1,27 @@
 """From the bytes of a PNG, JPEG or DICOM file to the picture that a viewer would show."""
 
+import gzip
 import io
 import warnings
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from data_builders import limits
+from data_builders.images.pixels import BadImage, refuse_frames, refuse_size, stretched
 
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
+_TAGS = ExifTags.Base
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
 # A DICOM file without its preamble begins with a tag of group 2 or 8.
 _BARE_DICOM = (b"\x02\x00", b"\x08\x00")
 
 
-class BadImage(ValueError):
-    """Its message goes on from the file's name."""
-
-
 def decode(data: bytes) -> Image.Image:
     """Upright, in 8-bit grey or RGB, and with nothing of the file but its pixels."""
     try:
+        data = _unpacked(data) if data.startswith(b"\x1f\x8b") else data
         # pydicom's warnings quote header values.
         with warnings.catch_warnings(action="ignore"):
             image = _dicom(data) if data[128:132] == b"DICM" or data.startswith(_BARE_DICOM) else _ordinary(data)
@@ -30,7 +30,7 @@ def decode(data: bytes) -> Image.Image:
     except Image.DecompressionBombError:
         raise BadImage(f"has more pixels than the limit, which is {limits.PIXELS:,} in all") from None
     except Image.UnidentifiedImageError:
-        raise BadImage("is no PNG, JPEG or DICOM image") from None
+        raise BadImage("is no PNG, JPEG or DICOM image, nor TIFF, BMP, GIF, WebP or JPEG 2000") from None
     except Exception as error:  # Decoders raise every kind of exception over a damaged file.
         raise BadImage(f"cannot be decoded: {' '.join(str(error).split())[:200] or type(error).__name__}") from None
     image.info = {}
@@ -51,73 +51,72 @@ def in_plain_form(data: bytes) -> bytes:
     """An upright 8-bit PNG or JPEG: the same bytes, if they are one."""
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
-        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        if image.mode in ("L", "RGB") and not turned and not getattr(image, "is_animated", False):
+        turned = "exif" in image.info and image.getexif().get(_TAGS.Orientation, 1) != 1
+        plain = image.mode in ("L", "RGB") and not _has_deep_colour(image)
+        if plain and not turned and not getattr(image, "is_animated", False):
             return data
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         pass  # `decode` reads more, and names what it cannot.
     return as_png(decode(data))
 
 
-def _refuse_frames(count: int) -> None:
-    if count > 1:
-        raise BadImage(f"has {count} frames. Save the one to use as a file of its own")
+def _unpacked(data: bytes) -> bytes:
+    with gzip.open(io.BytesIO(data)) as stream:
+        if len(unpacked := stream.read(limits.DOCUMENT_BYTES + 1)) > limits.DOCUMENT_BYTES:
+            raise BadImage(f"unpacks to more than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit")
+    return unpacked
 
 
-def _refuse_pixels(width: int, height: int) -> None:
-    if width * height > limits.PIXELS:
-        raise BadImage(f"has {width} x {height} pixels, and the limit is {limits.PIXELS:,} in all")
+def _dicom(data: bytes) -> Image.Image:
+    from data_builders.images import dicom
+
+    return dicom.read(data)
+
+
+def _opened(data: bytes) -> Any:
+    """Open the file at its one full picture. A camera's JPEG and a TIFF may hold previews beside it."""
+    opened: Any = Image.open(io.BytesIO(data), formats=_FORMATS)
+    frames = [0] if opened.format == "MPO" else list(range(getattr(opened, "n_frames", 1)))
+    if opened.format == "TIFF":
+        pages = enumerate(ImageSequence.Iterator(opened))
+        frames = [number for number, page in pages if not page.getexif().get(_TAGS.NewSubfileType, 0) & 1] or frames
+        opened.seek(frames[0])
+    refuse_frames(len(frames))
+    refuse_size(*opened.size)
+    return opened
+
+
+def _has_deep_colour(opened: Any) -> bool:
+    return opened.mode == "RGB" and bool(opened.tile) and "RGB;16" in str(opened.tile[0].args)
+
+
+def _low_bytes(data: bytes) -> Any:
+    """Return the bytes of 16-bit colour that Pillow drops, by having it read them in the opposite byte order."""
+
+    def swapped(mode: str) -> str:
+        return mode[:-1] + ("L" if mode.endswith("B") else "B")
+
+    opened = _opened(data)
+    opened.tile = [
+        tile._replace(
+            args=swapped(tile.args) if isinstance(tile.args, str) else (swapped(tile.args[0]), *tile.args[1:])
+        )
+        for tile in opened.tile
+    ]
+    return np.asarray(ImageOps.exif_transpose(opened))
 
 
 def _ordinary(data: bytes) -> Image.Image:
-    opened = Image.open(io.BytesIO(data), formats=_FORMATS)
-    _refuse_pixels(*opened.size)
-    if opened.format != "MPO":  # A camera's JPEG, whose second frame is a preview.
-        _refuse_frames(getattr(opened, "n_frames", 1))
+    opened = _opened(data)
+    deep_colour = _has_deep_colour(opened)
+    white_is_zero = opened.format == "TIFF" and opened.getexif().get(_TAGS.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(opened)
-    if image.mode in _DEEP_MODES:
-        return _stretched(np.asarray(image))
+    if deep_colour:
+        return stretched(np.asarray(image).astype(np.uint16) * 256 + _low_bytes(data))
+    if image.mode in _DEEP_MODES:  # Pillow inverts only up to 8 bits.
+        image = stretched(np.asarray(image))
+        return ImageOps.invert(image) if white_is_zero else image
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.convert("L" if grey else "RGB")
-
-
-def _stretched(pixels: Any, ends: Any = None) -> Image.Image:
-    """`ends` are the values for black and white: by default the least and the greatest."""
-    black, white = map(float, (pixels.min(), pixels.max()) if ends is None else ends)
-    scaled = pixels.astype(np.float32)
-    scaled -= black
-    scaled *= 255 / ((white - black) or 1)
-    return Image.fromarray(scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8))
-
-
-def _dicom(data: bytes) -> Image.Image:
-    import pydicom
-    from pydicom import pixels as dicom
-    from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
-
-    file = pydicom.dcmread(io.BytesIO(data), force=True)
-    if "PixelData" not in file:
-        raise BadImage("is a DICOM file without an image, or is cut short")
-    _refuse_frames(int(file.get("NumberOfFrames") or 1))
-    _refuse_pixels(file.Columns, file.Rows)
-    if "TransferSyntaxUID" not in file.file_meta:
-        implicit = file.original_encoding[0]
-        file.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
-    pixels, kind = file.pixel_array, file.PhotometricInterpretation
-    if kind == "PALETTE COLOR":
-        pixels = dicom.apply_color_lut(pixels, file)
-        return _stretched(pixels[..., :3], (0, 255 if pixels.max() < 256 else 65535))
-    if file.SamplesPerPixel > 1:
-        return _stretched(pixels, (0, 2**file.BitsStored - 1))
-    pixels = dicom.apply_modality_lut(pixels, file)
-    ends: Any = None
-    if file.get("VOILUTSequence"):
-        pixels = dicom.apply_voi(pixels.astype(np.int32), file)
-        ends = (0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
-    elif file.get("WindowCenter") is not None and np.ravel(file.get("WindowWidth") or 0)[0] > 0:
-        file.VOILUTFunction = file.get("VOILUTFunction") or "LINEAR"
-        pixels, ends = (dicom.apply_windowing(values, file) for values in (pixels, np.array([-1e12, 1e12])))
-    image = _stretched(pixels, ends)
-    return ImageOps.invert(image) if kind == "MONOCHROME1" else image

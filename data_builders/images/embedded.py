@@ -11,7 +11,9 @@ from typing import Any
 import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 
-from data_builders.images.decoding import BadImage, in_plain_form
+from data_builders.images.decoding import in_plain_form
+from data_builders.images.files import find_image
+from data_builders.images.pixels import BadImage
 from envs.core import Case
 from envs.core.imaging import Picture
 
@@ -42,6 +44,12 @@ class _InFile(Picture):
             raise BadImage(f"({self.path}) cannot be read: {error.strerror}") from None
 
 
+def named_image(ability: Any, info: Any) -> list[str]:
+    """Return the `images` cell of a row that has none: RadVLM's rows name their file in `extra_info.image_path`."""
+    is_radvlms = isinstance(ability, str) and ability.endswith("_grounding") and isinstance(info, Mapping)
+    return [info["image_path"]] if is_radvlms and info.get("image_path") else []
+
+
 def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
     """From an `images` cell, whose items are bytes, paths, or objects with one of them. Rows count from 0."""
     found: list[Picture] = []
@@ -51,23 +59,32 @@ def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
         if isinstance(item, bytes):
             found.append(_InParquet(file, file.stat().st_mtime_ns, row, place))
         elif isinstance(item, str):
-            found.append(_InFile(file.parent / item.removeprefix("file://")))
+            found.append(_InFile(find_image(item.removeprefix("file://"), [file.parent])))
     return found
 
 
 def ids_with_images(file: Path) -> dict[tuple[str, str], list[tuple[str, int]]]:
     """The ability and number of the rows, by id and patient. No image is read."""
     found: dict[tuple[str, str], list[tuple[str, int]]] = {}
-    if file.suffix == ".parquet" and "images" in (opened := pq.ParquetFile(file)).schema_arrow.names:
+    if file.suffix == ".parquet":
+        opened = pq.ParquetFile(file)
+        has_images = "images" in opened.schema_arrow.names
         batches = opened.iter_batches(columns=["ability", "extra_info"])
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            case = Case.from_row(row)
-            found.setdefault((case.id, case.patient), []).append((row["ability"], number))
+            if has_images or named_image(row["ability"], row["extra_info"]):
+                case = Case.from_row(row)
+                found.setdefault((case.id, case.patient), []).append((row["ability"], number))
     return found
 
 
 def pictures_in_row(file: Path, row: int) -> list[Picture]:
-    return pictures(file, row, _cell(file, file.stat().st_mtime_ns, row).as_py())
+    version = file.stat().st_mtime_ns
+    opened, _ = _opened(file, version)
+    cell = _cell(file, version, row).as_py() if "images" in opened.schema_arrow.names else None
+    if not cell:
+        [cells] = opened.read(["ability", "extra_info"]).slice(row, 1).to_pylist()
+        cell = named_image(cells["ability"], cells["extra_info"])
+    return pictures(file, row, cell)
 
 
 def _cell(file: Path, version: int, row: int) -> Any:

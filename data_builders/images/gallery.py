@@ -10,25 +10,30 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
 from data_builders import limits
-from data_builders.images.decoding import BadImage, as_png, decode
+from data_builders.images.copies import perceptual_hashes
+from data_builders.images.decoding import as_png, decode
+from data_builders.images.pixels import BadImage, is_nearly_blank
 from envs.core.errors import UserError
 from envs.core.imaging import Picture, Size
 
 MAX_SIZE = 1024
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".dcm", ".dicom", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 _WORTH_PROCESSES = 64
 _AHEAD = 8
 """Images a core, which bounds the memory."""
 
-_Converted = tuple[bytes, Size] | str
-"""A PNG and the size before shrinking, or what is wrong."""
+
+class _Converted(NamedTuple):
+    png: bytes
+    original_size: Size
+    hashes: bytes = b""
+    nearly_blank: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,8 @@ class Stored(Picture):
     length: int
     original_size: Size
     digest: str
+    hashes: bytes
+    """Perceptual ones. Drawn images and nearly blank ones have none."""
 
     def read(self) -> bytes:
         return os.pread(self.spool.fileno(), self.length, self.offset)
@@ -48,6 +55,14 @@ class Gallery:
         self._spool, self.max_size, self._skip_bad_rows = spool, max_size, skip_bad_rows
         self._pictures: dict[Path, Stored | str] = {}
         self.skipped: list[dict[str, str]] = []
+        self.nearly_blank: list[str] = []
+
+    def warnings(self) -> list[str]:
+        count, first = len(self.nearly_blank), ", ".join(self.nearly_blank[:3])
+        return [
+            f"{count} image(s) are nearly blank as MedRL reads them: {first}{', ...' * (count > 3)}. "
+            "If a viewer shows more, save them from it as 8-bit PNG."
+        ] * bool(count)
 
     def load(self, places: Mapping[Path, str]) -> None:
         """`places` has each image's row, for errors."""
@@ -57,7 +72,9 @@ class Gallery:
         with closing(_convert_all(paths, self.max_size)) as results:
             shown = track(results, "Images", len(paths), console=console, disable=not console.is_terminal)
             for result, path in zip(shown, paths, strict=True):
-                self._pictures[path] = result if isinstance(result, str) else self._keep(*result)
+                self._pictures[path] = result if isinstance(result, str) else self._keep(result)
+                if not isinstance(result, str) and result.nearly_blank:
+                    self.nearly_blank.append(str(path))
                 if not self._skip_bad_rows:
                     with self.row(places[path]):
                         self.picture(path, places[path])
@@ -68,7 +85,7 @@ class Gallery:
         return found
 
     def add(self, image: Image.Image) -> Stored:
-        return self._keep(as_png(image, self.max_size), image.size)
+        return self._keep(_Converted(as_png(image, self.max_size), image.size))
 
     @contextmanager
     def row(self, place: str) -> Iterator[None]:
@@ -80,8 +97,9 @@ class Gallery:
                 raise UserError(f"{error} Mend it, or leave such rows out with --skip_bad_rows.") from error
             self.skipped.append({"rows": place, "reason": str(error)})
 
-    def _keep(self, png: bytes, size: Size) -> Stored:
-        stored = Stored(self._spool, self._spool.tell(), len(png), size, hashlib.sha256(png).hexdigest()[:16])
+    def _keep(self, image: _Converted) -> Stored:
+        png, size, hashes, _ = image
+        stored = Stored(self._spool, self._spool.tell(), len(png), size, hashlib.sha256(png).hexdigest()[:16], hashes)
         try:
             self._spool.write(png)
             self._spool.flush()
@@ -102,14 +120,8 @@ def open_gallery(output_dir: Path, max_size: int = MAX_SIZE, skip_bad_rows: bool
         yield Gallery(spool, max_size, skip_bad_rows)
 
 
-def find_image(name: str, folders: Sequence[Path]) -> Path:
-    """A path from a table, which may be in Windows' form. If it is nowhere, where it was first looked for."""
-    relative = Path(name.replace("\\", "/"))
-    candidates = [folder / inner / relative for folder in folders for inner in ("", "images")]
-    return Path(os.path.normpath(next(filter(os.path.isfile, candidates), candidates[0])))
-
-
-def _convert(path: Path, max_size: int) -> _Converted:
+def _convert(path: Path, max_size: int) -> _Converted | str:
+    """Return the image, or what is wrong with it."""
     if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
         return "is a folder, and no image" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
     try:
@@ -120,15 +132,16 @@ def _convert(path: Path, max_size: int) -> _Converted:
         return f"cannot be read: {error.strerror}"
     except BadImage as error:
         return str(error)
-    return as_png(image, max_size), image.size
+    blank = is_nearly_blank(image)
+    return _Converted(as_png(image, max_size), image.size, b"" if blank else perceptual_hashes(image), blank)
 
 
-def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted, None, None]:
+def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted | str, None, None]:
     cores = len(os.sched_getaffinity(0))
     if len(paths) < _WORTH_PROCESSES:
         yield from (_convert(path, max_size) for path in paths)
         return
-    pending: deque[Future[_Converted]] = deque()
+    pending: deque[Future[_Converted | str]] = deque()
     done = 0
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
         try:

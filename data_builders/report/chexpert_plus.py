@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_builders.images.gallery import find_image
+from data_builders.images.files import find_image
 from data_builders.locating import require
 from data_builders.reader import Reader
 from data_builders.report.source import Source, Study, View, merged, view_named

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from data_builders.decoding import read_text
-from data_builders.images.gallery import find_image
+from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader, Row
 from data_builders.report.source import Source, Study, View, merged, view_named
@@ -30,10 +30,12 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool
         records = [file] if path.is_file() else sorted(file.parent.glob("*.xml"))
         return Source("iu-xray", CREDIT, records, merged(_from_xml(each, folders) for each in records))
     if layout == ".json":
-        return Source("iu-xray", CREDIT, [file], merged(_from_r2gen(file, folders)), findings_only=True)
+        return Source(
+            "iu-xray", CREDIT, [file], merged(_from_r2gen(file, folders, reader.encoding)), findings_only=True
+        )
     source = Source("iu-xray", CREDIT, [file], merged(_from_kaggle(file, reader)))
     if not text_only:
-        _add_projections(source, file.parent, folders)
+        _add_projections(source, file.parent, folders, reader.for_other_table())
     return source
 
 
@@ -45,14 +47,14 @@ def _from_kaggle(file: Path, reader: Reader) -> Iterator[Study]:
         yield Study(row.place, name, name, row.text("findings"), row.text("impression"), row.text("indication"))
 
 
-def _add_projections(source: Source, folder: Path, image_folders: Sequence[Path]) -> None:
+def _add_projections(source: Source, folder: Path, image_folders: Sequence[Path], reader: Reader) -> None:
     file = look_for(folder, ["indiana_projections.csv"])
     if file is None:
         raise UserError(f"{folder} has no indiana_projections.csv, which names the images. Add it, or --text_only.")
     source.files.append(file)
     studies = {study.name: study for study in source.studies}
     source.studies = list(studies.values())  # A spool hands out copies, which would take the views with them.
-    for row in Reader().rows(file, ["uid", "filename", "projection"]):
+    for row in reader.rows(file, ["uid", "filename", "projection"]):
         if study := studies.get(f"CXR{row.text('uid')}"):
             study.views.append(
                 View(find_image(row.text("filename"), image_folders), view_named(row.text("projection")))
@@ -73,10 +75,10 @@ def _from_xml(file: Path, folders: Sequence[Path]) -> Study:
     return study
 
 
-def _from_r2gen(file: Path, folders: Sequence[Path]) -> Iterator[Study]:
+def _from_r2gen(file: Path, folders: Sequence[Path], encoding: str | None) -> Iterator[Study]:
     """Its one text is the findings."""
     try:
-        parts = {name: list(items) for name, items in json.loads(read_text(file)).items()}
+        parts = {name: list(items) for name, items in json.loads(read_text(file, encoding)).items()}
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise UserError(f"{file} is not JSON with a list for each of train, val and test: {error}") from error
     for part, items in parts.items():

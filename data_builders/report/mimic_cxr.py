@@ -1,31 +1,18 @@
 """MIMIC-CXR: its reports' text files, and MIMIC-CXR-JPG's tables and images."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from data_builders.decoding import read_text
-from data_builders.images.gallery import find_image
+from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader
+from data_builders.report.sections import sections
 from data_builders.report.source import Source, Study, View, view_named
 from data_builders.splits import split_named
 from envs.core.errors import UserError
 
 CREDIT = "MIMIC-CXR, by Johnson et al. PhysioNet's credentialed licence applies."
-
-_SECTIONS = {
-    "findings": ("FINDINGS", "FINDING", "FINDINGS AND IMPRESSION", "FINDINGS/IMPRESSION"),
-    "impression": ("IMPRESSION", "IMPRESSIONS", "CONCLUSION"),
-    "indication": ("INDICATION", "INDICATIONS", "HISTORY", "CLINICAL HISTORY", "CLINICAL INFORMATION"),
-    "": (
-        *("EXAMINATION", "EXAM", "TECHNIQUE", "COMPARISON", "COMPARISONS", "NOTIFICATION", "RECOMMENDATION"),
-        *("RECOMMENDATIONS", "RECOMMENDATION(S)", "REASON FOR EXAM", "REASON FOR EXAMINATION", "WET READ", "ADDENDUM"),
-    ),
-}
-_SECTION_OF = {heading: section for section, headings in _SECTIONS.items() for heading in headings}
-# Only these end a section. Another word in capitals, such as LUNGS, heads a part of the findings.
-_HEADING = re.compile(rf"^[ \t]*({'|'.join(map(re.escape, _SECTION_OF))})[ \t]*:", re.MULTILINE)
 
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
@@ -37,14 +24,14 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool
         if metadata is None:
             raise UserError(f"There is no {_table('metadata')[0]} beside {file}. It tells the views apart.")
         source.files.append(metadata)
-        rows = Reader().rows(metadata, ["dicom_id", "ViewPosition"])
+        rows = reader.for_other_table().rows(metadata, ["dicom_id", "ViewPosition"])
         positions = {row.text("dicom_id"): view_named(row.text("ViewPosition")) for row in rows}
     studies: dict[str, Study] = {}
     for row in reader.rows(file, ["dicom_id", "study_id", "subject_id", "split"]):
         patient, name, image = f"p{row.text('subject_id')}", f"s{row.text('study_id')}", row.text("dicom_id")
         stem = f"files/{patient[:3]}/{patient}/{name}"
         if name not in studies:
-            studies[name] = _study(row.place, name, patient, find_image(f"{stem}.txt", folders))
+            studies[name] = _study(row.place, name, patient, find_image(f"{stem}.txt", folders), reader.encoding)
             studies[name].split = split_named(row.text("split"), row.place)
         if not text_only:
             studies[name].views.append(View(find_image(f"{stem}/{image}.jpg", folders), positions.get(image, "")))
@@ -56,16 +43,10 @@ def _table(name: str) -> tuple[str, str]:
     return f"mimic-cxr-*-{name}.csv.gz", f"mimic-cxr-*-{name}.csv"
 
 
-def _study(place: str, name: str, patient: str, report: Path) -> Study:
+def _study(place: str, name: str, patient: str, report: Path, encoding: str | None) -> Study:
     try:
-        pieces = _HEADING.split(read_text(report))
+        text = read_text(report, encoding)
     except (OSError, UserError) as error:
         cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
         return Study(place, name, patient, "", "", problem=f"its report {report} cannot be read: {cause}")
-    # Of two, the later is the final one: a wet read and an addendum stand above the report.
-    texts = {
-        _SECTION_OF[heading]: text for heading, text in zip(pieces[1::2], pieces[2::2], strict=True) if text.strip()
-    }
-    return Study(
-        place, name, patient, texts.get("findings", ""), texts.get("impression", ""), texts.get("indication", "")
-    )
+    return Study(place, name, patient, *sections(text))

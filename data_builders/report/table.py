@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_builders.images.gallery import find_image
-from data_builders.reader import Reader
+from data_builders.columns import GROUPING
+from data_builders.images.files import find_image
+from data_builders.reader import Reader, as_label
 from data_builders.report.source import Source, Study, View, merged, view_named
-from data_builders.splits import split_named
 
 _TEXTS = ("findings", "impression", "indication")
 
@@ -17,17 +17,18 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool
 
 def _studies(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Iterator[Study]:
     required = [*([] if text_only else ["image"]), "findings", "impression"]
-    optional = [*(["image"] if text_only else []), "indication", "patient", "study", "view", "split", "thinking"]
+    optional = [*(["image"] if text_only else []), "indication", "view", "thinking", *GROUPING]
     first_row: dict[int, int] = {}
     for number, row in enumerate(reader.rows(path, required, optional), 1):
         findings, impression, indication = texts = [row.text(name) for name in _TEXTS]
-        patient, name = row.text("patient"), row.text("study")
+        patient, name = as_label(row.text("patient")), as_label(row.text("study"))
         if name:
             name = f"{patient}/{name}" if patient else name  # Studies are often numbered within a patient.
         else:
             name = f"row-{first_row.setdefault(hash((patient, *texts)), number) if patient else number}"
-        split = split_named(row.text("split"), row.place)
-        study = Study(row.place, name, patient or name, findings, impression, indication, split, row.text("thinking"))
+        study = Study(
+            row.place, name, patient or name, findings, impression, indication, row.split, row.text("thinking")
+        )
         if image := row.text("image"):
             study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
         yield study

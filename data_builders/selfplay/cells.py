@@ -3,20 +3,14 @@
 from data_builders.reader import Row, as_label
 from envs.core.errors import UserError
 
-_BLANK = ("", "na", "n/a", "nan", "none", "null")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "incorrect", "error"), True) | dict.fromkeys(
     ("0", "false", "no", "correct", "harmless", "clean"), False
 )
 
 
-def filled(row: Row, column: str) -> str:
-    """Empty where the cell says that it has no value."""
-    return "" if row.text(column).casefold() in _BLANK else row.text(column)
-
-
 def flag(row: Row, column: str) -> bool | None:
     """Whether the cell says that there is an error."""
-    text = as_label(filled(row, column)).casefold()
+    text = as_label(row.text(column)).casefold()
     if text and text not in _FLAGS:
         raise UserError(f"{row.place}: {column} is {text[:20]!r}, and must be one of {', '.join(_FLAGS)}.")
     return _FLAGS.get(text)

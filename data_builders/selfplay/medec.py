@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from data_builders.reader import SUFFIXES, Reader, Row, as_label
-from data_builders.selfplay.cells import filled, flag
+from data_builders.reader import Reader, Row, as_label
+from data_builders.records import SUFFIXES
+from data_builders.selfplay.cells import flag
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
 from data_builders.splits import SPLIT_NAMES
@@ -79,9 +80,9 @@ def _case(row: Row) -> NoteCase:
         truth = Label(has_error=False)
         if has_error:
             truth = Label(
-                has_error=True, sentence=_error_place(row, sentences), correction=filled(row, "Corrected Sentence")
+                has_error=True, sentence=_error_place(row, sentences), correction=row.text("Corrected Sentence")
             )
-        group = (filled(row, "Error Type") or UNTYPED_ERROR) if has_error else NO_ERROR
+        group = (row.text("Error Type") or UNTYPED_ERROR) if has_error else NO_ERROR
         name = row.text("Text ID")
         return NoteCase(id=name, patient=name, group=group, sentences=tuple(sentences), ground_truth=truth)
 
@@ -103,7 +104,7 @@ def _error_place(row: Row, sentences: list[str]) -> int:
     found = re.fullmatch(r"(\d{1,6})", as_label(row.text("Error Sentence ID")))
     if not found or int(found[1]) >= len(sentences):
         raise UserError(f"{row.place}: the note has an error, so Error Sentence ID must be 0 to {len(sentences) - 1}.")
-    place, wrong = int(found[1]), normalise(filled(row, "Error Sentence"))
+    place, wrong = int(found[1]), normalise(row.text("Error Sentence"))
     if wrong != normalise(sentences[place]) and wrong and wrong in map(normalise, sentences):
         raise UserError(f"{row.place}: Error Sentence is not sentence {place}, which Error Sentence ID names.")
     return place

@@ -1,13 +1,14 @@
 """A user's own notes, or pairs of notes."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from data_builders.columns import GROUPING
 from data_builders.reader import Reader, Row
-from data_builders.selfplay.cells import filled, flag
+from data_builders.selfplay.cells import flag
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
 from data_builders.spool import Spool
@@ -21,37 +22,50 @@ _NOTE = ("note", "text")
 _ORIGINAL = ("correct_note", "original_note", "original")
 _EDITED = ("incorrect_note", "edited_note", "edited")
 _LABEL = ("label", "has_error", "error_flag")
-_COLUMNS = [*_NOTE, *_ORIGINAL, *_EDITED, *_LABEL, "error_type", "patient", "id"]
+_COLUMNS = [*_NOTE, *_ORIGINAL, *_EDITED, *_LABEL, "error_type", "id", *GROUPING]
 _MANY_TWINS = 8
 
 
 def build(path: Path, reader: Reader, wording: Wording) -> Notes:
     data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=wording)
     cases, places = Spool[NoteCase](), dict[int, int]()
-    pairs, named = array("q"), bytearray()
+    pairs, named, stated = array("q"), bytearray(), Spool[tuple[str, str | None]]()
     for row in reader.rows(path, [], _COLUMNS):
-        patient, own = row.text("patient"), []
+        patient, split, own = row.patient, row.split, []
         with row.parsing():
             for suffix, fields in _versions(row, data):
-                content = (fields["sentences"], fields["ground_truth"], fields.get("rewording"), patient)
+                content: tuple[Any, ...] = (
+                    fields["sentences"],
+                    fields["ground_truth"],
+                    fields.get("rewording"),
+                    patient,
+                )
+                content += (split,) * bool(split)
                 own.append(places.setdefault(hash(content), len(cases)))
                 if own[-1] < len(cases):
                     data.counts["duplicate notes dropped"] += 1
                     continue
                 name = f"{row.text('id')}{suffix}" if row.text("id") else f"{derive_seed(*content):014x}"
-                group = filled(row, "error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
+                group = row.text("error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
                 cases.append(NoteCase(id=name, patient=patient or name, group=group, **fields))
                 named.append(bool(patient))
+                stated.append((row.place if split else "", split))
         pairs.extend((own[0], own[-1]))
     del places
     # Where the file names no patient, notes that are alike or paired are one patient's.
     names = case_names(cases, zip(pairs[::2], pairs[1::2], strict=True))
     patients, twins = set[int](), Counter[str]()
-    for case, name, has_patient in zip(cases, names, named, strict=True):
-        data.add(case if has_patient else case.model_copy(update={"patient": name}))
+    twins_splits: dict[str, set[str]] = defaultdict(set)
+    for case, name, has_patient, (place, split) in zip(cases, names, named, stated, strict=True):
+        patient = case.patient if has_patient else f"{name}-{split}" if split else name
+        data.add(case if has_patient else case.model_copy(update={"patient": patient}))
+        data.state_split(place, patient, split)
+        if split and not has_patient:
+            twins_splits[name].add(split)
         patients.add(hash(case.patient if has_patient else name))
         twins[name] += not has_patient
     data.counts["cases, with twins as one"] = len(patients)
+    data.counts["cases that the table puts in several splits"] = sum(len(own) > 1 for own in twins_splits.values())
     largest = max(twins.values(), default=0)
     if largest > _MANY_TWINS:
         data.notes.append(
@@ -66,7 +80,7 @@ def _first(row: Row, columns: tuple[str, ...]) -> str:
 
 
 def _sentences(row: Row, columns: tuple[str, ...]) -> tuple[str, ...]:
-    return sentences_of(filled(row, _first(row, columns)))
+    return sentences_of(row.text(_first(row, columns)))
 
 
 def _versions(row: Row, data: Notes) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -16,6 +16,7 @@ from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Strateg
 from envs.core.scripted import Script
 from rewards import ngrams, words
 from rewards.diagnosis import gives_away
+from rewards.language import is_english
 
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
 
@@ -160,6 +161,15 @@ class Consultation(Env[ConsultationCase]):
 
     def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
         return strategies(train, self.config.rewards)
+
+    def data_warnings(self, cases: Sequence[ConsultationCase]) -> list[str]:
+        if is_english(str(text) for case in cases for text in (case.complaint, *case.facts)):
+            return []
+        return [
+            "The cases do not seem to be in English. Word overlap works in any script, but its lists of filler words, "
+            'denials and disease names are English, as are the prompts and the scripted strategies. "I don\'t know" '
+            "is recognised in English and Chinese. Consider env.rewards.overlap=judge, and env.prompts."
+        ]
 
     def typed(self, text: str) -> str:
         return complete_move(text)

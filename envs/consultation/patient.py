@@ -9,7 +9,8 @@ DOES_NOT_KNOW = "I don't know."
 
 _IGNORANCE = re.compile(
     r"\b(?:(?:don['’]?t|do not) (?:really )?(?:know|remember|recall|have (?:that|this|any) information)"
-    r"|(?:not sure|no idea|unsure)|(?:can['’]?t|cannot|unable to) (?:say|answer|tell|remember|recall))\b",
+    r"|(?:not sure|no idea|unsure)|(?:can['’]?t|cannot|unable to) (?:say|answer|tell|remember|recall))\b"
+    r"|不(?:太|很)?(?:知道|清楚|记得|記得|确定|確定)|记不[清得]|说不[清准]|无法回答",
     re.IGNORECASE,
 )
 

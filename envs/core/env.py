@@ -88,6 +88,10 @@ class Env(ABC, Generic[AnyCase]):
         """Metrics of scored episodes that are no mean over them, such as BLEU. It is called once a resample."""
         return {}
 
+    def data_warnings(self, cases: Sequence[AnyCase]) -> list[str]:
+        """Return what the user should know before these cases are played. It is given a sample of them."""
+        return []
+
     def typed(self, text: str) -> str:
         """The reply that stands for what a person typed in `medrl play`."""
         return text

@@ -14,6 +14,7 @@ from envs.report.settings import ReportConfig
 from envs.report.strategies import strategies
 from envs.report.wording import Wording
 from rewards import ngrams
+from rewards.language import is_english
 from rewards.reports.agreement import LEVELS, entity_f1, pathology_f1
 from rewards.reports.coherence import without_copies
 
@@ -74,6 +75,14 @@ class Report(ImageEnv[ReportCase]):
 
     def demonstration(self, case: ReportCase) -> str:
         return self.wording.demonstration(case)
+
+    def data_warnings(self, cases: Sequence[ReportCase]) -> list[str]:
+        if is_english(case.ground_truth for case in cases):
+            return []
+        return [
+            "The reports do not seem to be in English, the only language that the rules, RadGraph and CheXbert read. "
+            "accuracy_cxr, coherence_cxr and every F1 will mean little. BLEU and ROUGE work in any script."
+        ]
 
     def strategies(self, train: Sequence[ReportCase]) -> list[Strategy]:
         return strategies(train, self.config.accuracy)

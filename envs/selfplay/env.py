@@ -19,6 +19,7 @@ from envs.selfplay.settings import Game, SelfPlayConfig
 from envs.selfplay.strategies import strategies
 from envs.selfplay.vcf import Filter, Result
 from envs.selfplay.wording import Wording
+from rewards.language import is_english
 
 # Every line of interactions.jsonl has these, null where they do not apply.
 _FIELDS = (
@@ -176,6 +177,14 @@ class SelfPlay(Contest[NoteCase]):
 
     def strategies(self, train: Sequence[NoteCase]) -> list[Strategy]:
         return strategies(self.filter)
+
+    def data_warnings(self, cases: Sequence[NoteCase]) -> list[str]:
+        if is_english(sentence for case in cases for sentence in case.sentences):
+            return []
+        return [
+            "The notes do not seem to be in English. The filter counts words in any script, but the prompts, the "
+            "scripted referee and strategies, and the edits that SFT teaches where none is labelled know only English."
+        ]
 
     def typed(self, text: str) -> str:
         return text if TAG.search(text) else tagged("", text.strip())

@@ -1,13 +1,17 @@
+import gzip
 import io
+import struct
+import zlib
 
 import gdcm
 import numpy as np
 import pydicom
 import pytest
 from PIL import ExifTags, Image
-from pydicom.uid import RLELossless
+from pydicom.uid import JPEGExtended12Bit, RLELossless
 
-from data_builders.images.decoding import BadImage, as_png, decode, in_plain_form
+from data_builders.images.decoding import as_png, decode, in_plain_form
+from data_builders.images.pixels import BadImage
 from tests.images import PATIENT_NAME, dicom, encoded
 
 RAMP = np.array([[0, 1000], [3000, 4000]], dtype=np.uint16)
@@ -109,3 +113,74 @@ def test_what_is_no_single_whole_image_is_refused(data, complaint):
 @pytest.mark.parametrize(("size", "stored"), [((300, 100), (60, 20)), ((30, 40), (30, 40)), ((1000, 1), (60, 1))])
 def test_images_shrink_to_the_limit_and_never_grow(size, stored):
     assert decode(as_png(Image.new("L", size), 60)).size == stored
+
+
+def _item(**values):
+    item = pydicom.Dataset()
+    item.update(values)
+    return [item]
+
+
+def _lut_of_12_bits_in_16():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [4096, 0, 16])
+    table.add_new("LUTData", "US", [min(4095, round(value * 4095 / 4000)) for value in range(4096)])
+    return [table]
+
+
+def _png_of_16_bit_colour(grey):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    lines = b"".join(b"\0" + line.repeat(3).astype(">u2").tobytes() for line in grey)
+    parts = {b"IHDR": struct.pack(">IIBBBBB", 2, 2, 16, 2, 0, 0, 0), b"IDAT": zlib.compress(lines), b"IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*each) for each in parts.items())
+
+
+def _tiff_with_thumbnail():
+    thumbnail = Image.new("L", (1, 1))
+    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    return encoded(np.uint8(STRETCHED), "TIFF", save_all=True, append_images=[thumbnail])
+
+
+def _enhanced():
+    rescale, window = _item(RescaleSlope=2, RescaleIntercept=-4000), _item(WindowCenter=0.5, WindowWidth=8001)
+    groups = _item(PixelValueTransformationSequence=rescale, FrameVOILUTSequence=window)
+    return dicom(np.uint16([[0, 1000], [3000, 60_000]]), SharedFunctionalGroupsSequence=groups)
+
+
+def _padded():
+    file = pydicom.dcmread(io.BytesIO(dicom(np.int16([[-32768, 0, 1000], [-32768, 3000, 4000]]))))
+    file.add_new("PixelPaddingValue", "SS", -32768)
+    file.save_as(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+AWKWARD = {
+    "padding": _padded,
+    "empty rescale": lambda: dicom(RAMP, RescaleSlope=None, RescaleIntercept=None),
+    "enhanced window": _enhanced,
+    "window below 1": lambda: dicom(RAMP, RescaleSlope=1e-4, RescaleIntercept=0, WindowCenter=0.2, WindowWidth=0.4),
+    "table of 12 bits in 16": lambda: dicom(RAMP, VOILUTSequence=_lut_of_12_bits_in_16()),
+    "gzip": lambda: gzip.compress(dicom(RAMP)),
+    "JPEG 2000": lambda: encoded(np.uint8(STRETCHED), "JPEG2000"),
+    "NaN": lambda: encoded(np.float32([[np.nan, 0, 1], [np.inf, 3, 4]]), "TIFF"),
+    "16-bit colour": lambda: in_plain_form(_png_of_16_bit_colour(RAMP)),
+    "white is zero": lambda: encoded(65535 - RAMP, "TIFF", tiffinfo={ExifTags.Base.PhotometricInterpretation: 0}),
+    "thumbnail": _tiff_with_thumbnail,
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_an_awkward_file_looks_as_the_plain_one_does(kind):
+    assert np.asarray(decode(AWKWARD[kind]()).convert("L"))[:, -2:].tolist() == STRETCHED
+
+
+def test_twelve_bit_jpeg_is_refused_with_the_way_out():
+    file = pydicom.dcmread(io.BytesIO(dicom(RAMP, BitsStored=12, HighBit=11)))
+    file.file_meta.TransferSyntaxUID = JPEGExtended12Bit
+    file.PixelData = pydicom.encaps.encapsulate([encoded(np.uint8(STRETCHED), "JPEG")])
+    file["PixelData"].is_undefined_length = True
+    file.save_as(stream := io.BytesIO())
+    with pytest.raises(BadImage, match="pip install pylibjpeg"):
+        decode(stream.getvalue())

@@ -66,7 +66,7 @@ def test_mapping_and_filtering(tmp_path):
         ("a.csv", b"id,complaint,diagnosis\n1,a,b\n2,a, with comma,b\n", "line 3: more cells"),
         ("a.csv", b'id,complaint,diagnosis\n1,"open,b\n2,a,b\n', "line 2: .*quotation mark"),
         ("a.csv", b"id,complaint,diagnosis,Diagnosis\n1,a,b,c\n", "two columns are called diagnosis"),
-        ("a.csv", "id,complaint,diagnosis\n1,咳嗽发烧,流感\n".encode("gbk"), "line 2: the text is not UTF-8"),
+        ("a.csv", CSV.encode("utf-16-le"), "line 1 is not text in .* --encoding"),
         ("a.csv", b"", "has no rows"),
         ("a.jsonl", json.dumps(RECORDS[0]).encode() + b"\n{oops", "line 2: not valid JSON"),
         ("a.jsonl", json.dumps(RECORDS[0]).encode() + b"\n\n3", "line 3: expected an object"),

@@ -37,7 +37,8 @@ def ask(text, thought="Hm."):
 
 def environment(**settings):
     config = BASE.copy()
-    config.env.merge_with({"max_turns": 10, **settings})
+    config.env.merge_with({"max_turns": 10, "rewards": {"unanswered": -1.0}})
+    config.env.merge_with(settings)
     return make_env(config)
 
 
@@ -103,6 +104,11 @@ def test_only_new_facts_pay_and_no_more_than_the_limit():
     record = consult(*map(ask, questions), RIGHT)
     assert record.episode.metrics["new_facts"] == 3
     assert paid(record) == {"new_fact": 2.0, **RIGHT_REWARD}
+
+
+def test_by_default_a_question_in_vain_earns_as_much_as_not_asking():
+    default = {"unanswered": BASE.env.rewards.unanswered}
+    assert consult(ask("Do you own a parrot?"), RIGHT, rewards=default).reward == consult(RIGHT).reward
 
 
 def test_the_published_reward_pays_for_every_answer():

@@ -51,7 +51,7 @@ def test_each_metric_has_an_interval_by_group_beside_the_baselines(command, medr
     assert 0.1 < accuracy["low"] < 1 / 3 < accuracy["high"] < 0.6
     assert found["metrics"]["reward"]["mean"] == pytest.approx(6 / 3)
     assert found["metrics"]["bleu"]["mean"] == pytest.approx(1 / 3)
-    assert found["groups"]["respiratory"]["metrics"]["reward"] == {"mean": 6, "low": 6, "high": 6}
+    assert found["groups"]["respiratory"]["metrics"]["reward"] == {"mean": 6, "low": None, "high": None}
     baselines = {name: means["diagnosis_accuracy"] for name, means in found["baselines"].items()}
     assert (baselines["blind_guess"], baselines["silence"]) == (pytest.approx(1 / 6), 0)
     assert baselines["complaint_only"] > 1 / 3

@@ -35,7 +35,7 @@ def test_the_summary_by_group():
     assert summary["groups"]["y"] == {
         "episodes": 2,
         "failed": 1,
-        "metrics": {"reward": {"mean": -1, "low": -1, "high": -1}},
+        "metrics": {"reward": {"mean": -1, "low": None, "high": None}},
         "baselines": {"guess": {"reward": 3}},
     }
 
@@ -67,7 +67,7 @@ def test_a_metric_that_is_no_mean_gets_an_interval_over_patients_and_a_paired_di
 
     found = corpus_intervals(corpus, outcomes(0))["x"]
     assert (found["low"], found["mean"], found["high"]) == pytest.approx((0.402, 0.5, 0.598), abs=0.015)
-    assert corpus_intervals(corpus, outcomes(2), minus=outcomes(0))["x"] == pytest.approx(dict.fromkeys(found, 2))
+    assert corpus_intervals(corpus, outcomes(2), minus=outcomes(0))["x"] == {"mean": 2, "low": None, "high": None}
 
 
 @pytest.mark.parametrize(

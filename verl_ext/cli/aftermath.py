@@ -5,7 +5,9 @@ import os
 import tempfile
 from pathlib import Path
 
+from envs.core.errors import UserError
 from verl_ext.reporting.console import printable
+from verl_ext.reporting.faults import training_faults
 from verl_ext.reporting.page.build import REPORT, write_report
 from verl_ext.trainer import checkpoints
 
@@ -20,6 +22,15 @@ def leave_report(folder: Path) -> None:
         print(printable(f"Warning: {REPORT} could not be written: {type(error).__name__}: {error}"))
     else:
         print(printable(f"Report: {folder / REPORT}"))
+
+
+def warn_of_faults(folder: Path, step: int | None = None) -> None:
+    try:
+        faults = training_faults(folder, step)
+    except UserError as error:
+        faults = [f"The run's faults cannot be told: {error}"]
+    for fault in faults:
+        print(printable(f"Warning: {fault}"))
 
 
 def disk_is_full(folder: Path) -> bool:

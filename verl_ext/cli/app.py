@@ -3,6 +3,7 @@
 import importlib.util
 import signal
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from verl_ext.cli import data
-from verl_ext.cli.building import MAX_SIZE, Columns, ImageDirs, MaxSize, Where, listed, reader_and_folders
+from verl_ext.cli.building import MAX_SIZE, Columns, Encoding, ImageDirs, MaxSize, Where, listed, reader_and_folders
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for medical language and vision-language models.",
@@ -121,7 +122,7 @@ def compare(
         list[str],
         typer.Argument(
             metavar="[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]...",
-            help="Each is paired with the first. Runs joined by commas, or in one folder, are pooled.",
+            help="Each is paired with the first. Seeds and folds, joined by commas or in one folder, are pooled.",
         ),
     ],
     metric: Annotated[list[str] | None, typer.Option(help="Show only this one. May be repeated.")] = None,
@@ -137,7 +138,9 @@ def compare(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Several are shown side by side.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="Several, or a sweep's folder, are shown side by side.")
+    ],
     output: Annotated[
         Path | None, typer.Option(help="By default report.html, or metrics.html, in one run's folder or else here.")
     ] = None,
@@ -169,13 +172,14 @@ def predict(
     skip_bad_rows: Annotated[bool, typer.Option("--skip_bad_rows", help="Name bad images, and go on.")] = False,
     column: Columns = None,
     where: Where = None,
+    encoding: Encoding = None,
 ) -> None:
     """Run a model on images or notes that have no labels."""
     from data_builders.unlabelled import Request
     from verl_ext.cli.predict import predict as run
 
-    reader, folders = reader_and_folders(column, where, image_dir)
-    request = Request(data_path.expanduser(), reader, folders, phrase, listed(classes))
+    reader, folders = reader_and_folders(column, where, image_dir, encoding)
+    request = Request(data_path.expanduser(), replace(reader, lists_columns=False), folders, phrase, listed(classes))
     run(overrides or [], request, output.expanduser(), max_size, skip_bad_rows)
 
 
@@ -188,8 +192,9 @@ def export(
 ) -> None:
     """Write a plain Hugging Face folder, with any LoRA adapter merged."""
     from envs.core.errors import UserError
+    from verl_ext.cli.aftermath import warn_of_faults
     from verl_ext.startup import quick_imports
-    from verl_ext.trainer.checkpoints import find_weights
+    from verl_ext.trainer.checkpoints import find_weights, run_of, step_of
 
     weights = find_weights(source)
     if out_dir.is_file() or (out_dir.exists() and any(out_dir.iterdir())):
@@ -201,6 +206,8 @@ def export(
     logging.disable_progress_bar()
     exporting.export(weights, out_dir.resolve(), dtype.value, trust_remote_code)
     print(f"Exported {weights} to {out_dir}")
+    if run := run_of(weights):
+        warn_of_faults(run, step_of(weights))
 
 
 def _refuse_name_clashes() -> None:

@@ -18,6 +18,7 @@ Download = Annotated[
 Tokenizer = Annotated[str | None, typer.Option(help="A model's hub name or folder, to count tokens by.")]
 Columns = Annotated[list[str] | None, typer.Option(help="NAME=COLUMN_IN_YOUR_FILE. May be repeated.")]
 Where = Annotated[list[str] | None, typer.Option(help="Keep rows with COLUMN=A|B or COLUMN!=A. May be repeated.")]
+Encoding = Annotated[str | None, typer.Option(help="Of the text files, such as cp1252. By default it is detected.")]
 OutputDir = Annotated[Path, typer.Option("--output_dir", help="Where the parquet files and manifest.json go.")]
 ValShare = Annotated[float, typer.Option("--val_share", help="The share of patients for validation.")]
 TestShare = Annotated[float, typer.Option("--test_share", help="The share of patients for testing.")]
@@ -45,11 +46,11 @@ def listed(text: str) -> list[str]:
 
 
 def reader_and_folders(
-    column: list[str] | None, where: list[str] | None, image_dir: list[Path] | None
+    column: list[str] | None, where: list[str] | None, image_dir: list[Path] | None, encoding: str | None
 ) -> tuple["Reader", list[Path]]:
     from data_builders.reader import Reader
 
-    return Reader.from_flags(column or [], where or []), [each.expanduser() for each in image_dir or ()]
+    return Reader.from_flags(column or [], where or [], encoding), [each.expanduser() for each in image_dir or ()]
 
 
 def wording_of(task: str, prompts: Path | None) -> Any:
@@ -66,11 +67,9 @@ def write_and_report(dataset: "Dataset", output_dir: Path, shares: "Shares", tok
     for note in dataset.notes:
         print(printable(f"Note: {note}"))
     manifest = write(dataset, output_dir.expanduser(), shares, overview)
-    print(
-        printable(
-            "\n".join([f"Built {manifest['cases']} cases in {output_dir}", *describe(manifest, overview, tokens)])
-        )
-    )
+    lines = [f"Built {manifest['cases']} cases in {output_dir}", *describe(manifest, overview, tokens)]
+    lines += [f"Warning: {each}" for each in (dataset.gallery.warnings() if dataset.gallery else ())]
+    print(printable("\n".join(lines)))
 
 
 def given_or_downloaded(source: str, data_path: Path | None, download: bool, output_dir: Path) -> Path:

@@ -60,6 +60,11 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
     for kind, pairs in manifest["shared"].items():
         for pair, count in pairs.items():
             yield f"Warning: {pair} share {count} of their {kind}, which can flatter a held-out score."
+    for splits, pairs in manifest.get("similar_images", {}).items():
+        yield (
+            f"Warning: {splits} share {len(pairs)} near-identical image(s), such as {' and '.join(pairs[0])}, which "
+            "can flatter a held-out score. manifest.json lists them. Give copies one patient."
+        )
     yield manifest["credit"]
 
 

@@ -9,6 +9,7 @@ import typer
 from verl_ext.cli.building import (
     MAX_SIZE,
     Columns,
+    Encoding,
     FileOrFolder,
     ImageDirs,
     MaxSize,
@@ -53,6 +54,7 @@ def comparative(
     skip_bad_rows: SkipBadRows = False,
     column: Columns = None,
     where: Where = None,
+    encoding: Encoding = None,
     seed: Annotated[int, typer.Option(help="Decides new folds and the comparisons.")] = 0,
     prompts: Prompts = None,
     tokenizer: Tokenizer = None,
@@ -67,8 +69,8 @@ def comparative(
     folds_of = {split: listed(text.casefold()) for split, text in named.items()}
     division = table.Division(folds_of, folds, allow_shared_patients)
     mix = Mix(num_images, target_class_strategy == TargetStrategy.fixed_first, num_comparative_samples, seed)
-    reader, folders = reader_and_folders(column, where, image_dir)
-    labelled, files = labels.read(data_path.expanduser(), reader, folders)
+    reader, folders = reader_and_folders(column, where, image_dir, encoding)
+    labelled, files = labels.read(data_path.expanduser(), reader.keeping(listed(classes)), folders)
     labelled = [replace(each, fold="") for each in labelled] if new_folds else labelled
     with open_gallery(output_dir.expanduser(), max_size, skip_bad_rows) as gallery:
         dataset = table.build(

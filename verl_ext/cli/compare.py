@@ -2,20 +2,21 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Final
 
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from envs.core.registry import built_in_or_plain
 from verl_ext.evaluation.comparison import Cell, by_case, cautions, compare
-from verl_ext.evaluation.systems import System, read_system
+from verl_ext.evaluation.systems import System, read_systems
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.tables import Table, number, with_interval
 
-_ENDS = ("mean", "low", "high")
+_ENDS: Final = ("mean", "low", "high")
 
 
 def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, by_group: bool, cases: bool) -> None:
-    systems = list(map(read_system, arguments))
+    systems = [system for argument in arguments for system in read_systems(argument)]
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
     notes, name = list(cautions(systems)), systems[0].runs[0].env_name

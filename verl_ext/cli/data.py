@@ -11,6 +11,7 @@ from verl_ext.cli.building import (
     Columns,
     DataPath,
     Download,
+    Encoding,
     OutputDir,
     Prompts,
     Seed,
@@ -50,6 +51,7 @@ def _add_source(name: str, module: str, summary: str) -> None:
         download: Download = False,
         column: Columns = None,
         where: Where = None,
+        encoding: Encoding = None,
         val_share: ValShare = 0.1,
         test_share: TestShare = 0.1,
         seed: Seed = 0,
@@ -59,7 +61,7 @@ def _add_source(name: str, module: str, summary: str) -> None:
         from data_builders.reader import Reader
         from data_builders.splits import Shares
 
-        shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
+        shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [], encoding)
         builder = importlib.import_module(f"data_builders.{module}")
         wording = wording_of(module.partition(".")[0], prompts)
         write_and_report(
@@ -84,6 +86,7 @@ def medec(
     ] = False,
     column: Columns = None,
     where: Where = None,
+    encoding: Encoding = None,
     val_share: ValShare = 0.1,
     test_share: TestShare = 0.1,
     seed: Seed = 0,
@@ -95,7 +98,7 @@ def medec(
     from data_builders.selfplay.medec import build
     from data_builders.splits import Shares
 
-    shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
+    shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [], encoding)
     if not resplit and shares != Shares():
         raise typer.BadParameter("--val_share, --test_share and --seed need --resplit.")
     path = given_or_downloaded("medec", data_path, download, output_dir)
@@ -134,20 +137,21 @@ def cases(
     data_path: DataPath = None,
     column: Columns = None,
     where: Where = None,
+    encoding: Encoding = None,
     val_share: ValShare = 0.1,
     test_share: TestShare = 0.1,
     seed: Seed = 0,
     tokenizer: Tokenizer = None,
 ) -> None:
     """For an environment of your own: a table with a column for each field of its case."""
-    from data_builders.own_task import dataset_of, read_cases
+    from data_builders.own_task import dataset_from_table
     from data_builders.reader import Reader
     from data_builders.splits import Shares
     from envs.core.errors import UserError
     from verl_ext.settings.compose import compose_config
     from verl_ext.settings.tasks import make_env
 
-    shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [])
+    shares, reader = Shares(val_share, test_share, seed), Reader.from_flags(column or [], where or [], encoding)
     path, (config, problems) = (
         given_or_downloaded("cases", data_path, False, output_dir),
         compose_config(overrides, "eval"),
@@ -155,7 +159,7 @@ def cases(
     if problems:
         raise UserError(*problems)
     env = make_env(config)
-    write_and_report(dataset_of(env, read_cases(env, path, reader), [path]), output_dir, shares, tokenizer)
+    write_and_report(dataset_from_table(env, path, reader), output_dir, shares, tokenizer)
 
 
 grounding_data.add_commands(app)

@@ -15,7 +15,7 @@ from verl_ext.evaluation.summary import summarize
 from verl_ext.evaluation.trial import TooManyFailures, Trial
 from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
 from verl_ext.reporting.tables import groups_table, summary_table
-from verl_ext.settings.compose import sweep
+from verl_ext.settings.former_defaults import runs_of
 from verl_ext.settings.trial_plan import TrialPlan, make_trial_plan
 
 
@@ -33,7 +33,7 @@ def check_eval(arguments: Sequence[str]) -> None:
 
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
     with scratch_folder() as root:
-        runs = list(sweep(arguments)) if multirun else [list(arguments)]
+        runs = runs_of(arguments, "eval", multirun)
         scratches = [root / str(number) for number in range(len(runs))]
         plans = [make_trial_plan(run, "eval", each / "data") for run, each in zip(runs, scratches, strict=True)]
         name_folders(plans, multirun)

@@ -9,6 +9,7 @@ import typer
 from verl_ext.cli.building import (
     MAX_SIZE,
     Columns,
+    Encoding,
     FileOrFolder,
     ImageDirs,
     MaxSize,
@@ -57,8 +58,10 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
         max_size: MaxSize = MAX_SIZE,
         skip_bad_rows: SkipBadRows = False,
         normalised: Annotated[bool, typer.Option("--normalised", help="For boxes: they run from 0 to 1.")] = False,
+        label: Annotated[str | None, typer.Option(help="For boxes: the finding that all rows are about.")] = None,
         column: Columns = None,
         where: Where = None,
+        encoding: Encoding = None,
         val_share: ValShare = 0.1,
         test_share: TestShare = 0.1,
         seed: Seed = 0,
@@ -69,16 +72,17 @@ def _grounding_command(module: str, options: dict[str, bool]) -> Callable[..., N
         from data_builders.images.gallery import open_gallery
         from data_builders.splits import Shares
 
-        if normalised and module != "table":
-            raise typer.BadParameter("--normalised is for `medrl data boxes`.")
+        own = {name: value for name, value in {"normalised": normalised, "label": label}.items() if value}
+        if own and module != "table":
+            raise typer.BadParameter(f"--{next(iter(own))} is for `medrl data boxes`.")
         wanted, shares, wording = (
             _wanted(splits, more_splits),
             Shares(val_share, test_share, seed),
             wording_of("grounding", prompts),
         )
         read = importlib.import_module(f"data_builders.grounding.{module}").read
-        reader, folders = reader_and_folders(column, where, image_dir)
-        found = read(data_path.expanduser(), reader, folders, **options, **({"normalised": True} if normalised else {}))
+        reader, folders = reader_and_folders(column, where, image_dir, encoding)
+        found = read(data_path.expanduser(), reader, folders, **options, **own)
         sources: list[Source] = found if isinstance(found, list) else [found]
         with open_gallery(output_dir.expanduser(), max_size, skip_bad_rows) as gallery:
             write_and_report(examples.build(sources, gallery, wording, shares, wanted), output_dir, shares, tokenizer)

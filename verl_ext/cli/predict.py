@@ -32,7 +32,7 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
 
         plan = make_trial_plan(arguments, "eval", scratch / "data", unlabelled=read)
         plan.source = str(request.path)
-        plan.warnings += [f"Skipped: {each['reason']}" for each in gallery.skipped]
+        plan.warnings += [f"Skipped: {each['reason']}" for each in gallery.skipped] + gallery.warnings()
         print_plan(plan, plan.policy_name)
         lines = failed = unreadable = 0
         with staged(plan, scratch) as stage, TrialDisplay() as display:

@@ -9,6 +9,7 @@ import typer
 from verl_ext.cli.building import (
     MAX_SIZE,
     Columns,
+    Encoding,
     FileOrFolder,
     ImageDirs,
     MaxSize,
@@ -52,6 +53,7 @@ def _command(module: str) -> Callable[..., None]:
         skip_bad_rows: SkipBadRows = False,
         column: Columns = None,
         where: Where = None,
+        encoding: Encoding = None,
         val_share: ValShare = 0.1,
         test_share: TestShare = 0.1,
         seed: Seed = 0,
@@ -63,7 +65,7 @@ def _command(module: str) -> Callable[..., None]:
         from data_builders.splits import Shares
 
         shares, wording = Shares(val_share, test_share, seed), wording_of("report", prompts)
-        reader, folders = reader_and_folders(column, where, image_dir)
+        reader, folders = reader_and_folders(column, where, image_dir, encoding)
         read = importlib.import_module(f"data_builders.report.{module}").read
         source = read(data_path.expanduser(), reader, folders, text_only)
         choices = examples.Choices(frontal_only, text_only, allow_missing_section)

@@ -11,16 +11,17 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.aftermath import disk_is_full, leave_report, what_is_left
+from verl_ext.cli.aftermath import disk_is_full, leave_report, warn_of_faults, what_is_left
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.placing import refuse_or_tell, review_machines
 from verl_ext.cli.staging import load_scorers
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.reporting.console import RunDisplay, printable
-from verl_ext.reporting.run_folder import read_run
-from verl_ext.settings.compose import Stage, sweep
+from verl_ext.reporting.run_folder import METRICS, read_run
+from verl_ext.settings.compose import Stage
 from verl_ext.settings.environment import NO_REPORTS, platform_variables, process_variables
+from verl_ext.settings.former_defaults import runs_of
 from verl_ext.settings.hardware import core_count
 from verl_ext.settings.plan import Plan, make_plan
 from verl_ext.settings.sections import roles
@@ -30,7 +31,7 @@ from verl_ext.startup import quick_imports
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
     os.environ.update(NO_REPORTS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
-        runs = list(sweep(arguments)) if multirun else [list(arguments)]
+        runs = runs_of(arguments, stage, multirun)
         scratches = [Path(temporary, str(number)) for number in range(len(runs))]
         # A mistake in the last of a sweep is found before the first has run.
         plans = [make_plan(run, stage, scratch / "data") for run, scratch in zip(runs, scratches, strict=True)]
@@ -58,10 +59,14 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
                 supervise(plan.stage, scratch / "config.yaml", environments, folder, display.show)
         except RunFailed as error:
             cause = f"The disk of {folder} is full, or its quota used up." if disk_is_full(folder) else error
-            raise RunFailed(f"{cause}\n{what_is_left(folder)}") from None
+            left = what_is_left(folder)
+            if cause is error and (folder / METRICS).exists():
+                leave_report(folder)
+            raise RunFailed(f"{cause}\n{left}") from None
         except RunStopped:
             raise RunStopped(what_is_left(folder)) from None
         leave_report(folder)
+        warn_of_faults(folder)
     print(f"Done. Results are in {folder}")
 
 

@@ -1,7 +1,9 @@
 """95% percentile intervals. They draw whole patients, since one patient's episodes are alike."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 
@@ -9,15 +11,26 @@ from envs.core import Outcome
 
 Corpus = Callable[[Sequence[Outcome]], Mapping[str, float]]
 """An environment's `summarize`."""
-Estimate = dict[str, float]
+
+
+class Estimate(TypedDict):
+    """`low` and `high` are None where resampling can show no doubt: with few patients, or if all score alike."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
 
 _RESAMPLES, _AT_ONCE = 2000, 50
 _CORPUS_RESAMPLES = 1000
+_MIN_PATIENTS = 5
 
 
-def _estimate(value: float, resampled: Sequence[float]) -> Estimate:
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    return {"mean": float(value), "low": float(low), "high": float(high)}
+def _estimate(value: float, resampled: Sequence[float], patients: int) -> Estimate:
+    low, high = map(float, np.percentile(resampled, [2.5, 97.5]))
+    if patients < _MIN_PATIENTS or math.isclose(low, high, abs_tol=1e-12):
+        return {"mean": float(value), "low": None, "high": None}
+    return {"mean": float(value), "low": low, "high": high}
 
 
 def interval(values: Sequence[float], patients: Sequence[str]) -> Estimate:
@@ -26,7 +39,7 @@ def interval(values: Sequence[float], patients: Sequence[str]) -> Estimate:
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(sums), size=(_AT_ONCE, len(sums))) for _ in range(_RESAMPLES // _AT_ONCE))
     resampled = [mean for drawn in draws for mean in (sums[drawn].sum(1) / counts[drawn].sum(1)).tolist()]
-    return _estimate(float(np.mean(values)), resampled)
+    return _estimate(float(np.mean(values)), resampled, len(sums))
 
 
 def corpus_intervals(corpus: Corpus, outcomes: Sequence[Outcome], minus: Sequence[Outcome] = ()) -> dict[str, Estimate]:
@@ -49,4 +62,7 @@ def corpus_intervals(corpus: Corpus, outcomes: Sequence[Outcome], minus: Sequenc
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(patients), size=len(patients)).tolist() for _ in range(_CORPUS_RESAMPLES))
     resampled = [measure([patients[index] for index in drawn]) for drawn in draws]
-    return {name: _estimate(value, [each[name] for each in resampled if name in each]) for name, value in whole.items()}
+    return {
+        name: _estimate(value, [each[name] for each in resampled if name in each], len(patients))
+        for name, value in whole.items()
+    }

@@ -69,9 +69,11 @@ def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimat
     return found | corpus_intervals(corpus, outcomes)
 
 
-def differences(own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus) -> dict[str, Difference]:
+def differences(
+    own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus, only: str | None = None
+) -> dict[str, Difference]:
     paired = {}
-    for metric in {name for outcome in own for name in outcome.metrics}:
+    for metric in [only] if only else {name for outcome in own for name in outcome.metrics}:
         before = by_case(first, metric)
         if gaps := {case: value - before[case] for case, value in by_case(own, metric).items() if case in before}:
             values = list(gaps.values())
@@ -87,6 +89,8 @@ def cautions(systems: Sequence[System]) -> Iterator[str]:
     """What a reader of the table should know."""
     first = systems[0]
     for system in systems:
+        if len(system.runs) > 1:
+            yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds."
         if failed := sum(each.status == "failed" for each in system.outcomes):
             yield f"{failed} failed episodes of {system.name} are left out."
         if any(run.chosen_on_these_cases for run in system.runs):

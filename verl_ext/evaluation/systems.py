@@ -8,6 +8,7 @@ from typing import Any
 from envs.core import Outcome
 from envs.core.env import LIMITS
 from envs.core.errors import UserError, suggestion
+from verl_ext.evaluation import variants
 from verl_ext.evaluation.ledger import read_episodes
 from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
 
@@ -37,8 +38,11 @@ class System:
         return [outcome for run in self.runs for outcome in run.outcomes]
 
 
-def read_system(argument: str) -> System:
-    """`[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]`, where a folder of runs stands for them all."""
+def read_systems(argument: str) -> list[System]:
+    """Read `[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]`, where a folder of runs stands for them all.
+
+    Runs that differ only in seed or fold are one system. Others are named by their settings.
+    """
     name, places = argument, [argument]
     if not Path(argument).is_dir():
         name, named, listed = argument.partition("=")
@@ -46,14 +50,19 @@ def read_system(argument: str) -> System:
     runs = []
     for place in places:
         path, _, part = (place, "", "") if Path(place).is_dir() or ":" not in place else place.rpartition(":")
-        root = Path(path).expanduser()
-        folders = [root] if (root / "run.json").exists() else sorted(file.parent for file in root.glob("*/run.json"))
+        folders = variants.runs_in(Path(path).expanduser())
         if not path or not folders:
             raise UserError(f"{path or argument} is neither a run's folder nor a folder of runs.")
         runs += [_read_run(folder, part) for folder in folders]
     if len({run.folder.resolve() for run in runs}) < len(runs):
         raise UserError(f"{argument} pools a run with itself.")
-    return System(name, runs)
+    alike: dict[str, System] = {}
+    for run, settings in zip(runs, variants.differing([run.folder for run in runs]), strict=True):
+        own = " ".join(filter(None, [name if len(places) == 1 or name != argument else "", variants.name_of(settings)]))
+        if repr(settings) not in alike and any(system.name == own for system in alike.values()):
+            own += f" ({run.folder.name})"
+        alike.setdefault(repr(settings), System(own or name, [])).runs.append(run)
+    return list(alike.values())
 
 
 def _read_run(folder: Path, part: str) -> Run:

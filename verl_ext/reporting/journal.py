@@ -11,17 +11,21 @@ from envs.core.record import Record
 from rewards.groups import all_equal
 from verl_ext.evaluation.summary import step_figures
 from verl_ext.evaluation.trial import TooManyFailures
+from verl_ext.reporting import faults
 from verl_ext.reporting.events import Events
 from verl_ext.reporting.rounds import Rounds, as_numbers
 from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, append_lines
 
 
 class Journal:
-    def __init__(self, run_dir: Path, events: Events, env: Env[Any]) -> None:
+    def __init__(self, run_dir: Path, events: Events, env: Env[Any], compares_rollouts: bool = True) -> None:
         self._run_dir, self._events, self._env = run_dir, events, env
         self._noted: set[str] = set()
         self._step_records: list[Record] = []
         self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, Contest) else None
+        self._compares_rollouts, self._told_collapse = compares_rollouts, False
+        lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
+        self._lines = [faults.kept_figures(line) for line in lines if "train/reward" in line]
 
     def note(self, text: str) -> None:
         if text not in self._noted:
@@ -46,13 +50,20 @@ class Journal:
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
         if "val/reward" in metrics:
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
-        for warning in warnings:
+        for warning in [*warnings, *self._new_collapse({"step": step, **metrics})]:
             self.warn(warning)
         if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
             self.note(
                 "A step's rewards were equal within every group, so it taught nothing. "
                 "If the model cannot keep the format yet, warm-start it with `medrl sft`."
             )
+
+    def _new_collapse(self, line: dict[str, Any]) -> list[str]:
+        """Return a warning once for each stretch of flat steps, when it has become long."""
+        self._lines.append(faults.kept_figures(line))
+        ongoing = self._compares_rollouts and bool(faults.collapses(self._lines[-faults.FLAT_STEPS :]))
+        is_new, self._told_collapse = ongoing and not self._told_collapse, ongoing
+        return faults.collapses(self._lines)[-1:] if is_new else []
 
     def validating(self) -> None:
         self._events.send("validating")

@@ -48,11 +48,11 @@ def number(value: float | None, sign: str = "") -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{round(value, 3) + 0:{sign}.3f}"
 
 
-def with_interval(estimate: Mapping[str, float] | None, sign: str = "") -> str:
+def with_interval(estimate: Mapping[str, Any] | None, sign: str = "") -> str:
     if estimate is None:
         return ""
     mean, low, high = (number(estimate[key], sign) for key in ("mean", "low", "high"))
-    return f"{mean} ({low} to {high})"
+    return f"{mean} (no interval)" if estimate["low"] == estimate["high"] else f"{mean} ({low} to {high})"
 
 
 def summary_table(summary: Mapping[str, Any], first: Sequence[str]) -> Table:

@@ -71,7 +71,7 @@ def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Cha
         before, after = old.get(key), new.get(key)
         # A key that a later release has added is no change, unless this command sets it.
         novel = key not in old and not any(f"{key}.".startswith(f"{typed}.") for typed in plan.overridden)
-        matters = plan.stage != "eval" or _SCORING.match(key) or _EVALUATED.match(key)
+        matters = plan.stage != "eval" or _is_evaluated(key)
         if before == after or novel or _FREE.match(key) or not matters:
             continue
         text = f"{key} was {str(before)[:_SHOWN]}, and is now {str(after)[:_SHOWN]}."
@@ -82,6 +82,18 @@ def since(folder: Path, plan: Plan, fingerprints: Mapping[str, str]) -> list[Cha
         rescored = _SCORING.match(key) or key == "data.train_files"
         found.append(Change(text, not fixed, bool(rescored), not _CHOOSING.match(key)))
     return found
+
+
+def result_settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """Return those of a stored run's settings that can change its result. A file stands as its fingerprint."""
+    found = _settings(config, stage, fingerprints)
+    if stage not in ("train", "sft"):
+        return {key: value for key, value in found.items() if _is_evaluated(key) and not _FREE.match(key)}
+    return {key: value for key, value in found.items() if not _FREE.match(key) or key.endswith("total_training_steps")}
+
+
+def _is_evaluated(key: str) -> bool:
+    return bool(_SCORING.match(key) or _EVALUATED.match(key))
 
 
 def _settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:

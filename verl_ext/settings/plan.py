@@ -25,7 +25,7 @@ from verl_ext.settings.placement import Placement
 from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import settle_scorers
 from verl_ext.settings.sections import Savings, file_list, roles, section
-from verl_ext.settings.tasks import cast_by_default, make_env
+from verl_ext.settings.tasks import cast_by_default, data_warnings, make_env
 from verl_ext.settings.vision import require_images, settle_vision
 
 
@@ -152,6 +152,7 @@ def _settle_data(plan: Plan, env: Env[Any], sample_dir: Path, problems: list[str
                 plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
+        plan.warnings += data_warnings(env, cases["train_files"])
         review_contest(plan, env, cases["train_files"], evaluated)
         if isinstance(env, Mix):
             _settle_mix(plan, env, cases["train_files"])

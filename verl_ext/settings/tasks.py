@@ -1,18 +1,27 @@
 """From the config to its environment, which may be a mix of several."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from envs.core import Env, custom_rewards
+from data_builders.loader import at_most
+from envs.core import Case, Env, custom_rewards
 from envs.core.env import LIMITS
 from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
-from envs.core.mix import Mix, MixConfig, tasks_of
+from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
 from envs.core.registry import BUILT_IN, MIX, env_class
 from verl_ext.settings.sections import parsed, section
+
+_CASES_TO_REVIEW = 200
+
+
+def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
+    own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
+    return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
 
 
 def make_env(config: DictConfig) -> Env[Any]:

@@ -26,7 +26,7 @@ from verl_ext.settings.plan import Plan, noting, settle_served
 from verl_ext.settings.scheduling import settle_placement
 from verl_ext.settings.scorers import scorers_key, settle_scorers
 from verl_ext.settings.sections import Role, Savings, file_list, policy_endpoint, roles, section
-from verl_ext.settings.tasks import cast_by_default, make_env
+from verl_ext.settings.tasks import cast_by_default, data_warnings, make_env
 from verl_ext.settings.vision import require_images, settle_vision
 from verl_ext.trainer.checkpoints import find_weights, is_trained_here, run_of, trained_from
 
@@ -86,6 +86,7 @@ def make_trial_plan(
             _without_scoring(config)
         else:
             _settle_cases(plan, sample_dir)
+            plan.warnings += data_warnings(plan.env, plan.cases)
     if plan and not problems:
         with noting(problems):
             if stage != "referee" and not unlabelled:

@@ -5,6 +5,7 @@ veRL saves before a step is validated and logged, and into a hidden folder. `com
 
 import json
 import os
+import re
 import shutil
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
@@ -216,6 +217,12 @@ def find_weights(path: Path) -> Path:
 def run_of(weights: Path) -> Path | None:
     """Return the folder of the run that saved these shards, if they still lie in it."""
     return next((run for run in weights.resolve().parents[:3] if (run / "run.json").exists()), None)
+
+
+def step_of(weights: Path) -> int | None:
+    """Return the step that these shards were saved after, as their folder's name gives it."""
+    names = (folder.name for folder in (weights.resolve(), weights.resolve().parent))
+    return next((int(found[1]) for name in names if (found := re.match(r"\w+?_step_(\d+)", name))), None)
 
 
 def trained_from(weights: Path) -> str | None:

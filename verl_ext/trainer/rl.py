@@ -14,6 +14,7 @@ from verl_ext.cluster.joining import start_ray
 from verl_ext.cluster.reviving import Revivable, Reviver
 from verl_ext.cluster.watchdog import Watchdog
 from verl_ext.reporting.events import Events
+from verl_ext.reporting.faults import compares_rollouts
 from verl_ext.reporting.journal import Journal
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.casting import cast
@@ -34,7 +35,7 @@ class RankDied(Exception):
 def run(config: DictConfig, events: Events) -> None:
     revivable = partial(Revivable, events=events, patience=config.resource_timeout)
     env, served = make_env(config), ServedModels(config, revivable)
-    trainer = Trainer(config, Journal(Path(config.run_dir), events, env), served)
+    trainer = Trainer(config, Journal(Path(config.run_dir), events, env, compares_rollouts(config)), served)
     start_ray(config)
     stopping.listen()
     watchdog = Watchdog(events, trainer.vital_actors, config.resource_timeout)

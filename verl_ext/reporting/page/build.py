@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envs.core.errors import UserError
+from verl_ext.evaluation import variants
 from verl_ext.reporting.page.run import describe_run
 from verl_ext.reporting.run_folder import write_whole
 
 REPORT = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
+_SCRIPTS = ("common.js", "results.js", "curves.js", "episodes.js", "page.js")
 _EPISODES, _EPISODE_BYTES = 1500, 11 * 10**6
 """For all of a page's runs together."""
 _BY_SOURCE = re.compile(r'(\b(?:map50|mean_iou)/)((?:[^"\\]|\\.)+)')
@@ -22,14 +24,19 @@ _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
 def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = False) -> None:
+    folders = [run for folder in folders for run in variants.runs_in(folder) or [folder]]
     count, budget = (0, 0) if metrics_only else (max(1, _EPISODES // len(folders)), _EPISODE_BYTES // len(folders))
-    runs = [
-        describe_run(folder, name, count, budget)
-        for folder, name in zip(folders, _names(folders, metrics_only), strict=True)
-    ]
+    runs = [describe_run(folder, count, budget) for folder in folders]
+    for run, name, settings in zip(runs, _names(folders, metrics_only), variants.differing(folders), strict=True):
+        if len({each["facts"]["seed"] for each in runs}) > 1:
+            settings["seed"] = run["facts"]["seed"]
+        # A text may name a model or a folder.
+        told = variants.name_of({key: each for key, each in settings.items() if not metrics_only or _is_number(each)})
+        run["name"] = f"{told} (run {name})" if told and Path(name).name.isdecimal() else name
+        run["facts"]["differs in"] = told if told and run["name"] == name else None
     data = json.dumps({"runs": runs, "metricsOnly": metrics_only})
     data = (_without_sources(data) if metrics_only else data).translate(_ESCAPES)
-    scripts = [_plotly(), (_ASSETS / "page.js").read_text()]
+    scripts = [_plotly(), "\n".join((_ASSETS / name).read_text() for name in _SCRIPTS)]
     allowed = (f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts)
     parts = {
         "policy": f"default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src {' '.join(allowed)}",
@@ -42,6 +49,10 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
         write_whole(output, (_ASSETS / "page.html").read_text().format_map(parts))
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
 
 
 def _without_sources(data: str) -> str:

@@ -1,15 +1,13 @@
 """A run's figures over its steps."""
 
-import json
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from envs.core.errors import UserError
+from verl_ext.reporting.faults import metric_lines
 
 MAX_POINTS = 400
 _SPLITS = ("train/", "val/")
@@ -35,14 +33,18 @@ def section_of(name: str) -> str:
 
 
 def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
-    """Each figure's steps and values, by split; and the most steps that one point is the mean of."""
+    """Each figure's steps and values, by split, with the steps where it was NaN; and the most steps to a point."""
     found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-    for line in _lines(file):
+    curves: dict[str, dict[str, Any]] = defaultdict(dict)
+    for line in metric_lines(file):
         for key, value in line.items():
-            if isinstance(value, int | float) and (key.startswith(_SPLITS) or key in _TRAINER):
+            if not (key.startswith(_SPLITS) or key in _TRAINER):
+                continue
+            if value is None:
+                curves[key if key in _TRAINER else key.split("/", 1)[1]].setdefault("nan", []).append(line["step"])
+            elif isinstance(value, int | float):
                 found[key][0].append(line["step"])
                 found[key][1].append(value)
-    curves: dict[str, dict[str, Any]] = defaultdict(dict)
     widest = 1
     for key in (key for key in found if key not in _BY_ANOTHER_NAME):
         steps, values = map(np.array, found[key])
@@ -56,16 +58,3 @@ def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
         means = [float(f"{value:.5g}") for value in np.add.reduceat(values, starts) / sizes]
         curves[name][split] = {"x": steps[starts + sizes - 1].tolist(), "y": means}
     return curves, widest
-
-
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A run that is going on may be writing its last line."""
-    with file.open("rb") as stream:
-        for number, raw in enumerate(stream, 1):
-            if raw.endswith(b"\n"):
-                try:
-                    line = json.loads(raw)
-                    int(line["step"])
-                except (ValueError, KeyError, TypeError) as error:
-                    raise UserError(f"{file}, line {number}, is no step. Mend or remove that line.") from error
-                yield line

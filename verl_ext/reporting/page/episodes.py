@@ -1,10 +1,11 @@
 """Choosing the episodes that a page shows, and putting each in the form in which it is drawn."""
 
 import json
+import math
 import random
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -55,14 +56,22 @@ def sample(file: Path, index: Index, count: int, budget: int, thumbnails: Thumbn
 def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
     view = {name: line.get(name) for name in ("case", "step", "stop", "status", "reward", "metrics")}
     view |= {"split": line.get("split") or line.get("strategy"), "error": _short(line.get("error") or "")}
+    chats = [chat for chat in line["chats"] if any(turn["role"] == "assistant" for turn in chat["turns"])]
     view["chats"] = [
-        {name: chat[name] for name in ("role", "kind", "rewards")}
-        | {"turns": [[turn["role"], _short(turn["content"])] for turn in chat["turns"][:_MAX_MESSAGES]]}
-        for chat in line["chats"]
-        if any(turn["role"] == "assistant" for turn in chat["turns"])
+        {name: chat[name] for name in ("role", "kind", "rewards")} | {"turns": list(_turns(chat, chats))}
+        for chat in chats
     ]
+    earned: dict[str, float] = defaultdict(float)
+    for chat in (chat for chat in chats if chat["kind"] == "policy" and line["status"] == "scored"):
+        earned[chat["role"]] += sum(chat["rewards"].values())
+    # In self-play the reward is one role's, and is 0 where only the other played.
+    if len(earned) > 1 or not all(math.isclose(total, line["reward"], abs_tol=1e-9) for total in earned.values()):
+        view["earned"] = earned
+        if len(earned) == 1 and not line["reward"]:
+            [view["reward"]] = earned.values()
     if any(turn.get("images") for chat in line["chats"] for turn in chat["turns"]):
         view["images"] = thumbnails.of(line)
+        view["lettered"] = line.get("target") is not None
     if isinstance(line.get("original_note"), str) and isinstance(line.get("injector_note"), str):
         view["diff"] = list(_diff(_short(line["original_note"]).split(), _short(line["injector_note"]).split()))
     if _are_boxes(line.get("predicted_boxes")) and _are_boxes(line.get("true_boxes")):
@@ -71,12 +80,46 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
     if isinstance(line.get("report"), str) and isinstance(line.get("reference"), str):
         view["reports"] = [_short(line["report"]), _short(line["reference"])]
         hidden.append("reference")
-    view["fields"] = {
-        name: _short(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-        for name, value in line.items()
-        if name not in hidden and value is not None
+    fields = {name: value for name, value in line.items() if name not in hidden and value is not None}
+    tables = {name: value for name, value in fields.items() if _is_table(value)}
+    view["fields"] = {name: _short(_in_words(value)) for name, value in fields.items() if name not in tables}
+    view["tables"] = {
+        name: [{key: _short(_in_words(cell)) for key, cell in row.items()} for row in rows[:_MAX_MESSAGES]]
+        for name, rows in tables.items()
     }
     return view
+
+
+def _turns(chat: Mapping[str, Any], chats: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
+    """Yield each message's role, text and speaker. What a model is told is from the task, or passed on by it."""
+    others = [
+        (other["role"], turn["content"].strip())
+        for other in chats
+        for turn in other["turns"][:_MAX_MESSAGES]
+        if other["role"] != chat["role"] and turn["role"] == "assistant" and turn["content"].strip()
+    ]
+    for turn in chat["turns"][:_MAX_MESSAGES]:
+        text = turn["content"].strip()
+        passed_on = (role for role, reply in others if text and (text.startswith(reply) or text in reply))
+        speaker = chat["role"] if turn["role"] == "assistant" else next(passed_on, "prompt")
+        yield turn["role"], _short(turn["content"]), speaker
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {_in_words(inner)}" for key, inner in value.items()) or "none"
+    if isinstance(value, list):
+        return (
+            ", ".join(f"({_in_words(each)})" if isinstance(each, list | dict) else _in_words(each) for each in value)
+            or "none"
+        )
+    if isinstance(value, bool) or value is None:
+        return {True: "yes", False: "no", None: "none"}[value]
+    return str(round(value, 3) if isinstance(value, float) else value)
 
 
 def _are_boxes(value: Any) -> bool:

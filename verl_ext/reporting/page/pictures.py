@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from data_builders.images.decoding import BadImage, decode
+from data_builders.images.decoding import decode
 from data_builders.images.embedded import ids_with_images, pictures_in_row
+from data_builders.images.pixels import BadImage
 from data_builders.writer import sha256
 from envs.core.errors import UserError
 from envs.core.mix import TASK_FIELD

@@ -1,7 +1,6 @@
 """All that a page shows of one run. Its episodes are read once, and few of them are kept."""
 
-import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,31 +8,33 @@ from typing import Any
 from envs.core import Env, Outcome
 from envs.core.errors import UserError
 from envs.core.registry import built_in_or_plain
+from verl_ext.evaluation.audit import ALLOWED_SHARE
 from verl_ext.evaluation.comparison import differences, over_cases
 from verl_ext.evaluation.ledger import read_episodes
 from verl_ext.evaluation.summary import scored
-from verl_ext.reporting.page import episodes
+from verl_ext.reporting.faults import read_summary, training_faults
+from verl_ext.reporting.page import episodes, verdict
 from verl_ext.reporting.page.curves import read_curves, section_of
 from verl_ext.reporting.page.pictures import Thumbnails
-from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, METRICS, SUMMARY, read_config, read_run
+from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
 
 _MAX_FOR_CORPUS_INTERVALS = 1000
 
 
-def describe_run(folder: Path, name: str, count: int, budget: int) -> dict[str, Any]:
+def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
     """With a `count` of 0 it holds nothing of any case."""
     if not (folder / "run.json").exists():
         raise UserError(f"{folder} is no run's folder: it has no run.json.")
-    described, config, summary = read_run(folder), read_config(folder), _summary(folder)
+    described, config, summary = read_run(folder), read_config(folder), read_summary(folder)
     curves, widest = read_curves(folder / METRICS) if (folder / METRICS).exists() else ({}, 1)
     notes = [f"A point of a curve is the mean of up to {widest} steps."] * (widest > 1)
 
-    index, validations, offset = episodes.Index(), defaultdict[int, list[Outcome]](list), 0
+    index, validations, offset = episodes.Index(), defaultdict[int | None, list[Outcome]](list), 0
     for raw, line in _episodes(folder / INTERACTIONS):
         index.add(line, offset)
         offset += len(raw)
-        if line.get("split") == "val" and line.get("step", -1) in (0, summary.get("step")):
-            validations[line["step"]].append(Outcome.from_json(line))
+        if line.get("split") != "train" and line.get("step") in (0, summary.get("step")):
+            validations[line.get("step")].append(Outcome.from_json(line))
     thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
     shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails) if count and len(index) else []
     if count and len(shown) < len(index):
@@ -43,11 +44,22 @@ def describe_run(folder: Path, name: str, count: int, budget: int) -> dict[str, 
         )
     change = _change(validations, summary, config["env"]["name"], notes)
     baselines = summary.get("baselines", {})
-    for strategy, parts in _baseline_parts(folder / BASELINES).items():
+    played, parts_of = _baselines(folder / BASELINES)
+    for strategy, parts in parts_of.items():
         unearned = {figure: 0.0 for figure in curves if figure.startswith("reward/")}
         baselines[strategy] = unearned | baselines.get(strategy, {}) | parts
+    command, cases = described["command"], {(each.patient, each.case) for each in validations[summary.get("step")]}
+    reached = max((step for curve in curves.values() for step in curve.get("train", {"x": ()})["x"]), default=0)
     return {
-        "name": name,
+        "faults": _faults(folder, command, config, summary, reached),
+        "diverged": any("nan" in curve for name, curve in curves.items() if name.endswith("grad_norm")),
+        "verdicts": [
+            verdict.basis(command, config, summary, len(cases)),
+            *dict.fromkeys(_verdicts(config["best_by"], summary, validations, played)),
+        ],
+        "audit": summary.get("audit") and summary["audit"] | {"limit": ALLOWED_SHARE},
+        "groups": summary.get("groups", {}) if count else {},  # Their names come from the data.
+        "headline": ["reward", *built_in_or_plain(config["env"]["name"]).headline],
         "facts": _facts(described, config, summary, len(index)) | ({} if count else {"model": None}),
         "notes": [*notes, *thumbnails.notes],
         "curves": {figure: {"section": section_of(figure), **splits} for figure, splits in curves.items()},
@@ -58,13 +70,6 @@ def describe_run(folder: Path, name: str, count: int, budget: int) -> dict[str, 
         "episodes": shown,
         "images": {key: thumbnails.urls[key] for episode in shown for key in episode.get("images", ())},
     }
-
-
-def _summary(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / SUMMARY).read_text())) if (folder / SUMMARY).exists() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{folder / SUMMARY} is damaged.") from error
 
 
 def _episodes(file: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
@@ -82,11 +87,11 @@ def _facts(described: dict[str, Any], config: dict[str, Any], summary: dict[str,
         facts["algorithm"] = config["algorithm"]["adv_estimator"] + (f", {loss} loss" if loss != "vanilla" else "")
     if "audit" in summary:
         facts["audit"] = "passed" if summary["audit"]["passed"] else "FAILED"
-    return facts | {"episodes": f"{count:,}" if count else None, "failed in the result": summary.get("failed") or None}
+    return facts | {"episodes": f"{count:,}" if count else None}
 
 
 def _change(
-    validations: dict[int, list[Outcome]], summary: dict[str, Any], env_name: str, notes: list[str]
+    validations: dict[int | None, list[Outcome]], summary: dict[str, Any], env_name: str, notes: list[str]
 ) -> dict[str, Any]:
     """The validation before training, and the paired difference to that of the run's result."""
     before, after = (scored(validations.get(step, [])) for step in (0, summary.get("step") or -1))
@@ -100,13 +105,39 @@ def _change(
     return {"before": over_cases(before, corpus), "gain": gains}
 
 
-def _baseline_parts(file: Path) -> dict[str, dict[str, float]]:
+def _baselines(file: Path) -> tuple[dict[str, list[Outcome]], dict[str, dict[str, float]]]:
+    """Return each baseline's scored episodes, and the means of its reward's parts."""
     sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    counts = Counter[str]()
+    played = defaultdict(list)
     for _, line in _episodes(file):
         if line["status"] == "scored":
-            counts[line["strategy"]] += 1
+            played[line["strategy"]].append(Outcome.from_json(line))
             for chat in (chat for chat in line["chats"] if chat["kind"] == "policy"):
                 for part, value in chat["rewards"].items():
                     sums[line["strategy"]][f"reward/{part}"] += value
-    return {name: {part: total / count for part, total in sums[name].items()} for name, count in counts.items()}
+    return played, {
+        name: {part: total / len(own) for part, total in sums[name].items()} for name, own in played.items()
+    }
+
+
+def _faults(folder: Path, command: str, config: dict[str, Any], summary: dict[str, Any], reached: int) -> list[str]:
+    found = training_faults(folder)
+    planned = (config["sft"] if command == "sft" else config)["trainer"]["total_training_steps"]
+    if command in ("train", "sft") and reached < planned:
+        found.append(f"The run has done {reached} of its {planned} steps. It failed, was stopped, or is going on.")
+    if summary.get("failed"):
+        found.append(f"{summary['failed']} of the result's {summary['episodes']} episodes failed, and are left out.")
+    return found + [each["finding"] for each in summary.get("audit", {}).get("standings", ()) if each["finding"]]
+
+
+def _verdicts(
+    metric: str, summary: dict[str, Any], by_step: dict[int | None, list[Outcome]], played: dict[str, list[Outcome]]
+) -> Iterator[str]:
+    if "audit" in summary:
+        yield verdict.audit_verdict(summary["audit"]["passed"])
+    elif "metrics" in summary:
+        own = by_step.get(summary.get("step"), [])
+        for name in dict.fromkeys(("reward", metric if metric in summary["metrics"] else "reward")):
+            if summary.get("step"):
+                yield from verdict.against(name, own, by_step.get(0, []), "the model before training")
+            yield verdict.against_baselines(name, summary, own, played)

@@ -21,7 +21,7 @@ def draw(
     by_row: dict[int, list[int]] = {}
     for number, row in enumerate(rows):
         by_row.setdefault(row, []).append(number)
-    distinct, drawn = list(by_row), {}
+    distinct, drawn = list(by_row), dict[int, tuple[int, float]]()
     for start in range(0, len(distinct), size):
         chunk = distinct[start : start + size]
         # The draws of one row stand side by side, padded with zeros.

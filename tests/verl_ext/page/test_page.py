@@ -1,112 +1,14 @@
 """The HTML report, in a real browser."""
 
 import json
-import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.verl_ext.page.conftest import HOSTILE, traces
 from verl_ext.reporting.page import build
 from verl_ext.reporting.run_folder import append_lines, read_lines
-
-HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="http://127.0.0.1:9/">&amp;{policy}'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("MEDRL_NEEDS_BROWSER") else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def medrl(medrl):
-    """Playwright keeps an event loop running in this thread."""
-    with ThreadPoolExecutor(1) as thread:
-        yield lambda *arguments: thread.submit(medrl, *arguments).result()
-
-
-@pytest.fixture
-def visit(browser):
-    context, troubles = browser.new_context(offline=True), []
-
-    def open_page(file):
-        page = context.new_page()
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("request", lambda request: request.url.startswith("http") and troubles.append(request.url))
-        page.goto(Path(file).resolve().as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert not troubles
-
-
-@pytest.fixture
-def evaluate(medrl, api, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(task, reply, *overrides, name="run"):
-        api.answer = lambda *_: reply
-        medrl("data", "sample", "--task", task, "--cases", 40, "--output_dir", task)
-        policy = f"policy={{url:'{api.url}',model:m}}"
-        status, printed = medrl(
-            "eval",
-            f"experiment={task}",
-            policy,
-            f"data.train_files={task}/train.parquet",
-            f"run_dir={name}",
-            *overrides,
-        )
-        assert status == 0, printed
-        return Path(name)
-
-    return run
-
-
-@pytest.fixture
-def trained(evaluate):
-    """An evaluation's episodes as a training run's: each earns 1 more at step 2 than before training."""
-    run = evaluate("consultation", HOSTILE, "roles.patient.kind=scripted", "env.max_turns=1")
-    lines, file = read_lines(run / "interactions.jsonl"), run / "interactions.jsonl"
-    file.unlink()
-    for step, split, more, stop in ((0, "val", 0, "early"), (1, "train", 5, HOSTILE), (2, "val", 1, "late")):
-        append_lines(
-            file,
-            (line | {"step": step, "split": split, "reward": n + more, "stop": stop} for n, line in enumerate(lines)),
-        )
-    figures = {"train/episodes": 4, "train/injector_win_rate": 0.5}
-    append_lines(
-        run / "metrics.jsonl",
-        [
-            {"step": 0, "val/reward": 1.5},
-            {
-                "step": 1,
-                "train/reward/diagnosis": 2,
-                "train/reward": 6.5,
-                f"train/stop/{HOSTILE}": 1,
-                "train/rejection_counts_by_reason/long": 3,
-            }
-            | figures,
-            {"step": 2, "train/reward": 7, "val/reward": 2.5, "train/stop/late": 1} | figures,
-        ],
-    )
-    summary = json.loads((run / "summary.json").read_text())
-    (run / "summary.json").write_text(json.dumps(summary | {"step": 2}))
-    return run
-
-
-def traces(page, title):
-    chart = page.locator(".charts .card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
-    chart.scroll_into_view_if_needed()
-    expect(chart.locator("svg").first).to_be_visible()
-    return dict(chart.evaluate("plot => plot.data.map(trace => [trace.name, trace.y])"))
 
 
 def test_curves_have_the_baseline_and_the_change_has_its_interval(medrl, trained, visit):
@@ -119,7 +21,7 @@ def test_curves_have_the_baseline_and_the_change_has_its_interval(medrl, trained
     assert (part["training"], "blind_guess" in part) == ([2, 0], True)
     assert traces(page, "filter's reasons for rejecting") == {"long": [3, 0]}
     assert traces(page, "injector_win_rate") == {"training": [0.5, 0.5]}
-    expect(page.locator("td.clear")).to_have_text("+1.000 (+1.000 to +1.000)")
+    expect(page.locator("#results tr").nth(1).locator("td").nth(3)).to_have_text("+1.000 (no interval)")
 
 
 def test_episodes_are_filtered_and_their_text_stays_text(medrl, trained, visit):
@@ -174,7 +76,7 @@ def test_runs_stand_side_by_side_and_the_form_for_sharing_holds_no_case(medrl, t
     other = evaluate("grounding", "None", name="other")
     assert medrl("report", trained, other, "--metrics_only")[0] == 0
     page = visit("metrics.html")
-    assert page.locator("table").first.locator("th").all_text_contents() == ["metric", "run", "other"]
+    assert page.locator("#results table").first.locator("th").all_text_contents() == ["metric", "run", "other"]
     data = page.locator("#data").text_content()
     for line in (*read_lines(trained / "interactions.jsonl"), *read_lines(other / "interactions.jsonl")):
         for text in (

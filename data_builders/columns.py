@@ -1,0 +1,44 @@
+"""What users' tables usually call their columns, and write for a missing value. Every builder reads by these."""
+
+import re
+from collections.abc import Hashable
+from functools import lru_cache
+
+GROUPING = ("patient", "study", "split")
+"""The columns that decide a row's split. Every builder of a user's own table reads them."""
+
+_OTHER_NAMES = {
+    "patient": (
+        *("patient_id", "subject_id", "participant_id", "person_id", "deid_patient_id", "pat_id", "pid", "mrn"),
+        *("patient_number", "patient_no", "patient_num", "patient_code", "patient_key", "patient_uid"),
+    ),
+    "study": ("study_id", "study_uid", "study_instance_uid", "accession", "accession_number", "exam_id"),
+    "split": ("data_split", "dataset_split", "split_name", "subset", "partition"),
+    "image": ("image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
+    "label": ("class", "class_name"),
+}
+MISSING = frozenset(("na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none", r"\n")) | {
+    "#value!",
+    "#ref!",
+    "#div/0!",
+    "#name?",
+    "#null!",
+    "#num!",
+}
+"""In lower case, as R, pandas, databases and spreadsheets write them."""
+
+
+@lru_cache(maxsize=1024, typed=True)
+def column_key(name: Hashable) -> str:
+    """Return a column's name without case, spaces and punctuation, which do not tell columns apart."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def usual_keys(name: str) -> tuple[str, ...]:
+    """Return the keys of the columns that may hold `name`, the likeliest first."""
+    return tuple(map(column_key, (name, *_OTHER_NAMES.get(name, ()))))
+
+
+def is_missing(cell: object, missing: frozenset[str] = MISSING) -> bool:
+    """Return whether a cell spells out that it has no value. Na is sodium."""
+    return type(cell) is str and len(cell) < 20 and cell.strip() != "Na" and cell.strip().casefold() in missing

@@ -1,0 +1,85 @@
+"""What a released MedRL stored still loads, resumes, evaluates, exports and reports. write.sh made the archives."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.verl_ext.stack.runs import Run
+from verl_ext.reporting.run_folder import read_config, read_lines
+from verl_ext.settings.compose import compose_config
+from verl_ext.settings.former_defaults import with_former_defaults
+
+pytestmark = pytest.mark.slow
+TASK = ("experiment=consultation", "model=model")
+PLAY = ("roles.patient.kind=scripted", "roles.doctor.max_tokens=6", "env.max_turns=2")
+PLAY += ("data.train_files=data/consultation/train.parquet",)
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda archive: archive.name[:7])
+def home(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    for file in (*tmp_path.glob("*/config.yaml"), *tmp_path.glob("*/run.json"), tmp_path / "export/medrl.json"):
+        file.write_text(file.read_text().replace("/tmp/medrl-released", str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_every_tasks_data_loads_whole(home):
+    from data_builders.loader import load_cases, load_dialogues
+    from verl_ext.settings.tasks import make_env
+
+    for folder in sorted(home.glob("data/*")):
+        env = make_env(compose_config([f"experiment={folder.name}"])[0])
+        for name, count in json.loads((folder / "manifest.json").read_text())["rows"].items():
+            load = load_dialogues if name.startswith("sft_") else load_cases
+            assert len(load([str(folder / name)], env, verify=True)) == count
+
+
+@pytest.mark.stack
+def test_an_rl_run_resumes_with_the_defaults_that_it_began_with(home):
+    before = read_lines(home / "rl/metrics.jsonl")
+    settings = ("data.val_files=data/consultation/val.parquet", "data.train_batch_size=2")
+    settings += ("env.custom_rewards.noise.function=noise.py:score", "trainer.total_training_steps=3")
+    run = Run(home, "train", *TASK, *PLAY, *settings, run_dir="rl").succeeded()
+    assert "Resuming after step 2" in run.console and "keeps env.rewards.unanswered=-1.0" in run.console
+    *earlier, last = read_lines(home / "rl/metrics.jsonl")
+    assert (earlier, last["step"], last["actor/grad_norm"] > 0) == (before, 3, True)
+    config = read_config(home / "rl")
+    assert (config["env"]["rewards"]["unanswered"], config["actor_rollout_ref"]["rollout"]["temperature"]) == (-1, 1)
+
+
+def test_a_new_run_has_todays_defaults_and_a_typed_value_stands(home):
+    assert with_former_defaults([*TASK, "run_dir=new"], "train") == [*TASK, "run_dir=new"]
+    kept = with_former_defaults([*TASK, "run_dir=rl", "env.rewards.unanswered=-2"], "train")
+    assert compose_config(kept)[0].env.rewards.unanswered == -2
+
+
+@pytest.mark.stack
+def test_an_sft_run_resumes(home):
+    settings = ("data.train_files=data/consultation/sft_train.parquet", "trainer.total_training_steps=3")
+    assert "Resuming after step 2" in Run(home, "sft", *TASK, *settings, run_dir="sft").succeeded().console
+    assert [line["step"] for line in read_lines(home / "sft/metrics.jsonl")] == [1, 2, 3]
+
+
+def test_runs_are_exported_evaluated_compared_and_reported(home, medrl):
+    def succeed(*arguments):
+        status, printed = medrl(*arguments)
+        assert status == 0, printed
+
+    succeed("export", "rl", "again")
+    torch.testing.assert_close(load_file("again/model.safetensors"), load_file("export/model.safetensors"))
+    stored = read_lines(home / "eval/interactions.jsonl")
+    succeed("eval", *TASK, *PLAY, "hardware=cpu", "model=export", "run_dir=eval")
+    succeed("eval", *TASK, *PLAY, "hardware=cpu", "model=rl", "run_dir=anew")
+    assert read_lines(home / "eval/interactions.jsonl") == stored
+    assert [line["chats"] for line in read_lines(home / "anew/interactions.jsonl")] == [
+        line["chats"] for line in stored
+    ]
+    succeed("compare", "rl:0", "rl", "eval")
+    succeed("report", "sft", "rl", "eval", "audit")
+    assert "Step 2 was kept" in Path("report.html").read_text()
