@@ -32,7 +32,7 @@ def dialogue_rollout(mtmeddialog: Path, folder: Path) -> dict[str, float]:
             f"env.name={Path(__file__).with_name('dialogue_env.py')}:Dialogue",
         ),
         *(f"data.train_files={data / 'train.parquet'}", "data.train_batch_size=4", "actor_rollout_ref.rollout.n=4"),
-        *("roles.doctor.max_tokens=24", "roles.patient.max_tokens=24"),
+        *("roles.doctor.max_tokens=24", "roles.patient.max_tokens=24", "actor_rollout_ref.rollout.temperature=1.0"),
         "trainer={total_training_steps:1,val_before_train:false,test_freq:-1,save_freq:-1}",
     ]
     result: dict[str, float] = {}

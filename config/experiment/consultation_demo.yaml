@@ -28,7 +28,7 @@ actor_rollout_ref:
     n: 32  # A rare question is still tried. Equal replies are computed once, so this costs little.
 
 trainer:
-  total_training_steps: 18
+  total_training_steps: 22
   test_freq: ${trainer.total_training_steps}
 
 sft:
