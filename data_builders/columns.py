@@ -14,8 +14,8 @@ _OTHER_NAMES = {
     ),
     "study": ("study_id", "study_uid", "study_instance_uid", "accession", "accession_number", "exam_id"),
     "split": ("data_split", "dataset_split", "split_name", "subset", "partition"),
-    "image": ("image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
-    "label": ("class", "class_name"),
+    "image": ("images", "image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
+    "label": ("answer", "class", "class_name"),
 }
 MISSING = frozenset(("na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none", r"\n")) | {
     "#value!",

@@ -13,9 +13,10 @@ from data_builders import limits
 from envs.core.errors import UserError
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1250", "cp1251", "gb18030")
-_BLOCK, _CONTEXT = 2**20, 60
+_BLOCK, _CONTEXT = 2**20, 1000
 _MAX_UNPACKING = 500
 """Times its packed size. Real tables reach 50."""
+_BEYOND_ASCII = re.compile(r"[ -~]{0,60}[^\0-\x7f][^\r\n]{0,100}")
 _WAY_OUT = "Save the file as UTF-8, or name its encoding with --encoding"
 
 
@@ -45,12 +46,12 @@ def _blocks(path: Path, limit: int) -> Iterator[bytes]:
 
 
 def _first_beyond_ascii(path: Path, limit: int) -> bytes:
-    """Return the file's bytes from just before the first that is not ASCII. Those before read alike in any encoding."""
+    """Return the bytes from shortly before the first that is not ASCII. Earlier ones read alike in any encoding."""
     sample = b""
     for block in _blocks(path, limit):
         if not sample and not block.isascii():
             start = next(re.finditer(rb"[\x80-\xff]", block)).start()
-            sample = block[max(start - _CONTEXT, block.rfind(b"\n", 0, start) + 1) :]
+            sample = block[max(0, start - _CONTEXT) :]
     return sample
 
 
@@ -63,9 +64,10 @@ class TextFile:
         found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
         self.path, self._encoding = path, encoding or found["encoding"] or "utf-8"
         if not encoding and not self._encoding.startswith("utf"):
-            line = sample[: 3 * _CONTEXT].splitlines()[0].decode(self._encoding, "ignore")
+            passages = _BEYOND_ASCII.findall(sample[: 2**16].decode(self._encoding, "ignore"))
+            shown = "".join(f"\n      {each!r}" for each in list(dict.fromkeys(passages))[:3])
             print(
-                f"Note: {path} is not UTF-8, and is read as {self._encoding}: {line!r}\n"
+                f"Note: {path} is not UTF-8, and is read as {self._encoding}:{shown}\n"
                 f"      If that looks wrong: {_WAY_OUT}.",
                 file=sys.stderr,
             )

@@ -4,7 +4,7 @@ import codecs
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +19,8 @@ from data_builders.splits import split_named
 from envs.core.errors import UserError, complaints, suggestion
 
 _IGNORED_SHOWN = 30
+_WORKBOOK_SPACE = re.compile("_x000([9A-D])_")
+"""How a workbook escapes tabs and line breaks."""
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -28,7 +30,7 @@ def as_text(value: object) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = "" if value is None else str(value).replace("_x000D_", "\r")  # A workbook's carriage return.
+    text = "" if value is None else _WORKBOOK_SPACE.sub(lambda code: "\t\n\n\n\r"[int(code[1], 16) - 9], str(value))
     return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
@@ -113,7 +115,7 @@ class Condition:
 
 
 def _comparable(cell: object) -> str:
-    return as_label(as_text(cell)).casefold()
+    return re.sub(r"^(-?\d+\.\d*[1-9])0+$", r"\1", as_label(as_text(cell))).casefold()
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ class Reader:
             cells = {column_key(name): value for name, value in record.items()}
             if not cells.keys() <= seen.keys():
                 seen |= {column_key(name): str(name) for name in record}
-                present = {ours: [key for key in keys if key in seen] for ours, keys in sources.items()}
+                present = {ours: _chosen(keys, seen) for ours, keys in sources.items()}
             cells |= {
                 ours: _first_filled(map(cells.get, keys))
                 for ours, keys in present.items()
@@ -181,7 +183,10 @@ class Reader:
         if not kept:
             raise UserError(f"No row of {path} passes --where." if seen else f"{path} has no rows.")
         if self.lists_columns:
-            roles = {key: ours for ours in sorted(asked) for key in present.get(ours, [ours])}
+            roles = {
+                key: " and ".join(ours for ours in sorted(asked) if key in present.get(ours, [ours])) for key in seen
+            }
+            roles = {key: role for key, role in roles.items() if role}
             print(_columns_used(path, seen, roles))
 
     def _sources(self, known: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -189,12 +194,20 @@ class Reader:
         for name in self.columns:
             if column_key(name) not in {key for each in known for key in usual_keys(each)}:
                 raise UserError(f"--column {name}: this source reads only {', '.join(known)}.{suggestion(name, known)}")
-        sources = {column_key(name): usual_keys(name) for name in known}
+        own = set(map(column_key, known))
+        sources = {
+            column_key(name): (column_key(name), *(key for key in usual_keys(name) if key not in own)) for name in known
+        }
         for name, theirs in self.columns.items():
             key = column_key(name)
             ours = key if key in sources else next(ours for ours, keys in sources.items() if key in keys)
             sources[ours] = (column_key(theirs),) if theirs else ()
         return sources
+
+
+def _chosen(usual: Sequence[str], present: Container[str]) -> list[str]:
+    """Return the columns to read one from. The two likeliest fill each other's gaps, and any other stands alone."""
+    return [key for key in usual[:2] if key in present] or [key for key in usual if key in present][:1]
 
 
 def _first_filled(cells: Iterable[Any]) -> Any:

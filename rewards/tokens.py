@@ -1,5 +1,7 @@
 """Dividing text of any script into words."""
 
+import unicodedata
+
 import regex
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -13,7 +15,7 @@ _APART = regex.compile(rf"{UNSPACED_LETTER}|[\u3000-\u303f\uff01-\uff0f\uff1a-\u
 
 def tokens(text: str) -> list[str]:
     """Return the words and numbers, in lower case. In a script without spaces, each character counts as one."""
-    return _TOKEN.findall(text.lower())
+    return _TOKEN.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 def spaced(text: str) -> str:

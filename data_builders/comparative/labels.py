@@ -10,11 +10,11 @@ from data_builders.columns import GROUPING
 from data_builders.images.copies import original_name
 from data_builders.images.files import find_image, is_image
 from data_builders.reader import Reader, Row, as_label, as_text
-from data_builders.splits import split_folders
+from data_builders.splits import as_split, split_folders
 from envs.core.errors import UserError
 
 _TABLES = ("all.jsonl", "labels.csv")
-_COLUMNS = ["image", "images", "label", "answer", "fold", *GROUPING]
+_COLUMNS = ["image", "label", "fold", *GROUPING]
 _CASE_NUMBER = re.compile(r"(?<![a-z])(?:case|patient)[ _-]?0*(\d+)", re.IGNORECASE)
 
 
@@ -27,6 +27,8 @@ class Labelled:
     fold: str
     patient: str
     """Empty where neither a column nor the image's name tells."""
+    is_test: bool = False
+    """Whether a split column says so."""
 
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[list[Labelled], list[Path]]:
@@ -51,12 +53,12 @@ def _patient_in(name: str) -> str:
 
 
 def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
-    names, answer = row.get("image") or row.get("images"), row.get("answer")
+    names, answer = row.get("image"), row.get("label")
     if isinstance(names, list) and len(names) != 1:
         raise UserError(f"{row.place}: it has {len(names)} images. Give one; the builder makes the comparisons.")
     name = as_text(names[0] if isinstance(names, list) else names).replace("\\", "/")
-    label = row.text("label") or as_text(answer.get("label") if isinstance(answer, dict) else answer)
-    if name and not label and (row.has("label") or row.has("answer")):
+    label = as_text(answer.get("label") if isinstance(answer, dict) else answer)
+    if name and not label and row.has("label"):
         raise UserError(
             f"{row.place}: it has no label. Fill it in, or leave such rows out with --where 'label!='. If a class is "
             "called None or NA, list it in --classes."
@@ -68,7 +70,8 @@ def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
         )
     fold, patient = row.text("fold") or row.text("split"), row.patient
     label, fold = map(as_label, (label, fold))
-    return Labelled(row.place, find_image(name, folders), name, label, fold.casefold(), patient or _patient_in(name))
+    image, is_test = find_image(name, folders), as_split(row.text("split")) == "test"
+    return Labelled(row.place, image, name, label, fold.casefold(), patient or _patient_in(name), is_test)
 
 
 def _classes(root: Path) -> list[Path]:

@@ -27,9 +27,14 @@ class Division:
     def for_input(self, labelled: Sequence[Labelled]) -> "Division":
         """Where the input's folds are train, val and test, and no option names them, return those as the splits."""
         folds = sorted({each.fold for each in labelled} - {""})
-        if not folds or not all(map(as_split, folds)) or any(map(as_split, chain(*self.folds_of.values()))):
-            return self
-        return replace(self, folds_of={split: [each for each in folds if as_split(each) == split] for split in SPLITS})
+        named = set(chain(*self.folds_of.values()))
+        if folds and all(map(as_split, folds)) and not any(map(as_split, named)):
+            by_name = {split: [each for each in folds if as_split(each) == split] for split in SPLITS}
+            return replace(self, folds_of=by_name)
+        tests = [
+            each for each in folds if as_split(each) == "test" and each not in named and not all(map(as_split, folds))
+        ]
+        return replace(self, folds_of={**self.folds_of, "test": [*self.folds_of.get("test", ()), *tests]})
 
     def splits(self) -> dict[str, str]:
         """By fold."""
@@ -60,6 +65,12 @@ def build(
     kept = _each_once([each for each in labelled if _class_key(each.label) in spelling], data)
     data.counts["images of other classes"] = sum(_class_key(each.label) not in spelling for each in labelled)
     _require_folds(kept, division)
+    for each in kept:
+        if each.is_test and not as_split(each.fold) and splits.get(each.fold, "test") != "test":
+            raise UserError(
+                f"{each.place}: its split is test, and its fold {each.fold} is in {splits[each.fold]}. Leave such "
+                "rows' folds empty, or ignore one column with --column split= or --column fold="
+            )
     if unknown := sum(not each.patient for each in kept):
         data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
     data.notes += copies_across((f"{each.label}/{each.image.name}", each.fold) for each in kept)

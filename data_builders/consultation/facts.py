@@ -1,6 +1,8 @@
 """Dividing a table's cell into the facts that a patient knows."""
 
 import ast
+import json
+from contextlib import suppress
 from typing import Any
 
 import regex
@@ -14,19 +16,20 @@ _ABBREVIATIONS = "Dr|Mr|Mrs|Ms|Prof|St|Vit|vit|Hep|Tab|Inj|vs|approx|incl"
 _BREAK = regex.compile(
     rf"[\n;|；؛•]|(?<=[。！？؟।])|(?<=[.!?])(?<!\b(?:{_ABBREVIATIONS})\.)(?<!\.\w\.) +(?=[\p{{Lu}}\p{{Lo}}])"
 )
-_NUMBER = regex.compile(r"(?<![^\s;；。])\(?(\d{1,2})(?:[.)]\s+|、)")
+_NUMBER = regex.compile(r"(?<![^\s;；。:：])(?<!\b(?i:type|grade|stage|class) )\(?(\d{1,2})([.)、])(?!\d)\s*")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMPY_LIST = regex.compile(rf"\[(?:\s*({_QUOTED}))*+\s*\]")
+_NUMPY_LIST = regex.compile(rf"\[(?:\s*(?:np\.str_\()?({_QUOTED})\)?,?)*+\s*\]")
+_WRITTEN = regex.compile(r"""\s*(?:\[\s*(?:['"\]{]|np\.str_)|\{\s*['"])""")
 
 
 def split_facts(cell: Any) -> list[Fact]:
     """Read a list, a list written as text, a mapping, or text with a fact to each number, line or sentence."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]", "[{")):
+    if isinstance(cell, str) and _WRITTEN.match(cell):
         cell = _written_list(cell.strip())
     if isinstance(cell, dict):
         told = {key: as_text(value) for key, value in cell.items()}
-        return [Fact(cue=f"{key}:", text=text) for key, text in told.items() if text]
-    items = cell if isinstance(cell, list) else _numbered(as_text(cell)) or _BREAK.split(as_text(cell))
+        return [Fact(cue=f"{key}:", text=text) for key, text in told.items() if text and not is_missing(text)]
+    items = cell if isinstance(cell, list) else _pieces(as_text(cell))
     return [
         Fact.model_validate(item) if isinstance(item, dict) else Fact(text=as_text(item))
         for item in items
@@ -38,18 +41,29 @@ def _written_list(text: str) -> Any:
     try:
         if listed := _NUMPY_LIST.fullmatch(text):  # NumPy writes no commas, and Python would join the items.
             return list(map(ast.literal_eval, listed.captures(1)))
+        with suppress(json.JSONDecodeError):
+            return json.loads(text)
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
         raise TypeError("facts opens a list that is not well formed") from error
 
 
-def _numbered(text: str) -> list[str]:
-    """Return the items of a text that opens with "1." and counts up. Any other text has none."""
+def _pieces(text: str) -> list[str]:
+    """A line break always ends a fact. Within a single line, numbers that count up from 1 part the facts."""
+    lines = text.split("\n")
+    if len(lines) == 1 and (items := _numbered(text)):
+        return items
+    bare = (line[mark.end() :] if (mark := _NUMBER.match(line)) else line for line in map(str.strip, lines))
+    return [piece for line in bare for piece in _BREAK.split(line)]
+
+
+def _numbered(line: str) -> list[str]:
     marks: list[regex.Match[str]] = []
-    for mark in _NUMBER.finditer(text):
-        if int(mark[1]) == len(marks) + 1:
+    for mark in _NUMBER.finditer(line):
+        if int(mark[1]) == len(marks) + 1 and mark[2] == (marks or [mark])[0][2]:
             marks.append(mark)
-    if not marks or marks[0].start():
+    heading = line[: marks[0].start()].strip() if marks else ""
+    if len(marks) < 2 or (heading and not heading.endswith((":", "："))):
         return []
-    ends = [*(mark.start() for mark in marks[1:]), len(text)]
-    return [" ".join(text[mark.end() : end].split()).rstrip(";；,") for mark, end in zip(marks, ends, strict=True)]
+    ends = [*(mark.start() for mark in marks[1:]), len(line)]
+    return [line[mark.end() : end].strip().rstrip(";；,") for mark, end in zip(marks, ends, strict=True)]

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from data_builders.columns import GROUPING, column_key
@@ -10,7 +11,7 @@ from data_builders.grounding.source import Region, Sample, Source, merged
 from data_builders.images.copies import copies_across, original_name
 from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
-from data_builders.reader import Reader, Row
+from data_builders.reader import Reader, Row, as_label, as_number
 from data_builders.splits import split_folders
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
@@ -21,6 +22,7 @@ _CORNERS = (("x1", "y1", "x2", "y2"), ("x_min", "y_min", "x_max", "y_max"))
 _SIZED = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
 _OPTIONAL = [*dict.fromkeys(sum(_CORNERS + _SIZED, ())), "image_width", "image_height", "phrase", *GROUPING]
 _NO_FINDING = ("", "nofinding", "nofindings", "normal")
+_NEGATIVE = ("0", "-1", "false", "no", "negative", "neg", "healthy", "absent", "control", "background")
 
 
 def read(
@@ -74,7 +76,8 @@ def _label_notes(samples: Sequence[Sample]) -> Iterator[str]:
     """Yield what the labels will teach. Labels that tell whether there is a box are refused."""
     absent = [each for each in samples if not each.regions and column_key(each.phrase) not in _NO_FINDING]
     present = {each.label: each for each in samples if each.regions}
-    if absent and len({each.label for each in absent}) == 1 and absent[0].label not in present:
+    telling = bool(absent) and not any(each.label in present for each in absent)
+    if telling and (len(present) == 1 or any(as_label(each.label).casefold() in _NEGATIVE for each in absent)):
         raise UserError(
             f"{absent[0].place}: the label {absent[0].label[:40]!r} never has a box, and {next(iter(present))[:40]!r} "
             "always has one, so the question would give the answer away. Name the finding with --label TEXT, or "
@@ -83,19 +86,32 @@ def _label_notes(samples: Sequence[Sample]) -> Iterator[str]:
     if absent:
         first = absent[0].place
         yield f"{len(absent)} row(s) have a label and no box, and teach that it is absent. The first: {first}."
+    if telling:
+        yield "None of those labels ever has a box, so the question alone tells the model that nothing is there."
     if number := next((each for each in present.values() if each.phrase.isdecimal()), None):
         yield f"The model is asked to find {number.phrase!r}, as in {number.place}. --label TEXT names the finding."
 
 
 def region_of(row: Row, normalised: bool = False) -> Region | None:
-    """Return the row's box. `width` and `height` belong to one only beside `x` and `y`: else they are the image's."""
+    """Return the row's box. Beside its corners, `width` and `height` are the image's."""
     layouts = [names for names in _CORNERS + _SIZED if any(map(row.has, names[:2]))]
     layouts = [names for names in layouts if names[2] != "width" or not row.has("w")]
     if not (layouts := [names for names in layouts if any(map(row.text, names))]):
         return None
     names = max(layouts, key=lambda names: sum(bool(row.text(name)) for name in names))
     canvas = ("1", "1") if normalised else (row.text("image_width"), row.text("image_height"))
-    return Region(row.place, tuple(map(row.text, names)), names in _SIZED, canvas)
+    cells, stated = tuple(map(row.text, names)), (row.text("width"), row.text("height")) if names in _CORNERS else ()
+    if not any(canvas) and stated and all(stated) and not _are_sides(stated, cells):
+        canvas = stated
+    return Region(row.place, cells, names in _SIZED, canvas)
+
+
+def _are_sides(size: Sequence[str], corners: Sequence[str]) -> bool:
+    """Return whether a width and a height only repeat those of the box."""
+    with suppress(ValueError):
+        width, height, x1, y1, x2, y2 = map(as_number, (*size, *corners))
+        return abs(x2 - x1 - width) <= 1 and abs(y2 - y1 - height) <= 1
+    return False
 
 
 def _ask_for_something(samples: Sequence[Sample]) -> None:

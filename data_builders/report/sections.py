@@ -9,7 +9,7 @@ _HEADINGS = {
     "impression": ("IMPRESSION", "CONCLUSION", "FINDINGS AND IMPRESSION", "FINDINGS/IMPRESSION"),
     "indication": (
         *("INDICATION", "CLINICAL INDICATION", "HISTORY", "CLINICAL HISTORY", "PATIENT HISTORY"),
-        "CLINICAL INFORMATION",
+        *("CLINICAL INFORMATION", "CLINICAL INFORMATION & QUESTIONS TO BE ANSWERED"),
     ),
     "reason": ("REASON FOR EXAM", "REASON FOR EXAMINATION"),
     "other": (
@@ -18,8 +18,8 @@ _HEADINGS = {
     ),
 }
 _SECTION_OF = {heading: section for section, headings in _HEADINGS.items() for heading in headings}
-_HEADING = re.compile(r"^[ \t]*([A-Z][A-Z ()/,-]*):", re.MULTILINE)
-_VIEW = re.compile(r"\b(CHEST|PORTABLE|VIEWS?|(PA|AP|FRONTAL|LATERAL) AND|FRONTAL (SEMI-)?UPRIGHT)\b")
+_HEADING = re.compile(r"^[ \t]*([A-Z][A-Z0-9 ()/,&-]*):", re.MULTILINE)
+_VIEW = re.compile(r"\b(CHEST(?! PAIN)|PORTABLE|VIEWS?|(PA|AP|FRONTAL|LATERAL) AND|FRONTAL (SEMI-)?UPRIGHT)\b")
 _REPORTED = ("findings", "impression")
 
 
@@ -39,12 +39,14 @@ def sections(report: str) -> tuple[str, str, str]:
         has_findings = any(name in ("findings", "view") and own.strip() for name, own in found)
         if section == "view" and current in _REPORTED and not so_far.strip():
             found[-1] = current, text
-        elif current in (*_REPORTED, "view") and (section is None or (section == "view" and has_findings)):
+        elif (current in (*_REPORTED, "view") and (section is None or (section == "view" and has_findings))) or (
+            section is None and not so_far.strip()
+        ):
             found[-1] = current, f"{so_far}{heading}:{text}"  # Such as LUNGS, which heads a part of the findings.
         else:
             found.append((section or "other", text))
     # Of two, the later is the final one: a wet read and an addendum stand above the report.
-    texts = {section: text for section, text in found if text.strip()}
+    texts = {section: text for section, text in found if any(map(str.isalpha, text))}
     return (
         texts.get("findings") or texts.get("view", ""),
         texts.get("impression", ""),

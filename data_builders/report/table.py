@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_builders.columns import GROUPING
+from data_builders.images.copies import original_name
 from data_builders.images.files import find_image
 from data_builders.reader import Reader, as_label
 from data_builders.report.source import Source, Study, View, merged, view_named
@@ -26,9 +27,18 @@ def _studies(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: 
             name = f"{patient}/{name}" if patient else name  # Studies are often numbered within a patient.
         else:
             name = f"row-{first_row.setdefault(hash((patient, *texts)), number) if patient else number}"
+        image = row.text("image")
+        copied = f"{row.split or ''}/{original_name(image)}" if original_name(image) != image else ""
         study = Study(
-            row.place, name, patient or name, findings, impression, indication, row.split, row.text("thinking")
+            row.place,
+            name,
+            patient or copied or name,
+            findings,
+            impression,
+            indication,
+            row.split,
+            row.text("thinking"),
         )
-        if image := row.text("image"):
+        if image:
             study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
         yield study

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -22,6 +23,18 @@ class CallThread:
         self._busy_since: float | None = None
         self._current: Thread | None = None
 
+    def wait_for(self, function: Callable[[], Any]) -> Any:
+        """Return the function's result, to a caller that is no episode and may be kept waiting."""
+        result: Future[Any] = Future()
+        self._calls.put((function, result))
+        if self._current is None or not self._current.is_alive() or self._busy_since is not None:
+            self._start()
+        return result.result()
+
+    def _start(self) -> None:
+        self._busy_since, self._current = None, Thread(target=self._work, daemon=True)
+        self._current.start()
+
     async def call(self, function: Callable[[], Any], patience: float) -> Any:
         """Return the function's result. A call that has taken `patience` seconds keeps no other waiting any longer."""
         result: Future[Any] = Future()
@@ -31,8 +44,7 @@ class CallThread:
             while not answer.done():
                 since = self._busy_since
                 if self._current is None or (since is not None and time.monotonic() - since > patience):
-                    self._busy_since, self._current = None, Thread(target=self._work, daemon=True)
-                    self._current.start()
+                    self._start()
                 await asyncio.wait([answer], timeout=patience / 2)
             return answer.result()
         finally:
@@ -45,8 +57,9 @@ class CallThread:
             if result.set_running_or_notify_cancel():
                 self._busy_since = time.monotonic()
                 try:
-                    result.set_result(function())
+                    report = partial(result.set_result, function())
                 except BaseException as error:
-                    result.set_exception(error)
+                    report = partial(result.set_exception, error)
                 if self._current is own:
                     self._busy_since = None
+                report()

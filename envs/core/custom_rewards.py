@@ -49,7 +49,13 @@ async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode,
 @cache
 def _callable(name: str, settings: str) -> Callable[[Case, Chat], Any]:
     """A class is made once a process. `settings` is JSON, so that it can be a key."""
-    reward, key = CustomReward.model_validate_json(settings), f"env.custom_rewards.{name}"
+    # On the thread that calls it: a database connection, for one, serves only the thread that opened it.
+    reward = CustomReward.model_validate_json(settings)
+    made: Callable[[Case, Chat], Any] = _THREAD.wait_for(partial(_made, f"env.custom_rewards.{name}", reward))
+    return made
+
+
+def _made(key: str, reward: CustomReward) -> Callable[[Case, Chat], Any]:
     found: Any = load(reward.function, key)
     if not callable(found):
         raise UserError(f"{key}: {reward.function} is no function or class.")

@@ -80,11 +80,11 @@ def test_ids_find_their_files_and_a_label_must_not_give_the_box_away(boxes):
     assert found == [("pneumonia", 0)] * 3 + [("pneumonia", 1)] * 3
 
 
-def test_the_images_width_and_height_are_no_box(boxes):
-    lines = [f"{put(Path('a.png'))},100,50,tumor,10,10,50,30", f"{put(Path('b.png'))},100,50,normal,,,,"]
+def test_the_images_width_and_height_are_no_box_and_scale_it(boxes):
+    lines = [f"{put(Path('a.png'))},200,100,tumor,20,20,100,60", f"{put(Path('b.png'))},100,50,normal,,,,"]
     table = put(Path("t.csv"), "\n".join(["filename,width,height,class,xmin,ymin,xmax,ymax", *lines]))
     status, printed = boxes(table, "--val_share", 0, "--test_share", 0)
-    assert (status, "Ignored: width, height." in printed) == (0, True), printed
+    assert status == 0, printed
     assert [row["reward_model"]["ground_truth"] for row in rows(OUT)] == [[[0.1, 0.2, 0.5, 0.6]], []]
 
 

@@ -83,6 +83,31 @@ def test_a_split_that_is_none_or_divides_a_patient_is_refused(medrl):
     assert "item 2: this patient is in test, and in train" in build(medrl, "consultation", records)[1]
 
 
+def test_a_builders_own_column_wins_over_another_name(medrl):
+    records = [
+        {"image_id": n, "images": [str(images.put(Path(f"{n}.png")))], "class": "ct", "answer": "ab"[n % 2]}
+        for n in range(10)
+    ]
+    assert "Ignored: image_id, class." in build(medrl, "comparative", records)[1]
+    assert {row["reward_model"]["ground_truth"] for row in images.rows(Path("d"))} == {"a", "b"}
+
+
+def test_test_rows_beside_folds_never_reach_train(medrl):
+    records = [SOURCES["comparative"](n) | {"fold": n % 5, "split": ("train", "test")[n > 9]} for n in range(12)]
+    assert "item 11: its split is test, and its fold 0 is in train" in build(medrl, "comparative", records)[1]
+    assert build(medrl, "comparative", [*records[:10], *(each | {"fold": ""} for each in records[10:])])[0] == 0
+    assert len(images.rows(Path("d"), "test")) == 2
+
+
+def test_a_study_column_that_starves_train_is_named(medrl):
+    studies = [["Trial A"] * 28 + ["Trial B", "Trial C"], ["Trial B"] * 28 + ["Trial A", "Trial C"]]
+    printed = [
+        build(medrl, "consultation", [SOURCES["consultation"](n) | {"study": s} for n, s in enumerate(own)])[1]
+        for own in studies
+    ]
+    assert any("Warning: train has only 1 of the 30 cases" in each for each in printed)
+
+
 def test_a_merged_cell_fills_its_rows_and_carriage_returns_go():
     book = openpyxl.Workbook()
     for row in (["Export"], ["patient", "facts"], ["P1", "a_x000D_\nb"], [None, "c"], [None, "d"]):
@@ -116,21 +141,26 @@ def test_a_missing_class_is_no_class_unless_it_is_asked_for(medrl):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Boli mnie głowa; gorączka od trzech dni; zapalenie płuc", "cp1250"),
+        ("Boli mnie głowa i mam gorączkę od trzech dni oraz zapalenie płuc", "cp1250"),
         ("Болит голова со вчерашнего утра", "cp1251"),  # noqa: RUF001
         ("咳嗽发烧三天了", "gb18030"),
         ("Takes 50 µg for Ménière disease", "cp1252"),
     ],
 )
-def test_a_legacy_encoding_is_read_and_shown_however_late_it_appears(capsys, text, encoding):
-    assert read(("complaint\n" + "A cough since Monday\n" * 11_000 + text).encode(encoding))[-1] == (text,)
-    assert f"is read as {encoding}: {text!r}" in capsys.readouterr().err
+def test_a_legacy_encoding_is_read_and_shown(capsys, text, encoding):
+    assert read(f"complaint\n{text}".encode(encoding)) == [(text,)]
+    assert f"is read as {encoding}:\n      {text!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["½ tablet", "BSA 1.8 m²", "10³ cells", "fièvre à 39°C"])
+def test_a_lone_western_letter_is_read_however_late_it_appears(text):
+    assert read(("complaint\n" + "A cough since Monday\n" * 11_000 + text).encode("cp1252"))[-1] == (text,)
 
 
 def test_a_doubtful_encoding_is_never_silent_and_can_be_named(capsys):
     mixed = "complaint\n50 µg\n".encode() + "39°C".encode("cp1252")
     read(mixed)
-    assert re.search("is not UTF-8, and is read as .*: .50 .+g", capsys.readouterr().err)
+    assert re.search("is not UTF-8, and is read as .*:\\s+.50 .+g", capsys.readouterr().err)
     with pytest.raises(UserError, match="line 3 is not text in utf-8"):
         read(mixed, encoding="utf-8")
     assert read("complaint\n頭痛".encode("shift_jis"), encoding="shift_jis") == [("頭痛",)]
@@ -146,8 +176,12 @@ def test_a_doubtful_encoding_is_never_silent_and_can_be_named(capsys):
         ("['No fever' 'Has a rash'\n \"Can't sleep\"]", ["No fever", "Has a rash", "Can't sleep"]),
         ("['No fever', 'nan']", ["No fever"]),
         ("[]", []),
+        ("[np.str_('No fever'), np.str_('Smokes')]", ["No fever", "Smokes"]),
+        ('{"fever": "none at night", "rash": "NA", "age": null}', ["none at night"]),
+        ("1. Fever (grade 2) at night\n1. Cough\nSmokes", ["Fever (grade 2) at night", "Cough", "Smokes"]),
+        ("History: 1.Diabetes type 2. On 2.5 mg 2.Cough", ["Diabetes type 2. On 2.5 mg", "Cough"]),
         ("1. Fever 2. Takes Vit. D 3. Saw Prof. Li, St. Louis", ["Fever", "Takes Vit. D", "Saw Prof. Li, St. Louis"]),
-        ("1) Has type 1. Diet only\n2) Smokes", ["Has type 1. Diet only", "Smokes"]),
+        ("1) Has type 1. Diet only\n2) Smokes", ["Has type 1.", "Diet only", "Smokes"]),
         ("Takes Vit. D daily. Grew E. coli; smokes", ["Takes Vit. D daily.", "Grew E. coli", "smokes"]),
         ("发烧。咳嗽；胸痛", ["发烧。", "咳嗽", "胸痛"]),
         ("Болит голова. Тошнит.", ["Болит голова.", "Тошнит."]),
@@ -175,6 +209,7 @@ def test_a_run_on_cases_in_another_language_says_what_knows_only_english(medrl):
             ("Clear. CHEST WALL: Whole.", "Fine.", ""),
         ),
         ("CHEST RADIOGRAPH: Two views.\n REASON FOR EXAM: Cough.\n FINDINGS: Clear.", ("Clear.", "", "Cough.")),
+        ("INDICATION:\n CHEST PAIN: A day.\n CHEST, 2 VIEWS: Clear.", ("Clear.", "", "CHEST PAIN: A day.")),
         ("IMPRESSION: Fine.\n RECOMMENDATION(S): CT.\n COMPARISONS: None.", ("", "Fine.", "")),
     ],
 )

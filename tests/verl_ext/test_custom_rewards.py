@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +93,14 @@ def test_a_reward_that_blocks_costs_only_its_own_episode_and_does_not_keep_the_c
     subprocess.run(command, cwd=tmp_path, timeout=300, check=False)
     lines = read_lines(tmp_path / "run/interactions.jsonl")
     assert [line["stop"] for line in lines if line["status"] != "scored"] == ["deadline"]
+
+
+def test_a_reward_may_use_a_connection_that_it_opened_as_it_was_loaded(audit):
+    code = "import sqlite3\nterms = sqlite3.connect(':memory:')\n"
+    code += "score = lambda case, chat: terms.execute('select 0').fetchone()[0]"
+    Path("lookup.py").write_text(code)
+    status, printed = audit("report", "env.custom_rewards.own.function=lookup.py:score")
+    assert "failed" not in printed and status == 0, printed
 
 
 def test_a_name_that_a_task_pays_under_fails_the_episode(audit):

@@ -15,7 +15,7 @@ from verl_ext.reporting.tables import with_interval
 POLICY = "actor_rollout_ref.model.path"
 
 
-def stored(folder, lines=(), command="train", lr=1e-5, seed=0, n=8, val="v", model="base", kept=1):
+def stored(folder, lines=(), command="train", lr=1e-5, seed=0, n=8, val="v", model="base", kept=1, **more):
     folder.mkdir(parents=True)
     config = {
         "seed": seed,
@@ -26,6 +26,7 @@ def stored(folder, lines=(), command="train", lr=1e-5, seed=0, n=8, val="v", mod
         "data": {"train_files": [f"train-{val}"], "val_files": [val], "seed": seed},
         "actor_rollout_ref": {"model": {"path": str(model)}, "actor": {"optim": {"lr": lr}}, "rollout": {"n": n}},
     }
+    config |= more
     prints = {"data.train_files": f"t{val}", "data.val_files": val, POLICY: f"of {model}"}
     described = {"format_version": 1, "command": command, "fingerprints": prints, "models": {POLICY: str(model)}}
     for name, content in {"config.yaml": config, "run.json": described, "summary.json": {"step": kept}}.items():
@@ -60,6 +61,26 @@ def test_folds_have_models_of_their_own_and_one_fold_has_one(tmp_path):
     assert variants.differing(folds) == [{}, {}]
     rivals = [stored(tmp_path / name, model=name) for name in ("small", "large")]
     assert variants.differing(rivals) == [{"model": "small"}, {"model": "large"}]
+
+
+def test_a_length_that_follows_from_a_fold_is_no_setting_and_an_added_key_is_one(tmp_path):
+    def pair(name, **second):
+        first = {"trainer": {"total_training_steps": 20}}
+        return variants.differing(
+            [stored(tmp_path / f"{name}0", **first), stored(tmp_path / f"{name}1", **first | second)]
+        )
+
+    assert pair("a", val="w", trainer={"total_training_steps": 21}) == [{}, {}]
+    assert variants.name_of(pair("b", trainer={"total_training_steps": 21})[1]) == "total_training_steps=21"
+    assert variants.name_of(pair("c", critic={"model": {"override_config": {"own": 1}}})[1]) == "own=1"
+
+
+def test_a_start_that_was_scored_otherwise_is_no_yardstick(tmp_path):
+    run = stored(tmp_path / "run", validated(2, 3, 1))
+    forced = {"resumed": [{"step": 1, "forced": ["env.rewards.diagnosis was 5.0, and is now 1.0."]}]}
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | forced))
+    [fault] = training_faults(run)
+    assert fault.startswith("The scoring was changed after step 1") and fault.endswith("env.rewards.diagnosis.")
 
 
 def test_evaluations_are_known_by_how_their_models_were_trained(tmp_path):

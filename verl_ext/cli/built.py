@@ -60,6 +60,13 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
     for kind, pairs in manifest["shared"].items():
         for pair, count in pairs.items():
             yield f"Warning: {pair} share {count} of their {kind}, which can flatter a held-out score."
+    train, shares = manifest["rows"].get("train.parquet", 0), manifest["shares"]
+    expected = manifest["cases"] * (1 - shares["val"] - shares["test"])
+    if 0 < 2 * train < expected and shares["val"] + shares["test"] > 0:
+        yield (
+            f"Warning: train has only {train} of the {manifest['cases']} cases. If a column of patients, studies or "
+            "splits holds something else, ignore it, as in --column study="
+        )
     for splits, pairs in manifest.get("similar_images", {}).items():
         yield (
             f"Warning: {splits} share {len(pairs)} near-identical image(s), such as {' and '.join(pairs[0])}, which "

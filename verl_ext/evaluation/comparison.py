@@ -90,7 +90,9 @@ def cautions(systems: Sequence[System]) -> Iterator[str]:
     first = systems[0]
     for system in systems:
         if len(system.runs) > 1:
-            yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds."
+            models = list(dict.fromkeys(run.model for run in system.runs if run.model))
+            named = f" Their models are {', '.join(models)}." * (len(models) > 1)
+            yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds.{named}"
         if failed := sum(each.status == "failed" for each in system.outcomes):
             yield f"{failed} failed episodes of {system.name} are left out."
         if any(run.chosen_on_these_cases for run in system.runs):

@@ -24,6 +24,7 @@ class Run:
     """What must be the same in two runs for their scores to mean the same."""
     data: str
     chosen_on_these_cases: bool
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def read_systems(argument: str) -> list[System]:
     if len({run.folder.resolve() for run in runs}) < len(runs):
         raise UserError(f"{argument} pools a run with itself.")
     alike: dict[str, System] = {}
-    for run, settings in zip(runs, variants.differing([run.folder for run in runs]), strict=True):
+    # Whoever lists runs one by one says that their models belong together.
+    for run, settings in zip(runs, variants.differing([run.folder for run in runs], len(places) == 1), strict=True):
         own = " ".join(filter(None, [name if len(places) == 1 or name != argument else "", variants.name_of(settings)]))
         if repr(settings) not in alike and any(system.name == own for system in alike.values()):
             own += f" ({run.folder.name})"
@@ -95,5 +97,5 @@ def _read_run(folder: Path, part: str) -> Run:
     rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
-    chosen = trained and not part
-    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen)
+    chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")
+    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen, model)

@@ -3,11 +3,16 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from verl_ext.reporting.run_folder import read_config, read_run
 from verl_ext.settings.changes import result_settings
+from verl_ext.settings.compose import compose_config
+from verl_ext.settings.sections import leaves
 
 _POLICY = "actor_rollout_ref.model.path"
 _OF_FOLDS = ("data.train_files", "data.val_files", "data.val_max_samples")
@@ -24,6 +29,7 @@ class _Run:
     """Its seed and held-out data, and those of the run that trained its model."""
     inputs: dict[str, tuple[str, str]]
     """The fingerprint and the name of its model and, in training, of its training data."""
+    trained_on: str
 
 
 def _read(folder: Path, depth: int = 0) -> _Run:
@@ -33,7 +39,7 @@ def _read(folder: Path, depth: int = 0) -> _Run:
     settings = {key: value for key, value in found.items() if key not in _OF_FOLDS and not key.endswith("seed")}
     settings |= {key: Path(name).name for key, name in models.items() if key.startswith("roles.")}
     repeat: tuple[Any, ...] = (config["seed"], prints["data.val_files"])
-    inputs = {}
+    inputs, trained_on = {}, prints["data.train_files"]
     if command == "train":
         inputs["data.train_files"] = prints["data.train_files"], ",".join(config["data"]["train_files"])
     if _POLICY in models:
@@ -45,22 +51,34 @@ def _read(folder: Path, depth: int = 0) -> _Run:
         if origin and command == "eval" and not depth:
             trained = _read(origin, depth + 1)
             settings |= {f"trained.{key}": value for key, value in trained.settings.items()}
-            repeat += trained.repeat
-    return _Run(settings, repeat, inputs)
+            repeat, trained_on = repeat + trained.repeat, trained.trained_on
+    return _Run(settings, repeat, inputs, trained_on)
 
 
-def differing(folders: Sequence[Path]) -> list[Settings]:
-    """Return for each run its values of the settings in which some of them differ. Seeds and folds are none."""
+@cache
+def _usual_keys() -> set[str]:
+    return {key.removeprefix("sft.") for key, _ in leaves(OmegaConf.to_container(compose_config([])[0]), "")}
+
+
+def differing(folders: Sequence[Path], by_inputs: bool = True) -> list[Settings]:
+    """Return for each run its values of the settings in which some of them differ. Seeds and folds are none.
+
+    Without `by_inputs`, nor are other weights or training data, which is what the exports of several seeds have.
+    """
     if len(folders) < 2:
         return [{} for _ in folders]
     runs = list(map(_read, folders))
     columns: dict[str, list[Any]] = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
-        # A key that only some have is one that a later release added, unless a user can add it.
-        if key.startswith(("env.", "roles.", "policy.")) or all(key in run.settings for run in runs):
+        # A key that only some have was added by a user, or else by a later release, which is no difference.
+        if all(key in run.settings for run in runs) or key.removeprefix("trained.") not in _usual_keys():
             columns[key] = [run.settings.get(key) for run in runs]
+        # An epoch has another number of steps in each fold.
+        lengths = {(run.trained_on, run.settings.get(key)) for run in runs} if key.endswith("training_steps") else ()
+        if lengths and len(lengths) == len({run.trained_on for run in runs}):
+            columns.pop(key, None)
     # Seeds and folds may each have a model and data of their own. Runs with the same seed and fold must not.
-    for key in dict.fromkeys(key for run in runs for key in run.inputs):
+    for key in dict.fromkeys(key for run in runs for key in run.inputs if by_inputs):
         contents: dict[str, set[Any]] = {}
         for run in runs:
             contents.setdefault(repr((run.repeat, run.settings)), set()).add(run.inputs.get(key, ("", ""))[0])

@@ -15,6 +15,8 @@ FLAT_STEPS = 5
 """So many steps in a row with flat groups are a collapse."""
 _FLAT_SHARE, _MIN_STEPS_TO_COMPARE, _MAX_COLLAPSES = 0.95, 4, 2
 _GRADIENTS = ("actor/grad_norm", "critic/grad_norm", "train/grad_norm")
+_SCORING = ("env.", "roles.", "seed", "data.val_", "data.max_", "actor_rollout_ref.rollout.val_kwargs")
+_LEARNING_FROM_FLAT_GROUPS = ("gae", "reinforce_plus_plus", "brpo", "apo")
 
 Line = Mapping[str, Any]
 
@@ -48,9 +50,19 @@ def training_faults(folder: Path, step: int | None = None) -> list[str]:
         step = read_summary(folder).get("step")
     found = list(_not_finite(lines))
     if read_run(folder)["command"] != "sft":
-        found += _below_start(lines, config["best_by"], step)
+        found += rescorings(folder) or _below_start(lines, config["best_by"], step)
         found += collapses(lines)[:_MAX_COLLAPSES] if compares_rollouts(config) else []
     return found
+
+
+def rescorings(folder: Path) -> list[str]:
+    """Describe each time that a run was forced to go on with other rules or cases. Its start is then no yardstick."""
+    return [
+        f"The scoring was changed after step {resume['step']}, so figures from before and after cannot be compared: "
+        f"{', '.join(keys)}."
+        for resume in read_run(folder).get("resumed", ())
+        if resume["step"] and (keys := [text.split()[0] for text in resume["forced"] if text.startswith(_SCORING)])
+    ]
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -97,7 +109,8 @@ def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Itera
 
 def compares_rollouts(config: Any) -> bool:
     """Return whether a run learns only from differences between the rollouts of a case."""
-    return bool(config["actor_rollout_ref"]["rollout"]["n"] > 1 and config["algorithm"]["adv_estimator"] != "gae")
+    in_groups = config["algorithm"]["adv_estimator"] not in _LEARNING_FROM_FLAT_GROUPS
+    return bool(in_groups and config["actor_rollout_ref"]["rollout"]["n"] > 1)
 
 
 def collapses(lines: Sequence[Line]) -> list[str]:

@@ -17,7 +17,7 @@ _BY_EXPERIMENT: dict[str, dict[str, Any]] = {
     "consultation": _CONSULTATION,
     "consultation_demo": _CONSULTATION
     | {"data.shuffle": False, "data.train_batch_size": 6, f"{_ROLLOUT}.n": 8}
-    | {f"{_OPTIMISER}.lr_warmup_steps": -1, f"{_OPTIMISER}.betas": [0.9, 0.999]},
+    | {f"{_OPTIMISER}.lr_warmup_steps": -1, f"{_OPTIMISER}.betas": [0.9, 0.999], "trainer.total_training_steps": 18},
 }
 _BY_TASK = {"consultation": {"rewards.unanswered": -1.0}}
 

@@ -8,6 +8,8 @@ from verl_ext.settings.sections import compute_dtype
 
 _PATIENCE, _PATIENCE_IN_FP16 = 3, 20
 """Steps in a row. In fp16 the loss scale is found by halving it after each overflow."""
+_USUAL_IN_FP16 = 2
+"""So many in a row say nothing against the weights."""
 
 
 class Diverged(Exception):
@@ -18,12 +20,12 @@ class UpdateHealth:
     def __init__(self, engine_config: Any, rate_key: str) -> None:
         fp16 = compute_dtype(engine_config) == "fp16"
         self._patience, self._rate_key = _PATIENCE_IN_FP16 if fp16 else _PATIENCE, rate_key
-        self._skipped: list[int] = []
+        self._usual, self._skipped = _USUAL_IN_FP16 if fp16 else 0, list[int]()
 
     @property
     def is_sound(self) -> bool:
-        """Whether the latest step's gradients were finite."""
-        return not self._skipped
+        """Whether the latest step's gradients were finite, but for the overflows that fp16 has now and then."""
+        return len(self._skipped) <= self._usual
 
     @property
     def first_skipped(self) -> int:
@@ -36,12 +38,11 @@ class UpdateHealth:
             self._skipped = []
             return None
         self._skipped.append(step)
-        return (
-            f"Step {step}: the {broken[0]}'s gradient is not finite, so an update was skipped. The step is not saved."
-        )
+        unsaved = "" if self.is_sound else " The step is not saved."
+        return f"Step {step}: the {broken[0]}'s gradient is not finite, so an update was skipped.{unsaved}"
 
     def failure(self, is_last_step: bool) -> Diverged | None:
         """Return the error that must end the run now, if any."""
-        if len(self._skipped) < (1 if is_last_step else self._patience):
+        if self.is_sound or (not is_last_step and len(self._skipped) < self._patience):
             return None
         return Diverged(f"The gradient has not been finite since step {self.first_skipped}. Lower {self._rate_key}.")

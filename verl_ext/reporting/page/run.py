@@ -12,7 +12,7 @@ from verl_ext.evaluation.audit import ALLOWED_SHARE
 from verl_ext.evaluation.comparison import differences, over_cases
 from verl_ext.evaluation.ledger import read_episodes
 from verl_ext.evaluation.summary import scored
-from verl_ext.reporting.faults import read_summary, training_faults
+from verl_ext.reporting.faults import read_summary, rescorings, training_faults
 from verl_ext.reporting.page import episodes, verdict
 from verl_ext.reporting.page.curves import read_curves, section_of
 from verl_ext.reporting.page.pictures import Thumbnails
@@ -42,6 +42,8 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
             f"{len(shown):,} of its {len(index):,} episodes are shown. They are drawn at random from each split and "
             "stop reason in turn, so rare endings are over-represented. Curves and tables count all."
         )
+    if summary.get("step") and rescorings(folder):
+        validations.pop(0, None)
     change = _change(validations, summary, config["env"]["name"], notes)
     baselines = summary.get("baselines", {})
     played, parts_of = _baselines(folder / BASELINES)
