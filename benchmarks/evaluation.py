@@ -15,7 +15,7 @@ import openai
 
 from benchmarks.measure import peak_memory_gb
 from benchmarks.trainers import MEDRL
-from verl_ext.reporting.run_folder import INTERACTIONS, SUMMARY, read_lines
+from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, read_lines
 
 _EPISODES, _TURNS, _LATENCY, _CONCURRENCY = 2000, 10, 0.05, 64
 

@@ -14,8 +14,8 @@ import psutil
 from tests import tiny
 from tests.verl_ext.stack.runs import MEDRL, Run, on_small_disk
 from verl_ext.gpu_check import random_task
-from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, read_lines
-from verl_ext.trainer import checkpoints
+from verl_ext.runs import checkpoints
+from verl_ext.runs.run_folder import INTERACTIONS, METRICS, read_lines
 
 RESULTS = Path(__file__).parent / "results" / "faults.json"
 _KILLS, _STEPS, _SAVE_EVERY = 10, 36, 2

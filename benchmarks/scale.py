@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.measure import peak_memory_gb
 from benchmarks.trainers import MEDRL
-from verl_ext.reporting.run_folder import INTERACTIONS, METRICS, SUMMARY, append_lines, read_lines, write_json
+from verl_ext.runs.run_folder import INTERACTIONS, METRICS, SUMMARY, append_lines, read_lines, write_json
 
 _WORDS = [f"{start}{end}" for start in ("car", "neu", "hep", "pul", "ren", "ost", "der", "gas") for end in range(400)]
 _EPISODES, _A_STEP = 100_000, 100

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.measure import peak_memory_gb
 from benchmarks.trainers import MEDRL, task_overrides
 from benchmarks.workloads import MODEL
-from verl_ext.reporting.run_folder import METRICS, read_lines
+from verl_ext.runs.run_folder import METRICS, read_lines
 
 _NO_CACHE = ["actor_rollout_ref.rollout.enable_prefix_caching=false", "savings.reuse_greedy_replies=false"]
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_ext.models.attention import tree_attention
-from verl_ext.trainer.logits import scoring_head
+from verl_ext.models.logits import scoring_head
 from verl_ext.trainer.packing import PackedBatch, Scored
 
 VOCABULARY, SEQUENCES, LENGTH = 151_936, 8, 1024

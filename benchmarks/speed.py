@@ -52,12 +52,12 @@ def needed_gflop(work: Workload) -> float:
     body = model.num_hidden_layers * model.hidden_size * (attention + 3 * model.intermediate_size)
     replies = work.prompts * work.rollouts * work.reply_tokens
     weights = body * (work.prompts * work.prompt_tokens + replies) + model.hidden_size * model.vocab_size * replies
-    seeing = 0
+    vision_config = 0
     if work.sees:  # A frozen tower makes one pass.
         tower = whole.vision_config
         a_patch = tower.num_hidden_layers * tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
-        seeing = work.prompts * (tower.image_size // tower.patch_size) ** 2 * a_patch
-    return float(2 * (4 * weights + seeing) / 1e9)
+        vision_config = work.prompts * (tower.image_size // tower.patch_size) ** 2 * a_patch
+    return float(2 * (4 * weights + vision_config) / 1e9)
 
 
 def compare_trainers(name: str, medec: Path, breast_us: Path, trl_python: Path, folder: Path) -> dict[str, Any]:

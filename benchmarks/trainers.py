@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from benchmarks.measure import peak_memory_gb
 from benchmarks.workloads import IMAGE_QUESTION, LEARNING_RATE, STEPS, WORKLOADS
 from verl_ext.cpu.environment import ALLOCATOR
-from verl_ext.reporting.run_folder import METRICS, read_lines
+from verl_ext.runs.run_folder import METRICS, read_lines
 
 MEDRL = [sys.executable, "-m", "verl_ext"]
 SAVINGS_OFF = [

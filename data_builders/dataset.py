@@ -11,7 +11,7 @@ from data_builders.spool import Spool
 from envs.core import Case, Message
 
 if TYPE_CHECKING:
-    from data_builders.images.gallery import Gallery
+    from data_builders.images.store import ImageStore
 
 FORMAT_VERSION = 1
 """Of the parquet files and the manifest. It stands in the manifest and in every row's `extra_info`."""
@@ -65,7 +65,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     """For the console."""
     reward_style: str = "rule"
-    gallery: "Gallery | None" = None
+    image_store: "ImageStore | None" = None
     teaches_from_case: bool = False
     """Whether SFT rows hold their case too, because the reply to teach depends on the model."""
     stated: Spool[StatedSplit] = field(default_factory=Spool)

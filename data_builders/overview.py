@@ -9,7 +9,7 @@ import numpy as np
 
 from data_builders.dataset import Example
 from data_builders.images.copies import near_identical
-from data_builders.images.gallery import Stored
+from data_builders.images.store import Stored
 from data_builders.splits import SPLITS
 from envs.core.imaging import ImageCase
 

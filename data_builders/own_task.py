@@ -2,65 +2,139 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import EnumType
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from data_builders.columns import GROUPING, column_key, usual_keys
 from data_builders.dataset import Dataset, Example
-from data_builders.reader import Reader, Row, as_number
+from data_builders.demonstrations import demonstrations
+from data_builders.images.files import find_image
+from data_builders.images.store import ImageStore
+from data_builders.reader import Reader, Row, as_number, as_text
 from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
-from envs.core import Case, Env
+from data_builders.unlabelled import Request, Unlabelled, image_cases
+from envs.core import Case, Env, ImageCase
 from envs.core.case import NESTED_FIELDS
 from envs.core.errors import UserError
-from envs.core.imaging import ImageEnv
-from envs.core.mix import Mix
 
 
-def dataset_of(env: Env[Any], cases: Iterable[Case], files: list[Path]) -> Dataset:
-    data = Dataset(env.ability, env.ability, "The user's own cases.", files, Spool(), synthetic=not files)
-    for case in cases:
+def dataset_of(
+    env: Env[Any], cases: Iterable[Case], files: list[Path], image_store: ImageStore, for_sft: bool = True
+) -> Dataset:
+    """The SFT dialogues are those of the task's oracle."""
+    data, cases = Dataset(env.ability, env.ability, "The user's own cases.", files, synthetic=not files), list(cases)
+    data.image_store = image_store if issubclass(env.case_type, ImageCase) else None
+    taught = demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
+    for dialogues, case in zip(taught, cases, strict=True):
         fields = case.model_dump(mode="json", exclude=set(Case.model_fields))
         nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
-        stored = {name: value for name, value in fields.items() if name not in nested} | {
-            NESTED_FIELDS: json.dumps(nested)
-        }
-        data.examples.append(Example(case, env.opening(case), [], fields=stored, text=json.dumps(fields)))
+        stored = {name: value for name, value in fields.items() if name not in nested}
+        stored[NESTED_FIELDS] = json.dumps(nested)
+        text = "" if data.image_store else json.dumps(fields)
+        data.examples.append(Example(case, env.opening(case), dialogues, fields=stored, text=text))
     return data
 
 
-def dataset_from_table(env: Env[Any], path: Path, reader: Reader) -> Dataset:
-    stated = Spool[StatedSplit]()
-    return replace(dataset_of(env, _cases(env, path, reader, stated), [path]), stated=stated)
+def read_by(read: Callable[[Path], Iterable[Case]], path: Path) -> list[Case]:
+    """Return what a user's own reader makes of a file."""
+    try:
+        cases = list(read(path))
+    except (OSError, ValueError, LookupError) as error:
+        raise UserError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+    if not cases:
+        raise UserError(f"{path} has no cases.")
+    return cases
 
 
-def _cases(env: Env[Any], path: Path, reader: Reader, stated: Spool[StatedSplit]) -> Iterator[Case]:
-    if isinstance(env, ImageEnv | Mix):
-        raise UserError("`medrl data cases` is for one task, without images. `medrl data --help` lists the others.")
-    fields = {name: field for name, field in env.case_type.model_fields.items() if name not in ("id", "patient")}
-    kinds = {name: TypeAdapter[Any](field.rebuild_annotation()) for name, field in fields.items()}
+def sample_dataset(env: Env[Any], image_store: ImageStore, for_sft: bool) -> Dataset:
+    if not (cases := env.sample_cases()):
+        raise UserError(f"{type(env).__name__} has no built-in sample. Set data.train_files, or give it sample_cases.")
+    return dataset_of(env, cases, [], image_store, for_sft)
+
+
+def dataset_from_table(
+    env: Env[Any], path: Path, reader: Reader, image_store: ImageStore, image_dirs: Sequence[Path]
+) -> Dataset:
+    fields, stated, cases = _fields(env), Spool[StatedSplit](), []
     required = [name for name, field in fields.items() if field.is_required()]
     # A label of the task's own may be None or NA. And a field of its own may be called split or study.
     reader = reader.keeping(str(label) for field in fields.values() for label in _labels(field.annotation))
-    grouping = [
-        name for name in GROUPING if name == "patient" or {*map(column_key, fields)}.isdisjoint(usual_keys(name))
-    ]
-    for number, row in enumerate(reader.rows(path, required, ["id", *grouping, *fields.keys() - required]), 1):
+    own = set(map(column_key, fields))
+    grouping = [name for name in GROUPING if name == "patient" or own.isdisjoint(usual_keys(name))]
+    shows_images, folders, pending = issubclass(env.case_type, ImageCase), [*image_dirs, path.parent], []
+    rows = reader.rows(path, [*["image"] * shows_images, *required], ["id", *grouping, *fields.keys() - required])
+    for number, row in enumerate(rows, 1):
         name = row.text("id") or f"row-{number}"
         patient = (row.patient if "study" in grouping else row.text("patient")) or name
         if "split" in grouping and row.split:
             stated.append(StatedSplit(row.place, patient, row.split))
         with row.parsing():
-            given = {
-                field: _value(row, field, kind) for field, kind in kinds.items() if row.get(field) not in ("", None)
-            }
-            case = env.case_type.model_validate({"id": name, "patient": patient, **given})
-        yield case
+            given = {"id": name, "patient": patient, **_given(row, env)}
+            if shows_images:
+                pending.append((row, given, [find_image(each, folders) for each in _image_names(row)]))
+            else:
+                cases.append(env.case_type.model_validate(given))
+    image_store.load({file: row.place for row, _, files in pending for file in files})
+    for row, given, files in pending:
+        with image_store.row(row.place), row.parsing():
+            images = [image_store.picture(file, row.place) for file in files]
+            cases.append(env.case_type.model_validate(given | {"images": images}))
+    return replace(dataset_of(env, cases, [path], image_store), stated=stated)
+
+
+def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -> list[Unlabelled]:
+    """A case has only the fields that its row gives, so the task's `opening` must not read its label."""
+
+    def case_of(row: Row, usual: dict[str, Any], _: Any = None) -> Case:
+        given = {name: _kinds(env.case_type)[name].validate_python(value) for name, value in _given(row, env).items()}
+        case = env.case_type.model_construct(**usual, **given)
+        try:
+            env.opening(case)
+        except AttributeError as error:
+            raise ValueError(f"the prompt needs a column that it lacks: {error}") from error
+        return case
+
+    if issubclass(env.case_type, ImageCase):
+        return image_cases(request, image_store, case_of, list(_fields(env)))
+    found = []
+    for number, row in enumerate(request.reader.rows(request.path, [], ["id", *_fields(env)]), 1):
+        with row.parsing():
+            case = case_of(row, {"id": row.place, "patient": row.place})
+        found.append(Unlabelled(case, {"id": row.text("id") or f"row-{number}"}))
+    return found
+
+
+def _fields(env: Env[Any]) -> dict[str, FieldInfo]:
+    return {name: env.case_type.model_fields[name] for name in _kinds(env.case_type)}
+
+
+@cache
+def _kinds(case_type: type[Case]) -> dict[str, TypeAdapter[Any]]:
+    """Return the type of each field that has a column of its own."""
+    apart = ("id", "patient", *["images"] * issubclass(case_type, ImageCase))
+    fields = case_type.model_fields.items()
+    return {name: TypeAdapter(field.rebuild_annotation()) for name, field in fields if name not in apart}
+
+
+def _given(row: Row, env: Env[Any]) -> dict[str, Any]:
+    kinds = _kinds(env.case_type).items()
+    return {name: _value(row, name, kind) for name, kind in kinds if row.get(name) not in ("", None)}
+
+
+def _image_names(row: Row) -> list[str]:
+    """A cell has one path, a list of them, or several with `;` between."""
+    cell = row.get("image")
+    if isinstance(cell, str):
+        cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
+    return [name for name in map(as_text, cell if isinstance(cell, list) else [cell]) if name]
 
 
 def _labels(kind: Any) -> Iterator[Any]:

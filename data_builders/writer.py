@@ -32,8 +32,8 @@ def sha256(path: Path) -> str:
 def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview | None = None) -> dict[str, Any]:
     """Write the RL and SFT files and return the manifest. An earlier build is replaced only once all are written."""
     _refuse_overwriting_others(output_dir, dataset.files)
-    if not dataset.examples and dataset.gallery is not None:
-        first = "".join(f" The first: {each['reason']}" for each in dataset.gallery.skipped[:1])
+    if not dataset.examples and dataset.image_store is not None:
+        first = "".join(f" The first: {each['reason']}" for each in dataset.image_store.skipped[:1])
         raise UserError(f"No case is left to write.{first}")
     splits, overview = _divide(dataset, shares), overview or Overview()
     try:
@@ -84,9 +84,9 @@ def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: 
         "shared": overview.shared(),
         "counts": {reason: count for reason, count in sorted(dataset.counts.items()) if count},
     }
-    if dataset.gallery is not None:
-        manifest |= {"max_size": dataset.gallery.max_size, "skipped": dataset.gallery.skipped}
-        manifest |= {"nearly_blank": dataset.gallery.nearly_blank, "similar_images": overview.similar_images()}
+    if dataset.image_store is not None:
+        manifest |= {"max_size": dataset.image_store.max_size, "skipped": dataset.image_store.skipped}
+        manifest |= {"nearly_blank": dataset.image_store.nearly_blank, "similar_images": overview.similar_images()}
     return manifest
 
 

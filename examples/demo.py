@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from envs.core import Env, Outcome
-from verl_ext.evaluation.comparison import differences, over_cases
+from verl_ext.reporting.comparison import differences, over_cases
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.tables import number, with_interval
 

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from verl_ext.cli.app import app
-from verl_ext.settings.compose import compose_config
+from verl_ext.planning.compose import compose_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

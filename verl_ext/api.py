@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.reporting import run_folder
-from verl_ext.settings.compose import compose_config
+from verl_ext.planning.compose import compose_config
+from verl_ext.runs import run_folder
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from data_builders.images.gallery import Stored
+from data_builders.images.store import Stored
 from envs.core.episode import derive_seed
 
 

@@ -5,8 +5,8 @@ import random
 from data_builders.comparative.examples import Mix, add_cases
 from data_builders.comparative.folds import Scan
 from data_builders.dataset import Dataset
-from data_builders.images.gallery import Gallery
 from data_builders.images.phantoms import CREDIT, phantom
+from data_builders.images.store import ImageStore
 from data_builders.splits import SPLITS, Shares, assign
 from envs.comparative.wording import Wording
 from envs.core.episode import derive_seed
@@ -14,13 +14,13 @@ from envs.core.episode import derive_seed
 _CLASSES = ("benign", "malignant")
 
 
-def build(cases: int, gallery: Gallery, wording: Wording, shares: Shares) -> Dataset:
+def build(cases: int, image_store: ImageStore, wording: Wording, shares: Shares) -> Dataset:
     """`cases` counts images. Training has as many comparisons as images."""
-    data = Dataset("comparative-sample", "comparative", CREDIT, synthetic=True, gallery=gallery)
+    data = Dataset("comparative-sample", "comparative", CREDIT, synthetic=True, image_store=image_store)
     rng = random.Random(derive_seed("comparative", shares.seed))
     splits = assign((f"phantom-{number}" for number in range(cases)), {}, shares)
     scans = [
-        Scan(name, gallery.add(phantom(rng, bool(number % 2))[0]), _CLASSES[number % 2], name, split)
+        Scan(name, image_store.add(phantom(rng, bool(number % 2))[0]), _CLASSES[number % 2], name, split)
         for number, (name, split) in enumerate(splits.items())
     ]
     mix = Mix(per_training_fold=sum(scan.fold == "train" for scan in scans), seed=shares.seed)

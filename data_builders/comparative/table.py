@@ -10,7 +10,7 @@ from data_builders.comparative.folds import Scan, in_several_folds, stratified
 from data_builders.comparative.labels import Labelled
 from data_builders.dataset import Dataset
 from data_builders.images.copies import copies_across, original_name
-from data_builders.images.gallery import Gallery
+from data_builders.images.store import ImageStore
 from data_builders.splits import SPLITS, as_split
 from envs.comparative.wording import Wording
 from envs.core.errors import UserError, suggestion
@@ -54,10 +54,10 @@ def build(
     classes: Sequence[str],
     division: Division,
     mix: Mix,
-    gallery: Gallery,
+    image_store: ImageStore,
     wording: Wording,
 ) -> Dataset:
-    data = Dataset("comparative", "comparative", "The user's own images.", files, gallery=gallery)
+    data = Dataset("comparative", "comparative", "The user's own images.", files, image_store=image_store)
     division = division.for_input(labelled)
     splits, spelling = division.splits(), _classes(labelled, classes)
     if not files:
@@ -75,11 +75,11 @@ def build(
         data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
     data.notes += copies_across((f"{each.label}/{each.image.name}", each.fold) for each in kept)
 
-    gallery.load({each.image: each.place for each in kept})
+    image_store.load({each.image: each.place for each in kept})
     scans = []
     for each in kept:
-        with gallery.row(each.place):
-            picture = gallery.picture(each.image, each.place)
+        with image_store.row(each.place):
+            picture = image_store.picture(each.image, each.place)
             label = spelling[_class_key(each.label)]
             original = original_name(each.name)  # Copies of an image share a patient, and so a new fold.
             own = picture.digest if original == each.name else f"{each.fold}/{original}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.grounding.source import Sample, Source
-from data_builders.images.gallery import Gallery, Stored
+from data_builders.images.store import ImageStore, Stored
 from data_builders.reader import Row
 from data_builders.splits import SPLITS, Apart, Shares, keep_or_draw
 from envs.core import Message
@@ -42,18 +42,22 @@ class Groundings(Dataset):
         self.counts.update({f"samples of {source.name}": 1, "boxes": len(boxes), "samples without a box": not boxes})
 
 
-def new_dataset(sources: Sequence[Source], gallery: Gallery, wording: Wording) -> Groundings:
+def new_dataset(sources: Sequence[Source], image_store: ImageStore, wording: Wording) -> Groundings:
     credit = " ".join(dict.fromkeys(source.credit for source in sources))
     data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, wording=wording)
     data.files = [file for source in sources for file in source.files]
-    data.reward_style, data.gallery, data.teaches_from_case = "iou", gallery, True
+    data.reward_style, data.image_store, data.teaches_from_case = "iou", image_store, True
     return data
 
 
 def build(
-    sources: Sequence[Source], gallery: Gallery, wording: Wording, shares: Shares, wanted: Collection[str] = SPLITS
+    sources: Sequence[Source],
+    image_store: ImageStore,
+    wording: Wording,
+    shares: Shares,
+    wanted: Collection[str] = SPLITS,
 ) -> Groundings:
-    data = new_dataset(sources, gallery, wording)
+    data = new_dataset(sources, image_store, wording)
     cohorts: dict[str, list[Sample]] = defaultdict(list)
     for source in sources:
         cohorts[source.cohort or source.name] += source.samples
@@ -67,10 +71,10 @@ def build(
     if "train" in wanted and "val" not in wanted and shares.val:
         data.notes.append("No validation patients are drawn, so train has them. Take no val from another build.")
     apart = Apart()
-    gallery.load({sample.image: sample.place for _, sample, _ in chosen})
+    image_store.load({sample.image: sample.place for _, sample, _ in chosen})
     for source, sample, split in chosen:
-        with gallery.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
-            picture = gallery.picture(sample.image, sample.place)
+        with image_store.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
+            picture = image_store.picture(sample.image, sample.place)
             apart.require(picture.digest, split, sample.place)
             with Row(sample.place, {}).parsing():
                 data.add(source, sample, picture, _boxes(sample, picture.original_size, source.fuse_at), split)

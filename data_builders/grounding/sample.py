@@ -5,8 +5,8 @@ from pathlib import Path
 
 from data_builders.grounding.examples import Groundings, new_dataset
 from data_builders.grounding.source import Sample, Source
-from data_builders.images.gallery import Gallery
 from data_builders.images.phantoms import CREDIT, phantom
+from data_builders.images.store import ImageStore
 from data_builders.splits import Shares, assign
 from envs.core.episode import derive_seed
 from envs.grounding.wording import Wording
@@ -14,9 +14,9 @@ from envs.grounding.wording import Wording
 _EMPTY_EVERY = 20
 
 
-def build(cases: int, gallery: Gallery, wording: Wording, shares: Shares) -> Groundings:
+def build(cases: int, image_store: ImageStore, wording: Wording, shares: Shares) -> Groundings:
     source = Source("phantoms", CREDIT, [], [])
-    data = new_dataset([source], gallery, wording)
+    data = new_dataset([source], image_store, wording)
     data.synthetic = True
     rng = random.Random(derive_seed("grounding", shares.seed))
     names = [f"phantom-{number}" for number in range(cases)]
@@ -24,5 +24,5 @@ def build(cases: int, gallery: Gallery, wording: Wording, shares: Shares) -> Gro
     for number, name in enumerate(names, 1):
         image, box = phantom(rng, False if number % _EMPTY_EVERY else None)
         sample = Sample(name, Path(name), name, "lesion", "the lesion", name, None)
-        data.add(source, sample, gallery.add(image), [box] if box else [], splits[name])
+        data.add(source, sample, image_store.add(image), [box] if box else [], splits[name])
     return data

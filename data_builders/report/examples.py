@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from data_builders.dataset import Dataset, Example, dialogue_of
-from data_builders.images.gallery import Gallery, Stored
+from data_builders.images.store import ImageStore, Stored
 from data_builders.report.source import Source, Study, View
 from data_builders.splits import Apart, Shares, keep_or_draw
 from data_builders.spool import Spool
@@ -23,12 +23,12 @@ class Choices:
     allow_missing_section: bool = False
 
 
-def new_dataset(source: Source, gallery: Gallery) -> Dataset:
-    return Dataset(source.name, "report", source.credit, source.files, gallery=gallery, teaches_from_case=True)
+def new_dataset(source: Source, image_store: ImageStore) -> Dataset:
+    return Dataset(source.name, "report", source.credit, source.files, image_store=image_store, teaches_from_case=True)
 
 
-def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
-    data, kept = new_dataset(source, gallery), Spool[Study]()
+def build(source: Source, image_store: ImageStore, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
+    data, kept = new_dataset(source, image_store), Spool[Study]()
     if choices.text_only:  # A stored image holds an open file, which cannot be spooled.
         data.examples = Spool()
     for study in source.studies:
@@ -37,7 +37,7 @@ def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, ch
         study.views = [] if choices.text_only else shown_views(study.views, choices.frontal_only)
         lacks = [f"studies without {name}" for name in ("findings", "impression") if not getattr(study, name)]
         if study.problem:
-            with gallery.row(study.place):
+            with image_store.row(study.place):
                 raise UserError(f"{study.place}: {study.problem}.")
         elif len(lacks) > (choices.allow_missing_section or source.findings_only):
             data.counts[f"left out: {lacks[0] if len(lacks) == 1 else 'studies without either section'}"] += 1
@@ -55,10 +55,10 @@ def build(source: Source, gallery: Gallery, wording: Wording, shares: Shares, ch
     if choices.frontal_only and (unstated := sum(not view.kind for study in kept for view in study.views)):
         data.notes.append(f"{unstated} studies name no view. Their first image is shown, and may be a lateral one.")
     splits, apart = keep_or_draw(kept, shares), Apart()
-    gallery.load({view.path: study.place for study in kept for view in study.views})
+    image_store.load({view.path: study.place for study in kept for view in study.views})
     for study in kept:
-        with gallery.row(study.place):
-            pictures = [gallery.picture(view.path, study.place) for view in study.views]
+        with image_store.row(study.place):
+            pictures = [image_store.picture(view.path, study.place) for view in study.views]
             for picture in pictures:
                 apart.require(picture.digest, splits[study.patient], study.place)
             add(data, study, pictures, splits[study.patient], wording)

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 from data_builders.dataset import Dataset
-from data_builders.images.gallery import Gallery
 from data_builders.images.phantoms import CREDIT
+from data_builders.images.store import ImageStore
 from data_builders.report.examples import add, new_dataset
 from data_builders.report.source import Source, Study, View
 from data_builders.splits import Shares, assign
@@ -42,8 +42,8 @@ class Chest:
         return " ".join(name for name, drawn in found.items() if drawn) or "Normal chest."
 
 
-def build(cases: int, gallery: Gallery, wording: Wording, shares: Shares) -> Dataset:
-    data = new_dataset(Source("report-sample", CREDIT, [], []), gallery)
+def build(cases: int, image_store: ImageStore, wording: Wording, shares: Shares) -> Dataset:
+    data = new_dataset(Source("report-sample", CREDIT, [], []), image_store)
     data.synthetic = True
     rng = random.Random(derive_seed("report", shares.seed))
     names = [f"phantom-{number}" for number in range(cases)]
@@ -53,7 +53,7 @@ def build(cases: int, gallery: Gallery, wording: Wording, shares: Shares) -> Dat
         chest = Chest(large_heart, rng.choice(("left", "right")) if effusion else None, nodule)
         kinds = ["frontal"] if number % _LATERAL_EVERY else ["frontal", "lateral"]
         study = Study(name, name, name, chest.findings, chest.impression, views=[View(Path(), kind) for kind in kinds])
-        add(data, study, [gallery.add(draw(chest, kind, rng)) for kind in kinds], splits[name], wording)
+        add(data, study, [image_store.add(draw(chest, kind, rng)) for kind in kinds], splits[name], wording)
     return data
 
 

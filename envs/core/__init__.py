@@ -4,6 +4,7 @@ from envs.core.case import Case
 from envs.core.chat import Chat, Message, OutOfTokens, Reply, RoleFailed
 from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode
+from envs.core.imaging import ImageCase, ImageEnv
 from envs.core.record import Outcome
 from envs.core.strategy import SILENCE, Cue, Strategy
 
@@ -15,6 +16,8 @@ __all__ = [
     "Env",
     "EnvConfig",
     "Episode",
+    "ImageCase",
+    "ImageEnv",
     "Message",
     "OutOfTokens",
     "Outcome",

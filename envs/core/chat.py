@@ -36,6 +36,8 @@ class Message:
     content: str
     images: tuple[bytes, ...] = ()
     """Encoded, as in a PNG or JPEG file."""
+    given: bool = field(default=False, compare=False, repr=False)
+    """Whether the chat was opened with it, so that no player said it."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Chat:
     cut_replies: int = 0
     game: str = ""
     """Its kind of game. Advantages are normalised within a role and a kind, which also has a running baseline."""
+
+    @property
+    def has_replied(self) -> bool:
+        return any(message.role == "assistant" and not message.given for message in self.messages)
 
     async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
         question = Message("user", text, tuple(images))

@@ -28,9 +28,9 @@ def check(env: Env[Any]) -> None:
             raise UserError(f"env.custom_rewards.{name}.role: this task's roles are {', '.join(env.roles)}.")
 
 
-async def pay(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
+async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
     """Add the rewards to each chat in which the policy has spoken."""
-    spoken = [c for c in episode.chats if c.kind == "policy" and any(m.role == "assistant" for m in c.messages)]
+    spoken = [chat for chat in episode.chats if chat.kind == "policy" and chat.has_replied]
     for name, reward in rewards.items():
         score = _callable(name, reward.model_dump_json())
         for chat in spoken:

@@ -88,6 +88,13 @@ class Env(ABC, Generic[AnyCase]):
         """Metrics of scored episodes that are no mean over them, such as BLEU. It is called once a resample."""
         return {}
 
+    async def predict(self, case: AnyCase, episode: Episode) -> dict[str, Any]:
+        """Return the fields of a line of `medrl predict`: by default, the policy's `answer` to the `opening`."""
+        *earlier, request = self.opening(case)
+        system = earlier.pop(0).content if earlier and earlier[0].role == "system" else None
+        chat = episode.chat(next(iter(episode.policy_roles)), system=system, history=earlier)
+        return {"answer": (await chat.ask(request.content, images=request.images)).text}
+
     def data_warnings(self, cases: Sequence[AnyCase]) -> list[str]:
         """Return what the user should know before these cases are played. It is given a sample of them."""
         return []

@@ -2,12 +2,13 @@
 
 import hashlib
 import random
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
 
-Casting = Callable[[str, int], tuple[RoleKind, Speaker]]
+SpeakerFactory = Callable[[str, int], tuple[RoleKind, Speaker]]
 """Gives a role's next chat, by its number in the episode, a speaker."""
 Scorer = Callable[[str, bool], Awaitable[Any]]
 """A frozen model that reads a text. It is also told whether the text is a reference, and so worth remembering."""
@@ -26,7 +27,7 @@ class Episode:
     def __init__(
         self,
         case_id: str,
-        casting: Casting,
+        speaker_for: SpeakerFactory,
         *,
         seed: int,
         training: bool,
@@ -55,14 +56,28 @@ class Episode:
         self.fields: dict[str, Any] = {}
         self.stop_reason = "done"
         self._case_id = case_id
-        self._casting = casting
+        self._speaker_for = speaker_for
 
-    def chat(self, role: str, *, system: str | None = None, situation: str = "", game: str = "") -> Chat:
-        """Open a chat. Each one that the policy speaks in is trained on, with its own reward."""
-        kind, speaker = self._casting(role, len(self.chats))
+    def chat(
+        self,
+        role: str,
+        *,
+        system: str | None = None,
+        history: Sequence[Message] = (),
+        situation: str = "",
+        game: str = "",
+    ) -> Chat:
+        """Open a chat. Each one that the policy speaks in is trained on, with its own reward.
+
+        `history` has earlier turns, by user and assistant in pairs. They are context, and are never trained on.
+        """
+        if [message.role for message in history] != ["user", "assistant"] * (len(history) // 2):
+            raise ValueError("a chat's history must be messages of the user and the assistant in turn, in pairs")
+        kind, speaker = self._speaker_for(role, len(self.chats))
         chat = Chat(self._case_id, role, kind, speaker, situation, game=game)
         if system is not None:
             chat.messages.append(Message("system", system))
+        chat.messages += [replace(message, given=True) for message in history]
         self.chats.append(chat)
         return chat
 

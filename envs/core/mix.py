@@ -11,14 +11,13 @@ from pydantic import Field
 from envs.core import custom_rewards
 from envs.core.case import Case
 from envs.core.chat import Message
-from envs.core.contest import Side
 from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.record import Outcome
-from envs.core.registry import BUILT_IN, built_in_or_plain
 from envs.core.scripted import Script
 from envs.core.strategy import SILENCE, Cue, Strategy
+from envs.core.two_player import PlayerStrategy
 
 TASK_FIELD = "task_in_mix"
 """Of each episode's line."""
@@ -55,7 +54,7 @@ class Mix(Env[MixedCase]):
             roles=_joined(env.roles for env in tasks.values()),
             scripted_roles=_joined(env.scripted_roles for env in tasks.values()),
             headline=tuple(f"{name}/reward" for name in tasks),
-            summarize=partial(_summarize, lambda task: tasks[task["name"]]),
+            summarize=partial(summarize_tasks, lambda task: tasks[task["name"]]),
         )
 
     @property
@@ -71,10 +70,10 @@ class Mix(Env[MixedCase]):
     async def play(self, case: MixedCase, episode: Episode) -> None:
         env = self.tasks[case.task]
         episode.metric_prefix = f"{case.task}/"
-        kind = env.config.name if env.config.name in BUILT_IN else None
+        kind = None if ":" in env.config.name else env.config.name
         episode.log(**{TASK_FIELD: {"name": case.task, "built_in": kind, "ability": case.ability}})
         await env.play(case.inner, episode)
-        await custom_rewards.pay(env.config.custom_rewards, case.inner, episode, self.config.deadline)
+        await custom_rewards.apply_rewards(env.config.custom_rewards, case.inner, episode, self.config.deadline)
 
     def opening(self, case: MixedCase) -> list[Message]:
         return self.tasks[case.task].opening(case.inner)
@@ -91,17 +90,13 @@ class Mix(Env[MixedCase]):
         for name, env in self.tasks.items():
             own = [case.inner for case in train if case.task == name]
             blind = (each for each in (env.strategies(own) if own else ()) if each.kind == "blind")
-            guesses[name] = {each.role if isinstance(each, Side) else None: each for each in blind}
+            guesses[name] = {each.role if isinstance(each, PlayerStrategy) else None: each for each in blind}
 
         def guess(cue: Cue) -> str:
             by_role = guesses[cue.case.task]
             return (by_role.get(cue.role) or by_role[None]).reply(replace(cue, case=cue.case.inner))
 
         return [Strategy("blind_guess", "blind", guess), SILENCE] if all(guesses.values()) else [SILENCE]
-
-    @classmethod
-    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        return _summarize(lambda task: built_in_or_plain(task["built_in"]), outcomes)
 
 
 def tasks_of(env: Env[Any]) -> dict[str, Env[Any]]:
@@ -118,7 +113,7 @@ def _joined(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for group in groups for name in group))
 
 
-def _summarize(task_of: Callable[[Any], Any], outcomes: Sequence[Outcome]) -> dict[str, float]:
+def summarize_tasks(task_of: Callable[[Any], Any], outcomes: Sequence[Outcome]) -> dict[str, float]:
     by_task = defaultdict(list)
     for outcome in outcomes:
         task = outcome.fields[TASK_FIELD]["name"]

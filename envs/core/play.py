@@ -20,12 +20,12 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
     def failed(stop: str, cause: str) -> Record:
         return Record(case, rollout, episode, "failed", stop, f"case {case.id}: {cause}")
 
-    async def play_and_pay() -> None:
+    async def play_and_reward() -> None:
         await env.play(case, episode)
         if env.config.custom_rewards:
-            await custom_rewards.pay(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
+            await custom_rewards.apply_rewards(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
 
-    game = asyncio.ensure_future(play_and_pay())
+    game = asyncio.ensure_future(play_and_reward())
     try:
         # Not `wait_for`, whose TimeoutError could not be told from one that the environment raised.
         await asyncio.wait([game], timeout=env.config.deadline)

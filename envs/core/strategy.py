@@ -20,7 +20,7 @@ class Cue:
     @property
     def turn(self) -> int:
         """How many replies it has given in this chat."""
-        return sum(message.role == "assistant" for message in self.messages)
+        return sum(message.role == "assistant" and not message.given for message in self.messages)
 
 
 @dataclass(frozen=True)

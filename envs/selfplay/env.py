@@ -6,10 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 from envs.core import Chat, Episode, Message, Outcome, RoleFailed, Strategy
-from envs.core.contest import Contest, Review, Setup
 from envs.core.record import Record
 from envs.core.scripted import Script
 from envs.core.tags import TAG, strict_answer, tagged
+from envs.core.two_player import Review, Setup, TwoPlayerEnv
 from envs.selfplay import assessment, referee, rounds
 from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import Edit, as_text
@@ -28,10 +28,10 @@ _FIELDS = (
 )
 
 
-class SelfPlay(Contest[NoteCase]):
+class SelfPlay(TwoPlayerEnv[NoteCase]):
     ability = "selfplay"
     roles = ("injector", "assessor", "referee")
-    contestants = ("assessor", "injector")
+    player_roles = ("assessor", "injector")
     scripted_roles = ("referee",)
     case_type = NoteCase
     config_type = SelfPlayConfig
@@ -170,7 +170,7 @@ class SelfPlay(Contest[NoteCase]):
         return max(prompts, key=lambda messages: sum(len(message.content) for message in messages))
 
     def required_roles(self) -> tuple[str, ...]:
-        return self.contestants
+        return self.player_roles
 
     def script(self, role: str, case: NoteCase) -> Script:
         return lambda messages: referee.scripted_ruling(messages, case)
@@ -203,5 +203,5 @@ class SelfPlay(Contest[NoteCase]):
     def round_figures(self, records: Sequence[Record]) -> dict[str, Any]:
         return rounds.figures(records)
 
-    def troubles(self, lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-        return rounds.troubles(lines)
+    def training_warnings(self, lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        return rounds.training_warnings(lines)

@@ -57,7 +57,7 @@ def _pooled(lines: Lines, rate: str, size: str) -> float | None:
     return sum(line[rate] * line[size] for line in lines if line[size]) / total if total >= _ENOUGH else None
 
 
-def troubles(lines: Lines) -> dict[str, str]:
+def training_warnings(lines: Lines) -> dict[str, str]:
     return _of_the_filter(lines) | _of_the_rewards(lines[-1]) | _of_the_players(lines)
 
 

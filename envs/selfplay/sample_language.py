@@ -28,7 +28,7 @@ ILLNESSES = (
     Illness("chest pain", "coronary stenosis", "angina", "nitroglycerin", "cardiology"),
     Illness("heartburn", "esophageal erosions", "reflux", "omeprazole", "gastroenterology"),
 )
-# The sample's errors. These fit none of the illnesses, so a small model can learn them by sight. A value of another
+# The sample's errors. These fit none of the illnesses, so a small model can learn them by vision. A value of another
 # illness is an error too, which an injector is free to find.
 MISFITS = {
     "finding": ("gallstones", "blast cells", "a fracture", "a tapeworm"),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 from envs.core import Cue, Strategy
-from envs.core.contest import Side
 from envs.core.episode import derive_seed
 from envs.core.tags import tagged
+from envs.core.two_player import PlayerStrategy
 from envs.selfplay import known_edits
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import Edit, as_text
@@ -55,8 +55,8 @@ def strategies(vcf: Filter) -> list[Strategy]:
 
         return choose
 
-    assessor = partial(Side, role="assessor", opponent=injector(honest))
-    against_reader = partial(Side, role="injector", opponent=_fallible_reader)
+    assessor = partial(PlayerStrategy, role="assessor", opponent=injector(honest))
+    against_reader = partial(PlayerStrategy, role="injector", opponent=_fallible_reader)
     return [
         assessor("oracle", "oracle", _oracle),
         # Both sides of the coin are played on every note, so that the bar which tricks must clear has no noise.

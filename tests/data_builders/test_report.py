@@ -8,7 +8,7 @@ from data_builders.loader import load_dialogues
 from rewards.reports.rules import read
 from tests.envs.one_turn import env_of
 from tests.images import manifest, put, rows
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 ALL_TRAIN = ("--val_share", 0, "--test_share", 0)
 

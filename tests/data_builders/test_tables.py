@@ -100,7 +100,10 @@ def test_test_rows_beside_folds_never_reach_train(medrl):
 
 
 def test_a_study_column_that_starves_train_is_named(medrl):
-    studies = [["Trial A"] * 28 + ["Trial B", "Trial C"], ["Trial B"] * 28 + ["Trial A", "Trial C"]]
+    studies = [
+        ["Evaluator A"] * 28 + ["Evaluator B", "Evaluator C"],
+        ["Evaluator B"] * 28 + ["Evaluator A", "Evaluator C"],
+    ]
     printed = [
         build(medrl, "consultation", [SOURCES["consultation"](n) | {"study": s} for n, s in enumerate(own)])[1]
         for own in studies

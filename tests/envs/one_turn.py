@@ -7,10 +7,10 @@ from PIL import Image
 
 from envs.core.imaging import Picture
 from tests.images import encoded
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.rollout.stage import Stage
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.tasks import make_env
+from verl_ext.rollout.runner import EpisodeRunner
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ def env_of(*overrides):
 
 
 def answered(env, case, reply):
-    [[record]] = asyncio.run(Stage(env, {"reader": StrategyPlayer(lambda _: reply)}, 0).play_all([case], 1, None))
+    [[record]] = asyncio.run(
+        EpisodeRunner(env, {"reader": StrategyPlayer(lambda _: reply)}, 0).play_all([case], 1, None)
+    )
     assert record.status == "scored", record.error
     return record

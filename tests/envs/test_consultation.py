@@ -10,8 +10,8 @@ from envs.core import Episode, OutOfTokens
 from envs.core.errors import UserError
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.tasks import make_env
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.tasks import make_env
 
 CASE = ConsultationCase(
     id="c1",
@@ -51,12 +51,12 @@ def consult(*replies, patient=None, case=CASE, training=True, seed=0, **settings
             raise reply
         return reply
 
-    def casting(role, _):
+    def speaker_for(role, _):
         if role == "doctor":
             return "policy", ScriptedSpeaker(doctor)
         return "scripted", ScriptedSpeaker((lambda _: patient) if patient is not None else env.script(role, case))
 
-    return asyncio.run(play(env, case, Episode(case.id, casting, seed=seed, training=training)))
+    return asyncio.run(play(env, case, Episode(case.id, speaker_for, seed=seed, training=training)))
 
 
 def heard(record, chat=0):
@@ -138,7 +138,7 @@ def test_a_reply_that_gives_the_diagnosis_away_is_withheld_and_counted():
     assert paid(record) == RIGHT_REWARD
 
 
-def test_no_role_hears_anothers_reasoning():  # F3
+def test_no_role_hears_anothers_reasoning():
     record = consult(ask("Any fever?", thought="doctor-secret"), RIGHT, patient="<think>patient-secret</think>Yes.")
     assert (heard(record)[1], heard(record, chat=1)) == ("Yes.", ["Any fever?"])
 

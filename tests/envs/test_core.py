@@ -5,12 +5,12 @@ import pytest
 
 from envs.core import Case, Env, EnvConfig, Message
 from envs.core.errors import UserError
-from envs.core.registry import env_class
+from verl_ext.registry import find_task
 from verl_ext.rollout.players import ScriptedPlayer
-from verl_ext.rollout.stage import Stage
+from verl_ext.rollout.runner import EpisodeRunner
 
 
-def stage(play, script=lambda case: lambda messages: "ok", deadline=30.0, max_concurrent=64):
+def runner(play, script=lambda case: lambda messages: "ok", deadline=30.0, max_concurrent=64):
     class Game(Env):
         roles = scripted_roles = ("other",)
 
@@ -24,11 +24,11 @@ def stage(play, script=lambda case: lambda messages: "ok", deadline=30.0, max_co
             return script(case)
 
     config = EnvConfig(name="game", deadline=deadline, max_failed_share=1, max_concurrent=max_concurrent)
-    return Stage(Game(config), {"other": ScriptedPlayer(Game(config))}, seed=0)
+    return EpisodeRunner(Game(config), {"other": ScriptedPlayer(Game(config))}, seed=0)
 
 
-def run(stage, ids=("a",), rollouts=1, step=1):
-    return asyncio.run(stage.play_all([Case(id=name, patient=name) for name in ids], rollouts, step))
+def run(runner, ids=("a",), rollouts=1, step=1):
+    return asyncio.run(runner.play_all([Case(id=name, patient=name) for name in ids], rollouts, step))
 
 
 async def ask_once(case, episode):
@@ -36,21 +36,21 @@ async def ask_once(case, episode):
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_a_reward_that_is_no_number_fails_the_episode_by_case_and_part(bad):  # F10
+def test_a_reward_that_is_no_number_fails_the_episode_by_case_and_part(bad):
     async def play(case, episode):
         episode.chat("other").reward(fine=1.0, overlap=bad)
 
-    [[record]] = run(stage(play))
+    [[record]] = run(runner(play))
     assert (record.status, record.stop, record.reward) == ("failed", "bad_reward", None)
     assert f"'overlap' of case a is {bad}" in record.error
 
 
-def test_a_role_that_never_answers_meets_the_deadline_and_holds_up_nobody():  # F11
+def test_a_role_that_never_answers_meets_the_deadline_and_holds_up_nobody():
     def script(case):
         return lambda _: asyncio.Event().wait() if case.id == "stuck" else "ok"
 
     began = time.monotonic()
-    [stuck], [other] = run(stage(ask_once, script, deadline=0.2), ids=("stuck", "other"))
+    [stuck], [other] = run(runner(ask_once, script, deadline=0.2), ids=("stuck", "other"))
     assert time.monotonic() - began < 20
     assert (stuck.status, stuck.stop, other.status) == ("failed", "deadline", "scored")
     assert "case stuck" in stuck.error
@@ -60,7 +60,7 @@ def test_waiting_for_a_seat_does_not_count_against_the_deadline():
     async def play(case, episode):
         await asyncio.sleep(0.05)
 
-    [records] = run(stage(play, deadline=1.0, max_concurrent=1), rollouts=30)
+    [records] = run(runner(play, deadline=1.0, max_concurrent=1), rollouts=30)
     assert {record.status for record in records} == {"scored"}
 
 
@@ -80,7 +80,7 @@ def test_episodes_do_not_wait_for_each_other_between_turns():
 
         return answer
 
-    groups = run(stage(play, script, deadline=5), ids=("slow", "fast"))
+    groups = run(runner(play, script, deadline=5), ids=("slow", "fast"))
     assert [record.status for [record] in groups] == ["scored", "scored"]
 
 
@@ -90,7 +90,7 @@ def test_void_is_no_failure_and_an_exception_is():
             episode.void("no_referee")
         raise TimeoutError("judge down")
 
-    [void], [broken] = run(stage(play), ids=("void", "broken"))
+    [void], [broken] = run(runner(play), ids=("void", "broken"))
     assert (void.status, void.stop, void.reward, void.error) == ("void", "no_referee", None, None)
     assert (broken.status, broken.stop, broken.error) == ("failed", "error", "case broken: TimeoutError: judge down")
 
@@ -100,7 +100,7 @@ def test_a_group_shares_its_luck_which_changes_with_case_and_training_step():
         episode.log(luck=episode.rng.random())
 
     def lucks(step):
-        return [{r.episode.fields["luck"] for r in group} for group in run(stage(play), ("a", "b"), 3, step)]
+        return [{r.episode.fields["luck"] for r in group} for group in run(runner(play), ("a", "b"), 3, step)]
 
     assert [len(group) for group in lucks(1)] == [1, 1]
     assert lucks(1)[0] != lucks(1)[1]
@@ -114,4 +114,4 @@ def test_an_environment_file_that_will_not_load_is_named(tmp_path, source, messa
     if source:
         (tmp_path / "mine.py").write_text(source)
     with pytest.raises(UserError, match=message):
-        env_class(f"{tmp_path / 'mine.py'}:Mine")
+        find_task(f"{tmp_path / 'mine.py'}:Mine")

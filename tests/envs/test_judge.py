@@ -22,12 +22,12 @@ def judged(*replies, grades, case=CASE, training=True, **rewards):
     def judge(messages):
         return next(reply for word, reply in grades.items() if word in messages[0].content)
 
-    def casting(role, _):
+    def speaker_for(role, _):
         if role == "doctor":
             return "policy", ScriptedSpeaker(lambda _: next(remaining, "..."))
         return "scripted", ScriptedSpeaker(judge if role == "judge" else env.script(role, case))
 
-    return asyncio.run(play(env, case, Episode(case.id, casting, seed=0, training=training, roles=env.roles)))
+    return asyncio.run(play(env, case, Episode(case.id, speaker_for, seed=0, training=training, roles=env.roles)))
 
 
 GRADES = {"doctor's questions": "2", "right diagnosis": "Grade: 4", "right recommendation": "Grade: 1"}
@@ -36,7 +36,7 @@ GRADES = {"doctor's questions": "2", "right diagnosis": "Grade: 4", "right recom
 @pytest.mark.parametrize(
     ("reply", "grade"),
     [
-        ("1. The diagnosis is the same.\n2. So is its sense.\n5", 5),  # F17
+        ("1. The diagnosis is the same.\n2. So is its sense.\n5", 5),
         ("<think>1. The diagnosis... Grade: 1? No.</think>5", 5),
         ("<think>1. Hm.</think><answer>5</answer>", 5),
         ("1. The diagnosis agrees. <answer>5</answer>", 5),

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 from tests import tiny, tiny_vision
 from tests.gpu import on_cpu
 from tests.verl_ext.stack.runs import HERE, Run, toy_run
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 LORA = "actor_rollout_ref.model.lora_rank=8"
 IMAGE_TASK = (

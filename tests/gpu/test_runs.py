@@ -13,7 +13,7 @@ import pytest
 from tests import tiny_vision
 from tests.gpu import runs
 from tests.verl_ext.stack import selfplay_model
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 pytestmark = pytest.mark.stack
 

@@ -10,15 +10,15 @@ import pytest
 from envs.core import Message
 from tests import tiny_vision
 from tests.gpu import on_cpu, runs
+from verl_ext.models.renderers import policy_renderer
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.compose import CONFIG_DIR, compose_config
+from verl_ext.planning.placement import policy_service
 from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.rollout.vllm.backend import replica_settings
 from verl_ext.rollout.vllm.engine import engine_arguments
 from verl_ext.rollout.vllm.requests import ImageDecoder, for_vllm
-from verl_ext.rollout.voices import policy_renderer
-from verl_ext.settings.compose import CONFIG_DIR, compose_config
-from verl_ext.settings.placement import policy_service
-from verl_ext.settings.plan import make_plan
 
 EXPERIMENTS = sorted(file.stem for file in (CONFIG_DIR / "experiment").glob("*.yaml"))
 
@@ -125,7 +125,7 @@ def test_vllm_expands_the_images_of_every_turn_into_the_ids_that_are_trained_on(
         return Completion([50, 51, 52], [-1.0] * 3)
 
     renderer = policy_renderer(config.actor_rollout_ref.model, config.data)
-    chat = Transcript(Voice("reader", renderer, Sampling(8, 0.7), 4000, 4000), generate, seed=1)
+    chat = Transcript(GenerationSettings("reader", renderer, Sampling(8, 0.7), 4000, 4000), generate, seed=1)
     messages = [Message("user", "What is it?", (tiny_vision.image(0), tiny_vision.image(1, (56, 112))))]
     messages.append(Message("assistant", asyncio.run(chat.reply(messages)).raw))
     asyncio.run(chat.reply([*messages, Message("user", "And now?", (tiny_vision.image(2),))]))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.conftest import ORIGINAL_VARIABLES
 from tests.verl_ext.stack.runs import MEDRL
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 # An untrained model may earn the same everywhere, and then nothing would be updated.
 CHECKSUM = "env.custom_rewards.checksum.function=verl_ext.gpu_check.random_task:checksum"

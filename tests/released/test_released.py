@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.verl_ext.stack.runs import Run
-from verl_ext.reporting.run_folder import read_config, read_lines
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.former_defaults import with_former_defaults
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.former_defaults import with_former_defaults
+from verl_ext.runs.run_folder import read_config, read_lines
 
 pytestmark = pytest.mark.slow
 TASK = ("experiment=consultation", "model=model")
@@ -31,7 +31,7 @@ def home(request, tmp_path, monkeypatch):
 
 def test_every_tasks_data_loads_whole(home):
     from data_builders.loader import load_cases, load_dialogues
-    from verl_ext.settings.tasks import make_env
+    from verl_ext.planning.tasks import make_env
 
     for folder in sorted(home.glob("data/*")):
         env = make_env(compose_config([f"experiment={folder.name}"])[0])

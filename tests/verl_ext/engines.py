@@ -8,7 +8,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import response_from_nested
 
-from verl_ext.settings.compose import compose_config
+from verl_ext.planning.compose import compose_config
 from verl_ext.trainer.savings import decide
 
 BASE = compose_config(["hardware=cpu"])[0]
@@ -20,7 +20,7 @@ def configured(**sections):
     return config
 
 
-def build(folder, actor=None, model=None, seeing=None):
+def build(folder, actor=None, model=None, vision_config=None):
     config = configured(model=str(folder), actor_rollout_ref={"actor": actor or {}, "model": model or {}})
     actor_config = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
     engine = EngineRegistry.new(
@@ -31,7 +31,7 @@ def build(folder, actor=None, model=None, seeing=None):
         optimizer_config=actor_config.optim,
         checkpoint_config=actor_config.checkpoint,
     )
-    engine.seeing = seeing or engine.seeing
+    engine.vision_config = vision_config or engine.vision_config
     engine.initialize()
     return engine, partial(ppo_loss, config=actor_config), decide(config, engine.model_config.hf_config).savings
 

@@ -13,9 +13,9 @@ import yaml
 from envs.consultation.moves import Question, parse_move
 from envs.core import Message, RoleFailed
 from tests.mock_api import MockApi, Raw, said
-from verl_ext.reporting.run_folder import read_lines
 from verl_ext.rollout import api as api_module
 from verl_ext.rollout.api import Api, ApiPlayer
+from verl_ext.runs.run_folder import read_lines
 from verl_ext.settings.sections import Endpoint
 
 HELLO = [Message("user", "Hello?")]

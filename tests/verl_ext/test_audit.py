@@ -4,7 +4,7 @@ import pytest
 
 from envs.consultation import judge
 from envs.core import Strategy
-from verl_ext.evaluation.audit import standings
+from verl_ext.reporting.audit import standings
 
 REAL_SETS = {"mtmeddialog": "mtmeddialog/*.parquet", "agentclinic": "agentclinic/*.jsonl", "mediq": "mediq/*.jsonl"}
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny, tiny_vision
-from verl_ext.settings.compose import compose_config, sweep
-from verl_ext.settings.plan import make_plan
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.compose import compose_config, sweep
 
 NO_SYSTEM_ROLE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + tiny.CHATML
@@ -116,7 +116,7 @@ def test_env_takes_its_keys_in_braces_though_it_is_also_a_group():
     assert (config.env.name, config.env.max_turns) == ("consultation", 3)
 
 
-def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):  # F15
+def test_one_message_lists_every_mistake_with_its_fix(check, tmp_path):
     status, printed = check(
         "hardware=gpu",
         "trainer.n_gpus_per_node=2",

@@ -84,9 +84,9 @@ def test_our_servers_are_asked_with_arguments_that_verls_vllm_server_takes():
 def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):
     from verl.utils.config import omega_conf_to_dataclass
 
+    from verl_ext.planning.compose import compose_config
+    from verl_ext.planning.placement import services
     from verl_ext.rollout.vllm.backend import replica_settings
-    from verl_ext.settings.compose import compose_config
-    from verl_ext.settings.placement import services
 
     config, _ = compose_config(["hardware=gpu", "experiment=consultation", f"roles.patient.model={tiny_model}"])
     rollout, model = map(omega_conf_to_dataclass, replica_settings(config, *services(config, "train")))

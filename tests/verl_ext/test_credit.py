@@ -10,7 +10,7 @@ from verl import DataProto
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 
 import verl_ext.trainer.estimators  # noqa: F401
-from verl_ext.settings.rules import GROUP_ESTIMATORS
+from verl_ext.planning.rules import GROUP_ESTIMATORS
 from verl_ext.trainer.advantages import pooled
 from verl_ext.trainer.credit import Row, RunningBaselines, assign_credit
 

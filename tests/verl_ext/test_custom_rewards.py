@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 CODE = """
 def length(case, chat):

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 from tests import flash_attention, tiny
 from tests.pretend_gpu import GPU, PretendGpu
 from tests.tiny_vision import FAMILIES
+from verl_ext.models import logits
 from verl_ext.models.attention import tree_attention
 from verl_ext.rollout.local.model import Weights, load_model
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 from verl_ext.rollout.sampling import Sampling
-from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import logits
+from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer.packing import PackedBatch, Scored
 
 
@@ -39,9 +39,9 @@ def test_the_local_engine_samples_on_a_gpu_before_and_after_sleep(tiny_model, vi
     folder = tiny_model if kind == "text" else vision_model(kind)
     request.getfixturevalue("gpu")
     limits = EngineLimits(0.01, True, 16, 2048, 4)
-    server = LocalServer(folder, limits, seeing=Seeing(cache_gb=0.01), device="cuda:0", dtype="bfloat16")
+    server = LocalServer(folder, limits, vision_config=VisionConfig(cache_gb=0.01), device="cuda:0", dtype="bfloat16")
     model = server.engine.model
-    shown, images = server.engine.sight.processing.probe() if server.engine.sight else ([9] * 4, [])
+    shown, images = server.engine.vision.processing.probe() if server.engine.vision else ([9] * 4, [])
 
     async def sample():
         async def two_turns(seed):

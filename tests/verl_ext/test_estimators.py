@@ -13,11 +13,11 @@ import verl_ext.trainer.estimators  # noqa: F401
 from envs.core import Case, Env, EnvConfig
 from tests import tiny
 from tests.mock_api import Raw
-from verl_ext.rollout.agent_loop import _trajectories
-from verl_ext.rollout.casting import cast
+from verl_ext.planning.compose import compose_config
+from verl_ext.rollout.role_binding import bind_roles
+from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.sampling import Completion
-from verl_ext.rollout.stage import Stage
-from verl_ext.settings.compose import compose_config
+from verl_ext.trainer.agent_loop import _trajectories
 
 
 def advantages(estimator, rewards, groups, masks=None, values=None, gamma=1.0, lam=1.0):
@@ -57,7 +57,7 @@ def test_gae_passes_over_the_patients_tokens():
     assert advantages("gae", [6], "a", [[1, 0, 1, 1]], [[1.0, 99.0, 3.0, 2.0]], lam=0.5) == [0, -1, 1]
 
 
-def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):  # F9
+def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):
     class Judged(Env):
         roles = ("writer", "judge")
 
@@ -76,7 +76,9 @@ def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):
     judge = f"judge:{{kind:api,url:'{api.url}',model:m,retries:0,temperature:1.0}}"
     config, _ = compose_config([f"model={tiny_model}", f"+roles={{writer:{{kind:policy}},{judge}}}"])
     env = Judged(EnvConfig(name="judged", deadline=60, max_failed_share=1, max_concurrent=1))
-    [group] = asyncio.run(Stage(env, cast(config, env, [generate], {}), 0).play_all([Case(id="c", patient="p")], 4, 1))
+    [group] = asyncio.run(
+        EpisodeRunner(env, bind_roles(config, env, [generate], {}), 0).play_all([Case(id="c", patient="p")], 4, 1)
+    )
     assert [record.stop for record in group] == ["done", "done", "api_error", "done"]
     rewards = [chat.rewards["grade"] for _, chat, _ in _trajectories(group)]
     assert advantages("rloo", rewards, "aaa") == [-0.25, -0.25, 0.5]

@@ -16,7 +16,7 @@ import pytest
 from data_builders.consultation.sample_content import PRESENTATIONS
 from envs.consultation.moves import Question, Verdict, write_move
 from tests.mock_api import Raw, said
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 
 def doctor(body):
@@ -256,7 +256,7 @@ def test_an_evaluation_uses_every_gpu(tiny_model, medrl, monkeypatch, tmp_path, 
         RequestOutputKind=types.SimpleNamespace(FINAL_ONLY=2),
         AsyncLLM=types.SimpleNamespace(from_engine_args=start),
     )
-    import verl_ext.rollout.hosting  # noqa: F401
+    import verl_ext.rollout.in_process  # noqa: F401
 
     gpus(3)
     fake.__spec__ = "installed"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from verl_ext.evaluation import variants
-from verl_ext.evaluation.bootstrap import interval
-from verl_ext.evaluation.systems import read_systems
+from verl_ext.reporting import variants
+from verl_ext.reporting.bootstrap import interval
 from verl_ext.reporting.faults import training_faults
-from verl_ext.reporting.run_folder import append_lines
+from verl_ext.reporting.systems import read_systems
 from verl_ext.reporting.tables import with_interval
+from verl_ext.runs.run_folder import append_lines
 
 POLICY = "actor_rollout_ref.model.path"
 

@@ -89,7 +89,7 @@ def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, 
     ],
 )
 def test_logits_go_in_chunks_unless_the_model_alters_them(tmp_path, monkeypatch, changes, chunked):
-    monkeypatch.setattr("verl_ext.trainer.logits.LOGITS_AT_ONCE", 3000)
+    monkeypatch.setattr("verl_ext.models.logits.LOGITS_AT_ONCE", 3000)
     engine, loss, _ = build(tiny.save(tmp_path, **changes), {"entropy_coeff": 0.5})
     batch, loss = make_batch([1.0, -0.5, 2.0] * 2, entropy=True), partial(with_current_as_old, loss)
     expected, _ = gradient(engine, engine.forward_backward_batch, batch, loss)

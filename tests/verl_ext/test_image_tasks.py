@@ -11,7 +11,7 @@ from data_builders.loader import load_cases, load_dialogues
 from tests.envs.one_turn import env_of
 from tests.images import encoded, put
 from tests.tiny_vision import image
-from verl_ext.reporting.run_folder import read_config, read_lines
+from verl_ext.runs.run_folder import read_config, read_lines
 
 NO_VALIDATION = ("hardware=cpu", "data.train_batch_size=1", "trainer={test_freq:-1,val_before_train:false}")
 OTHERS_ROW = {
@@ -66,7 +66,7 @@ def test_check_names_the_row_of_a_grounding_file_that_is_unfit(check, change, co
     assert complaint in printed
 
 
-def test_four_images_past_the_prompt_budget_are_named_before_training(check):  # F13
+def test_four_images_past_the_prompt_budget_are_named_before_training(check):
     def row(count):
         task = {"ground_truth": "A", "classes": ["a", "b"], "target": "a"}
         images = [{"bytes": image(seed, (112, 112))} for seed in range(count)]

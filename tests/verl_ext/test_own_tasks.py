@@ -10,7 +10,7 @@ import pytest
 from data_builders.weighting import weighted
 from tests import images
 from verl_ext import api as medrl_api
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BANDIT, COUNTDOWN, LAKE = (
@@ -141,7 +141,7 @@ def test_an_epoch_has_each_tasks_share_and_leaves_no_row_out():
     assert sorted(Counter(epoch).values()) == [1] * 6 + [4, 5]
 
 
-def test_each_metric_of_a_mix_is_of_its_own_cases(medrl, api_server):  # F12
+def test_each_metric_of_a_mix_is_of_its_own_cases(medrl, api_server):
     medrl("data", "sample", "--task", "comparative", "--cases", 30, "--output_dir", "c")
     medrl("data", "sample", "--task", "selfplay", "--cases", 40, "--output_dir", "s")
     classes = images.rows(Path("c"), "test")[0]["reward_model"]["classes"]

@@ -14,9 +14,8 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.flash_attention import on_cpu
-from verl_ext.models import pack_attention
+from verl_ext.models import logits, pack_attention
 from verl_ext.models.attention import tree_attention
-from verl_ext.trainer import logits
 from verl_ext.trainer.packing import Pack, PackedBatch, Scored, distinct_tokens, plan_packs
 from verl_ext.trainer.placement import place
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests import tiny
-from verl_ext.settings import hardware
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.hardware import Node
-from verl_ext.settings.plan import make_plan
+from verl_ext.planning import hardware
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.hardware import Node
 
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -26,7 +26,7 @@ def cluster(monkeypatch):
         nodes = [Node(f"n{n}", count, cpus, 8, packages, count > 0, gb, busy) for n, count in enumerate(gpus)]
         monkeypatch.setenv("RAY_ADDRESS", "described")
         monkeypatch.setattr(hardware, "_known_nodes", lambda _: nodes)
-        monkeypatch.setattr("verl_ext.cli.placing.survey", lambda *_: nodes)
+        monkeypatch.setattr("verl_ext.cli.machines.survey", lambda *_: nodes)
 
     return describe
 
@@ -177,7 +177,7 @@ def test_the_dashboards_address_is_not_one_to_join(check, monkeypatch):
 def test_the_kuberay_example_has_the_cpus_that_ray_reserves(check, cluster):
     import yaml
 
-    from verl_ext.settings.compose import CONFIG_DIR
+    from verl_ext.planning.compose import CONFIG_DIR
 
     spec = yaml.safe_load((CONFIG_DIR.parent / "examples/clusters/kuberay.yaml").read_text())["spec"]
     [group] = spec["workerGroupSpecs"]

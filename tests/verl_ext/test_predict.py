@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import images
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 
 @pytest.fixture

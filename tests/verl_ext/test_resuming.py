@@ -10,10 +10,10 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
 from tests import tiny
-from verl_ext.cli.aftermath import what_is_left
-from verl_ext.reporting.run_folder import append_lines, read_lines
-from verl_ext.trainer import checkpoints
-from verl_ext.trainer.checkpoints import Progress
+from verl_ext.cli.finalize import what_is_left
+from verl_ext.runs import checkpoints
+from verl_ext.runs.checkpoints import Progress
+from verl_ext.runs.run_folder import append_lines, read_lines
 
 
 def save(run, step):

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from verl_ext.cluster import reviving, watchdog
+from verl_ext.cluster import restarts, watchdog
 
 DEATH = ray.exceptions.ActorDiedError()
 
 
 @pytest.fixture
 def events(monkeypatch):
-    monkeypatch.setattr(reviving, "_SECONDS_TO_FREE_MEMORY", 0)
+    monkeypatch.setattr(restarts, "_SECONDS_TO_FREE_MEMORY", 0)
     monkeypatch.setattr(watchdog, "_BEAT_SECONDS", 0.01)
     sent, failed = [], threading.Event()
 
@@ -29,7 +29,7 @@ def events(monkeypatch):
 def ask_five_times(events, *lives, patience=60):
     """Each life is a function that gives a server, which is its own answer or its own death."""
     left = iter(lives)
-    server = reviving.Revivable("the judge", lambda: next(left)(), events, patience)
+    server = restarts.RestartableActor("the judge", lambda: next(left)(), events, patience)
 
     async def request(it):
         await asyncio.sleep(0)

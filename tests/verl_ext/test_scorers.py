@@ -14,12 +14,11 @@ from envs.core import RoleFailed
 from rewards.reports.agreement import LEVELS, entity_f1
 from rewards.reports.reading import PATHOLOGIES, Reading
 from tests import tiny_scorers
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.scorers import fetch_scorers, scoring_models
 from verl_ext.scorers.client import Client
 from verl_ext.scorers.host import Host
-from verl_ext.scorers.radgraph import entities_of
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.plan import Plan
-from verl_ext.settings.scorers import scoring_models, settle_scorers
+from verl_ext.tasks.report.radgraph import entities_of
 
 TEXTS = ["There is no effusion. The Heart is big.", "The heart is big. There is a Mass, and no effusion.", "No."]
 ODD = ["", " \n", "\\n", "\u200b\x00", "\ud800", "右侧胸腔积液", "heart is big " * 400, "a" * 5000]
@@ -28,7 +27,7 @@ ODD = ["", " \n", "\\n", "\u200b\x00", "\ud800", "右侧胸腔积液", "heart is
 def hosted(*overrides):
     config, problems = compose_config(["experiment=report", "hardware=cpu", *overrides])
     assert not problems
-    settle_scorers(Plan("eval", config, []))
+    fetch_scorers(config, "eval")
     host = Host(scoring_models(config, "train"))
     host.ready()
     return host

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.tasks import make_env
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.tasks import make_env
 
 FOLDER = Path(__file__).parents[2] / "scripts_exp"
 SCRIPTS = sorted(FOLDER.glob("doctor_agent_*.sh"))

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.envs.selfplay.games import ERROR
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 HISTORY = "A man of {} reports a cough and a fever for three days, after a long flight home. Crackles are present."
 # The note's last sentence, its correction, the type of error, and the assessor's answer.

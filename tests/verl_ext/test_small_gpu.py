@@ -9,12 +9,11 @@ import torch
 
 from tests import tiny
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.placing import review_machines
+from verl_ext.cli.machines import review_machines
 from verl_ext.cluster.memory import trainer_memory
-from verl_ext.cluster.model_size import Size
 from verl_ext.gpu_check.models import describe
-from verl_ext.settings.plan import make_plan
-from verl_ext.settings.trial_plan import make_trial_plan
+from verl_ext.models.size import Size
+from verl_ext.planning.build import make_plan
 
 pytestmark = pytest.mark.slow
 TASKS = ("consultation", "selfplay", "grounding", "comparative", "report")
@@ -132,7 +131,7 @@ def test_an_evaluation_of_a_run_has_the_patient_that_it_was_trained_with(plan, m
         (actor := folder / "checkpoints/global_step_1/actor").mkdir(parents=True)
         (actor / "fsdp_config.json").touch()
     shutil.copytree(models / "small", actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
-    made = make_trial_plan(["experiment=consultation", f"model={actor}"], "eval", tmp_path / "other")
+    made = make_plan(["experiment=consultation", f"model={actor}"], "eval", tmp_path / "other")
     assert made.config.roles.patient.model == str(models / "small")
 
 
@@ -142,7 +141,7 @@ def test_on_a_cpu_an_evaluation_takes_a_gpu_runs_overrides(tiny_model, tmp_path)
         f"model={tiny_model}",
         "actor_rollout_ref.rollout={name:vllm,tensor_model_parallel_size:2}",
     ]
-    made = make_trial_plan(given, "eval", tmp_path / "sample")
+    made = make_plan(given, "eval", tmp_path / "sample")
     assert "On a CPU, actor_rollout_ref.rollout.name is local, and not vllm." in made.notes
 
 

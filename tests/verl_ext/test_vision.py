@@ -17,16 +17,16 @@ from tests.verl_ext.engines import BASE, build, gradient, log_probs
 from verl_ext.compat import siglip_names, vision_forwards
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models.processing import processing_of
+from verl_ext.models.renderer import Renderer
 from verl_ext.rollout.local.backend import for_local
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.renderer import Renderer
 from verl_ext.rollout.sampling import Sampling
 from verl_ext.rollout.servers import GreedyOnce
-from verl_ext.rollout.transcript import Transcript, Voice
+from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.rollout.vllm import requests
 from verl_ext.rollout.vllm.backend import VllmBackend
 from verl_ext.rollout.vllm.requests import for_vllm
-from verl_ext.settings.sections import Seeing
+from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer import packing
 from verl_ext.trainer.micro_batches import IMAGES
 from verl_ext.trainer.on_policy import with_current_as_old
@@ -47,10 +47,12 @@ def as_in_a_run(monkeypatch, tmp_path):
 
 class Sampler:
     def __init__(self, folder, cache_gb=0.01, temperature=1.0):
-        self.server = LocalServer(folder, EngineLimits(0.01, True, 16, 2048, 4), seeing=Seeing(cache_gb=cache_gb))
-        self.sight, self.requests = self.server.engine.sight, []
-        renderer = Renderer(self.sight.processing.tokenizer, processing=self.sight.processing)
-        self.voice = Voice("reader", renderer, Sampling(6, temperature), 999, 999)
+        self.server = LocalServer(
+            folder, EngineLimits(0.01, True, 16, 2048, 4), vision_config=VisionConfig(cache_gb=cache_gb)
+        )
+        self.vision, self.requests = self.server.engine.vision, []
+        renderer = Renderer(self.vision.processing.tokenizer, processing=self.vision.processing)
+        self.generation = GenerationSettings("reader", renderer, Sampling(6, temperature), 999, 999)
 
     def generate(self, *request):
         self.requests.append(request)
@@ -60,7 +62,7 @@ class Sampler:
         """Each script has the images of each of its turns."""
 
         async def chat(seed, script):
-            transcript, messages = Transcript(self.voice, generate or self.generate, seed), []
+            transcript, messages = Transcript(self.generation, generate or self.generate, seed), []
             for images in script:
                 messages.append(Message("user", QUESTION, images))
                 messages.append(Message("assistant", (await transcript.reply(messages)).raw))
@@ -133,18 +135,20 @@ def test_shared_and_plain_gradients_agree_and_an_image_is_computed_once(vision_m
     monkeypatch.setitem(packing._BLOCK, "cpu", 5)  # Blocks of queries then end inside images.
     batch = batch_of(Sampler(vision_model(kind)).chats(*[[(WIDE, TALL)]] * 3, *[[(WIDE, OTHER)]] * 2, [()]))
     settings = {"enable_gradient_checkpointing": not frozen}
-    engine, loss, _ = build(vision_model(kind), model=settings, seeing=Seeing(frozen=frozen, cache_gb=0.01))
+    engine, loss, _ = build(
+        vision_model(kind), model=settings, vision_config=VisionConfig(frozen=frozen, cache_gb=0.01)
+    )
     run = partial(gradient, engine, engine.forward_backward_batch, batch, partial(with_current_as_old, loss))
     expected, _ = run()
     engine.share_prefixes = True
     for passes in (1, 2):
         found, output = run()
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
-        assert engine.sight.images_computed == 3 * (1 if frozen else passes)
+        assert engine.vision.images_computed == 3 * (1 if frozen else passes)
     assert expected.abs().max() > 1e-2
     assert output["metrics"]["tokens_computed"][0] < 0.7 * output["metrics"]["tokens_given"][0]
     tower = [
-        w for name in engine.sight.processing.family.tower for w in getattr(engine.module.model, name).parameters()
+        w for name in engine.vision.processing.family.tower for w in getattr(engine.module.model, name).parameters()
     ]
     assert {weights.requires_grad for weights in tower} == {not frozen}
 
@@ -152,18 +156,18 @@ def test_shared_and_plain_gradients_agree_and_an_image_is_computed_once(vision_m
 def test_features_stay_within_their_bound(vision_model):
     one_image = 9 * 32 * 4
     sampler = Sampler(vision_model("gemma3"), cache_gb=2.5 * one_image / 2**30)
-    before = sampler.sight.images_computed
+    before = sampler.vision.images_computed
     for shown in (WIDE, TALL, WIDE, OTHER, WIDE, TALL):
         sampler.server.engine.reset()
         sampler.chats([(shown,)])
-    assert sampler.sight.images_computed - before == 4  # TALL made room for OTHER.
-    assert sampler.sight.cache.currsize == 2 * one_image
+    assert sampler.vision.images_computed - before == 4  # TALL made room for OTHER.
+    assert sampler.vision.cache.currsize == 2 * one_image
 
 
 @every_family
-def test_placeholders_are_never_sampled_and_stay_text_when_they_are_written(vision_model, kind):  # F14
+def test_placeholders_are_never_sampled_and_stay_text_when_they_are_written(vision_model, kind):
     sampler = Sampler(vision_model(kind))
-    processing, renderer = sampler.sight.processing, sampler.voice.renderer
+    processing, renderer = sampler.vision.processing, sampler.generation.renderer
     head = sampler.server.engine.model.lm_head
     head.bias = torch.nn.Parameter(torch.zeros(head.out_features).index_fill(0, torch.tensor(processing.banned), 50))
     [chat] = sampler.chats([(WIDE,)])
@@ -180,12 +184,13 @@ def test_vllm_is_sent_one_marker_an_image_and_the_images_of_every_turn(vision_mo
     sampler = Sampler(vision_model("gemma3"))
     [chat] = sampler.chats([(WIDE,), (TALL,)])
     request = for_vllm(*sampler.requests[-1])
-    text = sampler.voice.renderer.decode(request["prompt_ids"])
+    text = sampler.generation.renderer.decode(request["prompt_ids"])
     assert (text.count("<start_of_image>"), text.count("<image_soft_token>"), text.count(QUESTION)) == (2, 0, 2)
-    assert sampler.voice.renderer.decode(chat.response[:6]) in text
+    assert sampler.generation.renderer.decode(chat.response[:6]) in text
     assert list(request["images"]) == [WIDE, TALL]
     assert (
-        sampler.voice.renderer.decode(request["sampling_params"]["logit_bias"]) == "<start_of_image><image_soft_token>"
+        sampler.generation.renderer.decode(request["sampling_params"]["logit_bias"])
+        == "<start_of_image><image_soft_token>"
     )
 
 
@@ -208,11 +213,11 @@ def test_for_vllm_an_image_is_decoded_once_and_not_on_the_event_loop(monkeypatch
 
 @every_family
 def test_the_trainer_decodes_an_image_once_for_all_its_passes(vision_model, monkeypatch, kind):
-    sight = build(vision_model(kind), seeing=Seeing(frozen=False, cache_gb=0.01))[0].sight
-    ids = torch.tensor([sight.processing.probe()[0]])
-    first = sight.plain_inputs(ids, [WIDE, TALL])["pixel_values"]
+    vision = build(vision_model(kind), vision_config=VisionConfig(frozen=False, cache_gb=0.01))[0].vision
+    ids = torch.tensor([vision.processing.probe()[0]])
+    first = vision.plain_inputs(ids, [WIDE, TALL])["pixel_values"]
     monkeypatch.setattr("verl_ext.models.processing.decode", None)
-    assert sight.plain_inputs(ids, [WIDE, TALL])["pixel_values"].equal(first)
+    assert vision.plain_inputs(ids, [WIDE, TALL])["pixel_values"].equal(first)
 
 
 def test_vllm_refuses_a_gemma_whose_window_would_cut_an_image(vision_model):

@@ -1,17 +1,28 @@
 """The `medrl` command."""
 
 import importlib.util
+import inspect
 import signal
 import sys
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from verl_ext.cli import data
-from verl_ext.cli.building import MAX_SIZE, Columns, Encoding, ImageDirs, MaxSize, Where, listed, reader_and_folders
+from verl_ext.cli.data_options import (
+    MAX_SIZE,
+    Columns,
+    Encoding,
+    ImageDirs,
+    MaxSize,
+    Overrides,
+    Where,
+    reader_and_folders,
+)
+from verl_ext.registry import built_in_tasks
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for medical language and vision-language models.",
@@ -22,9 +33,6 @@ app = typer.Typer(
 )
 app.add_typer(data.app, name="data")
 
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Hydra overrides, such as experiment=consultation.")
-]
 Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Run each combination of key=a,b in turn.")]
 Force = Annotated[bool, typer.Option("--force", help="Resume in run_dir although its settings have changed.")]
 
@@ -38,6 +46,18 @@ class TableFormat(StrEnum):
 class Precision(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
+
+
+def _with_tasks_options(command: Any) -> Any:
+    """Give a command that takes `**options` the tasks' `prediction_options`. Typer reads them from its signature."""
+    *usual, _ = inspect.signature(command).parameters.values()
+    declared = {name: text for task in built_in_tasks().values() for name, text in task.prediction_options.items()}
+    own = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=typer.Option(None, help=text), annotation=str)
+        for name, text in declared.items()
+    ]
+    command.__signature__ = inspect.Signature([*usual, *own])
+    return command
 
 
 @app.command()
@@ -98,14 +118,6 @@ def audit(
 
 
 @app.command()
-def referee(overrides: Overrides = None) -> None:
-    """Measure how often self-play's referee agrees with labelled pairs of notes."""
-    from verl_ext.cli.referee import measure_referee
-
-    measure_referee(overrides or [])
-
-
-@app.command()
 def play(
     overrides: Overrides = None,
     case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
@@ -161,25 +173,25 @@ def report(
 
 
 @app.command()
+@_with_tasks_options
 def predict(
     data_path: Annotated[Path, typer.Option("--data_path", help="A folder of images or .txt notes, one, or a table.")],
     output: Annotated[Path, typer.Option(help="A new file, for JSON Lines.")],
     overrides: Overrides = None,
-    phrase: Annotated[str | None, typer.Option(help="For grounding: what to find, where no column says.")] = None,
-    classes: Annotated[str, typer.Option(help="For comparative: as in benign,malignant.")] = "",
     image_dir: ImageDirs = None,
     max_size: MaxSize = MAX_SIZE,
     skip_bad_rows: Annotated[bool, typer.Option("--skip_bad_rows", help="Name bad images, and go on.")] = False,
     column: Columns = None,
     where: Where = None,
     encoding: Encoding = None,
+    **options: str | None,
 ) -> None:
     """Run a model on images or notes that have no labels."""
     from data_builders.unlabelled import Request
     from verl_ext.cli.predict import predict as run
 
     reader, folders = reader_and_folders(column, where, image_dir, encoding)
-    request = Request(data_path.expanduser(), replace(reader, lists_columns=False), folders, phrase, listed(classes))
+    request = Request(data_path.expanduser(), replace(reader, lists_columns=False), folders, options)
     run(overrides or [], request, output.expanduser(), max_size, skip_bad_rows)
 
 
@@ -192,9 +204,9 @@ def export(
 ) -> None:
     """Write a plain Hugging Face folder, with any LoRA adapter merged."""
     from envs.core.errors import UserError
-    from verl_ext.cli.aftermath import warn_of_faults
+    from verl_ext.cli.finalize import warn_of_faults
+    from verl_ext.runs.checkpoints import find_weights, run_of, step_of
     from verl_ext.startup import quick_imports
-    from verl_ext.trainer.checkpoints import find_weights, run_of, step_of
 
     weights = find_weights(source)
     if out_dir.is_file() or (out_dir.exists() and any(out_dir.iterdir())):
@@ -202,12 +214,17 @@ def export(
     with quick_imports():
         from transformers.utils import logging
 
-        from verl_ext.trainer import export as exporting
+        from verl_ext.models import export as exporting
     logging.disable_progress_bar()
     exporting.export(weights, out_dir.resolve(), dtype.value, trust_remote_code)
     print(f"Exported {weights} to {out_dir}")
     if run := run_of(weights):
         warn_of_faults(run, step_of(weights))
+
+
+for _task in built_in_tasks().values():
+    for _name, _command in _task.commands.items():
+        app.command(_name)(_command)
 
 
 def _refuse_name_clashes() -> None:

@@ -8,23 +8,23 @@ from typing import Any
 
 from envs.core import SILENCE
 from envs.core.errors import RunFailed
-from verl_ext.cli.aftermath import leave_report
+from verl_ext.cli.episodes import open_evaluator, open_runner, print_plan, scratch_folder
+from verl_ext.cli.finalize import leave_report
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.staging import open_trial, print_plan, scratch_folder, staged
-from verl_ext.evaluation import audit
 from verl_ext.evaluation.strategies import all_strategies
-from verl_ext.evaluation.summary import summarize
+from verl_ext.planning.build import make_plan
+from verl_ext.reporting import audit
 from verl_ext.reporting.console import printable
-from verl_ext.reporting.run_folder import INTERACTIONS, SUMMARY, write_json
+from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import Table
 from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.settings.trial_plan import make_trial_plan
+from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, write_json
 
 
 def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
     """Whether the reward passes."""
     with scratch_folder() as scratch:
-        plan = make_trial_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
+        plan = make_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
         strategies = all_strategies(plan.env, plan.train)
         audit.require_auditable(type(plan.env).__name__, strategies)
         name_folders([plan], multirun=False)
@@ -32,13 +32,13 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
             print_plan(plan, "each strategy in turn")
             # The reward that matters is that of training, with its drawn budgets.
             with (
-                staged(plan, scratch, StrategyPlayer(SILENCE.reply)) as stage,
-                open_trial(plan, stage, folder, step=0) as trial,
+                open_runner(plan, scratch, StrategyPlayer(SILENCE.reply)) as runner,
+                open_evaluator(plan, runner, folder, step=0) as evaluator,
             ):
 
                 async def play() -> dict[str, Any]:
-                    async with stage.connected():
-                        return await trial.play_strategies("episodes", strategies, folder / INTERACTIONS)
+                    async with runner.connected():
+                        return await evaluator.play_strategies("episodes", strategies, folder / INTERACTIONS)
 
                 played = asyncio.run(play())
             oracle = next(each.name for each in strategies if each.kind == "oracle")

@@ -6,10 +6,10 @@ from typing import Final
 
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
-from envs.core.registry import built_in_or_plain
-from verl_ext.evaluation.comparison import Cell, by_case, cautions, compare
-from verl_ext.evaluation.systems import System, read_systems
+from verl_ext.registry import stored_env_class
+from verl_ext.reporting.comparison import Cell, by_case, cautions, compare
 from verl_ext.reporting.console import printable
+from verl_ext.reporting.systems import System, read_systems
 from verl_ext.reporting.tables import Table, number, with_interval
 
 _ENDS: Final = ("mean", "low", "high")
@@ -20,7 +20,7 @@ def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, b
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
     notes, name = list(cautions(systems)), systems[0].runs[0].env_name
-    task = built_in_or_plain(name)
+    task = stored_env_class(name)
     if task is Env:
         notes.append("This task is not built in, so metrics from its `summarize` are left out.")
     cells = compare(systems, task.summarize, by_group)

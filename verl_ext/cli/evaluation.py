@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from envs.core.contest import Contest
-from verl_ext.cli.aftermath import leave_report
+from envs.core.two_player import TwoPlayerEnv
+from verl_ext.cli.episodes import check_models, load_scorers, open_evaluator, open_runner, print_plan, scratch_folder
+from verl_ext.cli.finalize import leave_report
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.placing import refuse_or_tell, review_machines
-from verl_ext.cli.staging import check_models, load_scorers, open_trial, print_plan, scratch_folder, staged
+from verl_ext.cli.machines import refuse_or_tell, review_machines
+from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
 from verl_ext.evaluation.strategies import baseline_strategies
-from verl_ext.evaluation.summary import summarize
-from verl_ext.evaluation.trial import TooManyFailures, Trial
-from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.former_defaults import runs_of
+from verl_ext.planning.plan import Plan
+from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import groups_table, summary_table
-from verl_ext.settings.former_defaults import runs_of
-from verl_ext.settings.trial_plan import TrialPlan, make_trial_plan
+from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
 
 
 def check_eval(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
-        plan = make_trial_plan(arguments, "eval", scratch / "data")
+        plan = make_plan(arguments, "eval", scratch / "data")
         name_folders([plan], multirun=False)
         check_models(plan, scratch)
         review_machines(plan)
@@ -35,25 +36,27 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
     with scratch_folder() as root:
         runs = runs_of(arguments, "eval", multirun)
         scratches = [root / str(number) for number in range(len(runs))]
-        plans = [make_trial_plan(run, "eval", each / "data") for run, each in zip(runs, scratches, strict=True)]
+        plans = [make_plan(run, "eval", each / "data") for run, each in zip(runs, scratches, strict=True)]
         name_folders(plans, multirun)
         for plan, scratch in zip(plans, scratches, strict=True):
             with open_run(plan, scratch / "data", force) as (folder, _):
                 print_plan(plan, plan.policy_name)
                 (folder / SUMMARY).unlink(missing_ok=True)  # It marks an evaluation as finished.
-                with staged(plan, scratch) as stage, open_trial(plan, stage, folder) as trial:
-                    summary = asyncio.run(_evaluation(plan, trial, folder))
+                with open_runner(plan, scratch) as runner, open_evaluator(plan, runner, folder) as evaluator:
+                    summary = asyncio.run(_evaluation(plan, evaluator, folder))
                 report(summary, ("reward", *plan.env.headline), folder)
 
 
-async def _evaluation(plan: TrialPlan, trial: Trial, folder: Path) -> dict[str, Any]:
-    strategies = baseline_strategies(trial.stage, plan.train)
-    async with trial.stage.connected():
-        outcomes = await trial.play_policy(folder / INTERACTIONS, plan.config.actor_rollout_ref.rollout.val_kwargs.n)
-        baselines = await trial.play_strategies("baselines", strategies, folder / BASELINES)
+async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any]:
+    strategies = baseline_strategies(evaluator.runner, plan.train)
+    async with evaluator.runner.connected():
+        outcomes = await evaluator.play_policy(
+            folder / INTERACTIONS, plan.config.actor_rollout_ref.rollout.val_kwargs.n
+        )
+        baselines = await evaluator.play_strategies("baselines", strategies, folder / BASELINES)
     if all(outcome.status != "scored" for outcome in outcomes):
         raise TooManyFailures("No episode was scored: all were void or failed")
-    if isinstance(plan.env, Contest):
+    if isinstance(plan.env, TwoPlayerEnv):
         places = {case.id: place for place, case in enumerate(plan.cases)}
         for name, text in plan.env.result_files(sorted(outcomes, key=lambda each: places[each.case])).items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -4,6 +4,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,13 @@ from omegaconf import OmegaConf
 
 from data_builders.writer import sha256
 from envs.core.errors import UserError
-from verl_ext.evaluation.ledger import has_outcomes
-from verl_ext.reporting import run_folder
-from verl_ext.settings import changes
-from verl_ext.settings.fingerprints import fingerprints
-from verl_ext.settings.plan import Plan
+from envs.core.mix import tasks_of
+from verl_ext.planning.fingerprints import fingerprints
+from verl_ext.planning.plan import Plan
+from verl_ext.registry import find_task
+from verl_ext.runs import changes, checkpoints, run_folder
+from verl_ext.runs.episode_store import has_outcomes
 from verl_ext.settings.sections import file_list
-from verl_ext.trainer import checkpoints
 
 
 def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
@@ -26,7 +27,7 @@ def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
     for number, plan in enumerate(plans):
         if plan.config.run_dir is not None:
             requested = Path(str(plan.config.run_dir), str(number) if multirun else "")
-            resumes = plan.stage not in ("audit", "referee") and plan.tree.trainer.resume_mode != "disable"
+            resumes = plan.stage in ("train", "sft", "eval") and plan.tree.trainer.resume_mode != "disable"
             plan.config.run_dir = str(run_folder.choose(requested, plan.stage if resumes else None))
 
 
@@ -50,6 +51,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": prints}
             details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
             details |= {"fitted": plan.fitted} if plan.fitted else {}
+            details["displays"] = [asdict(find_task(each.config.name).display) for each in tasks_of(plan.env).values()]
             step = 0
             if run_folder.has_results(folder):
                 earlier = run_folder.read_run(folder)
@@ -68,7 +70,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
 
 def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> tuple[int, list[str]]:
     """Nothing in the folder is touched until every objection has been heard."""
-    found = changes.since(folder, plan, prints)
+    found = changes.since(folder, plan.config, plan.stage, plan.overridden, prints)
     progress = checkpoints.latest(folder)
     if progress and (binding := [change.text for change in found if not change.can_be_forced]):
         raise _refusal(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", binding)

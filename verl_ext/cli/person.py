@@ -1,4 +1,4 @@
-"""A person in the policy's seat, for `medrl play`."""
+"""A person in the policy's context, for `medrl play`."""
 
 import hashlib
 import signal
@@ -13,7 +13,7 @@ from envs.core.record import Record
 from envs.core.scripted import ScriptedSpeaker
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.tables import Table
-from verl_ext.rollout.players import Player, Seat
+from verl_ext.rollout.players import ChatContext, Player
 
 
 class Person(Player):
@@ -27,17 +27,19 @@ class Person(Player):
         file.write_bytes(as_png(decode(image)))
         return file
 
-    def speaker(self, seat: Seat) -> Speaker:
+    def speaker(self, context: ChatContext) -> Speaker:
         def answer(messages: Sequence[Message]) -> str:
-            for message in messages[-1:] if any(each.role == "assistant" for each in messages) else messages:
+            for message in (
+                messages[-1:] if any(each.role == "assistant" and not each.given for each in messages) else messages
+            ):
                 images = "".join(f"\nImage: {self._saved(image)}" for image in message.images)
                 print(f"\n{printable(message.content)}{images}")
             # asyncio's handler would wait for the end of the line.
             usual = signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
-                return self._env.typed(input(f"\n{seat.role}> "))
+                return self._env.typed(input(f"\n{context.role}> "))
             except (EOFError, KeyboardInterrupt):
-                seat.episode.void("you left")
+                context.episode.void("you left")
             finally:
                 signal.signal(signal.SIGINT, usual)
 

@@ -6,14 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from data_builders import unlabelled
-from data_builders.images.gallery import open_gallery
+from data_builders.images.store import open_image_store
 from envs.core import Case, Env
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.staging import print_plan, scratch_folder, staged
+from envs.core.mix import Mix
+from verl_ext.cli.episodes import open_runner, print_plan, scratch_folder
 from verl_ext.evaluation.prediction import Predicting, as_line
-from verl_ext.reporting.console import TrialDisplay, printable
-from verl_ext.reporting.run_folder import append_lines
-from verl_ext.settings.trial_plan import make_trial_plan
+from verl_ext.planning.build import make_plan
+from verl_ext.registry import find_task
+from verl_ext.reporting.console import EvaluationDisplay, printable
+from verl_ext.runs.run_folder import append_lines
 
 _AT_ONCE = 256
 
@@ -22,28 +24,31 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
     if output.exists():
         raise UserError(f"{output} exists, and is not overwritten. Name a new --output.")
     items: list[unlabelled.Unlabelled] = []
-    with scratch_folder() as scratch, open_gallery(output.parent, max_size, skip) as gallery:
+    with scratch_folder() as scratch, open_image_store(output.parent, max_size, skip) as image_store:
 
         def read(env: Env[Case]) -> list[Case]:
-            items.extend(unlabelled.read(env, request, gallery))
+            if isinstance(env, Mix):
+                raise UserError("`medrl predict` is for one task. Name it with experiment or env.name.")
+            items.extend(find_task(env.config.name).unlabelled(env, request, image_store))
             if not items:
-                raise UserError(f"No case is left. The first was skipped so: {gallery.skipped[0]['reason']}")
+                raise UserError(f"No case is left. The first was skipped so: {image_store.skipped[0]['reason']}")
             return [item.case for item in items]
 
-        plan = make_trial_plan(arguments, "eval", scratch / "data", unlabelled=read)
+        plan = make_plan(arguments, "eval", scratch / "data", unlabelled=read)
         plan.source = str(request.path)
-        plan.warnings += [f"Skipped: {each['reason']}" for each in gallery.skipped] + gallery.warnings()
+        plan.warnings += [f"Skipped: {each['reason']}" for each in image_store.skipped] + image_store.warnings()
         print_plan(plan, plan.policy_name)
+        task = find_task(plan.env.config.name)
         lines = failed = unreadable = 0
-        with staged(plan, scratch) as stage, TrialDisplay() as display:
-            stage = replace(stage, env=Predicting(plan.env))
+        with open_runner(plan, scratch) as runner, EvaluationDisplay() as display:
+            runner = replace(runner, env=Predicting(plan.env))
 
             async def answer_all() -> None:
                 nonlocal lines, failed, unreadable
                 for start in range(0, len(items), _AT_ONCE):
                     some = items[start : start + _AT_ONCE]
-                    played = await stage.play_all([item.case for item in some], 1, None)
-                    answers = [as_line(item, record) for item, [record] in zip(some, played, strict=True)]
+                    played = await runner.play_all([item.case for item in some], 1, None)
+                    answers = [as_line(task, item, record) for item, [record] in zip(some, played, strict=True)]
                     if not start and all("error" in answer for answer in answers):
                         raise RunFailed(f"No case could be answered. The first: {answers[0]['error']}")
                     _append(output, answers)

@@ -11,20 +11,20 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.aftermath import disk_is_full, leave_report, warn_of_faults, what_is_left
+from verl_ext.cli.episodes import load_scorers
+from verl_ext.cli.finalize import disk_is_full, leave_report, warn_of_faults, what_is_left
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.placing import refuse_or_tell, review_machines
-from verl_ext.cli.staging import load_scorers
+from verl_ext.cli.machines import refuse_or_tell, review_machines
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.environment import NO_REPORTS, platform_variables, process_variables
+from verl_ext.planning.former_defaults import runs_of
+from verl_ext.planning.hardware import core_count
+from verl_ext.planning.plan import Plan
 from verl_ext.reporting.console import RunDisplay, printable
-from verl_ext.reporting.run_folder import METRICS, read_run
-from verl_ext.settings.compose import Stage
-from verl_ext.settings.environment import NO_REPORTS, platform_variables, process_variables
-from verl_ext.settings.former_defaults import runs_of
-from verl_ext.settings.hardware import core_count
-from verl_ext.settings.plan import Plan, make_plan
-from verl_ext.settings.sections import roles
+from verl_ext.runs.run_folder import METRICS, read_run
+from verl_ext.settings.sections import Stage, roles
 from verl_ext.startup import quick_imports
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.reporting.run_folder import LOG
+from verl_ext.runs.run_folder import LOG
 
 _POLL_SECONDS = 0.1
 

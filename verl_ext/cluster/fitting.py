@@ -14,13 +14,13 @@ from omegaconf import OmegaConf
 
 from verl_ext.cluster import memory
 from verl_ext.models.hub import local_folder
-from verl_ext.reporting import run_folder
-from verl_ext.settings import rules
+from verl_ext.planning import rules
+from verl_ext.planning.placement import Service, place, services
+from verl_ext.planning.plan import Plan
+from verl_ext.planning.vision import keep_lora_off_tower
+from verl_ext.runs import run_folder
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.placement import Service, place, services
-from verl_ext.settings.plan import Plan
 from verl_ext.settings.sections import roles
-from verl_ext.settings.vision import keep_lora_off_tower
 
 Settings = dict[str, Any]
 """Values by their keys, as the stage's command takes them."""

@@ -6,13 +6,13 @@ from itertools import groupby
 
 from omegaconf import DictConfig
 
-from verl_ext.cluster.model_size import Size
 from verl_ext.models.checks import served_length
+from verl_ext.models.logits import LOGITS_AT_ONCE
+from verl_ext.models.size import Size
+from verl_ext.planning.placement import Service, policy_service, same_servers
+from verl_ext.planning.plan import Plan
+from verl_ext.planning.rules import has_critic, scaled_by_micro_batch
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.placement import Service, policy_service, same_servers
-from verl_ext.settings.plan import Plan
-from verl_ext.settings.rules import has_critic, scaled_by_micro_batch
-from verl_ext.trainer.logits import LOGITS_AT_ONCE
 
 GB = 2**30
 PROCESS_GB = 1.0

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from verl_ext.compat.ray_state import free_resources
-from verl_ext.settings.hardware import CARD_QUERY, PACKAGES
+from verl_ext.planning.hardware import CARD_QUERY, PACKAGES
 
 
 def _look_around(paths: list[str], query: list[str], packages: tuple[str, ...]) -> dict[str, Any]:

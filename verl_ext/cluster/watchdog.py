@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from verl_ext.reporting.events import Events
+from verl_ext.runs.events import Events
 
 _BEAT_SECONDS = 1.0
 _LAST_LOOK_SECONDS = 5

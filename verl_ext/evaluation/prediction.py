@@ -5,10 +5,11 @@ from typing import Any
 from data_builders.unlabelled import Unlabelled
 from envs.core import Case, Env, Episode, Message
 from envs.core.record import Record
+from verl_ext.task import Task
 
 
 class Predicting(Env[Case]):
-    """Stands in a stage for a task that has `predict`."""
+    """Stands in a runner for a task that has `predict`."""
 
     def __init__(self, task: Any) -> None:
         super().__init__(task.config.model_copy(update={"custom_rewards": {}}))
@@ -21,13 +22,9 @@ class Predicting(Env[Case]):
         return list(self._task.opening(case))
 
 
-def as_line(item: Unlabelled, record: Record) -> dict[str, Any]:
+def as_line(task: Task, item: Unlabelled, record: Record) -> dict[str, Any]:
     if record.status != "scored":
         return item.origin | {"error": str(record.error).removeprefix(f"case {record.case.id}: ")}
-    answer, [chat] = dict(record.episode.fields), record.episode.chats
-    if answer.get("boxes"):
-        sides = item.origin["size"] * 2
-        answer["boxes"] = [
-            [round(at * side, 1) for at, side in zip(box, sides, strict=True)] for box in answer["boxes"]
-        ]
-    return item.origin | answer | {"cut": bool(chat.cut_replies), "reply": chat.messages[-1].content}
+    answer, chats = task.prediction(item.origin, dict(record.episode.fields)), record.episode.chats
+    last = next((chat for chat in reversed(chats) if chat.kind == "policy" and chat.has_replied), None)
+    return item.origin | answer | ({"cut": bool(last.cut_replies), "reply": last.messages[-1].content} if last else {})

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from envs.core import Case, Env, Strategy
-from envs.core.contest import Contest, Side
 from envs.core.errors import UserError
-from verl_ext.rollout.stage import Stage
+from envs.core.two_player import PlayerStrategy, TwoPlayerEnv
+from verl_ext.rollout.runner import EpisodeRunner
 
 
 def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
@@ -20,10 +20,12 @@ def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
         ) from error
 
 
-def baseline_strategies(stage: Stage, train: Sequence[Case]) -> list[Strategy]:
+def baseline_strategies(runner: EpisodeRunner, train: Sequence[Case]) -> list[Strategy]:
     """A contest's are those of the role that is evaluated, and are fitted on nothing."""
-    if isinstance(stage.env, Contest):
-        lead = stage.env.lead(stage.policy_roles)
-        found = [each for each in all_strategies(stage.env, train) if isinstance(each, Side) and each.role == lead]
+    if isinstance(runner.env, TwoPlayerEnv):
+        lead = runner.env.lead(runner.policy_roles)
+        found = [
+            each for each in all_strategies(runner.env, train) if isinstance(each, PlayerStrategy) and each.role == lead
+        ]
         return [each for each in found if each.is_baseline]
-    return [each for each in all_strategies(stage.env, train) if each.is_baseline] if train else []
+    return [each for each in all_strategies(runner.env, train) if each.is_baseline] if train else []

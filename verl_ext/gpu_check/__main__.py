@@ -16,9 +16,9 @@ from typing import Any
 from tabulate import tabulate
 
 from verl_ext.gpu_check.common import Result
-from verl_ext.reporting.run_folder import read_lines, write_json
-from verl_ext.settings.environment import NO_REPORTS
-from verl_ext.settings.hardware import this_machine
+from verl_ext.planning.environment import NO_REPORTS
+from verl_ext.planning.hardware import this_machine
+from verl_ext.runs.run_folder import read_lines, write_json
 
 # With the share of the time limit that the parts before it must leave to each.
 PARTS = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from envs.core import Message
-from verl_ext.rollout.renderer import Renderer
+from verl_ext.models.renderer import Renderer
 from verl_ext.trainer.micro_batches import IMAGES
 
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from verl_ext.cli.placing import review_machines
-from verl_ext.settings.plan import Plan, make_plan
+from verl_ext.cli.machines import review_machines
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.plan import Plan
 
 Kind = Literal["text", "vision"]
 Status = Literal["ok", "missed", "failed", "not judged"]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.gpu_check.common import Result, Setup
-from verl_ext.reporting.run_folder import append_lines
-from verl_ext.settings.environment import process_variables
+from verl_ext.planning.environment import process_variables
+from verl_ext.runs.run_folder import append_lines
 from verl_ext.startup import quick_imports
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from verl_ext.cluster import memory
 from verl_ext.gpu_check import random_task
 from verl_ext.gpu_check.common import Result, Setup
-from verl_ext.reporting.run_folder import METRICS, read_lines
+from verl_ext.runs.run_folder import METRICS, read_lines
 
 _STEPS, _MAX_GAP = 2, 0.5
 

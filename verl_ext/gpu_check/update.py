@@ -21,9 +21,9 @@ from verl_ext.cluster.memory import GB, trainer_memory
 from verl_ext.gpu_check.batches import Prompt, batch, image_prompt, random_ids
 from verl_ext.gpu_check.common import Result, Setup, Status
 from verl_ext.models import pack_attention
-from verl_ext.rollout.voices import policy_renderer
-from verl_ext.settings.plan import Plan
-from verl_ext.settings.sections import Seeing
+from verl_ext.models.renderers import policy_renderer
+from verl_ext.planning.plan import Plan
+from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.workers import join_process_group
@@ -52,7 +52,7 @@ class UpdateCheck:
             optimizer_config=actor.optim,
             checkpoint_config=actor.checkpoint,
         )
-        self._engine.seeing = Seeing.of(plan.config)
+        self._engine.vision_config = VisionConfig.of(plan.config)
         self._engine.initialize()
         self._loss = partial(with_current_as_old, partial(ppo_loss, config=actor))
         self._max_tokens, self._scale = section.actor.ppo_max_token_len_per_gpu, 32 if setup.tiny else 1
@@ -78,7 +78,7 @@ class UpdateCheck:
     def _agreement(self) -> Iterator[Result]:
         config = self._plan.config
         renderer = policy_renderer(config.actor_rollout_ref.model, config.data)
-        first, second = (image_prompt(renderer) if self._engine.sight else Prompt(random_ids(n)) for n in (200, 130))
+        first, second = (image_prompt(renderer) if self._engine.vision else Prompt(random_ids(n)) for n in (200, 130))
         # Replies that begin alike make a tree of several levels.
         opening = random_ids(9)
         replies = [torch.cat([opening[: 3 * (row % 4)], random_ids(20 + 5 * row)]) for row in range(8)]

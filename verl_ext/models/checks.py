@@ -15,7 +15,7 @@ from envs.core import Message
 from envs.core.errors import UserError
 from verl_ext.models.families import FAMILIES
 from verl_ext.models.processing import auto_class
-from verl_ext.rollout.voices import policy_renderer, served_renderer
+from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
 
 Obstacle = Callable[[Any], str | None]
@@ -24,7 +24,7 @@ SMALLER_IMAGES = ", or give images fewer tokens with data.mm_processor_kwargs; t
 
 
 @contextmanager
-def blame(what: str) -> Iterator[None]:
+def as_user_error(what: str) -> Iterator[None]:
     """Libraries raise every kind of exception over a bad file or setting."""
     try:
         yield
@@ -37,10 +37,10 @@ def blame(what: str) -> Iterator[None]:
 def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]]], obstacle: Obstacle) -> None:
     """`openings` has each case's place and first prompt."""
     model, data = config.actor_rollout_ref.model, config.data
-    with blame(f"The model {model.path} will not load"):
+    with as_user_error(f"The model {model.path} will not load"):
         check_weights(model.path, model.trust_remote_code, obstacle)
         renderer = policy_renderer(model, data)
-    with blame(f"The chat template of {model.path} refuses the task's messages"):
+    with as_user_error(f"The chat template of {model.path} refuses the task's messages"):
         lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
     refuse_longer(
         lengths, "data.max_prompt_length", data.max_prompt_length, SMALLER_IMAGES if renderer.processing else ""
@@ -55,7 +55,7 @@ def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]
 def check_served(config: DictConfig, messages: list[Message], obstacle: Obstacle) -> None:
     for name, role in roles(config).items():
         if role.kind == "served":
-            with blame(f"roles.{name}.model={role.model} will not load"):
+            with as_user_error(f"roles.{name}.model={role.model} will not load"):
                 check_weights(str(role.model), False, obstacle)
                 served_renderer(str(role.model)).opening([replace(message, images=()) for message in messages])
 

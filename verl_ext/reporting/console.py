@@ -49,7 +49,7 @@ class _Display:
         self._progress.console.print(printable(text))
 
 
-class TrialDisplay(_Display):
+class EvaluationDisplay(_Display):
     """Where there is no terminal to hold a bar, it prints a line now and then."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from statistics import fmean, variance
 from typing import Any
 
 from envs.core.errors import UserError
-from verl_ext.reporting.run_folder import METRICS, SUMMARY, read_config, read_run
+from verl_ext.runs.run_folder import METRICS, SUMMARY, read_config, read_run
 
 FLAT_STEPS = 5
 """So many steps in a row with flat groups are a collapse."""

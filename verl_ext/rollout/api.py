@@ -16,8 +16,8 @@ from pydantic import BaseModel, ValidationError
 from envs.core import Message, Reply, RoleFailed
 from envs.core.chat import RoleKind, Speaker
 from envs.core.reasoning import with_thought
-from verl_ext.rollout.once import Once
-from verl_ext.rollout.players import Player, Seat
+from verl_ext.rollout.async_cache import Once
+from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.settings.sections import Endpoint
 
 _TRIES_WHEN_EMPTY = 3
@@ -156,7 +156,7 @@ class ApiPlayer(Player):
         self._settings = {name: value for name, value in settings.items() if value is not None}
         self._once = Once[Reply]() if reuse_greedy and self._settings.get("temperature") == 0 else None
 
-    def speaker(self, seat: Seat) -> Speaker:
+    def speaker(self, context: ChatContext) -> Speaker:
         return _ApiSpeaker(self)
 
     async def disconnect(self) -> None:

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from omegaconf import DictConfig
 
+from verl_ext.planning.placement import Service
 from verl_ext.rollout.servers import Generate
-from verl_ext.settings.placement import Service
 
 
 class Replica(Protocol):

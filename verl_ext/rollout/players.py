@@ -1,4 +1,4 @@
-"""Who takes a role's chats. These need no model; `casting` and `api` have those that do."""
+"""Who takes a role's chats. These need no model; `speaker_for` and `api` have those that do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from envs.core.scripted import ScriptedSpeaker
 
 
 @dataclass(frozen=True)
-class Seat:
+class ChatContext:
     """One chat that needs a speaker."""
 
     case: Case
@@ -27,7 +27,7 @@ class Player(ABC):
     """How many requests it can usefully be asked at once."""
 
     @abstractmethod
-    def speaker(self, seat: Seat) -> Speaker: ...
+    def speaker(self, context: ChatContext) -> Speaker: ...
 
     async def disconnect(self) -> None:  # noqa: B027
         """Let go of what belongs to the running event loop."""
@@ -39,13 +39,13 @@ class ScriptedPlayer(Player):
     def __init__(self, env: Env[Any]) -> None:
         self._env = env
 
-    def speaker(self, seat: Seat) -> Speaker:
-        return ScriptedSpeaker(self._env.script(seat.role, seat.case))
+    def speaker(self, context: ChatContext) -> Speaker:
+        return ScriptedSpeaker(self._env.script(context.role, context.case))
 
 
 class StrategyPlayer(Player):
     def __init__(self, reply: Callable[[Cue], str], kind: RoleKind = "policy") -> None:
         self._reply, self.kind = reply, kind
 
-    def speaker(self, seat: Seat) -> Speaker:
-        return ScriptedSpeaker(lambda messages: self._reply(Cue(seat.case, seat.role, messages, seat.episode)))
+    def speaker(self, context: ChatContext) -> Speaker:
+        return ScriptedSpeaker(lambda messages: self._reply(Cue(context.case, context.role, messages, context.episode)))

@@ -29,7 +29,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Shown:
+class ImageInputs:
     """What a request to a vision model has beside its token ids, in which each image has all its placeholders."""
 
     images: tuple[bytes, ...]

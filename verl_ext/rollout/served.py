@@ -6,19 +6,19 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_ext.cluster import seats
-from verl_ext.cluster.reviving import Revivable, Reviver
+from verl_ext.cluster import actor_options
+from verl_ext.cluster.restarts import ActorFactory, RestartableActor
+from verl_ext.planning.placement import Service, services, trainers_placement
 from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.sampling import Completion, Sampling, Shown
+from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate
-from verl_ext.settings.placement import Service, services, trainers_placement
 
 
 class ServedModels:
-    def __init__(self, config: DictConfig, revivable: Reviver) -> None:
-        self._config, self._revivable, self._backend = config, revivable, backend_for(config)
-        self._servers: dict[str, list[Revivable]] = {}
-        self._sleepers: list[Revivable] = []
+    def __init__(self, config: DictConfig, restartable: ActorFactory) -> None:
+        self._config, self._restartable, self._backend = config, restartable, backend_for(config)
+        self._servers: dict[str, list[RestartableActor]] = {}
+        self._sleepers: list[RestartableActor] = []
 
     def start_on_cpus(self) -> None:
         """Returns at once, so that they load while the trainer does."""
@@ -29,7 +29,7 @@ class ServedModels:
         """While the policy sleeps. Models start in turn and then sleep too, since vLLM measures the free memory."""
         for service in sorted(trainers_placement(self._config).services, key=lambda each: -each.tensor_parallel):
             if service.model:
-                replicas = self._start(service, seats.pools(service, trainers_pool))
+                replicas = self._start(service, actor_options.pools(service, trainers_pool))
                 self.wait_until_ready()
                 if not service.own:
                     self._sleepers += replicas
@@ -50,19 +50,19 @@ class ServedModels:
     def generators(self) -> dict[str, list[Generate]]:
         return {model: list(map(self._generator, replicas)) for model, replicas in self._servers.items()}
 
-    def _generator(self, server: Revivable) -> Generate:
-        async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
+    def _generator(self, server: RestartableActor) -> Generate:
+        async def generate(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> Completion:
             return await server.ask(lambda it: self._backend.connect(it.server_handle)(prompt, sampling, shown))
 
         return generate
 
-    def _start(self, service: Service, pools: Sequence[Any]) -> list[Revivable]:
-        replicas = [self._revivable(service.name, self._backend.starter(service, *each)) for each in enumerate(pools)]
+    def _start(self, service: Service, pools: Sequence[Any]) -> list[RestartableActor]:
+        replicas = [self._restartable(service.name, self._backend.starter(service, *each)) for each in enumerate(pools)]
         self._servers[str(service.model)] = replicas
         return replicas
 
 
-def _ask_all(servers: list[Revivable], request: Callable[[Any], Any]) -> None:
+def _ask_all(servers: list[RestartableActor], request: Callable[[Any], Any]) -> None:
     async def ask() -> None:
         await asyncio.gather(*(server.ask(request) for server in servers))
 

@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from verl_ext.rollout.once import Once
-from verl_ext.rollout.sampling import Completion, Sampling, Shown
+from verl_ext.rollout.async_cache import Once
+from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 
-Generate = Callable[[list[int], Sampling, Shown | None], Awaitable[Completion]]
+Generate = Callable[[list[int], Sampling, ImageInputs | None], Awaitable[Completion]]
 
 
-def remote(server: Any, arguments: Callable[[list[int], Sampling, Shown | None], dict[str, Any]]) -> Generate:
+def remote(server: Any, arguments: Callable[[list[int], Sampling, ImageInputs | None], dict[str, Any]]) -> Generate:
     """Ask a Ray actor that has veRL's `generate`. `arguments` puts a request into its back end's form."""
 
-    async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
+    async def generate(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> Completion:
         import ray
 
         request = server.generate.remote(request_id=uuid.uuid4().hex, **arguments(prompt, sampling, shown))
@@ -39,7 +39,7 @@ class GreedyOnce:
     def __init__(self, generate: Generate) -> None:
         self._generate, self._once = generate, Once[Completion]()
 
-    async def __call__(self, prompt: list[int], sampling: Sampling, shown: Shown | None = None) -> Completion:
+    async def __call__(self, prompt: list[int], sampling: Sampling, shown: ImageInputs | None = None) -> Completion:
         if sampling.temperature > 0:
             return await self._generate(prompt, sampling, shown)
         images = tuple(hashlib.sha256(image).digest() for image in shown.images) if shown else ()

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from envs.core import Message, OutOfTokens, Reply
 from envs.core.episode import derive_seed
-from verl_ext.rollout.renderer import Renderer
-from verl_ext.rollout.sampling import Sampling, Shown
+from verl_ext.models.renderer import Renderer
+from verl_ext.rollout.sampling import ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate
 
 
 @dataclass(frozen=True)
-class Voice:
+class GenerationSettings:
     """How one role's model is asked."""
 
     role: str
@@ -26,7 +26,7 @@ class Voice:
 class Transcript:
     """A `Speaker`. It always ends on a sampled token, which is where veRL puts the reward."""
 
-    voice: Voice
+    generation: GenerationSettings
     generate: Generate
     seed: int
     prompt: list[int] = field(default_factory=list)
@@ -39,17 +39,19 @@ class Transcript:
     """For a vision model: all its ids, with one marker an image."""
 
     async def reply(self, messages: Sequence[Message]) -> Reply:
-        voice, renderer = self.voice, self.voice.renderer
+        generation, renderer = self.generation, self.generation.renderer
         heard = messages[-1]
         prompt = self.prompt or renderer.opening(messages)
         bridge = renderer.bridge(self.response[-1], heard.content, heard.images) if self.turns else []
-        room = voice.max_response - len(self.response) - len(bridge)
-        if len(prompt) > voice.max_prompt:
-            raise OutOfTokens(voice.role, "data.max_prompt_length")
+        room = generation.max_response - len(self.response) - len(bridge)
+        if len(prompt) > generation.max_prompt:
+            raise OutOfTokens(generation.role, "data.max_prompt_length")
         if room < 1:
-            raise OutOfTokens(voice.role, "data.max_response_length")
+            raise OutOfTokens(generation.role, "data.max_response_length")
         sampling = replace(
-            voice.sampling, max_tokens=min(voice.sampling.max_tokens, room), seed=derive_seed(self.seed, self.turns)
+            generation.sampling,
+            max_tokens=min(generation.sampling.max_tokens, room),
+            seed=derive_seed(self.seed, self.turns),
         )
         shown = self._shown(messages)
         completion = await self.generate([*prompt, *self.response, *bridge], sampling, shown)
@@ -66,8 +68,8 @@ class Transcript:
         finished = ids[-1] in sampling.stop_token_ids
         return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
 
-    def _shown(self, messages: Sequence[Message]) -> Shown | None:
-        renderer, heard = self.voice.renderer, messages[-1]
+    def _shown(self, messages: Sequence[Message]) -> ImageInputs | None:
+        renderer, heard = self.generation.renderer, messages[-1]
         if renderer.processing is None:
             return None
         if self.turns:
@@ -75,4 +77,4 @@ class Transcript:
         else:
             new = renderer.opening(messages, expand=False)
         images = tuple(image for message in messages for image in message.images)
-        return Shown(images, [*self.unexpanded, *new], renderer.processing.banned, renderer.processing.kwargs)
+        return ImageInputs(images, [*self.unexpanded, *new], renderer.processing.banned, renderer.processing.kwargs)

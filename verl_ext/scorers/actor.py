@@ -8,25 +8,25 @@ import ray
 
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
-from envs.report.settings import Scorers
-from rewards.reports.reading import Reading
-from verl_ext.cluster.reviving import Revivable, Reviver, actor_starter
+from verl_ext.cluster.restarts import ActorFactory, RestartableActor, actor_starter
+from verl_ext.planning.placement import SCORERS
+from verl_ext.planning.scorers import ScoringModels
 from verl_ext.scorers.client import clients
 from verl_ext.scorers.host import Host
-from verl_ext.settings.placement import SCORERS
 
 _MAX_THREADS = 8
 
 
 class ScoringActors:
-    def __init__(self, chosen: Scorers, seats: list[dict[str, Any]], revivable: Reviver) -> None:
+    def __init__(self, chosen: ScoringModels, seats: list[dict[str, Any]], restartable: ActorFactory) -> None:
         """One for each seat. Returns at once, so that they load while other models do."""
         self._chosen = chosen
         # Ray gives an actor that reserves no core one thread. These work while the trainer waits for rewards.
         threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         host = ray.remote(runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}})(Host)
         self._hosts = [
-            revivable(SCORERS, actor_starter(host.options(**seat), chosen, 0 if chosen.gpu else None)) for seat in seats
+            restartable(SCORERS, actor_starter(host.options(**seat), chosen, 0 if chosen.hosting.gpu else None))
+            for seat in seats
         ]
 
     def when_loaded(self) -> dict[str, Scorer]:
@@ -40,5 +40,5 @@ class ScoringActors:
         return clients(self._chosen, [partial(_read, host) for host in self._hosts])
 
 
-async def _read(host: Revivable, name: str, texts: list[str]) -> list[Reading]:
+async def _read(host: RestartableActor, name: str, texts: list[str]) -> list[Any]:
     return await host.ask(lambda actor: actor.read.remote(name, texts))

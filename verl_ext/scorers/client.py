@@ -4,44 +4,44 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from cachetools import LRUCache
 
 from envs.core import RoleFailed
 from envs.core.episode import Scorer
-from envs.report.settings import Scorers
-from rewards.reports.reading import Reading
+from verl_ext.planning.scorers import ScoringModels
 
 _REFERENCES, _REPLIES = 200_000, 4096
 """They are kept apart, or a step's replies would push the references out."""
 
 
-Read = Callable[[str, list[str]], Awaitable[list[Reading]]]
+Read = Callable[[str, list[str]], Awaitable[list[Any]]]
 
 
-def clients(chosen: Scorers, replicas: Sequence[Read]) -> dict[str, Scorer]:
+def clients(chosen: ScoringModels, replicas: Sequence[Read]) -> dict[str, Scorer]:
     """Each replica gets a batch of its own."""
-    size = chosen.batch_size
+    size = chosen.hosting.batch_size
 
-    async def read(name: str, texts: list[str]) -> list[Reading]:
+    async def read(name: str, texts: list[str]) -> list[Any]:
         batches = (texts[start : start + size] for start in range(0, len(texts), size))
         answers = await asyncio.gather(*(ask(name, batch) for ask, batch in zip(replicas, batches, strict=False)))
         return [reading for answer in answers for reading in answer]
 
-    return {name: Client(name, partial(read, name), size * len(replicas)) for name in chosen.models}
+    return {name: Client(name, partial(read, name), size * len(replicas)) for name in chosen.names}
 
 
 class Client:
-    def __init__(self, name: str, read: Callable[[list[str]], Awaitable[list[Reading]]], batch_size: int) -> None:
+    def __init__(self, name: str, read: Callable[[list[str]], Awaitable[list[Any]]], batch_size: int) -> None:
         self._name, self._read, self._batch_size = name, read, batch_size
-        self._references: LRUCache[str, Reading] = LRUCache(_REFERENCES)
-        self._replies: LRUCache[str, Reading] = LRUCache(_REPLIES)
-        self._waiting: dict[str, asyncio.Future[Reading | str]] = {}
-        """Each ends in its reading, or in what went wrong."""
+        self._references: LRUCache[str, Any] = LRUCache(_REFERENCES)
+        self._replies: LRUCache[str, Any] = LRUCache(_REPLIES)
+        self._waiting: dict[str, asyncio.Future[Any]] = {}
+        """Each ends in its result, or in a `RoleFailed` that says what went wrong."""
         self._sender: asyncio.Task[None] | None = None
 
-    async def __call__(self, text: str, reference: bool) -> Reading:
-        found: Reading | str | None = self._references.get(text) or self._replies.get(text)
+    async def __call__(self, text: str, reference: bool) -> Any:
+        found = self._references.get(text, self._replies.get(text))
         if found is None:
             if self._sender is None or self._sender.done():
                 # Whatever is left belongs to an earlier step's event loop.
@@ -50,8 +50,8 @@ class Client:
                 self._waiting[text] = asyncio.get_running_loop().create_future()
             # One episode's deadline must not cancel what others wait for.
             found = await asyncio.shield(self._waiting[text])
-        if isinstance(found, str):
-            raise RoleFailed("scorer_failed", found)
+        if isinstance(found, RoleFailed):
+            raise RoleFailed(found.stop, str(found))
         (self._references if reference else self._replies)[text] = found
         return found
 
@@ -60,11 +60,11 @@ class Client:
             for text, answer in zip(texts, await self._answers(texts), strict=True):
                 self._waiting.pop(text).set_result(answer)
 
-    async def _answers(self, texts: list[str]) -> list[Reading | str]:
+    async def _answers(self, texts: list[str]) -> list[Any]:
         try:
             return [reading for _, reading in zip(texts, await self._read(texts), strict=True)]
         except Exception as error:
             if len(texts) > 1:  # A text that breaks the model fails only its own episodes.
                 return [answer for text in texts for answer in await self._answers([text])]
             cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised.
-            return [f"{self._name} failed: {type(cause).__name__}: {cause}"]
+            return [RoleFailed("scorer_failed", f"{self._name} failed: {type(cause).__name__}: {cause}")]

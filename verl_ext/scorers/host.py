@@ -2,45 +2,41 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from envs.core.episode import Scorer
-from envs.report.settings import Scorers
-from rewards.reports.reading import Reading
 from verl_ext.models.attention import avoid_cudnn_attention
-from verl_ext.models.checks import blame
-from verl_ext.scorers.chexbert import CheXbert
+from verl_ext.models.checks import as_user_error
+from verl_ext.planning.scorers import ScoringModels
 from verl_ext.scorers.client import clients
-from verl_ext.scorers.radgraph import RadGraph
 
 
 class Host:
-    def __init__(self, chosen: Scorers, gpu: int | None = None) -> None:
+    def __init__(self, chosen: ScoringModels, gpu: int | None = None) -> None:
         """An actor sees only its own GPU."""
         self._chosen, self._gpu, self._one_at_a_time = chosen, gpu, threading.Lock()
-        self._models: dict[str, RadGraph | CheXbert] = {}
+        self._models: dict[str, Callable[[list[str]], Sequence[Any]]] = {}
 
     def ready(self) -> None:
-        """Loads them. Each also reads a sentence, since one can load and then fail."""
+        """Load the models."""
         avoid_cudnn_attention()
-        device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
-        if self._gpu is not None and self._chosen.gpu_memory_utilization:
-            torch.cuda.set_per_process_memory_fraction(self._chosen.gpu_memory_utilization, device)
-        for name in self._chosen.models:
-            own = getattr(self._chosen, name)
-            with blame(f"Point env.scorers.{name}.weights at a whole copy. {own.weights} will not load"):
-                self._models[name] = (RadGraph if name == "radgraph" else CheXbert)(own, device)
-                self.read(name, ["There is no pleural effusion."])
+        device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        if self._gpu is not None and (share := self._chosen.hosting.gpu_memory_utilization):
+            torch.cuda.set_per_process_memory_fraction(share, device)
+        for name, load in self._chosen.loaders().items():
+            with as_user_error(f"The scorer {name} will not load"), torch.no_grad():
+                self._models[name] = load(device)
 
-    def read(self, name: str, texts: Sequence[str]) -> list[Reading]:
+    def read(self, name: str, texts: Sequence[str]) -> list[Any]:
         with self._one_at_a_time, torch.no_grad():
             # Tokenizers refuse a lone surrogate, which JSON from an API can hold.
-            return self._models[name].read([text.encode(errors="replace").decode() for text in texts])
+            return list(self._models[name]([text.encode(errors="replace").decode() for text in texts]))
 
 
-def in_process(chosen: Scorers, gpu: int | None = None) -> dict[str, Scorer]:
+def in_process(chosen: ScoringModels, gpu: int | None = None) -> dict[str, Scorer]:
     host = Host(chosen, gpu)
     host.ready()
     return clients(chosen, [lambda name, texts: asyncio.to_thread(host.read, name, texts)])

@@ -13,6 +13,8 @@ from envs.core.chat import RoleKind
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
 
+Stage = str
+"""The command that a run is of: `train`, `sft`, `eval`, `audit`, `play`, or one of a task's own."""
 Section = TypeVar("Section", bound=Settings)
 
 
@@ -82,7 +84,7 @@ class Savings(Settings):
     image_cache_gb: float = Field(ge=0)
 
 
-class Seeing(Settings):
+class VisionConfig(Settings):
     """What a vision model's trainer needs beyond veRL's `model` section."""
 
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -90,7 +92,7 @@ class Seeing(Settings):
     cache_gb: float = 0
 
     @classmethod
-    def of(cls, config: DictConfig, sft: bool = False) -> "Seeing":
+    def of(cls, config: DictConfig, sft: bool = False) -> "VisionConfig":
         data, model = (config.sft.data, config.sft.model) if sft else (config.data, config.actor_rollout_ref.model)
         asked = (config.sft if sft else config.actor_rollout_ref.actor).freeze_vision_tower
         # vLLM takes no adapter on a tower.

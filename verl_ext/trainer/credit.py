@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rewards.groups import all_equal
-from verl_ext.settings.rules import GROUP_ESTIMATORS
+from verl_ext.planning.rules import GROUP_ESTIMATORS
 
 _BATCH_ESTIMATORS = ("reinforce_plus_plus", "brpo")
 """Those whose baseline is all else that they are given."""

@@ -12,10 +12,10 @@ from data_builders.loader import at_most, case_columns, load_dialogues, stored_r
 from data_builders.weighting import weighted
 from envs.core import Message
 from envs.core.mix import Mix
-from verl_ext.rollout.renderer import Renderer
-from verl_ext.rollout.voices import policy_renderer
+from verl_ext.models.renderer import Renderer
+from verl_ext.models.renderers import policy_renderer
+from verl_ext.planning.tasks import make_env
 from verl_ext.settings.sections import file_list
-from verl_ext.settings.tasks import make_env
 from verl_ext.trainer.micro_batches import IMAGES
 
 

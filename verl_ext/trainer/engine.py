@@ -19,11 +19,11 @@ from verl_ext.compat import offload_pinning, value_model, vision_forwards
 from verl_ext.cpu.cores import flush_denormals
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
+from verl_ext.models.logits import scoring_head
 from verl_ext.models.processing import ImageProcessing, image_key, processing_of
-from verl_ext.models.sight import Sight
-from verl_ext.settings.sections import Seeing
+from verl_ext.models.vision_forward import VisionForward
+from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer import micro_batches
-from verl_ext.trainer.logits import scoring_head
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
@@ -108,34 +108,36 @@ class SharingEngine(_Common):
     skip_zero_advantage = False
     chunks_logits = False
     """Whether a pack's logits may be computed in chunks, by the output layer alone."""
-    seeing = Seeing()
+    vision_config = VisionConfig()
     """To be set before `initialize`."""
-    sight: Sight | None = None
+    vision: VisionForward | None = None
     """A vision model's."""
     _packing = False
     _has_advantage = True
 
     @property
     def _processing(self) -> ImageProcessing | None:
-        return self.sight.processing if self.sight else None
+        return self.vision.processing if self.vision else None
 
     def _build_module(self) -> Any:
         model = self.model_config
-        processing = processing_of(model.local_path, self.seeing.processor_kwargs, model.custom_chat_template)
+        processing = processing_of(model.local_path, self.vision_config.processor_kwargs, model.custom_chat_template)
         if processing is None:
             return super()._build_module()
         model.processor = processing.processor  # It goes into checkpoints, with its settings.
         with vision_forwards.kept():
             module = super()._build_module()
-        frozen, alone = self.seeing.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
+        frozen, alone = self.vision_config.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
         # The tower's blocks are FSDP units, so with several ranks each has to run it in every pass.
-        cache_gb = self.seeing.cache_gb if frozen and alone else 0
-        self.sight = Sight(module, processing, frozen, cache_gb, not alone, pixel_cache_gb=self.seeing.cache_gb)
+        cache_gb = self.vision_config.cache_gb if frozen and alone else 0
+        self.vision = VisionForward(
+            module, processing, frozen, cache_gb, not alone, pixel_cache_gb=self.vision_config.cache_gb
+        )
         return module
 
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         sequences = micro_batches.scored_sequences(data, self._processing)
-        images_before = self.sight.images_computed if self.sight else 0
+        images_before = self.vision.images_computed if self.vision else 0
         rows = list(range(len(data)))
         if "advantages" in data and _updates(data, forward_only):
             with_advantage = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
@@ -158,7 +160,7 @@ class SharingEngine(_Common):
             sum(len(sequence.predictors) for sequence in sequences),
         )
         # Only a pack uses the cached features of images, and keeps a GPU's logits within bounds.
-        always = self.sight is not None or get_device_name() != "cpu"
+        always = self.vision is not None or get_device_name() != "cpu"
         shares = self.share_prefixes and (always or distinct <= MAX_DISTINCT_SHARE * plain)
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
@@ -175,8 +177,8 @@ class SharingEngine(_Common):
                 "tokens_computed": [computed],
                 "prefixes_shared": [float(shares)],
             }
-            if self.sight and shares:
-                output["metrics"]["images_computed"] = self.over_ranks(self.sight.images_computed - images_before)
+            if self.vision and shares:
+                output["metrics"]["images_computed"] = self.over_ranks(self.vision.images_computed - images_before)
         return output
 
     def optimizer_step(self) -> float:
@@ -224,20 +226,20 @@ class SharingEngine(_Common):
             return super().forward_step(micro_batch, loss_function, forward_only)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
-        sight, images = self.sight, micro_batches.images_of(micro_batch)
+        vision, images = self.vision, micro_batches.images_of(micro_batch)
         if not self._packing:
             inputs, output_args = super().prepare_model_inputs(micro_batch.exclude(micro_batches.IMAGES))
-            if sight:
-                inputs |= sight.plain_inputs(inputs["input_ids"], [image for own in images for image in own])
+            if vision:
+                inputs |= vision.plain_inputs(inputs["input_ids"], [image for own in images for image in own])
             return inputs, output_args
         sequences = micro_batches.scored_sequences(micro_batch, self._processing)
-        packed = PackedBatch(sequences, two_way=sight.two_way if sight else None)
+        packed = PackedBatch(sequences, two_way=vision.two_way if vision else None)
         inputs = packed.model_inputs()
-        if sight:
+        if vision:
             by_key = {image_key(image): image for own in images for image in own}
             inputs["shown"] = [by_key[key] for key in packed.pack.keys if key < 0]
-            positions = [sight.positions(each.ids, own) for each, own in zip(sequences, images, strict=True)]
-            inputs["position_ids"] = sight.position_ids(packed.pack.gather(positions))
+            positions = [vision.positions(each.ids, own) for each, own in zip(sequences, images, strict=True)]
+            inputs["position_ids"] = vision.position_ids(packed.pack.gather(positions))
         if self.chunks_logits:
             self._until_scored.enter_context(scoring_head(self.module, packed.targets(*_scoring(micro_batch))))
         return inputs, packed

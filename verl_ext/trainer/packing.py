@@ -15,7 +15,7 @@ from torch import Tensor
 
 from verl_ext.models import pack_attention
 from verl_ext.models.attention import run_numbers
-from verl_ext.trainer.logits import Targets
+from verl_ext.models.logits import Targets
 
 # Queries in one masked attention call. A GPU wants fewer, larger calls.
 _BLOCK = {"cpu": 128}

@@ -19,13 +19,19 @@ from data_builders.loader import load_cases, load_dialogues
 from envs.core import Case, Env
 from envs.core.errors import UserError, suggestion
 from envs.core.imaging import Picture
-from verl_ext.models.checks import SMALLER_IMAGES, blame, check_policy, check_served, check_weights, refuse_longer
+from verl_ext.models.checks import (
+    SMALLER_IMAGES,
+    as_user_error,
+    check_policy,
+    check_served,
+    check_weights,
+    refuse_longer,
+)
 from verl_ext.models.families import family_of
+from verl_ext.models.renderers import policy_renderer
+from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.voices import policy_renderer
-from verl_ext.settings.compose import Stage
-from verl_ext.settings.sections import file_list
-from verl_ext.settings.tasks import make_env
+from verl_ext.settings.sections import Stage, file_list
 from verl_ext.trainer.dataset import render_dialogue
 
 _UNSUPPORTED_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
@@ -37,7 +43,7 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
         (config.sft.model, config.sft.data) if stage == "sft" else (config.actor_rollout_ref.model, config.data)
     )
     if model.lora_adapter_path:
-        with blame(f"The adapter {model.lora_adapter_path} will not load"):
+        with as_user_error(f"The adapter {model.lora_adapter_path} will not load"):
             _check_adapter(model)
     files = list(dict.fromkeys([*file_list(data.train_files), *file_list(data.val_files)]))
     if stage == "sft":
@@ -53,7 +59,7 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
     obstacle = backend_for(config).obstacle
     check_policy(config, ((row.place, env.opening(case)) for row, case in cases), obstacle)
     check_served(config, env.opening(cases[0][1]), obstacle)
-    with blame("veRL refuses this config"):
+    with as_user_error("veRL refuses this config"):
         get_adv_estimator_fn(config.algorithm.adv_estimator)
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
         omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
@@ -93,16 +99,16 @@ def _checkable_here(config: DictConfig) -> DictConfig:
 
 def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> list[str]:
     model, data = sft.model, sft.data
-    with blame(f"The model {model.path} will not load"):
+    with as_user_error(f"The model {model.path} will not load"):
         check_weights(model.path, model.trust_remote_code)
         renderer = policy_renderer(model, data)
-    with blame("veRL refuses this config"):
+    with as_user_error("veRL refuses this config"):
         for part in ("engine", "optim", "checkpoint"):
             omega_conf_to_dataclass(sft[part])
     # Only text is ever cut.
     dialogues = load_dialogues(files, env)
     whole = [(row, turns) for row, turns in dialogues if data.truncation != "right" or any(t.images for t in turns)]
-    with blame(f"The chat template of {model.path} refuses the task's messages"):
+    with as_user_error(f"The chat template of {model.path} refuses the task's messages"):
         lengths = [(row.place, len(render_dialogue(renderer, turns)[0])) for row, turns in whole]
     with_images = any(turn.images for _, turns in whole for turn in turns)
     other_fix = SMALLER_IMAGES if with_images else ", or cut them with data.truncation=right"

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from envs.core.errors import UserError
-from verl_ext.reporting.events import Events
+from verl_ext.runs.events import Events
 from verl_ext.startup import quick_imports
 from verl_ext.trainer.stopping import Stopped
 

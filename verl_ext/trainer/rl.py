@@ -9,22 +9,22 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 
 from envs.core import Env
-from verl_ext.cluster import seats
-from verl_ext.cluster.joining import start_ray
-from verl_ext.cluster.reviving import Revivable, Reviver
+from verl_ext.cluster import actor_options
+from verl_ext.cluster.restarts import ActorFactory, RestartableActor
+from verl_ext.cluster.startup import start_ray
 from verl_ext.cluster.watchdog import Watchdog
-from verl_ext.reporting.events import Events
+from verl_ext.planning.placement import SCORERS, trainers_placement
+from verl_ext.planning.scorers import scoring_models
+from verl_ext.planning.tasks import make_env
 from verl_ext.reporting.faults import compares_rollouts
-from verl_ext.reporting.journal import Journal
 from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.casting import cast
+from verl_ext.rollout.role_binding import bind_roles
+from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.served import ServedModels
-from verl_ext.rollout.stage import Stage
+from verl_ext.runs.events import Events
 from verl_ext.scorers.actor import ScoringActors
-from verl_ext.settings.placement import SCORERS, trainers_placement
-from verl_ext.settings.scorers import scoring_models
-from verl_ext.settings.tasks import make_env
 from verl_ext.trainer import stopping
+from verl_ext.trainer.run_logger import RunLogger
 from verl_ext.trainer.trainer import Trainer
 
 
@@ -33,18 +33,18 @@ class RankDied(Exception):
 
 
 def run(config: DictConfig, events: Events) -> None:
-    revivable = partial(Revivable, events=events, patience=config.resource_timeout)
-    env, served = make_env(config), ServedModels(config, revivable)
-    trainer = Trainer(config, Journal(Path(config.run_dir), events, env, compares_rollouts(config)), served)
+    restartable = partial(RestartableActor, events=events, patience=config.resource_timeout)
+    env, served = make_env(config), ServedModels(config, restartable)
+    trainer = Trainer(config, RunLogger(Path(config.run_dir), events, env, compares_rollouts(config)), served)
     start_ray(config)
     stopping.listen()
     watchdog = Watchdog(events, trainer.vital_actors, config.resource_timeout)
     status = 1
     try:
-        stage = _start_models(config, env, trainer, served, revivable)
+        runner = _start_models(config, env, trainer, served, restartable)
         watchdog.started = True
         events.send("ready")
-        trainer.train(stage)
+        trainer.train(runner)
         status = 0
     except stopping.Stopped:
         status = 0
@@ -61,21 +61,25 @@ def run(config: DictConfig, events: Events) -> None:
         ray.shutdown()
 
 
-def _start_models(config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, revivable: Reviver) -> Stage:
+def _start_models(
+    config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, restartable: ActorFactory
+) -> EpisodeRunner:
     """Every process spends its first seconds importing, so as many as can be are started before any is waited for."""
     chosen, scoring = scoring_models(config, "train"), None
     if config.hardware == "cpu":
         served.start_on_cpus()
-    if chosen and not chosen.gpu:
-        scoring = ScoringActors(chosen, list(map(seats.on_cpu, range(chosen.replicas))), revivable)
+    if chosen and not chosen.hosting.gpu:
+        scoring = ScoringActors(chosen, list(map(actor_options.on_cpu, range(chosen.hosting.replicas))), restartable)
     with ThreadPoolExecutor(1) as background:
         queue = background.submit(tq.init, config.transfer_queue)
         trainer.init()
         queue.result()
     served.wait_until_ready()
-    if chosen and chosen.gpu:
+    if chosen and chosen.hosting.gpu:
         [service] = [each for each in trainers_placement(config).services if each.name == SCORERS]
-        scoring = ScoringActors(chosen, list(map(seats.on_gpu, seats.pools(service, trainer.pool))), revivable)
+        scoring = ScoringActors(
+            chosen, list(map(actor_options.on_gpu, actor_options.pools(service, trainer.pool))), restartable
+        )
     policy = list(map(backend_for(config).connect, trainer.llm_server_manager.server_handles))
-    players = cast(config, env, policy, served.generators())
-    return Stage(env, players, config.seed, scoring.when_loaded() if scoring else {})
+    players = bind_roles(config, env, policy, served.generators())
+    return EpisodeRunner(env, players, config.seed, scoring.when_loaded() if scoring else {})

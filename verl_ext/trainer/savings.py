@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 from verl.utils import tensordict_utils as tu
 
 from verl_ext.models.attention import dropout, obstacle
-from verl_ext.settings.rules import scaled_by_micro_batch
+from verl_ext.models.logits import alters_logits
+from verl_ext.planning.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, compute_dtype, section
 from verl_ext.trainer.engine import SharingEngine
-from verl_ext.trainer.logits import alters_logits
 from verl_ext.trainer.micro_batches import IMAGES
 
 # Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
@@ -86,8 +86,8 @@ def start_sharing(engine: SharingEngine) -> str | None:
 def _disagreement(engine: SharingEngine) -> str | None:
     encode = engine.model_config.tokenizer.encode
     prompt, images = encode("The patient has had a cough for"), list[bytes]()
-    if engine.sight:
-        shown, images = engine.sight.processing.probe()
+    if engine.vision:
+        shown, images = engine.vision.processing.probe()
         prompt += shown
     rows = [
         torch.tensor(prompt + encode(reply, add_special_tokens=False))

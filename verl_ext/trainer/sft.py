@@ -15,10 +15,11 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_torch_device
 
 from verl_ext.compat import tracking
-from verl_ext.reporting.events import Events
-from verl_ext.reporting.run_folder import METRICS, append_lines
-from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import checkpoints, stopping
+from verl_ext.runs import checkpoints
+from verl_ext.runs.events import Events
+from verl_ext.runs.run_folder import METRICS, append_lines
+from verl_ext.settings.sections import VisionConfig
+from verl_ext.trainer import stopping
 from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.tracking import Tracker
@@ -31,10 +32,10 @@ class _Trainer(sft_trainer.SFTTrainer):
     _usual_freq: int
 
     def __init__(
-        self, config: DictConfig, run_dir: Path, seeing: Seeing, clock: stopping.SaveClock, events: Events
+        self, config: DictConfig, run_dir: Path, vision_config: VisionConfig, clock: stopping.SaveClock, events: Events
     ) -> None:
         self._events, self._health = events, UpdateHealth(config.engine, "optim.lr")
-        self._run_dir, self._seeing, self._clock, self._stopping = run_dir, seeing, clock, False
+        self._run_dir, self._seeing, self._clock, self._stopping = run_dir, vision_config, clock, False
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
         self._step = progress.step
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
@@ -47,7 +48,7 @@ class _Trainer(sft_trainer.SFTTrainer):
             self._build_ckpt_handler()
 
     def _init_engine(self) -> None:
-        self.engine.seeing = self._seeing
+        self.engine.vision_config = self._seeing
         super()._init_engine()
         train_batch, self._usual_freq = self.training_client.train_batch, self.save_freq
 
@@ -138,7 +139,7 @@ def run(config: DictConfig, events: Events) -> None:
     stopping.listen()
     run_dir = Path(config.run_dir)
     trainer = _Trainer(
-        config.sft, run_dir, Seeing.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes), events
+        config.sft, run_dir, VisionConfig.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes), events
     )
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl.utils.tracking import Tracking
 
-from verl_ext.reporting.run_folder import METRICS, read_lines, without_secrets
+from verl_ext.runs.run_folder import METRICS, read_lines, without_secrets
 from verl_ext.trainer import stopping
 
 

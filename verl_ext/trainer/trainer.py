@@ -20,35 +20,38 @@ from verl.utils.config import omega_conf_to_dataclass
 import verl_ext.trainer.estimators  # noqa: F401
 from envs.core.episode import derive_seed
 from verl_ext.compat import load_balancer, tracking
-from verl_ext.reporting.journal import Journal
-from verl_ext.reporting.run_folder import SUMMARY, write_json
-from verl_ext.rollout.agent_loop import AgentLoop
+from verl_ext.planning.placement import trainers_placement
 from verl_ext.rollout.backends import backend_for
+from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.served import ServedModels
-from verl_ext.rollout.stage import Stage
-from verl_ext.settings.placement import trainers_placement
-from verl_ext.settings.sections import Seeing
-from verl_ext.trainer import checkpoints, savings, stopping
+from verl_ext.runs import checkpoints
+from verl_ext.runs.run_folder import SUMMARY, write_json
+from verl_ext.settings.sections import VisionConfig
+from verl_ext.trainer import savings, stopping
 from verl_ext.trainer.advantages import write_advantages
+from verl_ext.trainer.agent_loop import AgentLoop
 from verl_ext.trainer.credit import RunningBaselines
 from verl_ext.trainer.dataset import tell_of_mix
 from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
+from verl_ext.trainer.run_logger import RunLogger
 from verl_ext.trainer.tracking import Tracker
 from verl_ext.trainer.validation import Validation
 from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 
 
 class Trainer(PPOTrainerSync):
-    def __init__(self, config: DictConfig, journal: Journal, served: ServedModels) -> None:
+    def __init__(self, config: DictConfig, run_logger: RunLogger, served: ServedModels) -> None:
         load_balancer.apply()
         backend_for(config).register()
         # Workers are given this section of the config, and no other.
-        OmegaConf.update(config, "actor_rollout_ref.seeing", Seeing.of(config).model_dump(), force_add=True)
+        OmegaConf.update(
+            config, "actor_rollout_ref.vision_config", VisionConfig.of(config).model_dump(), force_add=True
+        )
         tell_of_mix(config)
         super().__init__(config)
-        self._journal, self._served = journal, served
+        self._run_logger, self._served = run_logger, served
         self._run_dir = Path(config.run_dir)
         self._progress = checkpoints.latest(self._run_dir) or checkpoints.Progress()
         self._running = RunningBaselines(config.baseline_decay, self._progress.running_baselines)
@@ -75,11 +78,13 @@ class Trainer(PPOTrainerSync):
         found = {f"Rank {rank} of the trainer": worker for rank, worker in enumerate(ranks)}
         return found | {f"The policy's server {rank}": each for rank, each in enumerate(servers) if each not in ranks}
 
-    def train(self, stage: Stage) -> None:
-        self._validation = Validation(self.config, stage, self._journal, self.train_dataset, self.val_dataset)
+    def train(self, runner: EpisodeRunner) -> None:
+        self._validation = Validation(self.config, runner, self._run_logger, self.train_dataset, self.val_dataset)
         rollouts = self.config.actor_rollout_ref.rollout.n
         try:
-            self.fit(AgentLoop(stage, rollouts, lambda records: self._journal.trained_on(records, self.global_steps)))
+            self.fit(
+                AgentLoop(runner, rollouts, lambda records: self._run_logger.trained_on(records, self.global_steps))
+            )
         except stopping.Stopped:
             # It comes only between steps or while episodes are played, so all is as the last step left it.
             self.global_steps = self._last_whole_step
@@ -128,7 +133,7 @@ class Trainer(PPOTrainerSync):
         batch = super().step(metrics, timing_raw)
         norms = {name: metrics[key] for name in ("actor", "critic") if (key := f"{name}/grad_norm") in metrics}
         if warning := self._health.record(self.global_steps, norms):
-            self._journal.warn(warning)
+            self._run_logger.warn(warning)
         self._prune()
         return batch
 
@@ -158,7 +163,7 @@ class Trainer(PPOTrainerSync):
         self._savings = decision.savings
         notes = self.actor_rollout_wg.start_savings(decision.savings, decision.recompute_old_log_probs)[0]
         for note in [*decision.notes, *notes]:
-            self._journal.note(note)
+            self._run_logger.note(note)
         if self.config.hardware == "gpu":
             self._served.start_on_gpus(self.pool)
         super().on_init_end()
@@ -222,9 +227,11 @@ class Trainer(PPOTrainerSync):
     def _compute_metrics(self, batch: KVBatchMeta, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super()._compute_metrics(batch, metrics, *args, **kwargs)
         if self._savings.share_prefixes and metrics.get("actor/prefixes_shared") == 0:
-            self._journal.note("A batch takes veRL's plain path where sharing would save under a tenth of its tokens.")
+            self._run_logger.note(
+                "A batch takes veRL's plain path where sharing would save under a tenth of its tokens."
+            )
         metrics["perf/driver_memory_gb"] = psutil.Process().memory_info().rss / 2**30
-        self._journal.step_ended(self.global_steps, metrics)
+        self._run_logger.step_ended(self.global_steps, metrics)
         self._last_whole_step = self.global_steps
         if failure := self._health.failure(is_last_step=self.global_steps >= self.total_training_steps):
             checkpoints.set_aside_diverged(self._run_dir, self._health.first_skipped - 1)

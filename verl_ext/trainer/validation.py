@@ -10,13 +10,13 @@ from omegaconf import DictConfig
 from envs.core import Case, Outcome
 from envs.core.errors import UserError, suggestion
 from envs.core.record import Record
+from verl_ext.evaluation.evaluator import Evaluator
 from verl_ext.evaluation.strategies import baseline_strategies
-from verl_ext.evaluation.summary import summarize
-from verl_ext.evaluation.trial import Trial
-from verl_ext.reporting.journal import Journal
-from verl_ext.reporting.run_folder import BASELINES
-from verl_ext.rollout.stage import Stage
+from verl_ext.reporting.summary import summarize
+from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.runs.run_folder import BASELINES
 from verl_ext.trainer.dataset import CaseRows
+from verl_ext.trainer.run_logger import RunLogger
 
 
 def _as_text(record: Record) -> str:
@@ -26,16 +26,18 @@ def _as_text(record: Record) -> str:
 
 
 class Validation:
-    def __init__(self, config: DictConfig, stage: Stage, journal: Journal, train: CaseRows, val: CaseRows) -> None:
-        self._config, self._stage, self._journal, self._train, self._val = config, stage, journal, train, val
+    def __init__(
+        self, config: DictConfig, runner: EpisodeRunner, run_logger: RunLogger, train: CaseRows, val: CaseRows
+    ) -> None:
+        self._config, self._runner, self._run_logger, self._train, self._val = config, runner, run_logger, train, val
 
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
         """The summary, the metrics for the step's line, and the episodes that the user wants the trackers to show."""
         cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
-        self._journal.validating()
-        records = [record for group in asyncio.run(self._stage.play_all(cases, rollouts, None)) for record in group]
-        metrics = self._journal.validated(records, step)
-        summary = summarize([record.outcome for record in records], self._baselines, self._stage.env.summarize)
+        self._run_logger.validating()
+        records = [record for group in asyncio.run(self._runner.play_all(cases, rollouts, None)) for record in group]
+        metrics = self._run_logger.validated(records, step)
+        summary = summarize([record.outcome for record in records], self._baselines, self._runner.env.summarize)
         if (wanted := self._config.best_by) not in summary["metrics"]:
             found = list(summary["metrics"])
             raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
@@ -43,19 +45,19 @@ class Validation:
         return {"step": step, **summary}, metrics, [(each.case.id, _as_text(each), each.reward) for each in shown]
 
     def _cases(self, rows: CaseRows) -> list[Case]:
-        return [self._stage.env.case_of(row) for row in rows.rows]
+        return [self._runner.env.case_of(row) for row in rows.rows]
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:
-        strategies = baseline_strategies(self._stage, self._cases(self._train))
+        strategies = baseline_strategies(self._runner, self._cases(self._train))
         # Ids need to be distinct only within a file.
         cases = self._cases(self._val)
         if len({case.id for case in cases}) < len(cases):
             cases = [case.model_copy(update={"id": f"{case.id}#{place}"}) for place, case in enumerate(cases)]
-        trial = Trial(self._stage, cases, lambda *_: None, self._journal.note)
+        evaluator = Evaluator(self._runner, cases, lambda *_: None, self._run_logger.note)
 
         async def play() -> dict[str, list[Outcome]]:
-            async with self._stage.connected():
-                return await trial.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES))
+            async with self._runner.connected():
+                return await evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES))
 
         return asyncio.run(play())

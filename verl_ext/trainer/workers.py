@@ -13,7 +13,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from verl_ext.compat import queue_namespace
 from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
-from verl_ext.settings.sections import Savings, Seeing, section
+from verl_ext.settings.sections import Savings, VisionConfig, section
 from verl_ext.trainer import old_log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
@@ -29,11 +29,11 @@ def join_process_group() -> None:
 class ModelWorker(TrainingWorker):
     recomputes_old_log_probs = False
 
-    def __init__(self, config: Any, seeing: Seeing | None = None) -> None:
+    def __init__(self, config: Any, vision_config: VisionConfig | None = None) -> None:
         join_process_group()
         super().__init__(config)
-        if seeing is not None:
-            self.engine.seeing = seeing
+        if vision_config is not None:
+            self.engine.vision_config = vision_config
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
     def train_mini_batch(self, data: TensorDict) -> TensorDict:
@@ -48,14 +48,16 @@ class PolicyWorker(ActorRolloutRefWorker):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         BACKENDS[config.rollout.name].register()
         super().__init__(config, *args, **kwargs)
-        self.actor_worker_cls = self.ref_worker_cls = partial(ModelWorker, seeing=section(config, "seeing", Seeing))
+        self.actor_worker_cls = self.ref_worker_cls = partial(
+            ModelWorker, vision_config=section(config, "vision_config", VisionConfig)
+        )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:
         """Returns notes on those that this model turns out not to allow."""
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
-        if self.actor.engine.sight and isinstance(self.rollout, LocalRollout):
-            self.rollout.see_as(self.actor.engine.sight, savings.image_cache_gb)
+        if self.actor.engine.vision and isinstance(self.rollout, LocalRollout):
+            self.rollout.see_as(self.actor.engine.vision, savings.image_cache_gb)
         if savings.skip_old_log_probs:
             self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
         if recompute_old_log_probs:

@@ -6,8 +6,8 @@ from envs.core import Episode
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
 from envs.selfplay.case import NoteCase
-from verl_ext.settings.compose import compose_config
-from verl_ext.settings.tasks import make_env
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.tasks import make_env
 
 SENTENCES = (
     "A 41-year-old man presents with wheezing.",

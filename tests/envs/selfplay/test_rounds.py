@@ -2,8 +2,8 @@ import pytest
 
 from envs.selfplay.rounds import figures, troubles
 from tests.envs.selfplay.games import CORRECT, ERROR, HARMLESS, INCORRECT, UNCHANGED, environment, game
-from verl_ext.reporting.rounds import Rounds
-from verl_ext.reporting.run_folder import append_lines
+from verl_ext.runs.run_folder import append_lines
+from verl_ext.trainer.rounds import Rounds
 
 HEALTHY = {
     "vcf_acceptance_rate": 0.8,

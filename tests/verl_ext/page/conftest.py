@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from verl_ext.reporting.run_folder import append_lines, read_config, read_lines, read_run
+from verl_ext.runs.run_folder import append_lines, read_config, read_lines, read_run
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="http://127.0.0.1:9/">&amp;{policy}'
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from envs.comparative import replies
 from envs.consultation.moves import Question, Verdict, write_move
 from tests.verl_ext.page.conftest import traces
-from verl_ext.reporting.run_folder import append_lines, read_lines
+from verl_ext.runs.run_folder import append_lines, read_lines
 
 SCRIPTED = ("roles.patient.kind=scripted", "env.max_turns=2")
 

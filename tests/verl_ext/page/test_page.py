@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.verl_ext.page.conftest import HOSTILE, traces
 from verl_ext.reporting.page import build
-from verl_ext.reporting.run_folder import append_lines, read_lines
+from verl_ext.runs.run_folder import append_lines, read_lines
 
 
 def test_curves_have_the_baseline_and_the_change_has_its_interval(medrl, trained, visit):

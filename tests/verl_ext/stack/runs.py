@@ -15,8 +15,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_ext.reporting.run_folder import read_lines
-from verl_ext.trainer.checkpoints import latest, step_folder
+from verl_ext.runs.checkpoints import latest, step_folder
+from verl_ext.runs.run_folder import read_lines
 
 HERE = Path(__file__).parent
 TIME_LIMIT = 900
@@ -106,7 +106,7 @@ class Run:
 
     def weights(self):
         """Of its last checkpoint."""
-        from verl_ext.trainer.export import full_state
+        from verl_ext.models.export import full_state
 
         return full_state(step_folder(self.folder, latest(self.folder).step) / "actor")
 

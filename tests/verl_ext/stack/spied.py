@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from envs.selfplay.env import SelfPlay
-from verl_ext.reporting.run_folder import append_lines
+from verl_ext.runs.run_folder import append_lines
 
 FIELDS = ["prompts", "responses", "rm_scores", "advantages"]
 

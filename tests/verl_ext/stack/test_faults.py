@@ -9,7 +9,7 @@ import torch
 
 from tests.verl_ext.stack import trackers
 from tests.verl_ext.stack.runs import MEDRL, can_isolate, on_small_disk, toy_run
-from verl_ext.trainer import checkpoints
+from verl_ext.runs import checkpoints
 
 pytestmark = pytest.mark.stack
 

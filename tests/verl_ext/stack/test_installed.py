@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.verl_ext.stack.runs import HERE, Run
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 pytestmark = pytest.mark.stack
 
@@ -103,7 +103,7 @@ def test_the_command_works_among_a_users_own_packages(installed, cluttered, prog
     assert "passes the audit" in call(*command, "audit", "env.name=envs/arms.py:Bandit", cwd=cluttered, env=ALONE)
 
 
-def test_the_wheel_trains_text_and_images_together_from_python(installed, cluttered, vision_model):  # F12
+def test_the_wheel_trains_text_and_images_together_from_python(installed, cluttered, vision_model):
     (cluttered / "go.py").write_text(TRAIN)
     program = [installed[0] / "from-wheel/bin/python", "-P", "go.py"]
     run = Run(cluttered, f"model={vision_model('qwen3_vl')}", program=program, variables={"PYTHONPATH": ""}).succeeded()

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
 from tests.verl_ext.stack.runs import can_isolate, toy_run
-from verl_ext.trainer.checkpoints import find_weights
-from verl_ext.trainer.export import full_state
+from verl_ext.models.export import full_state
+from verl_ext.runs.checkpoints import find_weights
 
 pytestmark = pytest.mark.stack
 STEPS = 18
@@ -73,7 +73,7 @@ def test_the_served_partner_answers_from_a_worker_of_its_own_and_never_changes(r
 def test_the_run_folder(run):
     assert run.series("step") == list(range(STEPS + 1))
     assert sum(episode["split"] == "train" for episode in run.episodes) == STEPS * 4 * 8
-    assert {episode["status"] for episode in run.episodes} == {"scored"}  # F14: every episode holds markers as text.
+    assert {episode["status"] for episode in run.episodes} == {"scored"}  # Every episode holds markers as text.
 
     rewards = dict(zip(range(0, STEPS + 1, 3), run.series("val/reward"), strict=True))
     best = max(range(3, STEPS + 1, 3), key=lambda step: (rewards[step], step))
@@ -108,7 +108,7 @@ def test_nothing_listens_beyond_loopback_or_tries_to_leave_the_machine(run):
     assert not run.survivors()
 
 
-def test_an_exported_lora_run_gives_the_adapted_models_logits(flipped_lora_run, medrl, tmp_path):  # F8
+def test_an_exported_lora_run_gives_the_adapted_models_logits(flipped_lora_run, medrl, tmp_path):
     assert medrl("export", flipped_lora_run.folder, tmp_path / "out")[0] == 0
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     adapted = get_peft_model(tiny.model(), LoraConfig(r=4, lora_alpha=32, target_modules="all-linear"))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.verl_ext.stack.runs import Run, toy_run
-from verl_ext.trainer.checkpoints import find_weights
-from verl_ext.trainer.export import full_state
+from verl_ext.models.export import full_state
+from verl_ext.runs.checkpoints import find_weights
 
 pytestmark = pytest.mark.stack
 
@@ -31,15 +31,15 @@ def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_fact
 
     (home / "spoil-save-2").touch()
     run = start(home).watch()
-    assert (run.process.returncode, steps_kept(run)) == (1, {1}), run.console  # F6
+    assert (run.process.returncode, steps_kept(run)) == (1, {1}), run.console
     assert "global_step_1" in medrl("export", run.folder, home / "first")[1]
     assert (home / "first/model.safetensors").exists()
 
     (home / "spoil-save-2").unlink()
     assert "Resuming after step 1" in start(home, "trainer.total_training_steps=2").succeeded().console
     run = start(home).succeeded()
-    assert [line.split()[1] for line in run.console.splitlines() if line.startswith("step ")] == ["3/4", "4/4"]  # F5
-    assert steps_kept(run) == {2, 4}  # F7
+    assert [line.split()[1] for line in run.console.splitlines() if line.startswith("step ")] == ["3/4", "4/4"]
+    assert steps_kept(run) == {2, 4}
     assert json.loads((run.folder / "summary.json").read_text())["step"] == 2
 
     unbroken = start(tmp_path_factory.mktemp("unbroken")).succeeded()

@@ -10,7 +10,7 @@ from envs.selfplay.wording import Wording
 from tests import tiny
 from tests.verl_ext.stack.runs import HERE, Run
 from tests.verl_ext.stack.selfplay_model import prepare, tokens
-from verl_ext.reporting.run_folder import read_lines
+from verl_ext.runs.run_folder import read_lines
 
 pytestmark = pytest.mark.stack
 
@@ -41,7 +41,7 @@ def trained(run, step=1):
     assert not rows
 
 
-def test_the_winner_and_the_loser_of_a_game_get_advantages_of_opposite_signs(run):  # F16
+def test_the_winner_and_the_loser_of_a_game_get_advantages_of_opposite_signs(run):
     games = [(e, *rows[-2:]) for e, rows in trained(run) if e["game"] != "real" and e["assessor_won"] is not None]
     assert len({(episode["game"], episode["injector_won"]) for episode, *_ in games}) == 4
     for episode, injector, assessor in games:

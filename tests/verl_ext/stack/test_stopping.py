@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tests.verl_ext.stack.runs import toy_run
-from verl_ext.trainer import checkpoints
+from verl_ext.runs import checkpoints
 
 pytestmark = pytest.mark.stack
 

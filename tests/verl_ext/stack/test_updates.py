@@ -8,8 +8,8 @@ import torch
 
 from tests import tiny
 from tests.verl_ext.stack.runs import toy_run
-from verl_ext.trainer.checkpoints import find_weights
-from verl_ext.trainer.export import full_state
+from verl_ext.models.export import full_state
+from verl_ext.runs.checkpoints import find_weights
 
 pytestmark = pytest.mark.stack
 
@@ -63,7 +63,7 @@ def test_each_chat_is_compared_with_those_of_its_own_case_and_role(two_ranks):
     assert two_ranks.series("critic/advantages/min") == [pytest.approx(min(advantages), abs=1e-4)]
 
 
-def test_failed_episodes_are_named_and_left_out_and_the_step_goes_on(two_ranks):  # F10, F11
+def test_failed_episodes_are_named_and_left_out_and_the_step_goes_on(two_ranks):
     failures = {(e["case"], e["stop"], e["reward"]) for e in two_ranks.episodes if e["status"] == "failed"}
     assert failures == {("nan", "bad_reward", None), ("silent", "deadline", None)}
     assert "6 of the 15 train episodes of step 1 failed" in two_ranks.console

@@ -6,20 +6,19 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from envs.core.errors import UserError
-from verl_ext.evaluation import variants
+from verl_ext.reporting import variants
 from verl_ext.reporting.page.run import describe_run
-from verl_ext.reporting.run_folder import write_whole
+from verl_ext.runs.run_folder import write_whole
 
 REPORT = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("common.js", "results.js", "curves.js", "episodes.js", "page.js")
 _EPISODES, _EPISODE_BYTES = 1500, 11 * 10**6
 """For all of a page's runs together."""
-_BY_SOURCE = re.compile(r'(\b(?:map50|mean_iou)/)((?:[^"\\]|\\.)+)')
 _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
@@ -35,7 +34,8 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
         run["name"] = f"{told} (run {name})" if told and Path(name).name.isdecimal() else name
         run["facts"]["differs in"] = told if told and run["name"] == name else None
     data = json.dumps({"runs": runs, "metricsOnly": metrics_only})
-    data = (_without_sources(data) if metrics_only else data).translate(_ESCAPES)
+    private = {name for run in runs for name in run["private"]}
+    data = (_without_sources(data, private) if metrics_only else data).translate(_ESCAPES)
     scripts = [_plotly(), "\n".join((_ASSETS / name).read_text() for name in _SCRIPTS)]
     allowed = (f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts)
     parts = {
@@ -55,10 +55,11 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _without_sources(data: str) -> str:
-    """Grounding also has its metrics by source, and a user's source is named after their folder."""
+def _without_sources(data: str, metrics: Iterable[str]) -> str:
+    """Number the names that follow these metrics. A user's source is named after their folder."""
     numbers: dict[str, int] = {}
-    return _BY_SOURCE.sub(lambda found: f"{found[1]}source {numbers.setdefault(found[2], len(numbers) + 1)}", data)
+    named = re.compile(rf"(\b(?:{'|'.join(map(re.escape, metrics))})/)" + r'((?:[^"\\]|\\.)+)')
+    return named.sub(lambda found: f"{found[1]}source {numbers.setdefault(found[2], len(numbers) + 1)}", data)
 
 
 def _names(folders: Sequence[Path], metrics_only: bool) -> list[str]:

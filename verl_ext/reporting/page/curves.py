@@ -2,12 +2,14 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from verl_ext.reporting.faults import metric_lines
+from verl_ext.task import Display
 
 MAX_POINTS = 400
 _SPLITS = ("train/", "val/")
@@ -15,24 +17,24 @@ _TRAINER = (
     *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
     *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
 )
-_SELFPLAY = ("win_rate", "vcf_", "rejection", "injector_", "assessor_", "total_generations", "running_baseline")
 _OF_THE_RUN = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
 _BY_ANOTHER_NAME = ("train/mean_reward",)
-_COUNTS = ("stop/", "reward/", "rejection_counts_by_reason/")
+_COUNTS = ("stop/", "reward/")
 """A step that does not name one of these had none."""
 
 
-def section_of(name: str) -> str:
+def section_of(name: str, displays: Sequence[Display]) -> str:
     if name in ("reward", "loss") or name.startswith("reward/"):
         return "Reward" if name != "loss" else "Training"
     if name.startswith("stop/"):
         return "How episodes ended"
-    if any(mark in name for mark in _SELFPLAY):
-        return "Self-play"
+    for title, marks in (each for display in displays for each in display.sections.items()):
+        if any(mark in name for mark in marks):
+            return title
     return "Training" if name in (*_TRAINER, *_OF_THE_RUN) else "Metrics"
 
 
-def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
+def read_curves(file: Path, stacked: Iterable[str]) -> tuple[dict[str, dict[str, Any]], int]:
     """Each figure's steps and values, by split, with the steps where it was NaN; and the most steps to a point."""
     found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
     curves: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -49,7 +51,7 @@ def read_curves(file: Path) -> tuple[dict[str, dict[str, Any]], int]:
     for key in (key for key in found if key not in _BY_ANOTHER_NAME):
         steps, values = map(np.array, found[key])
         split, name = ("train", key) if key in _TRAINER else key.split("/", 1)
-        if name.startswith(_COUNTS) and f"{split}/episodes" in found:
+        if name.startswith((*_COUNTS, *stacked)) and f"{split}/episodes" in found:
             played = np.union1d(found[f"{split}/episodes"][0], steps)
             steps, values = played, np.bincount(np.searchsorted(played, steps), values, len(played))
         width = -(-len(steps) // MAX_POINTS)

@@ -13,10 +13,10 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from verl_ext.reporting.page.pictures import Thumbnails
+from verl_ext.task import Display
 
 MAX_CHARACTERS = 6000
 _MAX_MESSAGES, _MAX_BOXES = 100, 100
-_DRAWN = ("original_note", "injector_note", "predicted_boxes", "true_boxes", "report", "bleu_counts")
 _OWN = ("case", "patient", "rollout", "status", "stop", "error", "reward", "metrics", "chats", "step", "round", "split")
 
 
@@ -39,13 +39,15 @@ class Index:
         return [offset for turn in zip_longest(*kinds) for offset in turn if offset is not None][:count]
 
 
-def sample(file: Path, index: Index, count: int, budget: int, thumbnails: Thumbnails) -> list[dict[str, Any]]:
+def sample(
+    file: Path, index: Index, count: int, budget: int, thumbnails: Thumbnails, displays: Sequence[Display]
+) -> list[dict[str, Any]]:
     """At most `count`, in the file's order, which with their images take about `budget` bytes at most."""
     views, size = {}, 0
     with file.open("rb") as stream:
         for offset in index.drawn(count):
             stream.seek(offset)
-            view = _view(json.loads(stream.readline()), thumbnails)
+            view = _view(json.loads(stream.readline()), thumbnails, displays)
             size += len(text := json.dumps(view)) + 5 * sum(map(text.count, "<>&"))
             if size + thumbnails.size > budget:
                 break
@@ -53,7 +55,7 @@ def sample(file: Path, index: Index, count: int, budget: int, thumbnails: Thumbn
     return [views[offset] for offset in sorted(views)]
 
 
-def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
+def _view(line: Mapping[str, Any], thumbnails: Thumbnails, displays: Sequence[Display]) -> dict[str, Any]:
     view = {name: line.get(name) for name in ("case", "step", "stop", "status", "reward", "metrics")}
     view |= {"split": line.get("split") or line.get("strategy"), "error": _short(line.get("error") or "")}
     chats = [chat for chat in line["chats"] if any(turn["role"] == "assistant" for turn in chat["turns"])]
@@ -64,22 +66,25 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails) -> dict[str, Any]:
     earned: dict[str, float] = defaultdict(float)
     for chat in (chat for chat in chats if chat["kind"] == "policy" and line["status"] == "scored"):
         earned[chat["role"]] += sum(chat["rewards"].values())
-    # In self-play the reward is one role's, and is 0 where only the other played.
+    # Between two players the reward is one role's, and is 0 where only the other played.
     if len(earned) > 1 or not all(math.isclose(total, line["reward"], abs_tol=1e-9) for total in earned.values()):
         view["earned"] = earned
         if len(earned) == 1 and not line["reward"]:
             [view["reward"]] = earned.values()
     if any(turn.get("images") for chat in line["chats"] for turn in chat["turns"]):
         view["images"] = thumbnails.of(line)
-        view["lettered"] = line.get("target") is not None
-    if isinstance(line.get("original_note"), str) and isinstance(line.get("injector_note"), str):
-        view["diff"] = list(_diff(_short(line["original_note"]).split(), _short(line["injector_note"]).split()))
-    if _are_boxes(line.get("predicted_boxes")) and _are_boxes(line.get("true_boxes")):
-        view["boxes"] = {"predicted": line["predicted_boxes"][:_MAX_BOXES], "true": line["true_boxes"]}
-    hidden = [*_OWN, *_DRAWN]
-    if isinstance(line.get("report"), str) and isinstance(line.get("reference"), str):
-        view["reports"] = [_short(line["report"]), _short(line["reference"])]
-        hidden.append("reference")
+        view["lettered"] = any(line.get(display.lettered_if) is not None for display in displays)
+    hidden = [*_OWN]
+    for display in displays:
+        hidden += [*display.hidden, *display.diff[1:], *display.boxes]
+        if display.diff and all(isinstance(line.get(name), str) for name in display.diff[1:]):
+            title, before, after = display.diff
+            view["diff"] = title, list(_diff(_short(line[before]).split(), _short(line[after]).split()))
+        if display.boxes and all(_are_boxes(line.get(name)) for name in display.boxes):
+            view["boxes"] = {"predicted": line[display.boxes[0]][:_MAX_BOXES], "true": line[display.boxes[1]]}
+        if display.side_by_side and all(isinstance(line.get(name), str) for name in display.side_by_side):
+            view["pair"] = [(title, _short(line[name])) for name, title in display.side_by_side.items()]
+            hidden += display.side_by_side
     fields = {name: value for name, value in line.items() if name not in hidden and value is not None}
     tables = {name: value for name, value in fields.items() if _is_table(value)}
     view["fields"] = {name: _short(_in_words(value)) for name, value in fields.items() if name not in tables}

@@ -7,16 +7,17 @@ from typing import Any
 
 from envs.core import Env, Outcome
 from envs.core.errors import UserError
-from envs.core.registry import built_in_or_plain
-from verl_ext.evaluation.audit import ALLOWED_SHARE
-from verl_ext.evaluation.comparison import differences, over_cases
-from verl_ext.evaluation.ledger import read_episodes
-from verl_ext.evaluation.summary import scored
+from verl_ext.registry import built_in_tasks, stored_env_class
+from verl_ext.reporting.audit import ALLOWED_SHARE
+from verl_ext.reporting.comparison import differences, over_cases
 from verl_ext.reporting.faults import read_summary, rescorings, training_faults
 from verl_ext.reporting.page import episodes, verdict
 from verl_ext.reporting.page.curves import read_curves, section_of
 from verl_ext.reporting.page.pictures import Thumbnails
-from verl_ext.reporting.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
+from verl_ext.reporting.summary import scored
+from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
+from verl_ext.task import Display
 
 _MAX_FOR_CORPUS_INTERVALS = 1000
 
@@ -26,7 +27,11 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
     if not (folder / "run.json").exists():
         raise UserError(f"{folder} is no run's folder: it has no run.json.")
     described, config, summary = read_run(folder), read_config(folder), read_summary(folder)
-    curves, widest = read_curves(folder / METRICS) if (folder / METRICS).exists() else ({}, 1)
+    # Each takes effect only where its fields are logged. Runs of the first release stored none.
+    displays = [task.display for task in built_in_tasks().values()]
+    displays += [Display(**each) for each in described.get("displays", ())]
+    stacked = {prefix: title for display in displays for prefix, title in display.stacked.items()}
+    curves, widest = read_curves(folder / METRICS, stacked) if (folder / METRICS).exists() else ({}, 1)
     notes = [f"A point of a curve is the mean of up to {widest} steps."] * (widest > 1)
 
     index, validations, offset = episodes.Index(), defaultdict[int | None, list[Outcome]](list), 0
@@ -36,7 +41,11 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         if line.get("split") != "train" and line.get("step") in (0, summary.get("step")):
             validations[line.get("step")].append(Outcome.from_json(line))
     thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
-    shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails) if count and len(index) else []
+    shown = (
+        episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails, displays)
+        if count and len(index)
+        else []
+    )
     if count and len(shown) < len(index):
         notes.append(
             f"{len(shown):,} of its {len(index):,} episodes are shown. They are drawn at random from each split and "
@@ -61,10 +70,12 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         ],
         "audit": summary.get("audit") and summary["audit"] | {"limit": ALLOWED_SHARE},
         "groups": summary.get("groups", {}) if count else {},  # Their names come from the data.
-        "headline": ["reward", *built_in_or_plain(config["env"]["name"]).headline],
+        "headline": ["reward", *stored_env_class(config["env"]["name"]).headline],
         "facts": _facts(described, config, summary, len(index)) | ({} if count else {"model": None}),
         "notes": [*notes, *thumbnails.notes],
-        "curves": {figure: {"section": section_of(figure), **splits} for figure, splits in curves.items()},
+        "curves": {figure: {"section": section_of(figure, displays), **splits} for figure, splits in curves.items()},
+        "stacked": stacked,
+        "private": [name for display in displays for name in display.private_metrics],
         "baselines": baselines,
         "step": summary.get("step"),
         "metrics": summary.get("metrics", {}),
@@ -99,7 +110,7 @@ def _change(
     before, after = (scored(validations.get(step, [])) for step in (0, summary.get("step") or -1))
     if not before or not after:
         return {}
-    corpus = built_in_or_plain(env_name).summarize
+    corpus = stored_env_class(env_name).summarize
     if len(before) > _MAX_FOR_CORPUS_INTERVALS:
         corpus = Env.summarize
         notes.append("On so many cases, only means are compared before and after. `medrl compare` does the others.")

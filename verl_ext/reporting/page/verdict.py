@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from envs.core import Env, Outcome
-from verl_ext.evaluation.audit import ALLOWED_SHARE
-from verl_ext.evaluation.comparison import Difference, differences
-from verl_ext.evaluation.summary import scored
+from verl_ext.reporting.audit import ALLOWED_SHARE
+from verl_ext.reporting.comparison import Difference, differences
+from verl_ext.reporting.summary import scored
 from verl_ext.reporting.tables import number, with_interval
 
 _CASES_FOR_A_SIGN_TEST = 6

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.models.attention import obstacle
+from verl_ext.planning.hardware import computes_on_cpu
+from verl_ext.planning.placement import Service
 from verl_ext.rollout.backend import Backend, Replica
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import Sampling, Shown
+from verl_ext.rollout.sampling import ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate, remote
-from verl_ext.settings.hardware import computes_on_cpu
-from verl_ext.settings.placement import Service
-from verl_ext.settings.sections import Seeing, processor_kwargs
+from verl_ext.settings.sections import VisionConfig, processor_kwargs
 
 
-def for_local(prompt: list[int], sampling: Sampling, shown: Shown | None) -> dict[str, Any]:
+def for_local(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> dict[str, Any]:
     """Return the arguments of `LocalServer.generate`."""
     return {"prompt_ids": prompt, "sampling_params": sampling.as_params(), "images": shown.images if shown else ()}
 
@@ -47,10 +47,10 @@ class LocalBackend(Backend):
     def starter(self, service: Service, number: int, pool: Any | None) -> Callable[[], Replica]:
         import ray
 
-        from verl_ext.cluster import seats
-        from verl_ext.cluster.reviving import actor_starter
+        from verl_ext.cluster import actor_options
+        from verl_ext.cluster.restarts import actor_starter
 
-        seat = seats.on_cpu(number) if pool is None else seats.on_gpu(pool)
+        seat = actor_options.on_cpu(number) if pool is None else actor_options.on_gpu(pool)
         actor = ray.remote(LocalServer).options(**seat, max_concurrency=self.config.env.max_concurrent + 8)
         start = actor_starter(actor, **self._settings(service, gpu=0, is_policy=False))  # It sees only its own GPU.
         return lambda: _ActorReplica(start())
@@ -67,7 +67,7 @@ class LocalBackend(Backend):
             "folder": str(service.model),
             "limits": EngineLimits.from_rollout(rollout),
             "trust_remote_code": is_policy and config.actor_rollout_ref.model.trust_remote_code,
-            "seeing": Seeing(processor_kwargs=image_settings, cache_gb=config.savings.image_cache_gb),
+            "vision_config": VisionConfig(processor_kwargs=image_settings, cache_gb=config.savings.image_cache_gb),
             "device": "cpu" if computes_on_cpu(config) else f"cuda:{gpu}",
             "dtype": rollout.dtype,
         }

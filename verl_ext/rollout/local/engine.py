@@ -10,7 +10,7 @@ from torch import Tensor
 
 from verl_ext.models.attention import tree_attention
 from verl_ext.models.processing import image_key
-from verl_ext.models.sight import Sight
+from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.local.drafts import Drafter
 from verl_ext.rollout.local.request import Request
@@ -27,10 +27,10 @@ class Engine:
         max_running: int = 128,
         max_prefill: int = 2048,
         draft_tokens: int = 0,
-        sight: Sight | None = None,
+        vision: VisionForward | None = None,
     ) -> None:
         self._drafter = Drafter(draft_tokens)
-        self.model, self.cache, self.sight = model, cache, sight
+        self.model, self.cache, self.vision = model, cache, vision
         self.tokens_computed = 0
         self.pooled = model.device.type != "cpu"
         """Whether keys and values are kept in the cache's pool, or else by each tree."""
@@ -53,12 +53,12 @@ class Engine:
         if context is not None and len(prompt) + sampling.max_tokens > context:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens exceed the model's context of {context}")
         request = Request(list(prompt), sampling, random.Random(sampling.seed))
-        if self.sight:
+        if self.vision:
             ids = torch.tensor(prompt)
-            for place, key in self.sight.processing.image_keys(ids, images).items():
+            for place, key in self.vision.processing.image_keys(ids, images).items():
                 request.tokens[place] = key
             request.images = {image_key(image): image for image in images}
-            request.positions = self.sight.positions(ids, images, more=sampling.max_tokens)
+            request.positions = self.vision.positions(ids, images, more=sampling.max_tokens)
         elif images:
             raise ValueError("The request has an image, and the model cannot see")
         self._waiting.append(request)
@@ -66,7 +66,9 @@ class Engine:
 
     def ids(self, tokens: list[int]) -> list[int]:
         """With placeholders again in place of the images' keys."""
-        return [self.sight.processing.placeholder if token < 0 else token for token in tokens] if self.sight else tokens
+        return (
+            [self.vision.processing.placeholder if token < 0 else token for token in tokens] if self.vision else tokens
+        )
 
     def remove(self, request: Request) -> None:
         if request in self._waiting:
@@ -95,7 +97,7 @@ class Engine:
                 for request in requests:
                     request.draft = []
 
-        two_way = self.sight.two_way if self.sight else None
+        two_way = self.vision.two_way if self.vision else None
         device = self.model.device
         self._sample(*self._forward([Growth(tree, own, device, two_way) for tree, own in by_tree.items()]))
         finished = [request for request in self._running if not request.tokens_left]
@@ -156,9 +158,12 @@ class Engine:
         device = self.model.device
         positions = torch.cat([growth.positions() for growth in growths]).to(device)
         inputs: dict[str, Any] = {"position_ids": positions[None]}
-        if self.sight:
+        if self.vision:
             images = {key: image for request in rows for key, image in request.images.items()}
-            inputs = {"position_ids": self.sight.position_ids(positions), "shown": [images[t] for t in tokens if t < 0]}
+            inputs = {
+                "position_ids": self.vision.position_ids(positions),
+                "shown": [images[t] for t in tokens if t < 0],
+            }
         with tree_attention(self.model):
             output = self.model(
                 input_ids=torch.tensor([self.ids(tokens)], device=device),

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, obstacle
 from verl_ext.models.processing import auto_class
-from verl_ext.models.sight import Sight
+from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.sampling import Sampling
@@ -30,20 +30,20 @@ def load_model(folder: str, trust_remote_code: bool = False, device: str = "cpu"
     return model.to(device).eval().requires_grad_(False)
 
 
-def verified_bytes_per_slot(model: Any, sight: Sight | None = None) -> int:
+def verified_bytes_per_slot(model: Any, vision: VisionForward | None = None) -> int:
     """Check that the engine gives this model's own log-probs, and return the cache memory that a token takes."""
     if reason := obstacle(model):
         raise ValueError(f"The local engine cannot run this model: {reason}")
-    engine = Engine(model, PrefixCache(max_slots=1024), sight=sight)
-    shown, images = sight.processing.probe() if sight else ([], [])
-    words = [token for token in range(5, 20) if not sight or token not in sight.processing.banned]
+    engine = Engine(model, PrefixCache(max_slots=1024), vision=vision)
+    shown, images = vision.processing.probe() if vision else ([], [])
+    words = [token for token in range(5, 20) if not vision or token not in vision.processing.banned]
     requests = [
         engine.add([words[0], *shown, *words[1:3], last], Sampling(2, temperature=0), images) for last in words[3:5]
     ]
     while engine.busy:
         engine.step()
     sequences = torch.tensor([engine.ids(request.tokens) for request in requests], device=model.device)
-    seen = sight.plain_inputs(sequences[:, :-1], images * len(requests)) if sight else {}
+    seen = vision.plain_inputs(sequences[:, :-1], images * len(requests)) if vision else {}
     with torch.inference_mode():
         logits = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **seen).logits
     expected = logits.float().log_softmax(-1).gather(-1, sequences[:, -2:, None])[..., 0].cpu()

@@ -10,13 +10,13 @@ import torch
 
 from verl_ext.cpu.cores import CoreShare
 from verl_ext.models.processing import processing_of
-from verl_ext.models.sight import Sight
+from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.local.model import load_model, verified_bytes_per_slot
 from verl_ext.rollout.local.request import Request
 from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.settings.sections import Seeing
+from verl_ext.settings.sections import VisionConfig
 
 # Seconds without a new request after which a step begins. An idle engine waits longer, for a whole group.
 _QUIET_AT_START, _QUIET_BETWEEN_STEPS = 0.01, 0.001
@@ -49,15 +49,17 @@ class LocalServer:
         folder: str,
         limits: EngineLimits,
         trust_remote_code: bool = False,
-        seeing: Seeing | None = None,
+        vision_config: VisionConfig | None = None,
         device: str = "cpu",
         dtype: str = "float32",
     ) -> None:
-        model, seeing = load_model(folder, trust_remote_code, device, dtype), seeing or Seeing()
-        processing = processing_of(folder, seeing.processor_kwargs)
-        sight = Sight(model, processing, frozen=True, cache_gb=seeing.cache_gb) if processing else None
-        cache = PrefixCache(int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, sight)), limits.prefix_caching)
-        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, sight)
+        model, vision_config = load_model(folder, trust_remote_code, device, dtype), vision_config or VisionConfig()
+        processing = processing_of(folder, vision_config.processor_kwargs)
+        vision = VisionForward(model, processing, frozen=True, cache_gb=vision_config.cache_gb) if processing else None
+        cache = PrefixCache(
+            int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, vision)), limits.prefix_caching
+        )
+        self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, vision)
         self._device, self._cores = device, CoreShare() if device == "cpu" else None
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None

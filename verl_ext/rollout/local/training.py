@@ -13,7 +13,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
 from verl_ext.compat import rollout_registry
-from verl_ext.models.sight import Sight
+from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.model import Weights
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 
@@ -26,13 +26,13 @@ class LocalRollout(BaseRollout):
         self._server = LocalServer(
             model.local_path, limits, model.trust_remote_code, device=get_device_name(), dtype=self.config.dtype
         )
-        self._sight = self._server.engine.sight
+        self._vision = self._server.engine.vision
         self._weights = Weights(self._server.engine.model)
         self._version: int | None = None
 
-    def see_as(self, trainer: Sight, cache_gb: float) -> None:
-        assert self._sight is not None
-        self._sight.follow(trainer, cache_gb)
+    def see_as(self, trainer: VisionForward, cache_gb: float) -> None:
+        assert self._vision is not None
+        self._vision.follow(trainer, cache_gb)
 
     async def generate(self, **request: Any) -> TokenOutput:
         completion = await self._server.generate(**request)
@@ -51,8 +51,8 @@ class LocalRollout(BaseRollout):
             self._weights.load(weights)
         else:
             self._weights.load_adapter(weights, peft_config["lora_alpha"] / peft_config["r"])
-        if self._sight and not self._sight.frozen:
-            self._sight.forget()
+        if self._vision and not self._vision.frozen:
+            self._vision.forget()
         self._version = global_steps
 
     async def release(self) -> None:

@@ -12,11 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from envs.core.episode import derive_seed
 from verl_ext.models.checks import served_length
 from verl_ext.models.families import FAMILIES
+from verl_ext.planning.placement import Service
 from verl_ext.rollout.backend import Backend, Replica
 from verl_ext.rollout.servers import Generate, remote
 from verl_ext.rollout.vllm.engine import engine
 from verl_ext.rollout.vllm.requests import for_vllm
-from verl_ext.settings.placement import Service
 
 _AS_THE_POLICYS = ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs", "max_num_batched_tokens")
 

@@ -10,11 +10,11 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_ext.models.checks import served_length
-from verl_ext.rollout.sampling import Completion, Sampling, Shown
+from verl_ext.planning.placement import Service
+from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate
 from verl_ext.rollout.vllm.requests import ImageDecoder, for_vllm
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.placement import Service
 
 _AS_IN_TRAINING = (
     *("dtype", "enforce_eager", "enable_prefix_caching", "logprobs_mode"),
@@ -55,7 +55,7 @@ def engine(config: DictConfig, service: Service, gpus: range, is_policy: bool) -
     llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(config, service, gpus, is_policy)))
     decoded = ImageDecoder()
 
-    async def generate(prompt: list[int], sampling: Sampling, shown: Shown | None) -> Completion:
+    async def generate(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> Completion:
         request = for_vllm(prompt, sampling, shown, config.repeatable)
         settings = request["sampling_params"] | {"logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
         given = tokens_input(request["prompt_ids"])

@@ -9,15 +9,15 @@ from typing import Any
 from PIL import Image
 
 from data_builders.images.decoding import decode
-from verl_ext.rollout.once import Once
-from verl_ext.rollout.sampling import Sampling, Shown
+from verl_ext.rollout.async_cache import Once
+from verl_ext.rollout.sampling import ImageInputs, Sampling
 
 _NEVER = -100.0
 """The strongest bias that vLLM takes."""
 _DECODED_BYTES = 2**30
 
 
-def for_vllm(prompt: list[int], sampling: Sampling, shown: Shown | None, seeded: bool = False) -> dict[str, Any]:
+def for_vllm(prompt: list[int], sampling: Sampling, shown: ImageInputs | None, seeded: bool = False) -> dict[str, Any]:
     """Return the arguments of a vLLM server's `generate`.
 
     A request keeps its seed only if `seeded`, because vLLM samples seeded requests one at a time.

@@ -29,12 +29,12 @@ def attention(
         blocks = block_table[request, : -(-length // size)]
         keys, values = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         seen = torch.arange(length)
-        seeing = seen[length - (stop - start) :, None]
-        mask = seen <= seeing
+        vision_config = seen[length - (stop - start) :, None]
+        mask = seen <= vision_config
         if sliding_window > 0:
-            mask &= seeing - seen < sliding_window
+            mask &= vision_config - seen < sliding_window
         for first, last in image_ranges.get(request, ()):
-            mask |= (first <= seeing) & (seeing <= last) & (first <= seen) & (seen <= last)
+            mask |= (first <= vision_config) & (vision_config <= last) & (first <= seen) & (seen <= last)
         output[start:stop] = torch.nn.functional.scaled_dot_product_attention(
             query[start:stop].transpose(0, 1)[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)

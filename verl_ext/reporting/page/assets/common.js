@@ -3,8 +3,10 @@
 const { runs, metricsOnly } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#0b62a4", "#d55e00", "#009e73", "#8e5bb5", "#b08900", "#cc79a7", "#56b4e9", "#444444"];
 const BASELINE_COLOURS = ["#c0392b", "#7f8c8d", "#b08900"];
-const SECTIONS = ["Reward", "Self-play", "Metrics", "How episodes ended", "Training"];
-const STACKS = { "stop/": "share of episodes", "rejection_counts_by_reason/": "filter's reasons for rejecting" };
+const USUAL_SECTIONS = ["Metrics", "How episodes ended", "Training"];
+const TASKS_SECTIONS = runs.flatMap((run) => Object.values(run.curves).map((curve) => curve.section)).filter((title) => !USUAL_SECTIONS.includes(title));
+const SECTIONS = [...new Set(["Reward", ...TASKS_SECTIONS, ...USUAL_SECTIONS])];
+const STACKS = Object.assign({ "stop/": "share of episodes" }, ...runs.map((run) => run.stacked));
 const main = document.querySelector("main");
 
 function el(tag, attributes, ...children) {

@@ -1,0 +1,156 @@
+"""The images of a build. Each is converted once, on all cores, and waits on disk to be written."""
+
+import hashlib
+import multiprocessing
+import os
+import tempfile
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from PIL import Image
+from rich.console import Console
+from rich.progress import track
+
+from data_builders import limits
+from data_builders.images.copies import perceptual_hashes
+from data_builders.images.decoding import as_png, decode
+from data_builders.images.pixels import BadImage, is_nearly_blank
+from envs.core.errors import UserError
+from envs.core.imaging import Picture, Size
+
+MAX_SIZE = 1024
+_WORTH_PROCESSES = 64
+_AHEAD = 8
+"""Images a core, which bounds the memory."""
+
+
+class _Converted(NamedTuple):
+    png: bytes
+    original_size: Size
+    hashes: bytes = b""
+    nearly_blank: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Picture):
+    spool: IO[bytes]
+    offset: int
+    length: int
+    original_size: Size
+    digest: str
+    hashes: bytes
+    """Perceptual ones. Drawn images and nearly blank ones have none."""
+
+    def read(self) -> bytes:
+        return os.pread(self.spool.fileno(), self.length, self.offset)
+
+
+class ImageStore:
+    def __init__(self, spool: IO[bytes], max_size: int, skip_bad_rows: bool) -> None:
+        self._spool, self.max_size, self._skip_bad_rows = spool, max_size, skip_bad_rows
+        self._pictures: dict[Path, Stored | str] = {}
+        self.skipped: list[dict[str, str]] = []
+        self.nearly_blank: list[str] = []
+
+    def warnings(self) -> list[str]:
+        count, first = len(self.nearly_blank), ", ".join(self.nearly_blank[:3])
+        return [
+            f"{count} image(s) are nearly blank as MedRL reads them: {first}{', ...' * (count > 3)}. "
+            "If a viewer shows more, save them from it as 8-bit PNG."
+        ] * bool(count)
+
+    def load(self, places: Mapping[Path, str]) -> None:
+        """`places` has each image's row, for errors."""
+        # The missing ones first, so that nobody waits an hour to hear of one.
+        paths = sorted(places, key=os.path.isfile)
+        console = Console(stderr=True)
+        with closing(_convert_all(paths, self.max_size)) as results:
+            shown = track(results, "Images", len(paths), console=console, disable=not console.is_terminal)
+            for result, path in zip(shown, paths, strict=True):
+                self._pictures[path] = result if isinstance(result, str) else self._keep(result)
+                if not isinstance(result, str) and result.nearly_blank:
+                    self.nearly_blank.append(str(path))
+                if not self._skip_bad_rows:
+                    with self.row(places[path]):
+                        self.picture(path, places[path])
+
+    def picture(self, path: Path, place: str) -> Stored:
+        if isinstance(found := self._pictures[path], str):
+            raise UserError(f"{place}: {path} {found}.")
+        return found
+
+    def add(self, image: Image.Image) -> Stored:
+        return self._keep(_Converted(as_png(image, self.max_size), image.size))
+
+    @contextmanager
+    def row(self, place: str) -> Iterator[None]:
+        """What is wrong in here ends the build, or if the user has asked, leaves these rows out."""
+        try:
+            yield
+        except UserError as error:
+            if not self._skip_bad_rows:
+                raise UserError(f"{error} Mend it, or leave such rows out with --skip_bad_rows.") from error
+            self.skipped.append({"rows": place, "reason": str(error)})
+
+    def _keep(self, image: _Converted) -> Stored:
+        png, size, hashes, _ = image
+        stored = Stored(self._spool, self._spool.tell(), len(png), size, hashlib.sha256(png).hexdigest()[:16], hashes)
+        try:
+            self._spool.write(png)
+            self._spool.flush()
+        except OSError as error:
+            raise UserError(f"Cannot write the converted images: {error}") from error
+        return stored
+
+
+@contextmanager
+def open_image_store(output_dir: Path, max_size: int = MAX_SIZE, skip_bad_rows: bool = False) -> Iterator[ImageStore]:
+    """The images wait in a file without a name, on the disk that has to hold them anyway."""
+    folder = next(each for each in (output_dir.absolute(), *output_dir.absolute().parents) if each.is_dir())
+    try:
+        spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    except OSError as error:
+        raise UserError(f"Cannot write to {output_dir}: {error}") from error
+    with spool:
+        yield ImageStore(spool, max_size, skip_bad_rows)
+
+
+def _convert(path: Path, max_size: int) -> _Converted | str:
+    """Return the image, or what is wrong with it."""
+    if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
+        return "is a folder, and no image" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
+    try:
+        if path.stat().st_size > limits.DOCUMENT_BYTES:
+            return f"is larger than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit"
+        image = decode(path.read_bytes())
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    except BadImage as error:
+        return str(error)
+    blank = is_nearly_blank(image)
+    return _Converted(as_png(image, max_size), image.size, b"" if blank else perceptual_hashes(image), blank)
+
+
+def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted | str, None, None]:
+    cores = len(os.sched_getaffinity(0))
+    if len(paths) < _WORTH_PROCESSES:
+        yield from (_convert(path, max_size) for path in paths)
+        return
+    pending: deque[Future[_Converted | str]] = deque()
+    done = 0
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
+        try:
+            while done < len(paths):
+                ahead = paths[done + len(pending) : done + _AHEAD * cores]
+                pending += (pool.submit(_convert, path, max_size) for path in ahead)
+                yield pending.popleft().result()
+                done += 1
+        except BrokenExecutor:
+            raise UserError(
+                f"A decoder crashed, or memory ran out, on {paths[done]} or one of the next {_AHEAD * cores} images."
+            ) from None

@@ -1,0 +1,70 @@
+"""Tasks in which two roles play against each other, and what those need beyond an `Env`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from envs.core.case import AnyCase
+from envs.core.chat import RoleKind
+from envs.core.env import Env
+from envs.core.record import Outcome, Record
+from envs.core.strategy import Cue, Strategy
+
+
+@dataclass(frozen=True)
+class PlayerStrategy(Strategy):
+    """A strategy for one of the two roles. The audit ranks it among that role's."""
+
+    role: str
+    opponent: Callable[[Cue], str]
+    rollouts: int = 1
+    beside_scores: bool = False
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.beside_scores
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that is about to begin."""
+
+    kinds: Mapping[str, RoleKind]
+    chosen: Collection[str]
+    """The roles whose kind the command line sets."""
+    trained_on: Sequence[Any]
+    """The cases that are played by the rules of training."""
+    evaluated_on: Sequence[Any]
+
+
+@dataclass
+class Review:
+    idle_roles: list[str] = field(default_factory=list)
+    """Nobody need play these."""
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class TwoPlayerEnv(Env[AnyCase]):
+    player_roles: ClassVar[tuple[str, str]]
+    """The first of them that the policy plays is the one that is reported and evaluated."""
+
+    @classmethod
+    def lead(cls, policy_roles: Collection[str]) -> str | None:
+        return next((role for role in cls.player_roles if role in policy_roles), None)
+
+    @abstractmethod
+    def review(self, setup: Setup) -> Review: ...
+
+    @abstractmethod
+    def round_figures(self, records: Sequence[Record]) -> dict[str, Any]:
+        """A training step's fields in metrics.jsonl."""
+
+    @abstractmethod
+    def training_warnings(self, lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        """Warnings by name, given the lines of metrics.jsonl so far."""
+
+    @abstractmethod
+    def result_files(self, outcomes: Sequence[Outcome]) -> dict[str, str]:
+        """The text of further files for an evaluation's folder, by name."""

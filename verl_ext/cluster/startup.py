@@ -1,0 +1,42 @@
+"""Starting Ray for a run, or joining the cluster at RAY_ADDRESS."""
+
+import os
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+
+from verl_ext.compat import ray_api_server
+from verl_ext.planning.environment import FORWARDED
+from verl_ext.planning.hardware import cluster_address, computes_on_cpu
+from verl_ext.planning.placement import trainers_placement
+from verl_ext.planning.scheduling import SPARE_CPUS
+
+_SETUP_HOOK = "verl_ext.trainer.worker_setup.set_up"
+_OBJECT_STORE_BYTES = 256 * 2**20  # Batches travel by TransferQueue, and weights never leave their rank.
+
+
+def start_ray(config: DictConfig) -> None:
+    runtime = get_ppo_ray_runtime_env(config) | {"worker_process_setup_hook": _SETUP_HOOK}
+    if address := cluster_address():
+        # Only a local instance's workers inherit this process's variables.
+        runtime["env_vars"] |= {name: os.environ[name] for name in os.environ[FORWARDED].split()}
+        runtime.pop("working_dir", None)
+        os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+        defaults: dict[str, Any] = {"address": address}
+    else:
+        defaults = _local_instance(config)
+    given = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
+    arguments: Any = OmegaConf.to_container(OmegaConf.merge(defaults, {"runtime_env": runtime}, given))
+    ray.init(**arguments)
+
+
+def _local_instance(config: DictConfig) -> dict[str, Any]:
+    ray_api_server.apply()
+    placement = trainers_placement(config)
+    storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+    # These are bookkeeping, not cores.
+    cpus = placement.slots * placement.gpus + storage_units + SPARE_CPUS
+    settings = {"address": "local", "include_dashboard": False, "num_cpus": cpus, "num_gpus": placement.gpus}
+    return settings | ({"object_store_memory": _OBJECT_STORE_BYTES} if computes_on_cpu(config) else {})

@@ -1,0 +1,97 @@
+"""Playing cases without training: by the policy, or by scripted strategies in its place."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from envs.core import Case, Outcome, Strategy
+from envs.core.record import Record
+from envs.core.two_player import PlayerStrategy
+from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
+from verl_ext.runs.episode_store import EpisodeStore
+
+_FAILURES_IN_A_ROW = 16
+
+
+class TooManyFailures(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    runner: EpisodeRunner
+    cases: Sequence[Case]
+    on_progress: Callable[[str, int, int], None]
+    """Told what is being played, how many of its episodes have ended, and of how many."""
+    on_note: Callable[[str], None]
+    step: int | None = None
+    """A number, to play by the rules of training."""
+
+    async def play_policy(self, file: Path, rollouts: int) -> list[Outcome]:
+        return (await self._play("episodes", {None: (self.runner, rollouts)}, file)).of(None)
+
+    async def play_strategies(self, title: str, strategies: Sequence[Strategy], file: Path) -> dict[str, list[Outcome]]:
+        runners: dict[str | None, tuple[EpisodeRunner, int]] = {
+            each.name: (self.runner.with_strategy(each), each.rollouts if isinstance(each, PlayerStrategy) else 1)
+            for each in strategies
+        }
+        store = await self._play(title, runners, file)
+        return {each.name: store.of(each.name) for each in strategies}
+
+    async def _play(
+        self, title: str, runners: Mapping[str | None, tuple[EpisodeRunner, int]], file: Path
+    ) -> EpisodeStore:
+        """`runners` has each one's runner, and its rollouts a case."""
+        plays = {who: (runner, rollout_requests(self.cases, rollouts)) for who, (runner, rollouts) in runners.items()}
+        wanted = {(who, each.case.id, each.rollout) for who, (_, requests) in plays.items() for each in requests}
+        store, total = EpisodeStore(file, wanted), len(wanted)
+        if 0 < len(store.outcomes) < total:
+            self.on_note(f"Resuming: {len(store.outcomes)} of {total} {title} are done.")
+        self.on_progress(title, len(store.outcomes), total)
+        cut: Counter[str] = Counter()
+        for who, (runner, requests) in plays.items():
+            config = runner.env.config
+            # Enough to keep every server busy. More would end together, late, and be lost together.
+            concurrency = min(config.max_concurrent, 2 * max(player.capacity for player in runner.players.values()))
+            failures = _Failures(who or "the policy", len(requests), config.max_failed_share, concurrency)
+
+            def on_end(
+                _: RolloutRequest, record: Record, who: str | None = who, failures: _Failures = failures
+            ) -> None:
+                store.add(who, record)
+                self.on_progress(title, len(store.outcomes), total)
+                cut.update({chat.role for chat in record.episode.chats if chat.kind == "policy" and chat.cut_replies})
+                failures.count(record)
+
+            left = [each for each in requests if (who, each.case.id, each.rollout) not in store.outcomes]
+            await runner.play_each(left, self.step, on_end, concurrency)
+            if failures.errors:
+                self.on_note(f"{failures.tally} and are left out. The first: {failures.errors[0]}")
+        for role, count in cut.items():
+            self.on_note(f"In {count} {title} a reply of the {role} was cut short. See roles.{role}.max_tokens.")
+        return store
+
+
+class _Failures:
+    """Stops a evaluator once too many have failed, or as soon as nothing gets through any more."""
+
+    def __init__(self, who: str, total: int, allowed_share: float, concurrency: int) -> None:
+        self._who, self._total, self._allowed = who, total, allowed_share
+        self._in_a_row, self._patience = 0, min(total, max(concurrency, _FAILURES_IN_A_ROW))
+        self.errors: list[str] = []
+
+    @property
+    def tally(self) -> str:
+        return f"{len(self.errors)} of the {self._total} episodes of {self._who} failed"
+
+    def count(self, record: Record) -> None:
+        if record.status != "failed":
+            self._in_a_row = 0
+            return
+        self.errors.append(str(record.error))
+        self._in_a_row += 1
+        if len(self.errors) > self._allowed * self._total:
+            raise TooManyFailures(f"{self.tally} (env.max_failed_share={self._allowed:g}). The first: {self.errors[0]}")
+        if self._in_a_row >= self._patience and (self._allowed < 1 or len(self.errors) == self._total):
+            raise TooManyFailures(f"{self.tally}, {self._in_a_row} of them in a row. The last: {self.errors[-1]}")

@@ -1,0 +1,68 @@
+"""A model's dimensions, from its config and the headers of its weight files."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from transformers import AutoConfig
+
+from verl_ext.models.attention import dropout
+from verl_ext.models.checks import as_user_error
+from verl_ext.models.families import FAMILIES
+
+_ALTERING_LOGITS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    tower_parameters: int
+    """Those of them that are a vision tower's."""
+    lora_parameters: int
+    """Of an adapter of rank 1 on all the language model's linear layers."""
+    stored_bytes: int
+    layers: int
+    width: int
+    mlp_width: int
+    vocabulary: int
+    heads: int
+    cache_bytes: int
+    """Of one token's keys and values, in half precision."""
+    has_dropout: bool
+    alters_logits: bool
+    """Whether its config scales or caps them."""
+
+    @property
+    def layer_bytes(self) -> int:
+        """What one layer keeps of a token for the backward pass, in half precision."""
+        return 24 * self.width + 8 * self.mlp_width
+
+    @classmethod
+    def of(cls, folder: str, trust_remote_code: bool = False) -> "Size":
+        with as_user_error(f"The model {folder} will not load"):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            text, files = config.get_text_config(), list(Path(folder).glob("model*.safetensors"))
+            shapes: dict[str, list[int]] = {}
+            for file in files:
+                with safe_open(file, "np") as weights:
+                    shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+            layers, width, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
+        towers = set(family.tower) if (family := FAMILIES.get(config.model_type)) else set()
+        language = [shape for name, shape in shapes.items() if not towers & set(name.split("."))]
+        cached = (getattr(text, "num_key_value_heads", 0) or heads) * (getattr(text, "head_dim", 0) or width // heads)
+        parameters = sum(map(math.prod, shapes.values()))
+        return cls(
+            parameters=parameters,
+            tower_parameters=parameters - sum(map(math.prod, language)),
+            lora_parameters=sum(sum(shape) for shape in language if len(shape) == 2 and text.vocab_size not in shape),
+            stored_bytes=sum(file.stat().st_size for file in files),
+            layers=layers,
+            width=width,
+            mlp_width=getattr(text, "intermediate_size", None) or 4 * width,
+            vocabulary=text.vocab_size,
+            heads=heads,
+            cache_bytes=4 * layers * cached,
+            has_dropout=bool(dropout(config)),
+            alters_logits=any(getattr(text, key, None) for key in _ALTERING_LOGITS),
+        )

@@ -1,0 +1,151 @@
+"""A vision model's forward pass over a flat sequence, in which each image is computed once.
+
+The model's own pass wants the pixels of every sequence, and lays out positions and masks for a rectangular batch. It
+stays as it is for calls without the argument `shown`, and start-up checks hold this one to it.
+"""
+
+from collections.abc import Sequence
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
+
+from verl_ext.models.processing import ImageProcessing, image_key, pixel_cache
+
+_NEVER = -1e4
+"""A logit. It is finite, since entropy would be NaN otherwise."""
+
+
+def _feature_cache(gigabytes: float) -> LRUCache[int, Tensor]:
+    return LRUCache(int(gigabytes * 2**30), getsizeof=lambda features: features.nbytes)
+
+
+class VisionForward:
+    def __init__(
+        self,
+        model: Any,
+        processing: ImageProcessing,
+        frozen: bool,
+        cache_gb: float = 0,
+        always_runs: bool = False,
+        pixel_cache_gb: float = 0,
+    ) -> None:
+        """With `always_runs`, a pass without images runs the tower too.
+
+        `cache_gb` bounds the images' features. Where those cannot be kept, `pixel_cache_gb` bounds their pixel values.
+        """
+        self.processing, self.frozen = processing, frozen
+        self.two_way = processing.placeholder if processing.family.two_way else None
+        self.cache = _feature_cache(cache_gb)
+        self._pixel_cache = pixel_cache(pixel_cache_gb)
+        self.images_computed = 0
+        self._model, self._inner, self._always_runs = model, model.model, always_runs
+
+        if frozen:
+            for name in processing.family.tower:
+                getattr(self._inner, name).requires_grad_(False)
+            # LoRA makes the tower's inputs ask for a gradient.
+            self._inner.get_image_features = torch.no_grad()(self._inner.get_image_features)
+        # In the trainer as in the sampler, so that the odds that are trained are those that were sampled from.
+        model.lm_head.forward = partial(self._without_placeholders, model.lm_head)
+        own = model.forward
+
+        @wraps(own)
+        def forward(*args: Any, shown: Sequence[bytes] | None = None, **kwargs: Any) -> Any:
+            return own(*args, **kwargs) if shown is None else self._forward(shown, *args, **kwargs)
+
+        model.forward = forward
+
+    def follow(self, trainer: "VisionForward", cache_gb: float) -> None:
+        """For a sampler in the trainer's process. If the trainer keeps features, both use the same."""
+        self.processing, self.frozen = trainer.processing, trainer.frozen
+        self.cache = trainer.cache if trainer.cache.maxsize else _feature_cache(cache_gb)
+
+    def forget(self) -> None:
+        self.cache.clear()
+
+    def plain_inputs(self, input_ids: Tensor, images: Sequence[bytes]) -> dict[str, Any]:
+        """What the model's own pass needs beside a padded batch of ids. `images` are all its rows', in order."""
+        if not images:
+            return {"shown": []} if self._always_runs else {}
+        family = self.processing.family
+        inputs: dict[str, Any] = self.processing.pixel_inputs(images, input_ids.device, self._pixel_cache)
+        if family.type_ids:
+            inputs[family.type_ids] = (input_ids == self.processing.placeholder).long()
+        return inputs | {"position_ids": None} if family.grid_positions else inputs
+
+    def positions(self, ids: Tensor, images: Sequence[bytes], more: int = 0) -> Tensor:
+        """Of a sequence and of `more` tokens after it, along the first dimension."""
+        plain = torch.arange(len(ids) + more, device=ids.device)
+        if not self.processing.family.grid_positions:
+            return plain
+        if not images:
+            return plain[:, None].expand(-1, 3)
+        kinds = torch.cat([ids == self.processing.placeholder, ids.new_zeros(more)]).long()[None]
+        grids = torch.cat([grid for image in images if (grid := self.processing.footprint(image).grid) is not None])
+        found, _ = self._inner.get_rope_index(kinds, mm_token_type_ids=kinds, image_grid_thw=grids.to(ids.device))
+        return found[:, 0].T
+
+    @staticmethod
+    def position_ids(positions: Tensor) -> Tensor:
+        return positions[None] if positions.dim() == 1 else positions.T[:, None]
+
+    def _without_placeholders(self, head: Any, hidden: Tensor) -> Tensor:
+        logits: Tensor = type(head).forward(head, hidden)
+        return logits.index_fill_(-1, torch.tensor(self.processing.banned, device=logits.device), _NEVER)
+
+    def _forward(
+        self,
+        shown: Sequence[bytes],
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        logits_to_keep: Tensor | None = None,
+        token_layout: Any = None,
+        **_: Any,
+    ) -> CausalLMOutput:
+        """`shown` has an image for each that the ids hold, in order."""
+        embeddings = self._model.get_input_embeddings()(input_ids)
+        inputs: dict[str, Any] = {} if token_layout is None else {"token_layout": token_layout}
+        if shown:
+            places = input_ids == self.processing.placeholder
+            first, *deeper = torch.cat(self._features(shown, input_ids.device)).to(embeddings.dtype).unbind(1)
+            embeddings = embeddings.index_put((places,), first)
+            if deeper:  # Qwen3-VL adds these to its first layers' outputs.
+                inputs |= {"visual_pos_masks": places, "deepstack_visual_embeds": deeper}
+        elif self._always_runs:
+            [unused] = self._compute(self.processing.probe()[1], input_ids.device)
+            embeddings = embeddings + 0 * unused.mean().to(embeddings.dtype)
+        hidden = getattr(self._inner, self.processing.family.language_model)(
+            inputs_embeds=embeddings,
+            position_ids=position_ids,
+            attention_mask=attention_mask,
+            use_cache=False,
+            **inputs,
+        ).last_hidden_state
+        return CausalLMOutput(
+            logits=self._model.lm_head(hidden if logits_to_keep is None else hidden[:, logits_to_keep])
+        )
+
+    def _features(self, images: Sequence[bytes], device: torch.device) -> list[Tensor]:
+        if not self.cache.maxsize:
+            return self._compute(images, device)
+        keys = list(map(image_key, images))
+        found = {key: self.cache[key].to(device) for key in keys if key in self.cache}
+        if missing := {key: image for key, image in zip(keys, images, strict=True) if key not in found}:
+            for key, features in zip(missing, self._compute(list(missing.values()), device), strict=True):
+                found[key] = features
+                if features.nbytes <= self.cache.maxsize:
+                    self.cache[key] = features.to("cpu", copy=True)  # A view would hold on to the whole batch.
+        return [found[key] for key in keys]
+
+    def _compute(self, images: Sequence[bytes], device: torch.device) -> list[Tensor]:
+        """For each image [tokens, levels, width], in one call of the tower: ranks must make the same number."""
+        pixels = self.processing.pixel_inputs(images, device, None if self.cache.maxsize else self._pixel_cache)
+        output = self._inner.get_image_features(**pixels, return_dict=True)
+        levels = [torch.cat(list(output.pooler_output)), *(output.get("deepstack_features") or ())]
+        self.images_computed += len(images)
+        return list(torch.stack(levels, 1).split([self.processing.footprint(image).placeholders for image in images]))

@@ -1,0 +1,143 @@
+"""From overrides to a checked plan. Every command takes this one path, before any model is loaded."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from envs.core import Case, Env
+from envs.core.errors import UserError
+from envs.core.mix import Mix
+from envs.core.two_player import TwoPlayerEnv
+from verl_ext.planning import rules
+from verl_ext.planning.compose import compose_config, overridden, preset
+from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
+from verl_ext.planning.models import resolve_evaluation_models, resolve_training_models
+from verl_ext.planning.modes import resolve_attention, resolve_length, resolve_optimisers, resolve_repeatable
+from verl_ext.planning.own_code import anchor_env
+from verl_ext.planning.plan import Plan, collecting
+from verl_ext.planning.scheduling import resolve_placement
+from verl_ext.planning.scorers import fetch_scorers, scoring_models
+from verl_ext.planning.tasks import bind_default_roles, data_warnings, make_env
+from verl_ext.planning.two_player import review_two_player
+from verl_ext.planning.vision import resolve_vision
+from verl_ext.registry import find_task
+from verl_ext.settings.backends import keep_to_usable_backend
+from verl_ext.settings.sections import Role, Savings, Stage, policy_endpoint, roles, section
+
+_A_PERSONS_DEADLINE = 365 * 24 * 3600
+
+
+def make_plan(
+    arguments: Sequence[str],
+    stage: Stage,
+    sample_dir: Path,
+    stand_ins: bool = False,
+    unlabelled: Callable[[Env[Any]], Sequence[Case]] | None = None,
+) -> Plan:
+    """Return the plan, or raise all that is wrong with it. Paths become absolute, since a run works in its own folder.
+
+    With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored.
+    """
+    config, problems = compose_config(arguments, stage)
+    plan = Plan(stage, config, overridden(arguments), preset(arguments, stage))
+    plan.notes += () if plan.trains else keep_to_usable_backend(config)
+    with collecting(problems):
+        OmegaConf.to_container(config, resolve=True)
+        section(config, "savings", Savings)
+        if not plan.trains:
+            policy_endpoint(config)
+        problems += rules.own_problems(config)
+        if plan.trains:
+            problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
+        else:
+            problems += rules.evaluation_problems(config, stage)
+    with collecting(problems):
+        scripted = _resolve_roles(plan, stand_ins, problems)
+        if plan.trains:
+            resolve_training_data(plan, sample_dir, problems)
+        elif unlabelled:
+            plan.cases = unlabelled(plan.env)
+            _without_scoring(plan)
+        else:
+            resolve_evaluation_data(plan, sample_dir)
+            plan.warnings += data_warnings(plan.env, plan.cases)
+    if not problems:  # A download can take long, so every quick answer comes first.
+        with collecting(problems):
+            if stage in ("eval", "audit", "play") and not unlabelled:  # An audit plays by the rules of training.
+                review_two_player(plan, plan.env, *((plan.cases, ()) if stage == "audit" else ((), plan.cases)))
+            _bind_stand_ins(plan, [name for name in scripted if name in roles(config)])
+            _resolve_models_and_machines(plan)
+    if problems:
+        raise UserError(*dict.fromkeys(problems))
+    plan.warnings += rules.rl_warnings(config) if stage == "train" else ()
+    return plan
+
+
+def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str]:
+    """Make the environment, and check who plays its roles. Return the roles for which scripts will stand in."""
+    config = plan.config
+    anchor_env(config)
+    if plan.stage == "play":
+        config.env.deadline = _A_PERSONS_DEADLINE
+    env = plan.env = make_env(config)
+    bind_default_roles(config, env)
+    if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
+        if isinstance(env, Mix):
+            raise UserError("Audit each task of a mix by itself: a trick that pays in one would hide among the others.")
+        # The players are no part of the reward, so no model of theirs is needed, and an audit covers both.
+        players = env.player_roles if isinstance(env, TwoPlayerEnv) else ()
+        config.roles.update({name: {"kind": "policy"} for name in players})
+    scripted = _stand_ins(plan) if stand_ins else []
+    if plan.stage != "sft":
+        with collecting(problems):
+            played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
+            problems += rules.role_problems(config, env, played)
+    return scripted
+
+
+def _resolve_models_and_machines(plan: Plan) -> None:
+    config, rollout = plan.config, plan.config.actor_rollout_ref.rollout
+    if plan.trains:
+        resolve_length(plan)
+        resolve_optimisers(config)
+        # Or vLLM would want memory for the model's whole context.
+        rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
+    (resolve_training_models if plan.trains else resolve_evaluation_models)(plan)
+    if plan.trains or plan.stage == "eval":
+        resolve_vision(plan)
+    plan.scorer_files = fetch_scorers(config, plan.stage)
+    if chosen := scoring_models(config, plan.stage):
+        plan.notes.append(f"Scoring models: {', '.join(chosen.names)}.")
+    plan.env = make_env(config)  # The model and the scorers have settled some of its keys.
+    resolve_placement(plan)
+    if plan.trains:
+        resolve_attention(plan)
+    resolve_repeatable(plan)
+
+
+def _without_scoring(plan: Plan) -> None:
+    """No other role is asked, and no scorer loaded."""
+    config, answers = plan.config, find_task(plan.env.config.name).prediction_role
+    for name, role in roles(config).items():
+        config.roles[name].kind = "policy" if role.kind == "policy" or name == answers else None
+    OmegaConf.update(config, "unscored", True, force_add=True)
+
+
+def _stand_ins(plan: Plan) -> list[str]:
+    replaced = [name for name, role in plan.config.roles.items() if role and role.get("kind") in ("served", "api")]
+    for name in replaced:
+        if name not in plan.env.scripted_roles and name in plan.env.roles:
+            raise UserError(f"This task has no script for the {name}. Add --with_models.")
+    return replaced
+
+
+def _bind_stand_ins(plan: Plan, replaced: Sequence[str]) -> None:
+    for name in replaced:
+        plan.config.roles[name].kind = "scripted"
+    if replaced:
+        plan.notes.append(
+            f"Scripts stand in for the {' and the '.join(replaced)}. Whether a model can be fooled, "
+            "only --with_models shows."
+        )

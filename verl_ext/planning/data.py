@@ -1,0 +1,125 @@
+"""Choosing and checking the data of a run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from data_builders.dataset import Dataset
+from data_builders.images.store import open_image_store
+from data_builders.loader import at_most, load_cases, load_dialogues
+from data_builders.splits import Shares
+from data_builders.weighting import weighted_counts
+from data_builders.writer import write
+from envs.core import Case, Env
+from envs.core.errors import UserError
+from envs.core.mix import Mix, cases_of, tasks_of
+from envs.core.two_player import TwoPlayerEnv
+from verl_ext.planning.own_code import absolute
+from verl_ext.planning.plan import Plan, collecting
+from verl_ext.planning.tasks import data_warnings
+from verl_ext.planning.two_player import review_two_player
+from verl_ext.planning.vision import require_images
+from verl_ext.registry import find_task
+from verl_ext.settings.sections import file_list
+from verl_ext.task import SampleRequest, Task
+
+SAMPLE_CASES = 320
+
+
+def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> None:
+    env, data, trainer = plan.env, plan.tree.data, plan.tree.trainer
+    prefix = "sft_" if plan.stage == "sft" else ""
+    if not data.train_files:
+        folders = write_samples(env, sample_dir, for_sft=plan.stage == "sft")
+        if not all((folder / f"{prefix}train.parquet").exists() for folder in folders):
+            raise UserError("The sample has no dialogues for SFT. Give the task an oracle, or set data.train_files.")
+        data.train_files = [str(folder / f"{prefix}train.parquet") for folder in folders]
+        data.val_files = data.val_files or [str(folder / f"{prefix}val.parquet") for folder in folders]
+        plan.notes.append("No data.train_files: using the built-in sample, which is synthetic.")
+    validates = plan.stage == "train" and (trainer.test_freq > 0 or trainer.val_before_train)
+    if plan.stage == "train" and not data.val_files:
+        if validates:
+            problems.append(
+                "data.val_files is not set. Give the val.parquet that `medrl data` wrote, or turn validation off "
+                "with trainer.test_freq=-1 trainer.val_before_train=false."
+            )
+        data.val_files = data.train_files  # veRL builds a validation loader even where none is used.
+    cases: dict[str, list[Case]] = {}
+    for key in ("train_files", "val_files"):
+        if files := [absolute(file) for file in file_list(data[key])]:
+            data[key] = files
+            with collecting(problems):
+                if plan.stage == "train":
+                    cases[key] = [case for _, case in load_cases(files, env, verify=True)]
+                    require_images(cases[key], files)
+                plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
+    if plan.stage == "train" and not problems:
+        evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
+        plan.warnings += data_warnings(env, cases["train_files"])
+        review_two_player(plan, env, cases["train_files"], evaluated)
+        if isinstance(env, Mix):
+            _resolve_mix(plan, env, cases["train_files"])
+
+
+def _resolve_mix(plan: Plan, env: Mix, train: Sequence[Case]) -> None:
+    sizes = {key: len(cases_of(key, train)) for key in tasks_of(env)}
+    if unfed := [key for key, size in sizes.items() if not size]:
+        raise UserError(f"data.train_files have no row for {unfed[0]}.")
+    counts = weighted_counts(sizes, {key: OmegaConf.select(plan.config, key).weight for key in sizes})
+    plan.rows["train_files"] = sum(counts.values())
+    shares = (f"{count} of {key.removeprefix('env.tasks.')} (from {sizes[key]})" for key, count in counts.items())
+    plan.notes.append(f"An epoch has these cases: {', '.join(shares)}.")
+
+
+def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
+    """Afterwards data.val_files are the files that are played, and data.train_files those that are fitted on."""
+    data, split = plan.config.data, plan.config.split
+    train, val = ([absolute(file) for file in file_list(data[key])] for key in ("train_files", "val_files"))
+    if synthetic := not train and not val:
+        train = [absolute(folder / "train.parquet") for folder in write_samples(plan.env, sample_dir, for_sft=False)]
+        plan.notes.append("No data files: using the built-in sample, which is synthetic.")
+
+    def beside(files: list[str], name: str) -> list[str]:
+        return list(dict.fromkeys(str(Path(file).with_name(f"{name}.parquet")) for file in files))
+
+    train = train or [file for file in beside(val, "train") if Path(file).exists()]
+    if split is None:
+        split = "train" if plan.stage == "audit" and train else "val" if val else "test"
+    played = {"train": train, "val": val}.get(split) or beside(val or train, split)
+    if missing := [file for file in played if not Path(file).exists() and file not in (*train, *val)]:
+        raise UserError(f"There is no {missing[0]} for split={split}. Name the cases to play in data.val_files.")
+    data.train_files, data.val_files = train, played
+
+    everything = [case for _, case in load_cases(played, plan.env, verify=True)]
+    if plan.stage != "audit":
+        require_images(everything, played)
+    plan.cases = at_most(everything, data.val_max_samples)
+    plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
+    plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)
+    if twice := [name for name, count in Counter(case.id for case in plan.cases).items() if count > 1]:
+        raise UserError(f"Several cases of {plan.source} have the id {twice[0]}. Play each file by itself.")
+    if isinstance(plan.env, TwoPlayerEnv):
+        return
+    if not train and plan.stage == "audit":
+        raise UserError("The blind guess is fitted on training cases. Set data.train_files.")
+    if not train and plan.stage == "eval":
+        plan.notes.append("There are no baselines, since they are fitted on data.train_files, which is not set.")
+
+
+def write_samples(env: Env[Any], output_dir: Path, for_sft: bool) -> list[Path]:
+    """Write each task's sample, and return their folders."""
+    folders = []
+    for key, own in tasks_of(env).items():
+        folders.append(folder := output_dir / key.removeprefix("env").removeprefix(".tasks."))
+        with open_image_store(folder) as image_store:
+            write(sample_of(SampleRequest(own, SAMPLE_CASES, Shares(), image_store, for_sft=for_sft)), folder, Shares())
+    return folders
+
+
+def sample_of(request: SampleRequest) -> Dataset:
+    """An environment's own `sample_cases` come before the sample of a task that it extends."""
+    task = Task() if request.env.sample_cases() else find_task(request.env.config.name)
+    return task.sample(request)

@@ -1,0 +1,62 @@
+"""Settings that follow from others: a run's length, fused Adam, the repeatable mode, and flash attention."""
+
+from omegaconf import DictConfig, OmegaConf
+
+from envs.core.errors import UserError
+from verl_ext.models.families import family_of
+from verl_ext.planning.hardware import nodes_for
+from verl_ext.planning.plan import Plan
+from verl_ext.planning.scheduling import working
+
+_DETERMINISTIC = (
+    *(f"actor_rollout_ref.{part}" for part in ("actor.fsdp_config", "ref.fsdp_config", "rollout")),
+    *("critic.fsdp", "sft.engine"),
+)
+
+
+def resolve_repeatable(plan: Plan) -> None:
+    """Rounding depends on what is computed together and on what was cached, and both depend on timing."""
+    config = plan.config
+    if not config.repeatable:
+        return
+    for key in _DETERMINISTIC:
+        OmegaConf.update(config, f"{key}.full_determinism", True)
+    config.savings.image_cache_gb = 0.0
+    if (rollout := config.actor_rollout_ref.rollout).name == "local":  # vLLM has kernels that ignore the batch.
+        rollout.max_num_seqs, rollout.enable_prefix_caching, rollout.engine_kwargs.local.draft_tokens = 1, False, 0
+
+
+def resolve_attention(plan: Plan) -> None:
+    """Vision models keep SDPA: Gemma 3 needs it, and none of them is trained without padding."""
+    config, key = plan.config, "model" if plan.stage == "sft" else "actor_rollout_ref.model"
+    model = OmegaConf.select(plan.tree, key)
+    chosen = {f"{key}.use_remove_padding", f"{key}.override_config.attn_implementation"} & set(plan.overridden)
+    installed = all("flash_attn" in node.packages for node in working(nodes_for(plan.stage)))
+    if config.hardware == "gpu" and installed and not chosen and family_of(model.path) is None:
+        model.use_remove_padding, model.override_config.attn_implementation = True, "flash_attention_2"
+        plan.notes.append("flash-attn is installed, and the trainer uses it.")
+
+
+def resolve_length(plan: Plan) -> None:
+    """veRL ends without a last checkpoint when its epochs run out first, so the number of steps is fixed here."""
+    data, trainer = plan.tree.data, plan.tree.trainer
+    rows = plan.rows["train_files"]
+    if 0 < data.train_max_samples < rows:
+        rows = data.train_max_samples
+    if rows < data.train_batch_size:
+        raise UserError(f"data.train_batch_size={data.train_batch_size}, but there are {rows} training rows. Lower it.")
+    per_epoch = rows // data.train_batch_size
+    if trainer.total_training_steps is None:
+        trainer.total_training_steps = per_epoch * trainer.total_epochs
+    trainer.total_epochs = -(-trainer.total_training_steps // per_epoch)
+    if trainer.save_freq is None:
+        trainer.save_freq = trainer.test_freq if trainer.test_freq > 0 else trainer.total_training_steps
+
+
+def resolve_optimisers(config: DictConfig) -> None:
+    """On a CPU torch's Adam is faster fused. Other optimisers cannot be fused under FSDP2."""
+    for optim in (config.actor_rollout_ref.actor.optim, config.critic.optim, config.sft.optim):
+        adam = optim.optimizer_impl == "torch.optim" and optim.optimizer in ("Adam", "AdamW")
+        given = dict(optim.override_optimizer_config or {})
+        if config.hardware == "cpu" and adam:
+            optim.override_optimizer_config = {"fused": not given.get("foreach"), **given}

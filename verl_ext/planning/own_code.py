@@ -1,0 +1,44 @@
+"""The keys that name users' own code and templates."""
+
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from envs.core.loading import in_file
+from verl_ext.planning.tasks import task_sections
+from verl_ext.registry import find_task
+from verl_ext.settings.sections import file_list
+
+
+def absolute(path: object) -> str:
+    return str(Path(str(path)).expanduser().resolve())
+
+
+def _anchored(name: str) -> str:
+    return f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name
+
+
+def code_keys(config: DictConfig) -> dict[str, list[str]]:
+    """What each names. What is malformed is left for its section's own check."""
+    found = {}
+    for key, own in ({"env": config.env} | task_sections(config)).items():
+        if in_file(str(own.get("name"))):
+            found[f"{key}.name"] = [str(own.name)]
+        for name in find_task(_anchored(str(own.name)), f"{key}.name").code_keys if own.get("name") else ():
+            if listed := file_list(OmegaConf.select(own, name)):
+                found[f"{key}.{name}"] = listed
+        rewards = own.get("custom_rewards")
+        for part, reward in rewards.items() if isinstance(rewards, DictConfig) else ():
+            if isinstance(reward, DictConfig) and reward.get("function"):
+                found[f"{key}.custom_rewards.{part!s}.function"] = [str(reward.function)]
+    return found
+
+
+def anchor_env(config: DictConfig) -> None:
+    """The run's processes work in its own folder."""
+    for key, names in code_keys(config).items():
+        anchored = list(map(_anchored, names))
+        OmegaConf.update(config, key, anchored[0] if key.endswith((".name", ".function")) else anchored)
+    for own in task_sections(config).values():
+        if own.get("prompts"):
+            own.prompts = absolute(own.prompts)

@@ -1,0 +1,144 @@
+"""Which GPUs each model takes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omegaconf import DictConfig
+
+from envs.core.errors import UserError
+from verl_ext.planning.scorers import scoring_models
+from verl_ext.settings.sections import Role, roles
+
+SCORERS = "the scorers"
+_OWN_SHARE = 0.85
+_VERLS_SLOTS = 3
+
+
+@dataclass(frozen=True)
+class Service:
+    """A frozen model's servers, or the scorers'."""
+
+    name: str
+    key: str
+    """The section of the config that sets it."""
+    model: str | None
+    own: bool
+    """Whether it has its GPUs to itself."""
+    replicas: int | None
+    """None for as many as the policy's GPUs hold."""
+    tensor_parallel: int
+    share: float
+    quantization: str | None = None
+    gpus: tuple[range, ...] = ()
+    """Each replica's. The policy's GPUs are numbered first."""
+
+    @property
+    def own_gpus(self) -> int:
+        return (self.replicas or 1) * self.tensor_parallel if self.own else 0
+
+
+@dataclass(frozen=True)
+class Placement:
+    policy_gpus: int
+    services: tuple[Service, ...]
+
+    @property
+    def gpus(self) -> int:
+        return self.policy_gpus + sum(service.own_gpus for service in self.services)
+
+    @property
+    def slots(self) -> int:
+        """How many processes Ray must let onto each of the trainer's GPUs. It reserves a CPU for each."""
+        guests = Counter(gpu for each in self.services if not each.own for gpus in each.gpus for gpu in gpus)
+        return max(_VERLS_SLOTS, 1 + max(guests.values(), default=0))
+
+
+def services(config: DictConfig, stage: str) -> list[Service]:
+    """Roles that name the same model share its servers."""
+    if stage == "sft":
+        return []
+    by_model: dict[str, dict[str, Role]] = {}
+    for name, role in roles(config).items():
+        if role.kind == "served":
+            by_model.setdefault(str(role.model), {})[name] = role
+    usual_size = 1 if stage == "train" else config.actor_rollout_ref.rollout.tensor_model_parallel_size
+    found = [_served(config, model, sharing, usual_size) for model, sharing in by_model.items()]
+    if (models := scoring_models(config, stage)) and (chosen := models.hosting).gpu:
+        own = chosen.placement == "own" if chosen.placement else stage == "train"
+        share = chosen.gpu_memory_utilization or (_OWN_SHARE if own else 0.05)
+        found.append(Service(SCORERS, "env.scorers", None, own, chosen.replicas if stage == "train" else 1, 1, share))
+    return found
+
+
+def _served(config: DictConfig, model: str, sharing: dict[str, Role], usual_size: int) -> Service:
+    def agreed(key: str) -> Any:
+        values = {name: getattr(role, key) for name, role in sharing.items() if getattr(role, key) is not None}
+        if len(set(values.values())) > 1:
+            keys = " and ".join(f"roles.{name}.{key}" for name in values)
+            raise UserError(f"{keys} differ, but these roles share one model's servers. Set it for one of them.")
+        return next(iter(values.values()), None)
+
+    own = agreed("placement") == "own"
+    shares = [role.gpu_memory_utilization for role in sharing.values() if role.gpu_memory_utilization]
+    return Service(
+        f"the {' and the '.join(sharing)}",
+        f"roles.{next(iter(sharing))}",
+        model,
+        own,
+        agreed("replicas"),
+        agreed("tensor_parallel_size") or usual_size,
+        max(shares, default=_OWN_SHARE if own else config.served_memory_share),
+        agreed("quantization"),
+    )
+
+
+def place(wanted: list[Service], policy_gpus: int) -> Placement:
+    """Services that leave some of the policy's GPUs unused take them in turn."""
+    placed, next_own, next_shared = [], policy_gpus, 0
+    for service in wanted:
+        size = service.tensor_parallel
+        if service.own:
+            starts = list(range(next_own, next_own + service.own_gpus, size))
+            next_own += service.own_gpus
+        else:
+            room, first = max(1, policy_gpus // size), -(-next_shared // size)
+            starts = [(first + number) % room * size for number in range(service.replicas or room)]
+            next_shared = starts[-1] + size
+        placed.append(replace(service, gpus=tuple(range(start, start + size) for start in starts)))
+    return Placement(policy_gpus, tuple(placed))
+
+
+def policy_service(config: DictConfig, gpus: int) -> Service:
+    rollout, key = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"
+    size, share = rollout.tensor_model_parallel_size, rollout.gpu_memory_utilization
+    wanted = Service(
+        "the policy", key, config.actor_rollout_ref.model.path, False, None, size, share, rollout.quantization
+    )
+    return place([wanted], gpus).services[0]
+
+
+def same_servers(service: Service, policy: Service) -> bool:
+    """Whether an evaluation's policy can also play a served role."""
+    return (service.model, service.quantization) == (policy.model, policy.quantization) and not service.own
+
+
+def trainers_placement(config: DictConfig) -> Placement:
+    wanted = services(config, "train") if config.hardware == "gpu" else []
+    return place(wanted, config.trainer.nnodes * config.trainer.n_gpus_per_node)
+
+
+def sharing_problems(placement: Placement, per_node: int) -> Iterator[str]:
+    for service in placement.services:
+        size, key = service.tensor_parallel, service.key
+        if not service.own and per_node % size:
+            yield (
+                f"{key}.tensor_parallel_size={size} does not divide the {per_node} GPU(s) that it shares on a node. "
+                f"Lower it, or set {key}.placement=own."
+            )
+        elif not service.own and len(service.gpus) * size > placement.policy_gpus:
+            yield (
+                f"{key}.replicas={service.replicas} needs {len(service.gpus) * size} GPU(s), and it shares "
+                f"{placement.policy_gpus}. Lower it."
+            )

@@ -1,0 +1,93 @@
+"""Everything about a run that can be settled and checked before a model is loaded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from envs.core import Case, Env
+from envs.core.errors import UserError
+from verl_ext.planning.placement import Placement
+from verl_ext.settings.sections import Stage, roles
+
+POLICY_PATH = "actor_rollout_ref.model.path"
+
+
+@dataclass
+class Plan:
+    stage: Stage
+    config: DictConfig
+    overridden: list[str]
+    """The keys that the command line sets."""
+    preset: list[str] = field(default_factory=list)
+    """The keys that the experiment's file sets."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    machine_problems: list[str] = field(default_factory=list)
+    rows: dict[str, int] = field(default_factory=dict)
+    """How many each of `train_files` and `val_files` holds."""
+    models: dict[str, str] = field(default_factory=dict)
+    """What the user called each model, by config key. The config itself holds local folders."""
+    base_model: str | None = None
+    placement: Placement = field(default_factory=lambda: Placement(0, ()))
+    layout: list[str] = field(default_factory=list)
+    """What each GPU holds, in words."""
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """The settings that were chosen to make the run fit its GPUs, and that change what it learns."""
+    env: Env[Any] = field(init=False)
+    scorer_files: dict[str, Path] = field(default_factory=dict)
+    cases: Sequence[Case] = ()
+    """Those that an evaluation plays."""
+    train: Sequence[Case] = ()
+    """Those that an evaluation's strategies are fitted on."""
+    source: str = ""
+    """Where `cases` come from, in words."""
+
+    @property
+    def trains(self) -> bool:
+        return self.stage in ("train", "sft")
+
+    @property
+    def policy_name(self) -> str:
+        policy = self.config.policy
+        return self.models[POLICY_PATH] if self.local_policy else f"{policy.model} at {policy.url}"
+
+    @property
+    def set_keys(self) -> set[str]:
+        """The keys whose values somebody chose for this run, as the stage's command takes them."""
+        return {*self.overridden, *self.preset}
+
+    @property
+    def local_policy(self) -> bool:
+        """Whether an evaluation loads the policy's model itself."""
+        return self.stage == "eval" and not self.config.policy.url
+
+    @property
+    def tree(self) -> DictConfig:
+        """The config of veRL's trainer for this stage."""
+        return self.config.sft if self.stage == "sft" else self.config
+
+    @property
+    def remarks(self) -> list[str]:
+        notes = (f"Note: {note}" for note in self.notes)
+        return [*self.layout, *notes, *(f"Warning: {warning}" for warning in self.warnings)]
+
+    def describe_role(self, name: str, policy: str = "policy") -> str:
+        role = roles(self.config)[name]
+        model = f"{role.model} at {role.url}" if role.kind == "api" else self.models.get(f"roles.{name}.model")
+        return " ".join(filter(None, [f"{name}:", policy if role.kind == "policy" else role.kind, model]))
+
+
+@contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Add a mistake of the user's to `problems`, so that all are reported together."""
+    try:
+        yield
+    except UserError as error:
+        problems += error.problems
+    except OmegaConfBaseException as error:
+        problems.append(f"{error.full_key}: {str(error).splitlines()[0]}")

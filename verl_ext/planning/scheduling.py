@@ -1,0 +1,155 @@
+"""Fitting a run onto the nodes that there are, so that Ray never waits for what cannot come."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from envs.core.errors import UserError
+from verl_ext.planning.hardware import Node, cluster_address, nodes_for
+from verl_ext.planning.placement import Placement, Service, place, services, sharing_problems
+from verl_ext.planning.plan import Plan
+from verl_ext.runs.run_folder import read_config
+from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
+
+SPARE_CPUS = 3
+"""In Ray's books, on each node: TransferQueue's two actors may land there, and a server needs one to start."""
+
+
+def resolve_placement(plan: Plan) -> None:
+    """Unless the user has sized it, the trainer takes all the GPUs that no other model has to itself."""
+    config, nodes, trainer = plan.config, nodes_for(plan.stage), plan.tree.trainer
+    wanted = services(config, plan.stage)
+    if problems := list(_unsupported(wanted, capabilities(config))):
+        raise UserError(*problems)
+    if config.hardware == "cpu":
+        wanted = []
+    if plan.stage == "train":
+        if earlier := _checkpoints_shape(plan):
+            trainer.nnodes, trainer.n_gpus_per_node = earlier
+        elif config.hardware == "gpu" and any(node.has_cards for node in nodes):
+            trainer.nnodes, trainer.n_gpus_per_node = _largest_trainer(plan, nodes, wanted)
+        shape = trainer.nnodes, trainer.n_gpus_per_node
+    else:
+        shape = 1, trainer.n_gpus_per_node if plan.stage == "sft" else _evaluations_gpus(plan, nodes[0], wanted)
+    plan.placement = place(wanted, shape[0] * shape[1])
+    if problems := list(sharing_problems(plan.placement, shape[1])):
+        raise UserError(*problems)
+    if config.hardware == "gpu" or (plan.stage == "train" and (cluster_address() or shape[0] > 1)):
+        plan.machine_problems += _shortages(plan, nodes, shape)
+
+
+def _unsupported(wanted: Sequence[Service], backend: Capabilities) -> Iterator[str]:
+    for service in wanted:
+        quantised, split = bool(service.quantization), service.tensor_parallel > 1
+        if (quantised and not backend.quantization) or (split and not backend.tensor_parallel):
+            yield (
+                f"{service.key}: quantization and tensor_parallel_size are vLLM's, and need hardware=gpu with "
+                f"{NAME_KEY}=vllm."
+            )
+
+
+def _checkpoints_shape(plan: Plan) -> tuple[int, int] | None:
+    """A run goes on with the GPUs that it had, however many are free now."""
+    folder = Path(str(plan.config.run_dir)).expanduser()
+    if plan.config.hardware != "gpu" or not plan.config.run_dir or not any(folder.glob("checkpoints/*/progress.json")):
+        return None
+    earlier, now = read_config(folder)["trainer"], plan.config.trainer
+    count, size = (
+        (now if f"trainer.{key}" in plan.overridden else earlier)[key] for key in ("nnodes", "n_gpus_per_node")
+    )
+    return count, size
+
+
+def _largest_trainer(plan: Plan, nodes: Sequence[Node], wanted: list[Service]) -> tuple[int, int]:
+    trainer = plan.config.trainer
+    count, size = trainer.nnodes, trainer.n_gpus_per_node
+    counts = [count] if "trainer.nnodes" in plan.overridden else range(count, 0, -1)
+    sizes = [size] if "trainer.n_gpus_per_node" in plan.overridden else range(size, 0, -1)
+    parallel = [plan.config.actor_rollout_ref.rollout.tensor_model_parallel_size]
+    parallel += [service.tensor_parallel for service in wanted if not service.own]
+    shapes = [(count, size) for count in counts for size in sizes if not any(size % each for each in parallel)]
+    fitting = (shape for shape in shapes if _fits(nodes, shape, place(wanted, shape[0] * shape[1]), with_cpus=False))
+    return max(fitting, key=lambda shape: (shape[0] * shape[1], shape[1]), default=(count, size))
+
+
+def _evaluations_gpus(plan: Plan, machine: Node, wanted: list[Service]) -> int:
+    parallel = [service.tensor_parallel for service in wanted if not service.own]
+    if plan.local_policy:
+        parallel.append(plan.config.actor_rollout_ref.rollout.tensor_model_parallel_size)
+    if not parallel:
+        return 0
+    left, unit = machine.gpus - sum(service.own_gpus for service in wanted), max(parallel)
+    return max(unit, left // unit * unit)
+
+
+def _fits(nodes: Sequence[Node], shape: tuple[int, int], placement: Placement, with_cpus: bool) -> bool:
+    """Each of the trainer's groups takes a node of its own. Replicas then go wherever they leave least unused."""
+    room = [[node.gpus, node.cpus - SPARE_CPUS] for node in sorted(nodes, key=lambda node: node.gpus)]
+    groups = [(shape[1], placement.slots, True)] * shape[0]
+    replicas = (len(gpus) for service in placement.services if service.own for gpus in service.gpus)
+    groups += [(size, 1, False) for size in sorted(replicas, reverse=True)]
+    without_trainer = list(room)
+    for gpus, cpus_each, alone in groups:
+        cpus = gpus * cpus_each
+        able = [left for left in (without_trainer if alone else room) if left[0] >= gpus]
+        if not (able := [left for left in able if left[1] >= cpus or not with_cpus]):
+            return False
+        chosen = min(able)
+        if alone:
+            without_trainer = [left for left in without_trainer if left is not chosen]
+        chosen[0] -= gpus
+        chosen[1] -= cpus
+    return True
+
+
+def _shortages(plan: Plan, nodes: Sequence[Node], shape: tuple[int, int]) -> Iterator[str]:
+    config, placement = plan.config, plan.placement
+    joins = plan.stage == "train" and cluster_address()
+    needs = f"{shape[0]} node(s) with {shape[1]} GPU(s) for the {'trainer' if plan.stage == 'train' else 'run'}"
+    needs += "".join(f", and {each.own_gpus} for {each.name}" for each in placement.services if each.own)
+    if shape[0] > 1 and not joins:
+        yield f"trainer.nnodes={shape[0]} needs a Ray cluster. Set RAY_ADDRESS, or use scripts_exp/ray_submit.sh."
+    elif not _fits(nodes, shape, placement, with_cpus=False):
+        free = ", ".join(
+            f"{node.gpus} on {node.address}" + (f" (other jobs hold {node.busy_gpus})" if node.busy_gpus else "")
+            for node in nodes
+        )
+        fix = "Lower trainer.n_gpus_per_node, the replicas or the tensor parallelism, or set hardware=cpu."
+        if config.hardware == "cpu":
+            fix = "Ray counts a rank as a GPU, so start each node with --num-gpus=RANKS."
+        yield f"This needs {needs}. Free are {free}. {fix}"
+    elif not _fits(nodes, shape, placement, with_cpus=True):
+        free = ", ".join(f"{node.cpus:g} on {node.address}" for node in nodes)
+        yield (
+            f"Ray reserves {placement.slots} CPUs for each of the trainer's GPUs, one for each other GPU, and "
+            f"{SPARE_CPUS} a node. Free are {free}. They are only counted, so raise `ray start --num-cpus`."
+        )
+    elif joins and config.hardware == "gpu" and not any(node.has_cards for node in nodes):
+        yield "No node of the cluster has an NVIDIA GPU. Set hardware=cpu."
+    samples = plan.stage == "train" or plan.local_policy or any(each.model for each in placement.services)
+    engine = capabilities(config).package if samples else None
+    for node in working(nodes):
+        if config.actor_rollout_ref.rollout.quantization == "torchao" and "torchao" not in node.packages:
+            yield f"torchao is not installed on {node.address}. Run `pip install torchao`."
+        if missing := [name for name in ("verl_ext", "verl") if name not in node.packages]:
+            extra = "[gpu]" if engine else ""
+            yield f'{missing[0]} is not installed on {node.address}. Run `pip install ".{extra}"` in the checkout.'
+        elif engine and engine not in node.packages:
+            yield (
+                f'{engine} is not installed on {node.address}. Run `pip install ".[gpu]"` in the checkout, or set '
+                f"{NAME_KEY}=local to sample with MedRL's own engine, which needs nothing more and is slower."
+            )
+
+
+def working(nodes: Sequence[Node]) -> list[Node]:
+    """Those on which a model may come to run."""
+    return [node for node in nodes if node.gpus or node.busy_gpus] or list(nodes)
+
+
+def size_by_hardware(config: DictConfig, nodes: Sequence[Node]) -> None:
+    """The trainer's defaults. Where no GPU is found the file's stand, so a config can be checked for elsewhere."""
+    if config.hardware == "gpu" and (counts := [node.gpus for node in nodes if node.has_cards and node.gpus]):
+        config.trainer.n_gpus_per_node = max(counts)
+        if config.trainer.nnodes > 1:
+            config.trainer.nnodes = len(counts)

@@ -1,0 +1,67 @@
+"""The frozen scoring models that a run's tasks need."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import BaseModel, Field
+
+from envs.core.errors import UserError
+from verl_ext.planning.tasks import task_config, task_sections
+from verl_ext.registry import find_task
+from verl_ext.task import ScorerLoader
+
+
+class Hosting(BaseModel):
+    """Where scorers run. A task that lets users choose has these keys under `env.scorers`."""
+
+    gpu: bool = False
+    placement: Literal["own", "shared"] | None = None
+    replicas: int = Field(default=1, gt=0)
+    gpu_memory_utilization: float | None = None
+    batch_size: int = Field(default=32, gt=0)
+
+
+@dataclass(frozen=True)
+class ScoringModels:
+    """It holds the config and not the loaders, so that a Ray actor can be sent it and find them itself."""
+
+    config: DictConfig
+    names: list[str]
+    hosting: Hosting
+
+    def loaders(self) -> dict[str, ScorerLoader]:
+        return {name: load for _, task, own in _tasks(self.config) for name, load in task.scorers(own).items()}
+
+
+def _tasks(config: DictConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the key, the declaration and the parsed settings of each task that needs a scorer."""
+    for key, section in task_sections(config).items():
+        if (task := find_task(str(section.name))).scorers(own := task_config(config, key)):
+            yield key, task, own
+
+
+def scoring_models(config: DictConfig, stage: str) -> ScoringModels | None:
+    """Return None if none is needed. SFT and `medrl predict` score nothing."""
+    if stage == "sft" or config.get("unscored") or not (tasks := list(_tasks(config))):
+        return None
+    hosting = Hosting.model_validate(tasks[0][2].model_dump().get("scorers") or {})
+    hosting.batch_size = 1 if config.repeatable else hosting.batch_size  # Rounding depends on the batch.
+    return ScoringModels(config, [name for _, task, own in tasks for name in task.scorers(own)], hosting)
+
+
+def fetch_scorers(config: DictConfig, stage: str) -> dict[str, Path]:
+    """Make the config name the scorers' files on this machine. Return the weights in use, by their key."""
+    if (chosen := scoring_models(config, stage)) is None:
+        return {}
+    if chosen.hosting.gpu and config.hardware != "gpu":
+        raise UserError("env.scorers.gpu=true needs hardware=gpu.")
+    files: dict[str, Path] = {}
+    for key, task, own in list(_tasks(config)):
+        settings, weights = task.fetch_scorers(own)
+        for name, value in settings.items():
+            OmegaConf.update(config, f"{key}.{name}", value)
+        files |= {f"{key}.{name}": file for name, file in weights.items()}
+    return files

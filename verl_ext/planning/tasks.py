@@ -1,0 +1,90 @@
+"""From the config to its environment, which may be a mix of several."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from data_builders.loader import at_most
+from envs.core import Case, Env, custom_rewards
+from envs.core.env import LIMITS
+from envs.core.errors import UserError
+from envs.core.imaging import ImageEnv
+from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
+from verl_ext.registry import BUILT_IN, MIX, find_task
+from verl_ext.settings.sections import parsed, section
+
+_CASES_TO_REVIEW = 200
+
+
+def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
+    own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
+    return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
+
+
+def make_env(config: DictConfig) -> Env[Any]:
+    if config.env.name is None:
+        raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
+    if config.env.name == MIX:
+        tasks = {key.removeprefix("env.tasks."): _task(config, key) for key in task_sections(config)}
+        env: Env[Any] = Mix(section(config, "env", MixConfig), tasks)
+    else:
+        env = find_task(str(config.env.name)).env_class(task_config(config, "env"))
+    custom_rewards.check(env)
+    return env
+
+
+def task_config(config: DictConfig, key: str) -> Any:
+    """Return the parsed settings of the task at `key`. One of a mix shares the mix's limits."""
+    own: Any = OmegaConf.to_container(OmegaConf.select(config, key), resolve=True)
+    kind = find_task(str(own.get("name")), f"{key}.name").env_class
+    if key != "env":
+        weight = own.pop("weight", None)
+        own |= {name: config.env[name] for name in LIMITS}
+        if type(weight) not in (int, float) or not 0 < weight < math.inf or kind is Mix:
+            raise UserError(f"{key} must be a single task, with a weight above 0.")
+    return parsed(own, key, kind.config_type)
+
+
+def _task(config: DictConfig, key: str) -> Env[Any]:
+    settings = task_config(config, key)
+    custom_rewards.check(env := find_task(settings.name).env_class(settings))
+    return env
+
+
+def task_sections(config: DictConfig) -> dict[str, DictConfig]:
+    """Each task's keys, by where they stand."""
+    if config.env.name != MIX:
+        return {"env": config.env}
+    return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
+
+
+def bind_default_roles(config: DictConfig, env: Env[Any]) -> None:
+    """A task that has no config file: its scripts play their roles, and the policy plays its first other one."""
+    for task in tasks_of(env).values():
+        required = task.required_roles()
+        lead = next((name for name in required if name not in task.scripted_roles), None)
+        with open_dict(config):
+            for name in required:
+                if (name == lead or name in task.scripted_roles) and "kind" not in config.roles.setdefault(name, {}):
+                    config.roles[name].kind = "policy" if name == lead else "scripted"
+
+
+def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
+    """A built-in task brings its keys and its roles. Where two have the same role, the first one's settings stand."""
+    config.env.name = config.env.name or MIX
+    with open_dict(config):
+        for name, given in config.env.tasks.items():
+            given = {} if given is None else given if isinstance(given, DictConfig) else {"weight": given}
+            kind = str(given.get("name", name))
+            brought = OmegaConf.load(env_files / f"{kind}.yaml") if kind in BUILT_IN else OmegaConf.create()
+            assert isinstance(brought, DictConfig)
+            config.env.tasks[name] = OmegaConf.merge({"name": kind, "weight": 1}, brought.get("env", {}), given)
+            for role, settings in brought.get("roles", {}).items():
+                if role not in config.roles:
+                    config.roles[role] = settings
+            if kind in BUILT_IN and issubclass(find_task(kind).env_class, ImageEnv):
+                config.model = "${default_models.vision}"
+                config.actor_rollout_ref.actor.freeze_vision_tower = True

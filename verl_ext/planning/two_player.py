@@ -1,0 +1,32 @@
+"""Settling the roles of a contest, once its cases are known."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from envs.core import Case, Env
+from envs.core.errors import UserError
+from envs.core.mix import cases_of, tasks_of
+from envs.core.two_player import Setup, TwoPlayerEnv
+from verl_ext.planning.plan import Plan
+from verl_ext.settings.sections import roles
+
+
+def review_two_player(plan: Plan, env: Env[Any], trained_on: Sequence[Case], evaluated_on: Sequence[Case]) -> None:
+    for key, task in tasks_of(env).items():
+        if isinstance(task, TwoPlayerEnv):
+            _review(plan, task, cases_of(key, trained_on), cases_of(key, evaluated_on))
+
+
+def _review(plan: Plan, env: TwoPlayerEnv[Any], trained_on: Sequence[Case], evaluated_on: Sequence[Case]) -> None:
+    kinds = {name: role.kind for name, role in roles(plan.config).items() if name in env.roles}
+    if env.lead([name for name, kind in kinds.items() if kind == "policy"]) is None:
+        raise UserError(f"The policy must play the {' or the '.join(env.player_roles)}.")
+    if others := [name for name, kind in kinds.items() if kind == "policy" and name not in env.player_roles]:
+        raise UserError(f"The {others[0]} cannot be the policy, which would then judge its own game.")
+    chosen = [name for name in kinds if f"roles.{name}.kind" in plan.overridden]
+    review = env.review(Setup(kinds, chosen, trained_on, evaluated_on))
+    if review.problems:
+        raise UserError(*review.problems)
+    plan.warnings += review.warnings
+    for name in set(review.idle_roles) & set(kinds):
+        plan.config.roles[name].kind = None

@@ -1,0 +1,137 @@
+"""Settling what follows from whether, and how, the policy's model sees."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from envs.core import Case
+from envs.core.errors import UserError
+from envs.core.imaging import ImageCase, ImageEnv, Viewer
+from envs.core.mix import tasks_of
+from verl_ext.models.families import FAMILIES, Family, family_of, stored_settings
+from verl_ext.models.hub import ORIGIN
+from verl_ext.planning.plan import Plan
+from verl_ext.planning.rules import has_critic
+from verl_ext.planning.tasks import make_env
+from verl_ext.settings.backends import NAME_KEY, capabilities
+from verl_ext.settings.sections import processor_kwargs
+
+# SmolVLM would enlarge every image to 2,048 pixels, and cut that into as many as 17 tiles.
+_ONE_TILE = {"do_image_splitting": False, "do_resize": False}
+
+
+def require_images(cases: Sequence[Case], files: Sequence[str]) -> None:
+    if blind := next((case for case in cases if isinstance(own := case.unmixed(), ImageCase) and not own.images), None):
+        raise UserError(
+            f"Case {blind.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
+        )
+
+
+def resolve_vision(plan: Plan) -> None:
+    config, data = plan.config, plan.tree.data
+    if config.policy.url:
+        _resolve_env(plan, Viewer(str(config.policy.model)))
+        return
+    model = config.sft.model if plan.stage == "sft" else config.actor_rollout_ref.model
+    name, folder = next(iter(plan.models.values())), Path(model.path)
+    checkpoint = (folder / "huggingface").is_dir()
+    folder = folder / "huggingface" if checkpoint else folder
+    try:
+        described = stored_settings(folder)
+        processor = stored_settings(folder, "processor_config.json").get("image_processor")
+        processor = processor or stored_settings(folder, "preprocessor_config.json")
+    except ValueError as error:
+        raise UserError(f"The model {name} will not load: a config file of it is no JSON: {error}") from error
+    family = FAMILIES.get(described.get("model_type", ""))
+    if family is None:
+        if any(isinstance(task, ImageEnv) for task in tasks_of(make_env(config)).values()):
+            known = ", ".join(each.name for each in FAMILIES.values())
+            raise UserError(f"This task shows images, and {name} cannot see them. Set model to one of: {known}.")
+        return
+    given = processor_kwargs(data)
+    if problems := [*_setting_problems(given, family), *_training_problems(plan, model, family)]:
+        raise UserError(*problems)
+    if described["model_type"] == "idefics3":
+        # A model that was trained here has its settings with it.
+        own = checkpoint or (folder / ORIGIN).exists() or "do_image_splitting" in given or config.hardware != "cpu"
+        data.mm_processor_kwargs = given = ({} if own else _ONE_TILE) | _tokens_a_tile(given, described) | given
+        unsplit = not (processor | given).get("do_image_splitting", True)
+        if unsplit and plan.stage != "sft" and not capabilities(config).unsplit_images:
+            raise UserError(
+                "vLLM counts no pixels for a SmolVLM image that is not split. Set "
+                f"data.mm_processor_kwargs={{do_image_splitting:true,do_resize:true}}, or {NAME_KEY}=local."
+            )
+    if model.lora_rank and plan.stage != "eval":
+        keep_lora_off_tower(plan)
+    _resolve_env(
+        plan, Viewer(described["model_type"], _pixel_limits(processor | given) if family.grid_positions else None)
+    )
+
+
+def keep_lora_off_tower(plan: Plan) -> None:
+    sft, rl = plan.config.sft, plan.config.actor_rollout_ref
+    model, trained = (sft.model, sft) if plan.stage == "sft" else (rl.model, rl.actor)
+    if family := family_of(model.path):
+        if not trained.freeze_vision_tower:
+            plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
+        towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
+        model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
+
+
+def _resolve_env(plan: Plan, viewer: Viewer) -> None:
+    for section, env in tasks_of(make_env(plan.config)).items():
+        for key, value in (env.settings_for(viewer) if isinstance(env, ImageEnv) else {}).items():
+            OmegaConf.select(plan.config, section)[key] = value
+            plan.notes.append(f"{section}.{key}={value}, for this model.")
+
+
+def _pixel_limits(settings: dict[str, Any]) -> tuple[int, int] | None:
+    size = settings.get("size") or {}
+    least = settings.get("min_pixels") or size.get("shortest_edge")
+    most = settings.get("max_pixels") or size.get("longest_edge")
+    return (least, most) if least and most else None
+
+
+def _tokens_a_tile(given: dict[str, Any], described: dict[str, Any]) -> dict[str, int]:
+    if "max_image_size" not in given:
+        return {}
+    grain = described["vision_config"]["patch_size"] * described["scale_factor"]
+    edge = given["max_image_size"]["longest_edge"]
+    if edge % grain:
+        raise UserError(f"data.mm_processor_kwargs.max_image_size.longest_edge must be a multiple of {grain}.")
+    return {"image_seq_len": (edge // grain) ** 2}
+
+
+def _setting_problems(given: dict[str, Any], family: Family) -> Iterator[str]:
+    for name, value in given.items():
+        key = f"data.mm_processor_kwargs.{name}"
+        number = value.get("longest_edge") if isinstance(value, dict) else value
+        if name not in family.settings:
+            yield f"{key} is no setting of {family.name}, which takes: {', '.join(family.settings) or 'none'}."
+        elif name.startswith("do_"):
+            yield from [f"{key} takes true or false."] * (type(value) is not bool)
+        elif isinstance(value, dict) != name.endswith("size") or type(number) is not int or number < 1:
+            yield f"{key} takes {'{longest_edge:PIXELS}' if name.endswith('size') else 'a whole number above 0'}."
+
+
+def _training_problems(plan: Plan, model: DictConfig, family: Family) -> Iterator[str]:
+    config = plan.config
+    if model.tokenizer_path:
+        yield "A vision model's tokenizer is its processor's. Leave tokenizer_path unset."
+    if plan.stage == "eval":
+        return
+    engine = config.sft.engine if plan.stage == "sft" else config.actor_rollout_ref.actor
+    if model.use_remove_padding or model.use_fused_kernels or engine.ulysses_sequence_parallel_size > 1:
+        yield "A vision model is trained without use_remove_padding, use_fused_kernels and sequence parallelism."
+    if engine.strategy != "fsdp2":
+        yield "A vision model is trained with strategy=fsdp2."
+    if family.two_way and model.override_config.attn_implementation not in ("sdpa", "eager"):
+        yield f"{family.name} loses its attention within an image under flash attention. Set attn_implementation=sdpa."
+    if OmegaConf.is_list(model.exclude_modules):
+        yield "For a vision model, give exclude_modules as one regular expression."
+    if config.actor_rollout_ref.rollout.quantization == "fp8" and plan.stage == "train":
+        yield "veRL's fp8 rollout cannot load a vision model. Leave actor_rollout_ref.rollout.quantization unset."
+    if has_critic(config) and plan.stage == "train":
+        yield "There is no critic for a vision model. Set algo to grpo, gspo or reinforce_pp."

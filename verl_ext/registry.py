@@ -1,0 +1,75 @@
+"""Finding a task by `env.name`. This table is the only place where the framework names the built-in tasks."""
+
+from __future__ import annotations
+
+import copy
+import pkgutil
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from verl_ext.task import Task
+
+if TYPE_CHECKING:
+    from envs.core import Env
+
+BUILT_IN = {
+    "consultation": "verl_ext.tasks.consultation:ConsultationTask",
+    "selfplay": "verl_ext.tasks.selfplay:SelfPlayTask",
+    "grounding": "verl_ext.tasks.grounding:GroundingTask",
+    "comparative": "verl_ext.tasks.comparative:ComparativeTask",
+    "report": "verl_ext.tasks.report:ReportTask",
+}
+MIX = "mix"
+_ENTRY_POINTS = "medrl.envs"
+
+
+@cache
+def built_in_tasks() -> dict[str, Task]:
+    return {name: pkgutil.resolve_name(target)() for name, target in BUILT_IN.items()}
+
+
+def find_task(name: str, key: str = "env.name") -> Task:
+    """Take a built-in name, an installed package's entry point, `FILE.py:Class` or `package.module:Class`.
+
+    The class is a `Task`, or an `Env`. An `Env` that extends a built-in one inherits that task's declaration.
+    """
+    from importlib.metadata import entry_points
+
+    from envs.core import Env
+    from envs.core.errors import UserError, suggestion
+    from envs.core.loading import load
+
+    if name in BUILT_IN:
+        return built_in_tasks()[name]
+    target = "envs.core.mix:Mix" if name == MIX else name
+    if ":" not in target:
+        installed = {point.name: point.value for point in entry_points(group=_ENTRY_POINTS)}
+        if name not in installed:
+            known = [*BUILT_IN, *installed]
+            raise UserError(
+                f"{key}={name} is neither built in or installed ({', '.join(known)}) nor FILE.py:Class."
+                + suggestion(name, known)
+            )
+        target = installed[name]
+    found, (where, _, class_name) = load(target, key), target.rpartition(":")
+    if isinstance(found, type) and issubclass(found, Task):
+        if not hasattr(found, "env"):
+            raise UserError(f"{key}: the task {class_name} must name its environment's class in `env`.")
+        return found()
+    if not (isinstance(found, type) and issubclass(found, Env)):
+        raise UserError(f"{key}: {where} has no Env subclass called {class_name}, and no such Task.")
+    ancestors = [f"{each.__module__}:{each.__name__}" for each in found.__mro__]
+    task = copy.copy(next((each for each in built_in_tasks().values() if each.env in ancestors), Task()))
+    task.env = found
+    return task
+
+
+def stored_env_class(name: str | None) -> type[Env[Any]]:
+    """Take a name from a run's folder. That may come from anyone, so a task that is not built in is a plain `Env`."""
+    from envs.core import Env
+    from envs.core.mix import Mix, summarize_tasks
+
+    if name == MIX:
+        summarize = partial(summarize_tasks, lambda task: stored_env_class(task["built_in"]))
+        return type("StoredMix", (Mix,), {"summarize": staticmethod(summarize)})
+    return built_in_tasks()[name].env_class if name in BUILT_IN else Env

@@ -1,0 +1,107 @@
+"""Systems side by side, each paired case by case with the first."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from envs.core import Outcome
+from verl_ext.reporting.bootstrap import Corpus, Estimate, corpus_intervals, interval
+from verl_ext.reporting.summary import means, scored
+from verl_ext.reporting.systems import System
+
+
+@dataclass(frozen=True)
+class Difference:
+    estimate: Estimate
+    pairs: int
+    higher: int | None = None
+    lower: int | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    group: str | None
+    metric: str
+    system: str
+    cases: int
+    estimate: Estimate
+    sd_over_runs: float | None
+    difference: Difference | None
+
+
+def by_case(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str], float]:
+    """The mean over each case's rollouts and seeds, by patient and case."""
+    values = defaultdict(list)
+    for outcome in outcomes:
+        if metric in outcome.metrics:
+            values[outcome.patient, outcome.case].append(outcome.metrics[metric])
+    return {case: fmean(some) for case, some in sorted(values.items())}
+
+
+def compare(systems: Sequence[System], corpus: Corpus, by_group: bool) -> list[Cell]:
+    groups = sorted({each.group for system in systems for each in system.outcomes if each.group}) if by_group else []
+    return [cell for group in [None, *groups] for cell in _cells(systems, corpus, group)]
+
+
+def _cells(systems: Sequence[System], corpus: Corpus, group: str | None) -> Iterator[Cell]:
+    def members(outcomes: Sequence[Outcome]) -> list[Outcome]:
+        return [each for each in scored(outcomes) if group is None or each.group == group]
+
+    first = members(systems[0].outcomes)
+    for system in systems:
+        own = members(system.outcomes)
+        of_runs = [means(members(run.outcomes), corpus) for run in system.runs]
+        changes = {} if system is systems[0] else differences(own, first, corpus)
+        for metric, estimate in over_cases(own, corpus).items():
+            cases = len(by_case(own, metric) or by_case(own, "reward"))
+            values = [found[metric] for found in of_runs if metric in found]
+            spread = stdev(values) if len(values) > 1 else None
+            yield Cell(group, metric, system.name, cases, estimate, spread, changes.get(metric))
+
+
+def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
+    """A case counts once however many runs have it, as it does in a difference."""
+    found = {}
+    for metric in dict.fromkeys(name for outcome in outcomes for name in outcome.metrics):
+        values = by_case(outcomes, metric)
+        found[metric] = interval(list(values.values()), [patient for patient, _ in values])
+    return found | corpus_intervals(corpus, outcomes)
+
+
+def differences(
+    own: Sequence[Outcome], first: Sequence[Outcome], corpus: Corpus, only: str | None = None
+) -> dict[str, Difference]:
+    paired = {}
+    for metric in [only] if only else {name for outcome in own for name in outcome.metrics}:
+        before = by_case(first, metric)
+        if gaps := {case: value - before[case] for case, value in by_case(own, metric).items() if case in before}:
+            values = list(gaps.values())
+            higher, lower = (sum(sign * gap > 1e-9 for gap in values) for sign in (1, -1))
+            paired[metric] = Difference(interval(values, [patient for patient, _ in gaps]), len(gaps), higher, lower)
+    common = by_case(own, "reward").keys() & by_case(first, "reward").keys()
+    own, first = ([each for each in side if (each.patient, each.case) in common] for side in (own, first))
+    found = corpus_intervals(corpus, own, minus=first)
+    return paired | {metric: Difference(estimate, len(common)) for metric, estimate in found.items()}
+
+
+def cautions(systems: Sequence[System]) -> Iterator[str]:
+    """What a reader of the table should know."""
+    first = systems[0]
+    for system in systems:
+        if len(system.runs) > 1:
+            models = list(dict.fromkeys(run.model for run in system.runs if run.model))
+            named = f" Their models are {', '.join(models)}." * (len(models) > 1)
+            yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds.{named}"
+        if failed := sum(each.status == "failed" for each in system.outcomes):
+            yield f"{failed} failed episodes of {system.name} are left out."
+        if any(run.chosen_on_these_cases for run in system.runs):
+            yield f"The checkpoint of {system.name} was chosen on these very cases. Publish the test split."
+        if {run.data for run in system.runs} != {run.data for run in first.runs}:
+            yield f"{system.name} and {first.name} were played on different files. Cases are paired by their ids."
+        usual = first.runs[0].conditions
+        odd = {
+            key for run in system.runs for key in usual | run.conditions if usual.get(key) != run.conditions.get(key)
+        }
+        if odd:
+            yield f"{system.name} differs from {first.runs[0].folder} in {', '.join(sorted(odd))}."

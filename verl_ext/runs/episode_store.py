@@ -1,0 +1,60 @@
+"""A file of episodes that is written as they end, and can be taken up again."""
+
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from envs.core import Outcome
+from envs.core.errors import UserError
+from envs.core.record import Record
+from verl_ext.runs.run_folder import append_lines, discarded
+
+Key = tuple[str | None, str, int]
+"""The strategy, or None for the policy; the case; the rollout."""
+
+
+def read_episodes(file: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """Each line, and what it holds. That is None for a last line that a kill cut short."""
+    with file.open("rb") as stream:
+        for number, raw in enumerate(stream, 1):
+            try:
+                line = json.loads(raw) if raw.endswith(b"\n") else None
+                if line is not None:
+                    Outcome.from_json(line)
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{file}, line {number}, is no episode. Mend or remove that line.") from error
+            yield raw, line
+
+
+def has_outcomes(file: Path) -> bool:
+    return file.exists() and any(line and line["status"] != "failed" for _, line in read_episodes(file))
+
+
+class EpisodeStore:
+    def __init__(self, file: Path, wanted: Collection[Key]) -> None:
+        """Episodes that failed, or are not wanted, leave the file, so that each stands in it once."""
+        self._file = file
+        self.outcomes: dict[Key, Outcome] = {}
+        if not file.exists():
+            return
+        kept, dropped = file.with_name(f".{file.name}.partial"), []
+        with kept.open("wb") as stream:
+            for raw, line in read_episodes(file):
+                key = line and (line.get("strategy"), line["case"], line["rollout"])
+                if line and key and key in wanted and key not in self.outcomes and line["status"] != "failed":
+                    self.outcomes[key] = Outcome.from_json(line)
+                    stream.write(raw)
+                else:
+                    dropped.append(raw.rstrip(b"\n") + b"\n")
+        if dropped:
+            with discarded(file).open("ab") as stream:
+                stream.writelines(dropped)
+        kept.replace(file)
+
+    def add(self, strategy: str | None, record: Record) -> None:
+        append_lines(self._file, [record.as_json() | ({"strategy": strategy} if strategy else {})])
+        self.outcomes[strategy, record.case.id, record.rollout] = record.outcome
+
+    def of(self, strategy: str | None) -> list[Outcome]:
+        return [outcome for key, outcome in self.outcomes.items() if key[0] == strategy]

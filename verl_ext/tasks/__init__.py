@@ -1,0 +1,6 @@
+"""The declarations of the built-in tasks, and the public names with which users declare theirs."""
+
+from verl_ext.cli.data_options import cases_source
+from verl_ext.task import Display, Task
+
+__all__ = ["Display", "Task", "cases_source"]

@@ -1,0 +1,108 @@
+"""An RL run's account of itself: its files, and what it tells the console."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from envs.core import Env
+from envs.core.record import Record
+from envs.core.two_player import TwoPlayerEnv
+from rewards.groups import all_equal
+from verl_ext.evaluation.evaluator import TooManyFailures
+from verl_ext.reporting import faults
+from verl_ext.reporting.summary import step_figures
+from verl_ext.runs.events import Events
+from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines
+from verl_ext.trainer.rounds import Rounds, as_numbers
+
+
+class RunLogger:
+    def __init__(self, run_dir: Path, events: Events, env: Env[Any], compares_rollouts: bool = True) -> None:
+        self._run_dir, self._events, self._env = run_dir, events, env
+        self._noted: set[str] = set()
+        self._step_records: list[Record] = []
+        self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, TwoPlayerEnv) else None
+        self._compares_rollouts, self._told_collapse = compares_rollouts, False
+        lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
+        self._lines = [faults.kept_figures(line) for line in lines if "train/reward" in line]
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._events.send("note", text=text)
+
+    def warn(self, text: str) -> None:
+        self._events.send("warning", text=text)
+
+    def trained_on(self, records: Sequence[Record], step: int) -> None:
+        self._played(records, step, "train")
+        self._step_records += records
+
+    def step_ended(self, step: int, metrics: dict[str, Any]) -> None:
+        """Adds the episodes' figures to `metrics`, which veRL then sends to its trackers."""
+        records, self._step_records = self._step_records, []
+        figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
+        own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
+        metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}
+        metrics["perf/episodes_per_second"] = len(records) / metrics["timing_s/step"]
+        append_lines(self._run_dir / METRICS, [{**self._stamp(step), **own, **metrics}])
+        self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
+        if "val/reward" in metrics:
+            self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
+        for warning in [*warnings, *self._new_collapse({"step": step, **metrics})]:
+            self.warn(warning)
+        if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
+            self.note(
+                "A step's rewards were equal within every group, so it taught nothing. "
+                "If the model cannot keep the format yet, warm-start it with `medrl sft`."
+            )
+
+    def _new_collapse(self, line: dict[str, Any]) -> list[str]:
+        """Return a warning once for each stretch of flat steps, when it has become long."""
+        self._lines.append(faults.kept_figures(line))
+        ongoing = self._compares_rollouts and bool(faults.collapses(self._lines[-faults.FLAT_STEPS :]))
+        is_new, self._told_collapse = ongoing and not self._told_collapse, ongoing
+        return faults.collapses(self._lines)[-1:] if is_new else []
+
+    def validating(self) -> None:
+        self._events.send("validating")
+
+    def validated(self, records: Sequence[Record], step: int) -> dict[str, float]:
+        """Returns the metrics for the step's line."""
+        self._played(records, step, "val")
+        metrics = {f"val/{name}": value for name, value in step_figures(records, self._env.summarize).items()}
+        if "val/reward" not in metrics:
+            raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
+        if step == 0:
+            append_lines(self._run_dir / METRICS, [{**self._stamp(step), **metrics}])
+            self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
+        return metrics
+
+    def _played(self, records: Sequence[Record], step: int, split: str) -> None:
+        append_lines(
+            self._run_dir / INTERACTIONS, (r.as_json() | self._stamp(step) | {"split": split} for r in records)
+        )
+        if errors := [record.error for record in records if record.status == "failed"]:
+            count = f"{len(errors)} of the {len(records)} {split} episodes of step {step} failed"
+            allowed = self._env.config.max_failed_share
+            if len(errors) > allowed * len(records) or len(errors) == len(records):
+                raise TooManyFailures(f"{count} (env.max_failed_share={allowed:g}). The first: {errors[0]}")
+            self._events.send("note", text=f"{count} and are left out. The first: {errors[0]}")
+
+    def _stamp(self, step: int) -> dict[str, Any]:
+        return {"step": step, "round": step} if self._rounds else {"step": step}
+
+    def _headline(self, metrics: dict[str, Any], split: str) -> dict[str, float]:
+        names = ("reward", *self._env.headline)
+        return {name: metrics[f"{split}/{name}"] for name in names if f"{split}/{name}" in metrics}
+
+
+def _flat_share(records: Sequence[Record]) -> float:
+    """The share of comparison groups whose rewards are all the same."""
+    groups: dict[tuple[str, str, str], set[float]] = defaultdict(set)
+    for record in records:
+        for chat in record.episode.chats:
+            if record.status == "scored" and chat.kind == "policy":
+                groups[record.case.id, chat.role, chat.situation].add(sum(chat.rewards.values()))
+    return sum(map(all_equal, groups.values())) / max(1, len(groups))
