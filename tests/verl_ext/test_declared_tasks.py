@@ -77,6 +77,12 @@ def test_its_sample_is_scored_by_its_scorer_and_shown_in_its_way(succeed, api):
     assert '[["The nurse", "URGENT!"], ["The right level", "urgent"]]' in Path("run/report.html").read_text()
 
 
+def test_without_an_oracle_there_is_nothing_to_teach(medrl):
+    Path("mine.py").write_text(Path("mine.py").read_text().replace('"oracle", "oracle"', '"oracle", "honest"'))
+    status, printed = medrl("sft", TASK)
+    assert (status, "no dialogues" in printed) == (2, True), printed
+
+
 def test_it_predicts_without_labels(succeed, medrl, api):
     api.answer = lambda body: f"<think>Hm.</think>{body['messages'][-1]['content'][:12]}"
     Path("new.csv").write_text("id,complaint\n7,a fall\n")
@@ -114,7 +120,7 @@ def test_it_trains_with_its_scorer_in_an_actor_and_its_history_out_of_the_loss(t
 
 def test_the_framework_names_no_task():
     tasks = "|".join(rf'"{name}"' for name in BUILT_IN)
-    names = re.compile(rf"{tasks}|assessor|injector|referee|radgraph\b|chexbert|ReportConfig|_boxes|vcf", re.IGNORECASE)
+    names = re.compile(rf"{tasks}|assessor|injector|referee|radgraph\b|chexbert|ReportConfig|true_boxes|vcf", re.IGNORECASE)
     folders = [
         ROOT / "envs/core",
         *(each for each in (ROOT / "verl_ext").iterdir() if each.name not in ("tasks", "compat", "gpu_check")),

@@ -173,7 +173,7 @@ def test_each_metric_of_a_mix_is_of_its_own_cases(medrl, api_server):
         ("check", ["env.tasks={a:{name:consultation},consultation:1}"], "both play rows"),
         ("check", ["env.tasks={consultation:1}", "env.tasks.consultation.max_turn=2"], "max_turns"),
         ("audit", ["env.tasks={consultation:1,selfplay:1}"], "Audit each task"),
-        ("sft", [f"env.name={BANDIT}"], "no dialogues"),
+        ("sft", [f"env.name={Path(__file__).parent}/stack/toy.py:Toy"], "no built-in sample"),
     ],
 )
 def test_mistakes_are_named(medrl, command, overrides, cause):

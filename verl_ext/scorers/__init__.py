@@ -1,1 +1,1 @@
-"""RadGraph and CheXbert, and how episodes reach them."""
+"""Hosting the frozen scoring models that tasks declare, and how episodes reach them."""
