@@ -1,1 +1,1 @@
-"""Ray and the machines that it runs on: what they have, what fits on them, joining them and watching them."""
+"""This package starts Ray, surveys and watches its nodes, restarts dead servers, and fits a run into GPU memory."""

@@ -1,4 +1,4 @@
-"""Turning a placement into Ray's terms."""
+"""Translate the planned placement of a service into Ray resource pools and actor options."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from verl_ext.planning.placement import Service
 
 
 def pools(service: Service, trainers: RayResourcePool) -> list[RayResourcePool]:
-    """One for each replica."""
+    """Return a resource pool for each replica of a service: GPUs of its own, or a slice of the trainer's."""
     size = service.tensor_parallel
     if service.own:
         own = [RayResourcePool([size], max_colocate_count=1, name_prefix=f"own{gpus.start}") for gpus in service.gpus]
@@ -23,7 +23,7 @@ def pools(service: Service, trainers: RayResourcePool) -> list[RayResourcePool]:
 
 
 def on_gpu(pool: RayResourcePool) -> dict[str, Any]:
-    """The options of an actor that takes a slot on a pool's first GPU."""
+    """Return the Ray options of an actor that takes a slot on the pool's first GPU."""
     group, bundle = divmod(int(getattr(pool, "start_bundle_index", 0)), pool.store[0])
     groups = pool.get_placement_groups(device_name=get_device_name())
     strategy = PlacementGroupSchedulingStrategy(groups[group], bundle)
@@ -31,10 +31,8 @@ def on_gpu(pool: RayResourcePool) -> dict[str, Any]:
 
 
 def on_cpu(replica: int) -> dict[str, Any]:
-    """The options of an actor that needs no GPU. Replicas take turns on the nodes whose files have been checked."""
+    """Return the Ray options of a CPU actor. Replicas are spread over the GPU nodes, whose files were checked."""
     # Ray would ignore a soft affinity of an actor that reserves nothing.
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
-    return {
-        "num_cpus": 0,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(nodes[replica % len(nodes)], soft=False),
-    }
+    strategy = NodeAffinitySchedulingStrategy(nodes[replica % len(nodes)], soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}

@@ -1,4 +1,4 @@
-"""Defaults for a small GPU. A run that would not fit gives up as little as it can, and never what the user has set.
+"""Change a run's defaults as little as possible so that it fits a small GPU. The user's settings are never changed.
 
 First the samplers' memory is divided anew, which changes no result. Then comes LoRA, and last a smaller served model.
 """
@@ -23,14 +23,14 @@ from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import roles
 
 Settings = dict[str, Any]
-"""Values by their keys, as the stage's command takes them."""
+"""Settings map config keys, as the run's command takes them, to values."""
 _USABLE = 0.92
-"""Of a GPU. The rest is left for what the estimate misses."""
+"""A run may fill this share of a GPU's memory. The rest is left for what the estimate misses."""
 _LORA_RATE, _MAX_LORA_RATE = 10, 3e-4
 """An adapter is trained at this many times the learning rate of all weights, up to a limit."""
 _REQUESTS, _LOCAL_CACHE_GB = 128, 1.5
 _SAMPLING_BYTES = 32
-"""What vLLM sets aside for each request and each word of the vocabulary, to sort the logits in."""
+"""vLLM reserves this many bytes for each request and each token of the vocabulary, to sort the logits in."""
 
 
 def fit(plan: Plan, card_gb: float | None) -> bool:
@@ -38,12 +38,12 @@ def fit(plan: Plan, card_gb: float | None) -> bool:
 
     A resumed run keeps what it was given at its start.
     """
-    earlier = _earlier(plan)
+    earlier = _fitted_at_start(plan)
     _apply(plan, earlier or {})
     plan.fitted, sampling, solved = earlier or {}, Settings(), True
     if card_gb and plan.config.small_gpu.enable and not _may_fit(plan, card_gb):
-        tries = _concessions(plan, card_gb) if earlier is None else iter([{}])
-        chosen = next((each for each in tries if _can_fit(_trial(plan, each), card_gb)), None)
+        tries = _fallbacks(plan, card_gb) if earlier is None else iter([{}])
+        chosen = next((each for each in tries if _can_fit(_changed(plan, each), card_gb)), None)
         if solved := chosen is not None:
             _apply(plan, chosen or {})
             plan.fitted, sampling = plan.fitted | (chosen or {}), _sampler_settings(plan, card_gb)
@@ -57,11 +57,11 @@ def fit(plan: Plan, card_gb: float | None) -> bool:
 def _may_fit(plan: Plan, card_gb: float) -> bool:
     """Return whether the run might fit as it is. Activations are the estimate's least sure part, and count half."""
     found = memory.estimate(plan, card_gb)
-    doubt = memory.trainer_memory(plan).working / 2 if plan.stage in ("train", "sft") else math.inf
-    return not found.problems and all(max(load.sampling, load.training - doubt) <= card_gb for load in found.loads)
+    margin = memory.trainer_memory(plan).working / 2 if plan.stage in ("train", "sft") else math.inf
+    return not found.problems and all(max(load.sampling, load.training - margin) <= card_gb for load in found.loads)
 
 
-def _earlier(plan: Plan) -> Settings | None:
+def _fitted_at_start(plan: Plan) -> Settings | None:
     folder = Path(str(plan.config.run_dir))
     began = plan.config.run_dir and (folder / "run.json").exists() and run_folder.has_results(folder)
     if plan.stage not in ("train", "sft") or not began:
@@ -73,8 +73,8 @@ def _unset(plan: Plan, settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key not in plan.set_keys}
 
 
-def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
-    """Yield what the run might give up, from the least to the most."""
+def _fallbacks(plan: Plan, card_gb: float) -> Iterator[Settings]:
+    """Yield the changes of settings that might make the run fit, from the mildest to the most drastic."""
     yield {}
     if plan.stage not in ("train", "sft"):
         return
@@ -92,7 +92,7 @@ def _concessions(plan: Plan, card_gb: float) -> Iterator[Settings]:
         smaller = {f"roles.{role}.model": model for role, model in small.roles.items() if model}
         if served := _unset(plan, {key: smaller[key] for key in by_default if key in smaller}):
             # It may have to be downloaded, so the run must at least fit without any served model.
-            alone = replace(_trial(plan, lora), placement=place([], plan.placement.policy_gpus))
+            alone = replace(_changed(plan, lora), placement=place([], plan.placement.policy_gpus))
             if _can_fit(alone, card_gb):
                 yield lora | served
 
@@ -101,7 +101,7 @@ def _can_fit(plan: Plan, card_gb: float) -> bool:
     """Return whether the plan fits, with room to spare in training, once its samplers' memory is divided anew."""
     if plan.stage == "train" and any(rules.rl_problems(plan.config)):
         return False
-    found = memory.estimate(_trial(plan, _sampler_settings(plan, card_gb)), card_gb)
+    found = memory.estimate(_changed(plan, _sampler_settings(plan, card_gb)), card_gb)
     trains = plan.stage in ("train", "sft")
     return found.fits and not (trains and max(load.training for load in found.loads) > _USABLE * card_gb)
 
@@ -127,9 +127,8 @@ def _sampler_settings(plan: Plan, card_gb: float) -> Settings:
     # What is left over becomes cache, in the proportions of the usual shares.
     spare = max(0, _USABLE * card_gb - taken - sum(needs.values())) / (sum(each.share for each in needs) or 1)
     for each, gb in needs.items():
-        settings[f"{each.key}.gpu_memory_utilization"] = min(
-            1, math.ceil(100 * (gb + spare * each.share) / card_gb) / 100
-        )
+        percent = math.ceil(100 * (gb + spare * each.share) / card_gb)
+        settings[f"{each.key}.gpu_memory_utilization"] = min(1, percent / 100)
     return _unset(plan, settings)
 
 
@@ -140,10 +139,10 @@ def _has_own_share(plan: Plan, service: Service) -> bool:
     return "served_memory_share" in plan.set_keys or any(role.gpu_memory_utilization for role in sharing)
 
 
-def _trial(plan: Plan, settings: Settings) -> Plan:
-    trial = replace(plan, config=copy.deepcopy(plan.config), notes=[], models=dict(plan.models))
-    _apply(trial, settings)
-    return trial
+def _changed(plan: Plan, settings: Settings) -> Plan:
+    changed = replace(plan, config=copy.deepcopy(plan.config), notes=[], models=dict(plan.models))
+    _apply(changed, settings)
+    return changed
 
 
 def _apply(plan: Plan, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""An estimate of each GPU's memory and of the host's, from the models' sizes. docs/clusters.md has the method."""
+"""Estimate the memory use of each GPU and of the host from the models' sizes. docs/clusters.md has the method."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,21 +16,21 @@ from verl_ext.settings.backends import capabilities
 
 GB = 2**30
 PROCESS_GB = 1.0
-"""CUDA's context and buffers, which a sleeping server keeps too."""
+"""A process takes this much of a GPU for CUDA's context and buffers, even while its server sleeps."""
 POLICY = "actor_rollout_ref.rollout"
 _MAX_SHARES = 0.95
 
 
 @dataclass
 class Load:
-    """Of one GPU, in GB."""
+    """A load is the memory in GB that one GPU needs in each phase, and the sum of its servers' memory shares."""
 
     names: list[str] = field(default_factory=list)
     shares: float = 0
     sampling: float = 0
     training: float = 0
     host: float = 0
-    """What this GPU's models keep in the host's memory."""
+    """This GPU's models keep this much in the host's memory."""
 
     def add(self, name: str, other: "Load") -> None:
         self.names.append(name)
@@ -52,19 +52,19 @@ class Estimate:
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """GB for each GPU, without CUDA's own."""
+    """The trainer needs these amounts of memory for each GPU, in GB, not counting CUDA's own."""
 
     resident: float
-    """What stays on it while episodes are played."""
+    """This much stays on the GPU during rollouts."""
     state: float
-    """The most weights, gradients and optimiser state that are on it at once."""
+    """Weights, gradients and optimiser state take at most this much of the GPU at once."""
     working: float
-    """What an update takes beyond that state."""
+    """An update takes this much beyond `state`."""
     host: float
 
 
 def servers(plan: Plan) -> list[Service]:
-    """Return all that the plan runs beside the trainer, the policy's sampler first."""
+    """Return the services that the plan runs beside the trainer, the policy's sampler first."""
     if plan.stage != "train" and not plan.local_policy:
         return list(plan.placement.services)
     policy = policy_service(plan.config, plan.placement.policy_gpus)
@@ -143,7 +143,7 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
 
 
 def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> float:
-    """Return the bytes that a full micro-batch takes."""
+    """Return the bytes that the activations and logits of a full micro-batch take."""
     kept = size.layers * size.layer_bytes
     if model.enable_gradient_checkpointing:
         kept = 2 * size.layers * size.width + size.layer_bytes
@@ -154,7 +154,7 @@ def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> fl
 
 
 def server_load(plan: Plan, service: Service, card_gb: float) -> Load:
-    """Return what one server takes of each of its GPUs."""
+    """Return the memory that one server takes on each of its GPUs."""
     config, share = plan.config, service.share * card_gb
     if service.model is None:
         return Load(shares=service.share, sampling=share, training=share)
@@ -190,7 +190,7 @@ def _weights_gb(size: Size, service: Service) -> float:
 
 
 def least_gb(config: DictConfig, service: Service) -> float:
-    """Return what a server needs of each of its GPUs for its weights and one whole context."""
+    """Return the GB that a server needs on each of its GPUs for its weights and one whole context."""
     size, length = size_of(config, service), served_length(config, str(service.model), _is_trusted(config, service))
     if service.key == POLICY:
         length = config.actor_rollout_ref.rollout.max_model_len or length

@@ -1,4 +1,4 @@
-"""A server in a Ray actor that is started again when it dies, and asked again what it had been asked."""
+"""Restart a server's Ray actor when it dies, and send it the unanswered requests again."""
 
 import asyncio
 import threading
@@ -19,29 +19,29 @@ _SECONDS_TO_FREE_MEMORY = 5
 
 class RestartableActor:
     def __init__(self, name: str, start: Callable[[], Any], events: Events, patience: float) -> None:
-        """`start` returns the server once it is ready, and first clears away what the last one left.
+        """Start the server with `start`, which cleans up after the previous server and returns a ready one.
 
         It runs in a thread, so that servers load side by side, and a restart outlasts a step's event loop.
         """
         self._name, self._start, self._events, self._patience = name, start, events, patience
         self._thread, self._deaths = ThreadPoolExecutor(1), 0
-        self._life: Future[Any] = self._thread.submit(self._start_at_first)
+        self._startup: Future[Any] = self._thread.submit(self._start_at_first)
 
     def wait_until_ready(self) -> None:
-        self._life.result()
+        self._startup.result()
 
     async def ask(self, request: Callable[[Any], Awaitable[Answer]]) -> Answer:
         while True:
-            life = self._life
+            startup = self._startup
             # One episode's deadline must not cancel the start that others wait for.
-            server = life.result() if life.done() else await asyncio.shield(asyncio.wrap_future(life))
+            server = startup.result() if startup.done() else await asyncio.shield(asyncio.wrap_future(startup))
             try:
                 answer = await request(server)
             except ray.exceptions.RayError as error:
                 if not _is_death(error):
                     raise
-                if life is self._life:
-                    self._life = self._thread.submit(self._restart, error)
+                if startup is self._startup:
+                    self._startup = self._thread.submit(self._restart, error)
             else:
                 self._deaths = 0
                 return answer
@@ -67,8 +67,8 @@ class RestartableActor:
             finally:
                 timer.cancel()
         # Going on would leave out this replica's cases at every step.
-        said = " ".join(str(cause).split())[-600:]
-        self._events.send("failed", cause=f"The server of {self._name} died {_DEATHS_IN_A_ROW} times in a row: {said}")
+        why = " ".join(str(cause).split())[-600:]
+        self._events.send("failed", cause=f"The server of {self._name} died {_DEATHS_IN_A_ROW} times in a row: {why}")
         raise cause
 
 
@@ -76,13 +76,13 @@ ActorFactory = Callable[[str, Callable[[], Any]], RestartableActor]
 
 
 def _is_death(error: Exception) -> bool:
-    """vLLM's engine is a process of its own, whose actor outlives it."""
+    """Return whether the error means that the server died. vLLM's engine process can die while its actor lives."""
     engine_died = type(getattr(error, "cause", None)).__name__ == "EngineDeadError"
     return engine_died or isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError)
 
 
 def actor_starter(actor_class: Any, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """For an actor with a method `ready`, which raises what keeps it from loading."""
+    """Return a function that starts an actor anew and waits for its method `ready`, which raises loading errors."""
     earlier: list[Any] = []
 
     def start() -> Any:

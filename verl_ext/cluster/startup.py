@@ -1,4 +1,4 @@
-"""Starting Ray for a run, or joining the cluster at RAY_ADDRESS."""
+"""Start Ray for a run, or join the cluster at RAY_ADDRESS."""
 
 import os
 from typing import Any
@@ -36,7 +36,7 @@ def _local_instance(config: DictConfig) -> dict[str, Any]:
     ray_api_server.apply()
     placement = trainers_placement(config)
     storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
-    # These are bookkeeping, not cores.
+    # Ray's CPUs are scheduling slots, not cores.
     cpus = placement.slots * placement.gpus + storage_units + SPARE_CPUS
     settings = {"address": "local", "include_dashboard": False, "num_cpus": cpus, "num_gpus": placement.gpus}
     return settings | ({"object_store_memory": _OBJECT_STORE_BYTES} if computes_on_cpu(config) else {})

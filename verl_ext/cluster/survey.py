@@ -1,4 +1,4 @@
-"""Asks every node of the cluster at RAY_ADDRESS about itself: `python -m verl_ext.cluster.survey FILE [PATH...]`.
+"""Describe every node of the cluster at RAY_ADDRESS: `python -m verl_ext.cluster.survey FILE [PATH...]`.
 
 It is a process of its own, because Ray would try a wrong address for many minutes, and print as it does.
 """
@@ -18,8 +18,8 @@ from verl_ext.compat.ray_state import free_resources
 from verl_ext.planning.hardware import CARD_QUERY, PACKAGES
 
 
-def _look_around(paths: list[str], query: list[str], packages: tuple[str, ...]) -> dict[str, Any]:
-    """Ray sends this function whole, so it also runs on a node that lacks MedRL."""
+def _describe_node(paths: list[str], query: list[str], packages: tuple[str, ...]) -> dict[str, Any]:
+    """Describe this node. Ray sends this function whole, so it also runs on a node that lacks MedRL."""
     try:
         cards = subprocess.run(query, capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
@@ -36,13 +36,9 @@ def _look_around(paths: list[str], query: list[str], packages: tuple[str, ...]) 
 def survey(paths: list[str]) -> list[dict[str, Any]]:
     ray.init(log_to_driver=False)
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
-    free, look = free_resources(), ray.remote(num_cpus=0)(_look_around)
-    asked = [
-        look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            paths, CARD_QUERY, PACKAGES
-        )
-        for node in nodes
-    ]
+    free, describe = free_resources(), ray.remote(num_cpus=0)(_describe_node)
+    on_each = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    asked = [describe.options(scheduling_strategy=each).remote(paths, CARD_QUERY, PACKAGES) for each in on_each]
     return [
         {"address": node["NodeManagerAddress"], "total": node["Resources"], "free": free.get(node["NodeID"], {})} | seen
         for node, seen in zip(nodes, ray.get(asked), strict=True)

@@ -1,4 +1,4 @@
-"""Noticing what Ray and veRL would wait on for ever: a dead rank, or resources that never come free."""
+"""Detect what Ray and veRL would wait on for ever: a dead rank, or resources that never come free."""
 
 import threading
 import time
@@ -11,37 +11,37 @@ from verl_ext.runs.events import Events
 
 _BEAT_SECONDS = 1.0
 _LAST_LOOK_SECONDS = 5
-_TELL_AFTER_SECONDS = 30
+_WARN_AFTER_SECONDS = 30
 
 
 class Watchdog:
-    """When it reports a failure, the command ends the run."""
+    """A background thread reports dead actors and unmet resource requests as failures, which end the run."""
 
     def __init__(self, events: Events, vital: Callable[[], Mapping[str, Any]], patience: float) -> None:
-        """`vital` gives, by name, those actors so far without which the run cannot go on."""
+        """Start watching. `vital` returns, by name, the actors started so far without which the run cannot go on."""
         self._events, self._vital, self._patience = events, vital, patience
         self._others = set(ray.util.placement_group_table())
         self._pending: dict[str, float] = {}
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._pings: dict[str, Any] = {}
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.started = False
-        """Once all is placed, what is pending is another job's."""
+        """The caller sets this once all actors are placed. A placement group that is pending later is another job's."""
         self._thread.start()
 
     def stop(self) -> None:
-        self._over.set()
+        self._stopped.set()
         self._thread.join()
 
     def last_look(self) -> str | None:
-        """Stops, and names the death behind an error, if there is one."""
+        """Stop watching, and return which actor died, if one did. That may be the cause of an error just raised."""
         self.stop()
-        self._pings.clear()  # They may have been answered just before it.
+        self._pings.clear()  # They may have been answered just before the death.
         self._ping()
         deadline = time.monotonic() + _LAST_LOOK_SECONDS
         while self._pings and (left := deadline - time.monotonic()) > 0:
-            if cause := self._death(left):
+            if cause := self._dead_actor(left):
                 return cause
         return None
 
@@ -50,8 +50,8 @@ class Watchdog:
             if name not in self._pings:
                 self._pings[name] = actor.__ray_ready__.remote()
 
-    def _death(self, wait: float = 0) -> str | None:
-        """A busy actor leaves its ping unanswered, and a dead one fails it at once."""
+    def _dead_actor(self, wait: float = 0) -> str | None:
+        """Return which actor died, if any. A busy actor leaves its ping unanswered, and a dead one fails it at once."""
         if not self._pings:
             return None
         answered, _ = ray.wait(list(self._pings.values()), num_returns=len(self._pings), timeout=wait)
@@ -65,13 +65,13 @@ class Watchdog:
         return None
 
     def _watch(self) -> None:
-        while not self._over.wait(_BEAT_SECONDS):
+        while not self._stopped.wait(_BEAT_SECONDS):
             self._ping()
-            if cause := self._death() or (not self.started and self._starved()):
+            if cause := self._dead_actor() or (not self.started and self._resource_timeout()):
                 self._events.send("failed", cause=cause)
                 return
 
-    def _starved(self) -> str | None:
+    def _resource_timeout(self) -> str | None:
         for key, group in ray.util.placement_group_table().items():
             if key in self._others or group["state"] != "PENDING":
                 continue
@@ -83,7 +83,7 @@ class Watchdog:
             )
             if waited > self._patience:
                 return f"No node had {wants} within resource_timeout={self._patience:g} s. See `ray status`."
-            if waited > min(_TELL_AFTER_SECONDS, self._patience / 2) and key not in self._told:
-                self._told.add(key)
+            if waited > min(_WARN_AFTER_SECONDS, self._patience / 2) and key not in self._warned:
+                self._warned.add(key)
                 self._events.send("warning", text=f"Waiting up to {self._patience:g} s for a node with {wants}.")
         return None

@@ -1,1 +1,1 @@
-"""Summaries of episodes."""
+"""This package plays episodes without training: it evaluates the policy and scripted strategies, and predicts."""

@@ -1,4 +1,4 @@
-"""Playing cases without training: by the policy, or by scripted strategies in its place."""
+"""Play cases without training, by the policy or by scripted strategies in its place."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +12,12 @@ from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_reque
 from verl_ext.runs.episode_store import EpisodeStore
 
 _FAILURES_IN_A_ROW = 16
+_Runners = Mapping[str | None, tuple[EpisodeRunner, int]]
+"""Each strategy's name, or None for the policy, maps to its runner and its number of rollouts for each case."""
 
 
 class TooManyFailures(RuntimeError):
-    pass
+    """So many episodes have failed that the evaluation stops."""
 
 
 @dataclass(frozen=True)
@@ -23,26 +25,24 @@ class Evaluator:
     runner: EpisodeRunner
     cases: Sequence[Case]
     on_progress: Callable[[str, int, int], None]
-    """Told what is being played, how many of its episodes have ended, and of how many."""
+    """This is called with the title of what is being played, the number of ended episodes and their total."""
     on_note: Callable[[str], None]
     step: int | None = None
-    """A number, to play by the rules of training."""
+    """With a step number, episodes are played as in training. With None, they are played as in validation."""
 
     async def play_policy(self, file: Path, rollouts: int) -> list[Outcome]:
         return (await self._play("episodes", {None: (self.runner, rollouts)}, file)).of(None)
 
     async def play_strategies(self, title: str, strategies: Sequence[Strategy], file: Path) -> dict[str, list[Outcome]]:
-        runners: dict[str | None, tuple[EpisodeRunner, int]] = {
+        runners: _Runners = {
             each.name: (self.runner.with_strategy(each), each.rollouts if isinstance(each, PlayerStrategy) else 1)
             for each in strategies
         }
         store = await self._play(title, runners, file)
         return {each.name: store.of(each.name) for each in strategies}
 
-    async def _play(
-        self, title: str, runners: Mapping[str | None, tuple[EpisodeRunner, int]], file: Path
-    ) -> EpisodeStore:
-        """`runners` has each one's runner, and its rollouts a case."""
+    async def _play(self, title: str, runners: _Runners, file: Path) -> EpisodeStore:
+        """Play the episodes that `file` does not hold yet, and add them to it."""
         plays = {who: (runner, rollout_requests(self.cases, rollouts)) for who, (runner, rollouts) in runners.items()}
         wanted = {(who, each.case.id, each.rollout) for who, (_, requests) in plays.items() for each in requests}
         store, total = EpisodeStore(file, wanted), len(wanted)
@@ -74,7 +74,7 @@ class Evaluator:
 
 
 class _Failures:
-    """Stops a evaluator once too many have failed, or as soon as nothing gets through any more."""
+    """This counter stops an evaluation once too many episodes have failed, in total or in a row."""
 
     def __init__(self, who: str, total: int, allowed_share: float, concurrency: int) -> None:
         self._who, self._total, self._allowed = who, total, allowed_share

@@ -1,4 +1,4 @@
-"""Asking the policy about cases that have no label, and reading its answers."""
+"""Ask the policy about cases that have no label, and read its answers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from verl_ext.task import Task
 
 
 class Predicting(Env[Case]):
-    """Stands in a runner for a task that has `predict`."""
+    """This environment wraps one that has `predict`, so that an episode logs a prediction and is not rewarded."""
 
     def __init__(self, task: Any) -> None:
         super().__init__(task.config.model_copy(update={"custom_rewards": {}}))

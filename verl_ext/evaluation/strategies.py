@@ -1,4 +1,4 @@
-"""Which of a task's scripted strategies a run plays."""
+"""Choose which of a task's scripted strategies a run plays."""
 
 import traceback
 from collections.abc import Sequence
@@ -15,17 +15,14 @@ def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
         return env.strategies(train)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        raise UserError(
-            f"{type(env).__name__}.strategies raised {error!r}, in {place.filename}, line {place.lineno}."
-        ) from error
+        where = f"{place.filename}, line {place.lineno}"
+        raise UserError(f"{type(env).__name__}.strategies raised {error!r}, in {where}.") from error
 
 
 def baseline_strategies(runner: EpisodeRunner, train: Sequence[Case]) -> list[Strategy]:
-    """A contest's are those of the role that is evaluated, and are fitted on nothing."""
+    """Return the baselines. In a two-player task they are the evaluated role's, and need no training cases."""
     if isinstance(runner.env, TwoPlayerEnv):
         lead = runner.env.lead(runner.policy_roles)
-        found = [
-            each for each in all_strategies(runner.env, train) if isinstance(each, PlayerStrategy) and each.role == lead
-        ]
-        return [each for each in found if each.is_baseline]
+        found = all_strategies(runner.env, train)
+        return [each for each in found if isinstance(each, PlayerStrategy) and each.role == lead and each.is_baseline]
     return [each for each in all_strategies(runner.env, train) if each.is_baseline] if train else []

@@ -1,1 +1,1 @@
-"""Finding and running Hugging Face models."""
+"""This package finds, checks and exports Hugging Face models, and has their tokenisation, attention and vision code."""

@@ -1,4 +1,4 @@
-"""Attention over a tree of tokens, for any transformers model that uses the library's attention interface.
+"""Compute attention over a tree of tokens, for any transformers model that uses the library's attention interface.
 
 The model sees one flat sequence. A `Layout`, passed as the `token_layout` argument, decides who attends to whom.
 """
@@ -20,16 +20,16 @@ class Layout(Protocol):
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """Inputs and result are [1, heads, tokens, head size]."""
+        """Compute one layer's attention. The inputs and the result are [1, heads, tokens, head size]."""
 
 
 class Visibility:
-    """Which keys each of a block of queries sees. Masks are built once, and serve every layer."""
+    """This class holds the attention mask of a block of queries. It is built once, and serves every layer."""
 
     def __init__(
         self, sees: Tensor, query_positions: Tensor, key_positions: Tensor, mutual: Tensor | None = None
     ) -> None:
-        """`mutual` pairs see each other whatever their order and distance."""
+        """Take boolean [queries, keys] masks. The pairs in `mutual` attend whatever their order and distance."""
         self._sees, self._query_positions, self._key_positions = sees, query_positions, key_positions
         self._mutual = mutual
         self._biases: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
@@ -53,7 +53,7 @@ class Visibility:
 
 
 def run_numbers(marked: Tensor) -> Tensor:
-    """For each marked token the number of its unbroken run, from 1. For the others, 0."""
+    """Return for each marked token the number of its unbroken run, from 1, and 0 for the other tokens."""
     return (marked & ~torch.cat([marked.new_zeros(1), marked[:-1]])).cumsum(0) * marked
 
 
@@ -88,16 +88,13 @@ def avoid_cudnn_attention() -> None:
 def dropout(hf_config: Any) -> str | None:
     """Return a reason against sharing tokens if the model has dropout, which each sequence must draw by itself."""
     values = hf_config.get_text_config().to_dict()
-    active = [
-        name
-        for name, value in values.items()
-        if name.endswith(("dropout", "pdrop")) and not name.startswith(("summary", "classifier")) and value
-    ]
+    rates = [name for name in values if name.endswith(("dropout", "pdrop"))]
+    active = [name for name in rates if values[name] and not name.startswith(("summary", "classifier"))]
     return f"the model trains with {active[0]}" if active else None
 
 
 def obstacle(model: Any) -> str | None:
-    """Why this model cannot run on a tree of tokens, as far as can be told without running it."""
+    """Return why this model cannot run on a tree of tokens, as far as can be told without running it."""
     if not model.is_backend_compatible():
         return f"{type(model).__name__} does not use transformers' attention interface"
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
@@ -108,7 +105,7 @@ def obstacle(model: Any) -> str | None:
 
 @contextmanager
 def tree_attention(model: Any) -> Iterator[None]:
-    """With gradient checkpointing, the backward pass belongs inside too."""
+    """Switch the model to tree attention. With gradient checkpointing, run the backward pass in this context too."""
     config = model.config.get_text_config()  # A vision tower keeps its own attention.
     usual = switch_attention(config, TREE_ATTENTION)
     try:

@@ -1,4 +1,4 @@
-"""Whether a model will load, and take the task's prompts. Of its weights only the headers are read."""
+"""Check that a model will load and take the task's prompts. Only the headers of its weight files are read."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,13 +19,13 @@ from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
 
 Obstacle = Callable[[Any], str | None]
-"""Returns why a rollout back end cannot run a model."""
+"""An obstacle function returns why a rollout back end cannot run a model, or None if it can."""
 SMALLER_IMAGES = ", or give images fewer tokens with data.mm_processor_kwargs; they are never cut"
 
 
 @contextmanager
 def as_user_error(what: str) -> Iterator[None]:
-    """Libraries raise every kind of exception over a bad file or setting."""
+    """Turn any exception into a `UserError`, because libraries raise every kind over a bad file or setting."""
     try:
         yield
     except UserError:
@@ -35,16 +35,15 @@ def as_user_error(what: str) -> Iterator[None]:
 
 
 def check_policy(config: DictConfig, openings: Iterable[tuple[str, list[Message]]], obstacle: Obstacle) -> None:
-    """`openings` has each case's place and first prompt."""
+    """Check that the policy loads and that the prompts fit. `openings` has each case's location and first prompt."""
     model, data = config.actor_rollout_ref.model, config.data
     with as_user_error(f"The model {model.path} will not load"):
         check_weights(model.path, model.trust_remote_code, obstacle)
         renderer = policy_renderer(model, data)
     with as_user_error(f"The chat template of {model.path} refuses the task's messages"):
         lengths = [(place, len(renderer.opening(messages))) for place, messages in openings]
-    refuse_longer(
-        lengths, "data.max_prompt_length", data.max_prompt_length, SMALLER_IMAGES if renderer.processing else ""
-    )
+    other_fix = SMALLER_IMAGES if renderer.processing else ""
+    refuse_longer(lengths, "data.max_prompt_length", data.max_prompt_length, other_fix)
     context = _context_length(model.path, model.trust_remote_code)
     if context and data.max_prompt_length + data.max_response_length > context:
         raise UserError(
@@ -66,7 +65,7 @@ def _context_length(folder: str, trust_remote_code: bool) -> int | None:
 
 
 def served_length(config: DictConfig, folder: str, trust_remote_code: bool = False) -> int:
-    """The context that vLLM keeps room for. A frozen role hears the policy, and has a briefing of its own."""
+    """Return the context length that vLLM reserves. A frozen role reads the policy's turns and its own prompt."""
     longest = int(2 * (config.data.max_prompt_length + config.data.max_response_length))
     return min(longest, _context_length(folder, trust_remote_code) or longest)
 

@@ -1,4 +1,4 @@
-"""From veRL's sharded checkpoint to a plain Hugging Face folder.
+"""Convert veRL's sharded checkpoint to a plain Hugging Face folder.
 
 veRL's own merger rounds to bf16 and leaves a LoRA adapter beside an unchanged base model.
 """
@@ -34,9 +34,8 @@ def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_co
         with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".exporting-") as scratch:
             staging = Path(scratch, "model")
             state = model.to(getattr(torch, dtype)).state_dict()
-            model.save_pretrained(
-                staging, state_dict={siglip_names.for_vllm(name): each for name, each in state.items()}
-            )
+            renamed = {siglip_names.for_vllm(name): each for name, each in state.items()}
+            model.save_pretrained(staging, state_dict=renamed)
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
@@ -57,26 +56,21 @@ def _assemble(weights: Path, trust_remote_code: bool) -> Any:
         model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         if adapted:
             lora = json.loads((weights / "lora_train_meta.json").read_text())
-            model = get_peft_model(
-                model, LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=adapted)
-            )
+            adapter = LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=adapted)
+            model = get_peft_model(model, adapter)
     model.load_state_dict(state, strict=True, assign=True)
-    # Loading has parted tied embeddings. They stay apart only where an adapter is about to change one of them.
+    # Loading has untied the embeddings. They stay apart only where an adapter is about to change one of them.
     if not any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
         model.tie_weights()
     return model.merge_and_unload() if adapted else model
 
 
 def full_state(weights: Path) -> dict[str, torch.Tensor]:
-    """The ranks' shards, joined."""
+    """Return the whole state dict, joined from the shards of all ranks."""
     ranks = json.loads((weights / "fsdp_config.json").read_text())["world_size"]
     logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # It misses a process group.
-    shards = [
-        torch.load(
-            weights / f"model_world_size_{ranks}_rank_{rank}.pt", map_location="cpu", weights_only=True, mmap=True
-        )
-        for rank in range(ranks)
-    ]
+    files = [weights / f"model_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)]
+    shards = [torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files]
     state = {}
     for name, first in shards[0].items():
         if isinstance(first, DTensor) and isinstance(shard_by := first.placements[-1], Shard):

@@ -1,4 +1,4 @@
-"""The families of vision models, and all that differs between them."""
+"""List the supported families of vision models, with all that differs between them."""
 
 import json
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from typing import Any
 class Family:
     name: str
     tower: tuple[str, ...]
-    """The modules that turn pixels into the language model's embeddings, projector included."""
+    """These modules turn pixels into the language model's embeddings. The projector is one of them."""
     settings: tuple[str, ...]
-    """What `data.mm_processor_kwargs` may hold."""
+    """`data.mm_processor_kwargs` may hold these keys."""
     language_model: str = "language_model"
     marker: str = "image_token"
-    """The processor's name for what a chat template writes for an image."""
+    """This attribute of the processor holds the token that a chat template writes for an image."""
     type_ids: str | None = None
-    """The argument that tells the model's own forward pass which tokens are an image's."""
+    """This argument tells the model's own forward pass which tokens are an image's."""
     grid_positions: bool = False
-    """Whether a token has a place in time, height and width, instead of one position."""
+    """If true, a token has a position in time, height and width, instead of a single one."""
     image_axis: int = 0
-    """The dimension of the pixel values along which one image follows another."""
+    """The pixel values of several images are concatenated along this dimension."""
     two_way: bool = False
-    """Whether an image's tokens also attend to those of it that follow."""
+    """If true, attention within an image is bidirectional."""
 
 
 _QWEN: dict[str, Any] = {
@@ -51,11 +51,11 @@ FAMILIES = {
         image_axis=1,
     ),
 }
-"""By `model_type`."""
+"""The keys are the `model_type` in a model's config.json."""
 
 
 def stored_settings(folder: str | Path, name: str = "config.json") -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Return the contents of a JSON file in a model's folder, or an empty dict if there is no such file."""
     file = Path(folder, name)
     return json.loads(file.read_text()) if file.exists() else {}
 

@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine. Only the command itself ever talks to the hub."""
+"""Resolve a model's name to a local folder. Only the command's own process ever talks to the Hugging Face hub."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from envs.core.errors import UserError
 
 ORIGIN = "medrl.json"
-"""In an exported model: where it came from."""
+"""This file in an exported model names the base model that it was trained from."""
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
 _EXPORTS_FOR_OTHER_RUNTIMES = ["*/*"]
@@ -21,20 +21,20 @@ def local_folder(name: str) -> Path:
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UserError(f"There is no model folder {name}.")
     folder = path.resolve() if path.exists() else _fetch(name)
-    if lack := _lack(folder):
-        raise UserError(f"The model {name} will not load: {lack}.")
+    if problem := _file_problem(folder):
+        raise UserError(f"The model {name} will not load: {problem}.")
     return folder
 
 
 def base_model(name: str) -> str:
-    """The model from which MedRL's training made this one; for any other model, itself."""
+    """Return the base model that MedRL trained this one from, or the model itself if MedRL did not export it."""
     folder = local_folder(name)
     if (folder / ORIGIN).exists():
         return str(json.loads((folder / ORIGIN).read_text())["base_model"])
     return str(folder) if Path(name).expanduser().exists() else name
 
 
-def _lack(folder: Path) -> str | None:
+def _file_problem(folder: Path) -> str | None:
     if not (folder / "config.json").is_file():
         return "it has no config.json"
     index = folder / "model.safetensors.index.json"
@@ -52,15 +52,15 @@ def _fetch(name: str) -> Path:
 
     try:
         cached = try_to_load_from_cache(name, "tokenizer.json")
-        if isinstance(cached, str) and not _lack(Path(cached).parent):
+        if isinstance(cached, str) and not _file_problem(Path(cached).parent):
             return Path(cached).parent
         return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=_EXPORTS_FOR_OTHER_RUNTIMES))
     except Exception as error:  # The hub client raises its own errors, httpx's and OSError alike.
-        raise _not_given(name, error) from error
+        raise _download_error(name, error) from error
 
 
 def tokenizer_file(name: str) -> Path:
-    """Of a folder, or from the hub without the weights."""
+    """Return the path of a model's tokenizer.json. For a model on the hub, download that file alone."""
     from huggingface_hub import hf_hub_download
 
     if Path(name).expanduser().is_dir():
@@ -68,10 +68,10 @@ def tokenizer_file(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "tokenizer.json"))
     except Exception as error:
-        raise _not_given(name, error) from error
+        raise _download_error(name, error) from error
 
 
-def _not_given(name: str, error: Exception) -> UserError:
+def _download_error(name: str, error: Exception) -> UserError:
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(error, GatedRepoError):

@@ -1,4 +1,4 @@
-"""Log-probs and entropies of chosen tokens, without ever holding the logits of a whole micro-batch."""
+"""Compute log-probs and entropies of chosen tokens, without ever holding the logits of a whole micro-batch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 LOGITS_AT_ONCE = 2**27
-"""The most logits that are held whole. Each takes up to 20 bytes by the end of the backward pass."""
+"""At most this many logits are held at once. Each takes up to 20 bytes by the end of the backward pass."""
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The tokens to score: for each, a row of the logits and its id. A row may have several."""
+    """Targets are the tokens to score, each given by a row of the logits and a token id. A row may have several."""
 
     rows: Tensor
     labels: Tensor
@@ -31,7 +31,7 @@ class Targets:
         return torch.stack([log_probs[self.rows, self.labels], *entropies], -1)
 
     def from_hidden(self, head: Callable[[Tensor], Tensor], hidden: Tensor, vocabulary: int) -> Tensor:
-        """Return the same from hidden states. Too many rows go in chunks, whose logits the backward pass makes anew."""
+        """Score from hidden states. Too many rows go in chunks, whose logits the backward pass recomputes."""
         if len(hidden) * vocabulary <= LOGITS_AT_ONCE:
             return self.from_logits(head(hidden))
         size = max(1, LOGITS_AT_ONCE // 2 // vocabulary)  # The head's gradient needs room beside a chunk.
@@ -41,9 +41,8 @@ class Targets:
         def score(chunk: Tensor, chosen: Tensor) -> Tensor:
             return replace(self, rows=self.rows[chosen] % size, labels=self.labels[chosen]).from_logits(head(chunk))
 
-        scores = [
-            checkpoint(score, *each, use_reentrant=False) for each in zip(chunks, order.split(counts), strict=True)
-        ]
+        parts = zip(chunks, order.split(counts), strict=True)
+        scores = [checkpoint(score, *each, use_reentrant=False) for each in parts]
         return torch.cat(scores)[order.argsort()]
 
 

@@ -1,4 +1,4 @@
-"""The two ways to compute attention within a pack: without masks on a GPU, and with masks anywhere.
+"""Compute attention within a pack of sequences that share prefixes: without masks on a GPU, or with masks anywhere.
 
 In both, a token attends to itself and to its ancestors in the pack's tree. Tensors are [1, heads, tokens, head size].
 """
@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from verl_ext.models.attention import Visibility, same_run
 
 MAX_GATHERED_KEYS = 2**16
-"""The most keys in one of the trainer's calls. Its backward pass has a copy of them for every query head."""
+"""One of the trainer's calls gathers at most this many keys. Its backward pass copies them for every query head."""
 
 
 def has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -27,11 +27,11 @@ def has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens that follow one another both in the pack and in a sequence."""
+    """A segment is a run of tokens that follow one another both in the pack and in a sequence."""
 
     length: int
     keys: Tensor
-    """The places in the pack of all their ancestors, and then their own."""
+    """These are the indices in the pack of the segment's ancestors, and then of its own tokens."""
 
 
 class _VarlenCall:
@@ -42,7 +42,7 @@ class _VarlenCall:
         self._offsets = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """Take its own queries and all of the pack's keys and values, each as [tokens, heads, head size]."""
+        """Attend from this call's queries to the whole pack's keys and values. All are [tokens, heads, head size]."""
         mixed = varlen_attn(
             query.contiguous(),
             key.index_select(0, self._keys),
@@ -85,7 +85,7 @@ class MaskedAttention:
     """Queries attend in blocks, each to its own ancestors alone, so masks grow with a pack's length, not its square."""
 
     def __init__(self, end: Tensor, positions: Tensor, images: Tensor | None, block: int) -> None:
-        """A token's descendants follow it directly, up to its `end`.
+        """Build the masks for a pack in which each token's descendants follow it directly, up to its `end`.
 
         `images` numbers each token's image from 1, if an image's tokens all attend to each other.
         """

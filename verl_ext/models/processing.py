@@ -1,4 +1,4 @@
-"""From images to a vision model's placeholders and pixel values, by its own processor."""
+"""Turn images into a vision model's placeholder tokens and pixel values, with the model's own processor."""
 
 import hashlib
 import json
@@ -30,13 +30,13 @@ def auto_class(hf_config: Any) -> Any:
 
 
 def image_key(image: bytes) -> int:
-    """Below 0, so that it is no token's id."""
+    """Return a hash of the image. It is negative, so that it differs from every token id."""
     return -1 - int.from_bytes(hashlib.sha256(image).digest()[:16], "big")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What an image takes up in a prompt. It depends on its size alone."""
+    """A footprint is the tokens that an image takes up in a prompt. It depends on the image's size alone."""
 
     text: str
     placeholders: int
@@ -52,9 +52,8 @@ class ImageProcessing:
         if "image_seq_len" in settings:
             processor.image_seq_len = settings.pop("image_seq_len")
         if settings:
-            processor.image_processor = type(processor.image_processor).from_dict(
-                processor.image_processor.to_dict() | settings
-            )
+            default = processor.image_processor
+            processor.image_processor = type(default).from_dict(default.to_dict() | settings)
         self.tokenizer = processor.tokenizer
         template = chat_template or processor.chat_template or self.tokenizer.chat_template
         processor.chat_template = self.tokenizer.chat_template = template
@@ -63,21 +62,21 @@ class ImageProcessing:
         self.placeholder: int = self.tokenizer.convert_tokens_to_ids(processor.image_token)
         names = {self._marker, processor.image_token, getattr(processor, "video_token", self._marker)}
         self.banned: tuple[int, ...] = tuple(sorted(self.tokenizer.convert_tokens_to_ids(list(names))))
-        """Ids that stand for an image. A reply must hold none, since no image would be behind it."""
+        """These token ids stand for an image. A reply must hold none, since no image would be behind it."""
         self._footprint = lru_cache(maxsize=4096)(self._measure)
 
     def footprint(self, image: bytes) -> Footprint:
         return self._footprint(size_of(in_plain_form(image)))
 
     def expand(self, rendered: str, images: Sequence[bytes]) -> str:
-        """A chat template's text, with each image's placeholders in place of its marker."""
+        """Return a chat template's text with each image's placeholders in place of its marker."""
         first, *rest = rendered.split(self._marker)
         if len(rest) != len(images):
             raise ValueError(f"its chat template writes {len(rest)} marker(s) for {len(images)} image(s)")
         return first + "".join(self.footprint(image).text + after for image, after in zip(images, rest, strict=True))
 
     def image_keys(self, ids: Tensor, images: Sequence[bytes]) -> dict[int, int]:
-        """By the position of each image's first placeholder."""
+        """Return each image's `image_key`, by the position of its first placeholder in `ids`."""
         places, found, start = (ids == self.placeholder).nonzero()[:, 0].tolist(), {}, 0
         counts = [self.footprint(image).placeholders for image in images]
         if sum(counts) != len(places):
@@ -108,7 +107,7 @@ class ImageProcessing:
         return pixels
 
     def probe(self) -> tuple[list[int], list[bytes]]:
-        """The ids of a small image and a word after it, and that image: for checking a model at its start."""
+        """Return the token ids and the image of a small test prompt, for checking a model at start-up."""
         image = as_png(Image.radial_gradient("L").resize((96, 64)))
         return self.tokenizer.encode(f"{self.footprint(image).text} and", add_special_tokens=False), [image]
 
@@ -126,7 +125,7 @@ class ImageProcessing:
 def processing_of(
     folder: str, kwargs: Mapping[str, Any] | None = None, chat_template: str | None = None
 ) -> ImageProcessing | None:
-    """None for a text model."""
+    """Return the cached image processing of a vision model, or None for a text model."""
     return _loaded(str(folder), json.dumps(kwargs or {}, sort_keys=True), chat_template)
 
 

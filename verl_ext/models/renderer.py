@@ -1,4 +1,4 @@
-"""Text to tokens and back, by the model's own chat template. SFT and RL both use this, and nothing else."""
+"""Convert chats to tokens and back with the model's own chat template. SFT and RL both use this, and nothing else."""
 
 import re
 import uuid
@@ -19,7 +19,7 @@ _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
 
 
 class Renderer:
-    """A chat is rendered once and then appended to: templates rewrite history, and text has many tokenisations."""
+    """A renderer tokenises a chat once and then appends: templates rewrite history, and text has many tokenisations."""
 
     def __init__(
         self,
@@ -29,7 +29,6 @@ class Renderer:
         processing: ImageProcessing | None = None,
     ) -> None:
         self.processing = processing
-        """A vision model's."""
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template; use an instruction-tuned model")
         self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
@@ -50,13 +49,12 @@ class Renderer:
         before_reply = bridge.partition(_REPLY * 2)[2]
         _, thinks, thought = before_reply.partition("<think>")
         self.prefill = thinks + thought
-        """What the template writes at the start of each reply: an opening `<think>`, an empty thought, or nothing."""
+        """The template starts each reply with this text: an opening `<think>`, an empty thought, or nothing."""
 
-        closing = self._encode(
-            self._render([Message("user", "?"), Message("assistant", _REPLY)], False).partition(_REPLY)[2]
-        )
+        one_turn = self._render([Message("user", "?"), Message("assistant", _REPLY)], False)
+        closing = self._encode(one_turn.partition(_REPLY)[2])
         between, _, after_user = map(self._encode, bridge.partition(_REPLY * 2))
-        ends, first = self._marks(closing), self._marks(between[:2])[:1]
+        ends, first = self._added_tokens(closing), self._added_tokens(between[:2])[:1]
         # Where nothing closes a turn, the model ends it with the next role's marker, if that is one of its stop tokens.
         ends = ends or [token for token in first if token in stop_ids]
         self.end_of_turn: int = ends[0] if ends else tokenizer.eos_token_id
@@ -65,18 +63,18 @@ class Renderer:
         self.stop_ids = tuple(sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}))
 
     def opening(self, messages: Sequence[Message], expand: bool = True) -> list[int]:
-        """The prompt of a chat's first reply. Without `expand`, an image has one marker and not its placeholders."""
+        """Return the prompt of a chat's first reply. Without `expand`, an image has one marker, not placeholders."""
         text = self._render([Message(each.role, self._escape(each.content), each.images) for each in messages])
         return self._encode(text, [image for each in messages for image in each.images if expand])
 
     def bridge(self, last_token: int, user_text: str, images: tuple[bytes, ...] = (), expand: bool = True) -> list[int]:
-        """All that stands between a reply that ended in `last_token` and the next reply."""
+        """Return the token ids between a reply that ended in `last_token` and the next reply."""
         ids = self._encode(self._after_reply(self._escape(user_text), images), images if expand else ())
-        said = [place for place, token in enumerate(ids[:2]) if token in self._closers]
-        return ids[said[0] + 1 :] if said and last_token in self._closers else ids
+        closed_at = [place for place, token in enumerate(ids[:2]) if token in self._closers]
+        return ids[closed_at[0] + 1 :] if closed_at and last_token in self._closers else ids
 
     def reply(self, text: str) -> list[int]:
-        """The ids that a model would have to sample to say this and stop."""
+        """Return the token ids that a model would have to sample to say `text` and stop."""
         if "</think>" in self.prefill:
             text = text.rpartition("</think>")[2].lstrip()
         elif self.prefill:
@@ -86,18 +84,13 @@ class Renderer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _marks(self, ids: Sequence[int]) -> list[int]:
-        return [
-            token for token in ids if token in self._tokenizer.added_tokens_decoder and self.decode([token]).strip()
-        ]
+    def _added_tokens(self, ids: Sequence[int]) -> list[int]:
+        return [each for each in ids if each in self._tokenizer.added_tokens_decoder and self.decode([each]).strip()]
 
     def _render(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
         chat = [{"role": message.role, "content": self._content(message)} for message in messages]
-        return str(
-            self._tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=generation_prompt, **self._template_kwargs
-            )
-        )
+        render = self._tokenizer.apply_chat_template
+        return str(render(chat, tokenize=False, add_generation_prompt=generation_prompt, **self._template_kwargs))
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         if self.processing is not None:
@@ -117,20 +110,20 @@ class Renderer:
         return self._marker.sub(lambda match: f"[{_NONCE}:{self._markers.index(match[0])}]", text)
 
     def _encode(self, rendered: str, images: Sequence[bytes] = ()) -> list[int]:
-        """The template's markers become their tokens. Those that were in a message are spelt out as text."""
+        """Tokenise a rendered chat. The template's markers become special tokens, and those in a message plain text."""
         if images and self.processing is not None:
             rendered = self.processing.expand(rendered, images)
         ids: list[int] = []
         for position, piece in enumerate(_ESCAPED.split(rendered)):
             if position % 2:
-                ids += self._speller.encode(self._markers[int(piece)], add_special_tokens=False).ids
+                ids += self._plain_tokenizer.encode(self._markers[int(piece)], add_special_tokens=False).ids
             elif piece:
                 ids += self._tokenizer.encode(piece, add_special_tokens=False)
         return ids
 
     @cached_property
-    def _speller(self) -> Tokenizer:
-        speller = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-        speller.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in self._markers])
-        speller.encode_special_tokens = True
-        return speller
+    def _plain_tokenizer(self) -> Tokenizer:
+        plain = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        plain.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in self._markers])
+        plain.encode_special_tokens = True
+        return plain

@@ -1,4 +1,4 @@
-"""Making the renderer of a model from its folder and the config."""
+"""Build a model's renderer from its folder and the config."""
 
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ def _declared_stops(folder: str) -> list[int]:
 
 
 def policy_renderer(model: DictConfig, data: DictConfig) -> Renderer:
-    """From veRL's `model` and `data` sections, of RL or SFT."""
+    """Return the policy's renderer, given veRL's `model` and `data` config sections of RL or SFT."""
     processing = processing_of(model.path, processor_kwargs(data), model.custom_chat_template)
     if processing:
         tokenizer = processing.tokenizer
@@ -35,9 +35,8 @@ def policy_renderer(model: DictConfig, data: DictConfig) -> Renderer:
         tokenizer = _tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
     template_kwargs = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
     assert isinstance(template_kwargs, dict)
-    return Renderer(
-        tokenizer, _declared_stops(model.path), {str(key): value for key, value in template_kwargs.items()}, processing
-    )
+    by_name = {str(key): value for key, value in template_kwargs.items()}
+    return Renderer(tokenizer, _declared_stops(model.path), by_name, processing)
 
 
 def served_renderer(folder: str) -> Renderer:

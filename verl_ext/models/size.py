@@ -1,4 +1,4 @@
-"""A model's dimensions, from its config and the headers of its weight files."""
+"""Read a model's dimensions from its config and the headers of its weight files."""
 
 import math
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ _ALTERING_LOGITS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 class Size:
     parameters: int
     tower_parameters: int
-    """Those of them that are a vision tower's."""
+    """This many of the parameters belong to the vision tower."""
     lora_parameters: int
-    """Of an adapter of rank 1 on all the language model's linear layers."""
+    """A LoRA adapter of rank 1 on all the language model's linear layers has this many parameters."""
     stored_bytes: int
     layers: int
     width: int
@@ -28,14 +28,14 @@ class Size:
     vocabulary: int
     heads: int
     cache_bytes: int
-    """Of one token's keys and values, in half precision."""
+    """One token's keys and values take this many bytes in half precision."""
     has_dropout: bool
     alters_logits: bool
-    """Whether its config scales or caps them."""
+    """This is true if the model's config scales or caps its logits."""
 
     @property
     def layer_bytes(self) -> int:
-        """What one layer keeps of a token for the backward pass, in half precision."""
+        """Return the bytes that one layer keeps of a token for the backward pass, in half precision."""
         return 24 * self.width + 8 * self.mlp_width
 
     @classmethod

@@ -1,7 +1,7 @@
-"""A vision model's forward pass over a flat sequence, in which each image is computed once.
+"""Run a vision model's forward pass over a flat sequence, computing each image once.
 
 The model's own pass wants the pixels of every sequence, and lays out positions and masks for a rectangular batch. It
-stays as it is for calls without the argument `shown`, and start-up checks hold this one to it.
+stays as it is for calls without the argument `shown`, and start-up checks compare the two.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from verl_ext.models.processing import ImageProcessing, image_key, pixel_cache
 
-_NEVER = -1e4
-"""A logit. It is finite, since entropy would be NaN otherwise."""
+_BANNED_LOGIT = -1e4
+"""Banned tokens get this logit. It is finite, since the entropy would be NaN otherwise."""
 
 
 def _feature_cache(gigabytes: float) -> LRUCache[int, Tensor]:
@@ -33,7 +33,7 @@ class VisionForward:
         always_runs: bool = False,
         pixel_cache_gb: float = 0,
     ) -> None:
-        """With `always_runs`, a pass without images runs the tower too.
+        """Wrap the model's forward pass. With `always_runs`, a pass without images runs the vision tower too.
 
         `cache_gb` bounds the images' features. Where those cannot be kept, `pixel_cache_gb` bounds their pixel values.
         """
@@ -49,7 +49,7 @@ class VisionForward:
                 getattr(self._inner, name).requires_grad_(False)
             # LoRA makes the tower's inputs ask for a gradient.
             self._inner.get_image_features = torch.no_grad()(self._inner.get_image_features)
-        # In the trainer as in the sampler, so that the odds that are trained are those that were sampled from.
+        # In the trainer as in the sampler, so that training and sampling use the same distribution.
         model.lm_head.forward = partial(self._without_placeholders, model.lm_head)
         own = model.forward
 
@@ -60,7 +60,7 @@ class VisionForward:
         model.forward = forward
 
     def follow(self, trainer: "VisionForward", cache_gb: float) -> None:
-        """For a sampler in the trainer's process. If the trainer keeps features, both use the same."""
+        """Make a sampler in the trainer's process use the trainer's image processing, and its feature cache if any."""
         self.processing, self.frozen = trainer.processing, trainer.frozen
         self.cache = trainer.cache if trainer.cache.maxsize else _feature_cache(cache_gb)
 
@@ -68,7 +68,7 @@ class VisionForward:
         self.cache.clear()
 
     def plain_inputs(self, input_ids: Tensor, images: Sequence[bytes]) -> dict[str, Any]:
-        """What the model's own pass needs beside a padded batch of ids. `images` are all its rows', in order."""
+        """Return what the model's own pass needs beside padded ids. `images` are those of all the rows, in order."""
         if not images:
             return {"shown": []} if self._always_runs else {}
         family = self.processing.family
@@ -78,7 +78,7 @@ class VisionForward:
         return inputs | {"position_ids": None} if family.grid_positions else inputs
 
     def positions(self, ids: Tensor, images: Sequence[bytes], more: int = 0) -> Tensor:
-        """Of a sequence and of `more` tokens after it, along the first dimension."""
+        """Return the positions of a sequence and of `more` tokens after it, along the first dimension."""
         plain = torch.arange(len(ids) + more, device=ids.device)
         if not self.processing.family.grid_positions:
             return plain
@@ -95,7 +95,7 @@ class VisionForward:
 
     def _without_placeholders(self, head: Any, hidden: Tensor) -> Tensor:
         logits: Tensor = type(head).forward(head, hidden)
-        return logits.index_fill_(-1, torch.tensor(self.processing.banned, device=logits.device), _NEVER)
+        return logits.index_fill_(-1, torch.tensor(self.processing.banned, device=logits.device), _BANNED_LOGIT)
 
     def _forward(
         self,
@@ -107,7 +107,7 @@ class VisionForward:
         token_layout: Any = None,
         **_: Any,
     ) -> CausalLMOutput:
-        """`shown` has an image for each that the ids hold, in order."""
+        """Run the model with the images' features in place of their placeholders. `shown` has the images in order."""
         embeddings = self._model.get_input_embeddings()(input_ids)
         inputs: dict[str, Any] = {} if token_layout is None else {"token_layout": token_layout}
         if shown:
@@ -126,9 +126,8 @@ class VisionForward:
             use_cache=False,
             **inputs,
         ).last_hidden_state
-        return CausalLMOutput(
-            logits=self._model.lm_head(hidden if logits_to_keep is None else hidden[:, logits_to_keep])
-        )
+        kept = hidden if logits_to_keep is None else hidden[:, logits_to_keep]
+        return CausalLMOutput(logits=self._model.lm_head(kept))
 
     def _features(self, images: Sequence[bytes], device: torch.device) -> list[Tensor]:
         if not self.cache.maxsize:
@@ -143,7 +142,7 @@ class VisionForward:
         return [found[key] for key in keys]
 
     def _compute(self, images: Sequence[bytes], device: torch.device) -> list[Tensor]:
-        """For each image [tokens, levels, width], in one call of the tower: ranks must make the same number."""
+        """Return each image's [tokens, levels, width] features in one tower call, as ranks must call equally often."""
         pixels = self.processing.pixel_inputs(images, device, None if self.cache.maxsize else self._pixel_cache)
         output = self._inner.get_image_features(**pixels, return_dict=True)
         levels = [torch.cat(list(output.pooler_output)), *(output.get("deepstack_features") or ())]

@@ -1,1 +1,1 @@
-"""Playing episodes with models: the agent loop, token bookkeeping and the servers of roles."""
+"""This package generates rollouts: it has the episode runner, the players of roles, and the inference back ends."""

@@ -1,4 +1,4 @@
-"""Roles played through an OpenAI-compatible API."""
+"""Play roles through an OpenAI-compatible API."""
 
 import asyncio
 import base64
@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from envs.core import Message, Reply, RoleFailed
 from envs.core.chat import RoleKind, Speaker
 from envs.core.reasoning import with_thought
-from verl_ext.rollout.async_cache import Once
+from verl_ext.rollout.async_cache import AsyncCache
 from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.settings.sections import Endpoint
 
@@ -33,7 +33,7 @@ class _Part(BaseModel):
     text: str = ""
 
 
-class _Said(BaseModel):
+class _ReplyMessage(BaseModel):
     content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -42,7 +42,7 @@ class _Said(BaseModel):
 
     @property
     def raw(self) -> str:
-        """As a local model would have written it, with one thought in front."""
+        """Return the reply as a local model would have written it, with its reasoning in front."""
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         text = text or self.refusal or ""
         if thought := (self.reasoning_content or self.reasoning or "").strip():
@@ -52,13 +52,13 @@ class _Said(BaseModel):
 
     @property
     def calls(self) -> str:
-        """Its calls of tools, in the form in which a local model writes them."""
+        """Return the tool calls in the form in which a local model writes them."""
         calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in self.tool_calls or ())
         return "".join("<tool_call>{}</tool_call>".format(call.replace("<", r"\u003c")) for call in calls)
 
 
 class _Choice(BaseModel):
-    message: _Said = _Said()
+    message: _ReplyMessage = _ReplyMessage()
     finish_reason: str | None = None
 
 
@@ -67,14 +67,14 @@ class _Response(BaseModel):
 
 
 class Api:
-    """One endpoint. A request keeps its slot while it waits to be retried, so a busy server is asked less."""
+    """This client calls one endpoint. A request keeps its slot until it is retried, so a busy server is asked less."""
 
     def __init__(self, name: str, endpoint: Endpoint) -> None:
         self.name, self.endpoint, self._key = name, endpoint, endpoint.key()
         self._connection: tuple[openai.AsyncOpenAI, asyncio.Semaphore] | None = None
 
     async def complete(self, body: Mapping[str, Any]) -> _Choice | None:
-        """None for a response without a choice."""
+        """Request a chat completion, and return its first choice, or None if it has none."""
         client, slots = self._connection = self._connection or self._connect()
         try:
             async with slots:
@@ -95,8 +95,8 @@ class Api:
                 # `chat.completions.create` would take longer to check the request's types than to send it.
                 return await client.post("/chat/completions", body=body, cast_to=bytes)
             except openai.RateLimitError as error:
-                hopeless = "retry-after" in error.response.headers or error.code == "insufficient_quota"
-                if hopeless or not self.endpoint.retries or sent - began >= _RATE_WINDOW_SECONDS:
+                give_up = "retry-after" in error.response.headers or error.code == "insufficient_quota"
+                if give_up or not self.endpoint.retries or sent - began >= _RATE_WINDOW_SECONDS:
                     raise
                 await asyncio.sleep(_RATE_WINDOW_SECONDS / 8)
 
@@ -118,7 +118,7 @@ class Api:
             api_key=self._key or "none",
             timeout=self.endpoint.timeout,
             max_retries=self.endpoint.retries,
-            # Patient text goes to the address that the user gave, and to no other.
+            # Medical text goes to the address that the user gave, and to no other.
             http_client=openai.DefaultAioHttpClient(follow_redirects=False),
         )
         return client, asyncio.Semaphore(self.endpoint.concurrency)
@@ -129,16 +129,15 @@ class Api:
         while root.__cause__ is not None and not isinstance(root, OSError):
             root = root.__cause__
         # The aiohttp transport reports a refused connection as a time-out too.
-        if isinstance(error, openai.APITimeoutError) and (
-            isinstance(root, TimeoutError) or not isinstance(root, OSError)
-        ):
+        unreachable = isinstance(root, OSError) and not isinstance(root, TimeoutError)
+        if isinstance(error, openai.APITimeoutError) and not unreachable:
             return RoleFailed("api_timeout", f"{self.name} did not answer within {self.endpoint.timeout:g} s, {tries}")
         if not isinstance(error, openai.APIStatusError):
             cause = self.without_key(str(root))
             return RoleFailed("api_error", f"{self.name} could not be reached, {tries}: {cause}")
         if error.code in ("content_filter", "content_policy_violation"):
             return RoleFailed("filtered", f"{self.name} filtered the prompt")
-        said = self.without_key(" ".join(error.response.text.split()))[:300]
+        detail = self.without_key(" ".join(error.response.text.split()))[:300]
         hint = ""
         if error.status_code in (401, 403):
             hint = f" The key is read from {self.endpoint.key_variable or 'the variable that api_key_env names'}."
@@ -146,7 +145,7 @@ class Api:
             hint = f" For a reasoning model, set its params={_FOR_REASONING}."
         elif wait := error.response.headers.get("retry-after"):
             hint = f" It asks for a wait (Retry-After: {wait[:40]}). Waits of up to 120 s are obeyed, {tries}."
-        return RoleFailed("api_error", f"{self.name} answered with status {error.status_code}: {said}{hint}")
+        return RoleFailed("api_error", f"{self.name} answered with status {error.status_code}: {detail}{hint}")
 
 
 class ApiPlayer(Player):
@@ -154,7 +153,7 @@ class ApiPlayer(Player):
         self.kind, self.capacity, self._api = kind, api.endpoint.concurrency, api
         settings = {"model": api.endpoint.model, **sampling, **api.endpoint.params}
         self._settings = {name: value for name, value in settings.items() if value is not None}
-        self._once = Once[Reply]() if reuse_greedy and self._settings.get("temperature") == 0 else None
+        self._cache = AsyncCache[Reply]() if reuse_greedy and self._settings.get("temperature") == 0 else None
 
     def speaker(self, context: ChatContext) -> Speaker:
         return _ApiSpeaker(self)
@@ -164,12 +163,12 @@ class ApiPlayer(Player):
 
     async def ask(self, messages: Sequence[Message]) -> Reply:
         body = self._settings | {"messages": list(map(_as_sent, messages))}
-        if self._once is None:
+        if self._cache is None:
             return await self._ask(body)
-        return await self._once(hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body))
+        return await self._cache(hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body))
 
     async def _ask(self, body: Mapping[str, Any]) -> Reply:
-        """The policy's silence is a bad answer. Any other role's is a failure, which the policy must not pay for."""
+        """Get a reply. An empty one is a bad answer from the policy, but from another role it fails the episode."""
         for _ in range(_TRIES_WHEN_EMPTY):
             choice = await self._api.complete(body)
             if choice is None:

@@ -1,4 +1,4 @@
-"""An asynchronous cache: equal requests share one answer, even while it is still being worked out."""
+"""Cache asynchronous calls, so that equal requests share one answer, even while it is still being computed."""
 
 import asyncio
 from collections import Counter
@@ -9,11 +9,11 @@ from cachetools import LRUCache
 
 Answer = TypeVar("Answer")
 
-_REMEMBERED = 4096
+_CAPACITY = 4096
 
 
-class Once(Generic[Answer]):
-    def __init__(self, capacity: int = _REMEMBERED, size_of: Callable[[Answer], int] = lambda _: 1) -> None:
+class AsyncCache(Generic[Answer]):
+    def __init__(self, capacity: int = _CAPACITY, size_of: Callable[[Answer], int] = lambda _: 1) -> None:
         self._answered: LRUCache[Hashable, Answer] = LRUCache(capacity, lambda answer: min(capacity, size_of(answer)))
         self._pending: dict[Hashable, asyncio.Future[Answer]] = {}
         self._waiting: Counter[Hashable] = Counter()

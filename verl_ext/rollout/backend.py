@@ -1,4 +1,4 @@
-"""The interface of a rollout back end: all that the trainer and the evaluator need of an inference engine.
+"""Define the interface of a rollout back end: all that the trainer and the evaluator need of an inference engine.
 
 Its methods import Ray, veRL and the engine when they are called, since an evaluation needs only the last.
 """
@@ -15,11 +15,11 @@ from verl_ext.rollout.servers import Generate
 
 
 class Replica(Protocol):
-    """One running copy of a frozen model in a training run."""
+    """A replica is one running copy of a frozen model in a training run."""
 
     @property
     def server_handle(self) -> Any:
-        """The Ray actor that generates."""
+        """Return the Ray actor that generates."""
 
     async def sleep(self) -> None:
         """Leave the GPU's memory to the trainer."""

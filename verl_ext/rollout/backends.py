@@ -1,4 +1,4 @@
-"""The rollout back ends, by their `actor_rollout_ref.rollout.name`."""
+"""Look up a rollout back end by its `actor_rollout_ref.rollout.name`."""
 
 from omegaconf import DictConfig
 

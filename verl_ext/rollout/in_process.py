@@ -1,4 +1,4 @@
-"""Models in the command's own process, for runs that train nothing and so need no Ray."""
+"""Host models in the command's own process, for runs that train nothing and so need no Ray."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from verl_ext.runs.checkpoints import is_weights
 
 
 def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy: bool, scratch: Path) -> None:
-    """A checkpoint is exported here, and the config then names the export."""
+    """Check that the models load. A checkpoint is first exported to `scratch`, and the config then names the export."""
     logging.disable_progress_bar()
     model, obstacle = config.actor_rollout_ref.model, backend_for(config).obstacle
     if with_policy:
@@ -36,7 +36,7 @@ def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy:
 
 @contextmanager
 def host(plan: Plan, scratch: Path) -> Iterator[tuple[Sequence[Generate], dict[str, Sequence[Generate]]]]:
-    """The policy's replicas, and each served model's by its folder. A role may have the policy's own."""
+    """Yield the policy's replicas, and each served model's by its folder. A served role may share the policy's."""
     config, backend = plan.config, backend_for(plan.config)
     os.environ.update({CORES_VARIABLE: str(core_count()), SCRATCH_VARIABLE: str(scratch)})
     served = [each for each in (plan.placement.services or services(config, plan.stage)) if each.model]
@@ -48,5 +48,5 @@ def host(plan: Plan, scratch: Path) -> Iterator[tuple[Sequence[Generate], dict[s
                 replicas = [range(0)] if config.hardware == "cpu" else service.gpus
                 return [running.enter_context(backend.host(service, gpus, service is own)) for gpus in replicas]
 
-        policys = start(own) if own else []
-        yield policys, {str(each.model): policys if own and same_servers(each, own) else start(each) for each in served}
+        policy = start(own) if own else []
+        yield policy, {str(each.model): policy if own and same_servers(each, own) else start(each) for each in served}

@@ -1,4 +1,4 @@
-"""Players that are asked in tokens: the policy, and served models."""
+"""Build the players that take and return token ids: the policy, and served models."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,9 +36,8 @@ def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[
     if config.savings.reuse_greedy_replies:
         replicas = [GreedyOnce(replica) for replica in replicas]
     renderer = served_renderer(str(role.model))
-    sampling = Sampling(
-        role.max_tokens, role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1, None, renderer.stop_ids
-    )
+    temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
+    sampling = Sampling(role.max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)
     # A frozen model is not trained, so only its own context limits it.
     generation = GenerationSettings(name, renderer, sampling, max_prompt=2**31, max_response=2**31)
     return ModelPlayer("served", generation, generation, replicas, config)
@@ -47,13 +46,9 @@ def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[
 def policy_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
     rollout, data = config.actor_rollout_ref.rollout, config.data
     renderer = policy_renderer(config.actor_rollout_ref.model, data)
-    sampling = Sampling(
-        role.max_tokens,
-        rollout.temperature,
-        role.top_p or rollout.top_p,
-        role.top_k or rollout.top_k,
-        stop_token_ids=() if rollout.ignore_eos else renderer.stop_ids,
-    )
+    top_p, top_k = role.top_p or rollout.top_p, role.top_k or rollout.top_k
+    stop_ids = () if rollout.ignore_eos else renderer.stop_ids
+    sampling = Sampling(role.max_tokens, rollout.temperature, top_p, top_k, stop_token_ids=stop_ids)
     generation = GenerationSettings(name, renderer, sampling, data.max_prompt_length, data.max_response_length)
     val = rollout.val_kwargs
     val_sampling = replace(sampling, temperature=val.temperature, top_p=val.top_p, top_k=val.top_k)

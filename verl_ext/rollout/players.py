@@ -1,4 +1,4 @@
-"""Who takes a role's chats. These need no model; `speaker_for` and `api` have those that do."""
+"""Define players, which write a role's replies. `model_players` and `api` have those that need a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from envs.core.scripted import ScriptedSpeaker
 
 @dataclass(frozen=True)
 class ChatContext:
-    """One chat that needs a speaker."""
+    """A chat context tells a player which chat it is to make a speaker for."""
 
     case: Case
     role: str
@@ -24,13 +24,13 @@ class ChatContext:
 class Player(ABC):
     kind: RoleKind
     capacity = 1
-    """How many requests it can usefully be asked at once."""
+    """The player can usefully take this many requests at once."""
 
     @abstractmethod
     def speaker(self, context: ChatContext) -> Speaker: ...
 
     async def disconnect(self) -> None:  # noqa: B027
-        """Let go of what belongs to the running event loop."""
+        """Close the connections that belong to the running event loop."""
 
 
 class ScriptedPlayer(Player):

@@ -1,4 +1,4 @@
-"""Binding roles to players, as the config says. A library is imported only if a role needs it."""
+"""Bind roles to players, as the config says. A library is imported only if a role needs it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def bind_roles(
     policy: Sequence[Generate] | Player,
     served: Mapping[str, Sequence[Generate]],
 ) -> dict[str, Player]:
-    """`policy` is the model's replicas, or who takes its place. `served` has each frozen model's, by its folder."""
+    """Return each role's player. `policy` is replicas or a substitute, and `served` has replicas by model folder."""
     players: dict[str, Player] = {}
     apis: dict[str, Any] = {}
 

@@ -1,4 +1,4 @@
-"""Playing many episodes at once, each at its own pace."""
+"""Play many episodes concurrently, each at its own pace."""
 
 import asyncio
 import random
@@ -17,7 +17,7 @@ from envs.core.two_player import PlayerStrategy
 from verl_ext.rollout.players import ChatContext, Player, StrategyPlayer
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-"""Its multiples fill the unit interval evenly, however many are taken."""
+"""The fractional parts of this number's multiples fill the unit interval evenly, however many are taken."""
 
 
 @lru_cache(maxsize=1)
@@ -27,15 +27,13 @@ def _offset(seed: int, step: int | None) -> float:
 
 class RolloutRequest(NamedTuple):
     position: int
-    """Of the case, among all that are played together."""
+    """This is the index of the case among all that are played together."""
     case: Case
     rollout: int
 
 
 def rollout_requests(cases: Sequence[Case], rollouts: int) -> list[RolloutRequest]:
-    return [
-        RolloutRequest(position, case, rollout) for position, case in enumerate(cases) for rollout in range(rollouts)
-    ]
+    return [RolloutRequest(index, case, rollout) for index, case in enumerate(cases) for rollout in range(rollouts)]
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class EpisodeRunner:
         return [role for role, player in self.players.items() if player.kind == "policy"]
 
     def with_strategy(self, strategy: Strategy) -> "EpisodeRunner":
-        """It takes the policy's place. If it is one side of a contest, its opponent takes the policy's other role."""
+        """Return a runner with the strategy in the policy's place. Its opponent takes any other policy role."""
         players = dict.fromkeys(self.policy_roles, StrategyPlayer(strategy.reply))
         if isinstance(strategy, PlayerStrategy):
             players |= dict.fromkeys(players.keys() - {strategy.role}, StrategyPlayer(strategy.opponent, "scripted"))
@@ -58,7 +56,7 @@ class EpisodeRunner:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        """Connections belong to one event loop, and each training step has its own."""
+        """Close the players' connections on exit: they belong to one event loop, and each training step has its own."""
         try:
             yield
         finally:
@@ -66,7 +64,7 @@ class EpisodeRunner:
                 await player.disconnect()
 
     async def play_all(self, cases: Sequence[Case], rollouts: int, step: int | None) -> list[list[Record]]:
-        """Each case's records. Outside training `step` is None, so every validation has the same random numbers."""
+        """Return each case's records. Outside training `step` is None, so every validation has the same seeds."""
         ended: dict[tuple[int, int], Record] = {}
 
         def keep(request: RolloutRequest, record: Record) -> None:
@@ -83,7 +81,7 @@ class EpisodeRunner:
         on_end: Callable[[RolloutRequest, Record], None],
         concurrency: int,
     ) -> None:
-        """Hands each record on as its episode ends. If `on_end` raises, the episodes in play are dropped."""
+        """Play the requests, and call `on_end` as each episode ends. If it raises, running episodes are cancelled."""
         queue = list(requests)[::-1]
 
         async def worker() -> None:
@@ -107,9 +105,8 @@ class EpisodeRunner:
             if role not in self.players:
                 raise ValueError(f"nobody plays the {role}; the roles are {', '.join(self.players)}")
             player = self.players[role]
-            return player.kind, player.speaker(
-                ChatContext(case, role, episode, position, derive_seed(group_seed, rollout, chat))
-            )
+            context = ChatContext(case, role, episode, position, derive_seed(group_seed, rollout, chat))
+            return player.kind, player.speaker(context)
 
         episode = Episode(
             case.id,

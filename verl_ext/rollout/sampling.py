@@ -1,4 +1,4 @@
-"""A request's settings and its result, in the form that veRL's rollout servers take and give."""
+"""Define a sampling request's settings and its result, in the form that veRL's rollout servers take and give."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Sampling:
-    """The names are vLLM's. Temperature 0 is greedy, and a `top_k` below 1 keeps every token."""
+    """These sampling parameters have vLLM's names. Temperature 0 is greedy, and a `top_k` below 1 keeps every token."""
 
     max_tokens: int
     temperature: float = 1.0
@@ -30,11 +30,11 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ImageInputs:
-    """What a request to a vision model has beside its token ids, in which each image has all its placeholders."""
+    """A request to a vision model has these inputs beside its token ids, which hold every image's placeholders."""
 
     images: tuple[bytes, ...]
     unexpanded: list[int]
-    """The ids with one marker an image, for vLLM, which expands them itself."""
+    """These token ids have one marker for each image. They are for vLLM, which expands the markers itself."""
     banned: tuple[int, ...]
     processor_kwargs: Mapping[str, Any]
 
@@ -42,6 +42,6 @@ class ImageInputs:
 @dataclass(frozen=True)
 class Completion:
     token_ids: list[int]
-    """With the stop token, if one was sampled."""
+    """The ids include the stop token, if one was sampled."""
     log_probs: list[float]
-    """After temperature, top-k and top-p, as vLLM gives them."""
+    """The log-probs are taken after temperature, top-k and top-p, as vLLM gives them."""

@@ -1,4 +1,4 @@
-"""The frozen models of `served` roles in training, on the same back end as the policy."""
+"""Host the frozen models of `served` roles in training, on the same back end as the policy."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ class ServedModels:
         self._sleepers: list[RestartableActor] = []
 
     def start_on_cpus(self) -> None:
-        """Returns at once, so that they load while the trainer does."""
+        """Start the models on CPUs. Return at once, so that they load while the trainer does."""
         for service in services(self._config, "train"):
             self._start(service, [None] * (service.replicas or 1))
 
     def start_on_gpus(self, trainers_pool: Any) -> None:
-        """While the policy sleeps. Models start in turn and then sleep too, since vLLM measures the free memory."""
+        """Start the models while the policy sleeps. vLLM measures free memory, so each loads alone and then sleeps."""
         for service in sorted(trainers_placement(self._config).services, key=lambda each: -each.tensor_parallel):
             if service.model:
                 replicas = self._start(service, actor_options.pools(service, trainers_pool))
@@ -41,7 +41,7 @@ class ServedModels:
                 replica.wait_until_ready()
 
     def sleep(self) -> None:
-        """Those that share the trainer's GPUs leave their memory to it."""
+        """Put the models that share the trainer's GPUs to sleep, which leaves their memory to the trainer."""
         _ask_all(self._sleepers, lambda replica: replica.sleep())
 
     def wake(self) -> None:
@@ -51,8 +51,8 @@ class ServedModels:
         return {model: list(map(self._generator, replicas)) for model, replicas in self._servers.items()}
 
     def _generator(self, server: RestartableActor) -> Generate:
-        async def generate(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> Completion:
-            return await server.ask(lambda it: self._backend.connect(it.server_handle)(prompt, sampling, shown))
+        async def generate(prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> Completion:
+            return await server.ask(lambda it: self._backend.connect(it.server_handle)(prompt, sampling, vision))
 
         return generate
 

@@ -1,4 +1,4 @@
-"""The tokens of one chat with a model: exactly those that it was given and those that it sampled."""
+"""Record the tokens of one chat with a model: exactly those that it was given and those that it sampled."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,19 +12,19 @@ from verl_ext.rollout.servers import Generate
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """How one role's model is asked."""
+    """These settings say how one role's prompts are tokenised and its replies are sampled."""
 
     role: str
     renderer: Renderer
     sampling: Sampling
     max_prompt: int
     max_response: int
-    """All that follows the first prompt, the other side's turns included."""
+    """At most this many tokens may follow the first prompt, the other side's turns included."""
 
 
 @dataclass
 class Transcript:
-    """A `Speaker`. It always ends on a sampled token, which is where veRL puts the reward."""
+    """A transcript is a `Speaker` that keeps its tokens. It ends on a sampled one, where veRL puts the reward."""
 
     generation: GenerationSettings
     generate: Generate
@@ -36,29 +36,26 @@ class Transcript:
     turns: int = 0
     images: tuple[bytes, ...] = ()
     unexpanded: list[int] = field(default_factory=list)
-    """For a vision model: all its ids, with one marker an image."""
+    """For a vision model, these are all the chat's token ids with one marker for each image."""
 
     async def reply(self, messages: Sequence[Message]) -> Reply:
         generation, renderer = self.generation, self.generation.renderer
-        heard = messages[-1]
+        latest = messages[-1]
         prompt = self.prompt or renderer.opening(messages)
-        bridge = renderer.bridge(self.response[-1], heard.content, heard.images) if self.turns else []
+        bridge = renderer.bridge(self.response[-1], latest.content, latest.images) if self.turns else []
         room = generation.max_response - len(self.response) - len(bridge)
         if len(prompt) > generation.max_prompt:
             raise OutOfTokens(generation.role, "data.max_prompt_length")
         if room < 1:
             raise OutOfTokens(generation.role, "data.max_response_length")
-        sampling = replace(
-            generation.sampling,
-            max_tokens=min(generation.sampling.max_tokens, room),
-            seed=derive_seed(self.seed, self.turns),
-        )
-        shown = self._shown(messages)
-        completion = await self.generate([*prompt, *self.response, *bridge], sampling, shown)
+        max_tokens = min(generation.sampling.max_tokens, room)
+        sampling = replace(generation.sampling, max_tokens=max_tokens, seed=derive_seed(self.seed, self.turns))
+        vision = self._image_inputs(messages)
+        completion = await self.generate([*prompt, *self.response, *bridge], sampling, vision)
 
         ids = completion.token_ids
-        if shown:
-            self.images, self.unexpanded = shown.images, [*shown.unexpanded, *ids]
+        if vision:
+            self.images, self.unexpanded = vision.images, [*vision.unexpanded, *ids]
         self.prompt = prompt
         self.response += [*bridge, *ids]
         self.sampled += [False] * len(bridge) + [True] * len(ids)
@@ -68,12 +65,12 @@ class Transcript:
         finished = ids[-1] in sampling.stop_token_ids
         return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
 
-    def _shown(self, messages: Sequence[Message]) -> ImageInputs | None:
-        renderer, heard = self.generation.renderer, messages[-1]
+    def _image_inputs(self, messages: Sequence[Message]) -> ImageInputs | None:
+        renderer, latest = self.generation.renderer, messages[-1]
         if renderer.processing is None:
             return None
         if self.turns:
-            new = renderer.bridge(self.response[-1], heard.content, heard.images, expand=False)
+            new = renderer.bridge(self.response[-1], latest.content, latest.images, expand=False)
         else:
             new = renderer.opening(messages, expand=False)
         images = tuple(image for message in messages for image in message.images)

@@ -1,1 +1,1 @@
-"""Hosting the frozen scoring models that tasks declare, and how episodes reach them."""
+"""This package hosts the frozen scoring models that tasks declare, and gives episodes clients to call them."""

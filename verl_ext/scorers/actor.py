@@ -1,4 +1,4 @@
-"""The scoring models of a training run, in Ray actors."""
+"""Host the scoring models of a training run in Ray actors."""
 
 import os
 from functools import partial
@@ -18,15 +18,15 @@ _MAX_THREADS = 8
 
 
 class ScoringActors:
-    def __init__(self, chosen: ScoringModels, seats: list[dict[str, Any]], restartable: ActorFactory) -> None:
-        """One for each seat. Returns at once, so that they load while other models do."""
+    def __init__(self, chosen: ScoringModels, placements: list[dict[str, Any]], restartable: ActorFactory) -> None:
+        """Start an actor for each set of Ray options. Return at once, so that they load while other models do."""
         self._chosen = chosen
         # Ray gives an actor that reserves no core one thread. These work while the trainer waits for rewards.
         threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         host = ray.remote(runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}})(Host)
         self._hosts = [
-            restartable(SCORERS, actor_starter(host.options(**seat), chosen, 0 if chosen.hosting.gpu else None))
-            for seat in seats
+            restartable(SCORERS, actor_starter(host.options(**options), chosen, 0 if chosen.hosting.gpu else None))
+            for options in placements
         ]
 
     def when_loaded(self) -> dict[str, Scorer]:

@@ -1,4 +1,4 @@
-"""Asking a scoring model. Texts that wait together go in one batch, and none is read twice."""
+"""Call a scoring model from episodes. Texts that wait together go in one batch, and results are cached."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,14 +13,13 @@ from envs.core.episode import Scorer
 from verl_ext.planning.scorers import ScoringModels
 
 _REFERENCES, _REPLIES = 200_000, 4096
-"""They are kept apart, or a step's replies would push the references out."""
-
+"""References and replies have separate caches, of these sizes, or a step's replies would evict the references."""
 
 Read = Callable[[str, list[str]], Awaitable[list[Any]]]
 
 
 def clients(chosen: ScoringModels, replicas: Sequence[Read]) -> dict[str, Scorer]:
-    """Each replica gets a batch of its own."""
+    """Return a client for each scorer, by name. It splits the waiting texts into one batch for each replica."""
     size = chosen.hosting.batch_size
 
     async def read(name: str, texts: list[str]) -> list[Any]:
@@ -37,7 +36,7 @@ class Client:
         self._references: LRUCache[str, Any] = LRUCache(_REFERENCES)
         self._replies: LRUCache[str, Any] = LRUCache(_REPLIES)
         self._waiting: dict[str, asyncio.Future[Any]] = {}
-        """Each ends in its result, or in a `RoleFailed` that says what went wrong."""
+        """Each waiting text has a future, whose result is the model's output or a `RoleFailed` that says why not."""
         self._sender: asyncio.Task[None] | None = None
 
     async def __call__(self, text: str, reference: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The scoring models, loaded once: in a Ray actor for training, and otherwise in the command's own process."""
+"""Load and run the scoring models: in a Ray actor for training, and otherwise in the command's own process."""
 
 import asyncio
 import threading
@@ -16,7 +16,7 @@ from verl_ext.scorers.client import clients
 
 class Host:
     def __init__(self, chosen: ScoringModels, gpu: int | None = None) -> None:
-        """An actor sees only its own GPU."""
+        """Prepare to load onto `gpu`, or the CPU if None. A Ray actor sees only its own GPU, as number 0."""
         self._chosen, self._gpu, self._one_at_a_time = chosen, gpu, threading.Lock()
         self._models: dict[str, Callable[[list[str]], Sequence[Any]]] = {}
 

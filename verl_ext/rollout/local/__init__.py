@@ -1,1 +1,1 @@
-"""The local engine: a veRL rollout back end on transformers."""
+"""This package is the rollout back end `local`: an inference engine on transformers, with a prefix cache."""

@@ -1,4 +1,4 @@
-"""The local engine as a rollout back end."""
+"""Implement the rollout back end interface with the local engine."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +15,9 @@ from verl_ext.rollout.servers import Generate, remote
 from verl_ext.settings.sections import VisionConfig, processor_kwargs
 
 
-def for_local(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> dict[str, Any]:
+def for_local(prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> dict[str, Any]:
     """Return the arguments of `LocalServer.generate`."""
-    return {"prompt_ids": prompt, "sampling_params": sampling.as_params(), "images": shown.images if shown else ()}
+    return {"prompt_ids": prompt, "sampling_params": sampling.as_params(), "images": vision.images if vision else ()}
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,15 @@ class LocalBackend(Backend):
         from verl_ext.cluster import actor_options
         from verl_ext.cluster.restarts import actor_starter
 
-        seat = actor_options.on_cpu(number) if pool is None else actor_options.on_gpu(pool)
-        actor = ray.remote(LocalServer).options(**seat, max_concurrency=self.config.env.max_concurrent + 8)
+        options = actor_options.on_cpu(number) if pool is None else actor_options.on_gpu(pool)
+        actor = ray.remote(LocalServer).options(**options, max_concurrency=self.config.env.max_concurrent + 8)
         start = actor_starter(actor, **self._settings(service, gpu=0, is_policy=False))  # It sees only its own GPU.
         return lambda: _ActorReplica(start())
 
     @contextmanager
     def host(self, service: Service, gpus: range, is_policy: bool) -> Iterator[Generate]:
         server = LocalServer(**self._settings(service, gpus.start, is_policy))
-        yield lambda prompt, sampling, shown: server.generate("", **for_local(prompt, sampling, shown))
+        yield lambda prompt, sampling, vision: server.generate("", **for_local(prompt, sampling, vision))
 
     def _settings(self, service: Service, gpu: int, is_policy: bool) -> dict[str, Any]:
         config, rollout = self.config, self.config.actor_rollout_ref.rollout

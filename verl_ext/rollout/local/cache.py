@@ -1,4 +1,4 @@
-"""The prefix cache: keys and values, stored as trees of tokens."""
+"""Cache attention keys and values in trees of tokens, so that requests share their common prefixes."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _MAX_FOREIGN_SLOTS = 512
 
 
 class Tree:
-    """Requests that begin alike. Each distinct token has a slot; those below `computed` have keys and values."""
+    """A tree holds requests with a common prefix. Each distinct token has a slot; those below `computed` have keys."""
 
     def __init__(self) -> None:
         self.children: dict[tuple[int, int], int] = {}
@@ -24,15 +24,15 @@ class Tree:
         self.computed = 0
         self.capacity = 0
         self.promised = 0
-        """Slots that running requests may still add."""
+        """Running requests may still add this many slots."""
         self.users = 0
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        """Its keys and values, unless they are in the pool."""
+        """Each layer's keys and values are kept here, unless they are in the pool."""
         self.pool_rows = np.empty(0, dtype=np.int64)
-        """Where in the pool each computed slot is, if they are."""
+        """If the pool is used, this holds the pool's row for each computed slot."""
 
     def match(self, tokens: Sequence[int]) -> list[int]:
-        """The slots of the longest beginning of `tokens` that is here."""
+        """Return the slots of the longest prefix of `tokens` that is in this tree."""
         path, slot = [], ROOT
         for token in tokens:
             child = self.children.get((slot, token))
@@ -74,7 +74,7 @@ class Tree:
         return like.new_empty(1, like.shape[1], self.capacity, like.shape[3])
 
     def fork(self, path: list[int]) -> "Tree":
-        """A new tree that starts with a copy of one computed path."""
+        """Return a new tree that starts with a copy of one computed path."""
         tree, copied = Tree(), list[int]()
         for slot in path:
             tree.extend(copied, self.tokens[slot])
@@ -91,7 +91,7 @@ class Tree:
 
 
 class PrefixCache:
-    """Holds at most `max_slots`, or else one request. Trees that nobody uses are dropped, oldest first."""
+    """The cache holds at most `max_slots` tokens, or else one request. Unused trees are dropped, oldest first."""
 
     def __init__(self, max_slots: int, shared: bool = True) -> None:
         self.max_slots, self.shared = max_slots, shared
@@ -109,7 +109,7 @@ class PrefixCache:
         return sum(tree.capacity for tree in self.trees)
 
     def admit(self, prompt: Sequence[int], max_tokens: int) -> tuple[Tree, list[int]] | None:
-        """A tree with room for the request, and the slots of what it has of the prompt; None if it has to wait."""
+        """Return a tree with room for the request and the slots of its cached prefix, or None if it has to wait."""
         matches = [(tree, tree.match(prompt)) for tree in self.trees] if self.shared else []
         source, path = max(matches, key=lambda match: (len(match[1]), -len(match[0].tokens)), default=(Tree(), []))
         foreign = len(source.tokens) - len(path)

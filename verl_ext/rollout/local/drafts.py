@@ -1,7 +1,7 @@
-"""Guessing a reply's next tokens from earlier replies, so that a step can check several at once.
+"""Draft a reply's next tokens from earlier replies, so that a step can check several at once (speculative decoding).
 
 A decoding step on a CPU costs much the same for one token as for twenty, and trained replies are full of fixed
-phrases. A guess only decides which logits are computed: every token is still drawn from the model's own odds.
+phrases. A guess only decides which logits are computed: every token is still drawn from the model's own distribution.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Drafter:
         self._next: FIFOCache[tuple[int, ...], tuple[int, int]] = FIFOCache(_REMEMBERED)
 
     def observe(self, tokens: Sequence[int]) -> None:
-        """The last of `tokens` has just been sampled."""
+        """Record that the last of `tokens` has just been sampled after those before it."""
         context, token = tuple(tokens[-_CONTEXT - 1 : -1]), tokens[-1]
         expected, repeats = self._next.get(context, (None, 0))
         self._next[context] = (token, repeats + 1 if token == expected else 0)

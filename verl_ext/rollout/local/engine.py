@@ -1,4 +1,4 @@
-"""Continuous batching: each step runs every running request's new tokens through the model in one flat batch."""
+"""Generate with continuous batching: each step runs all running requests' new tokens in one flat batch."""
 
 import random
 from collections import defaultdict
@@ -14,7 +14,7 @@ from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.local.drafts import Drafter
 from verl_ext.rollout.local.request import Request
-from verl_ext.rollout.local.step import Growth, Pooled, TreeByTree
+from verl_ext.rollout.local.step import PerTreeLayout, PooledLayout, TreeStep
 from verl_ext.rollout.local.tokens import draw
 from verl_ext.rollout.sampling import Sampling
 
@@ -33,7 +33,7 @@ class Engine:
         self.model, self.cache, self.vision = model, cache, vision
         self.tokens_computed = 0
         self.pooled = model.device.type != "cpu"
-        """Whether keys and values are kept in the cache's pool, or else by each tree."""
+        """If true, keys and values are kept in the cache's pool. Otherwise each tree keeps its own."""
         self._max_running, self._max_prefill = max_running, max_prefill
         self._waiting: list[Request] = []
         self._running: list[Request] = []
@@ -43,7 +43,7 @@ class Engine:
         return bool(self._waiting or self._running)
 
     def add(self, prompt: list[int], sampling: Sampling, images: Sequence[bytes] = ()) -> Request:
-        """Bad requests are refused here, where they cannot take others with them."""
+        """Queue a request. A bad one is refused here, where it cannot make a whole batch fail."""
         config = self.model.config.get_text_config()
         if not prompt or sampling.max_tokens < 1 or sampling.temperature < 0 or sampling.top_p <= 0:
             raise ValueError("A request needs a prompt, max_tokens of 1 or more, temperature >= 0 and top_p > 0")
@@ -65,10 +65,8 @@ class Engine:
         return request
 
     def ids(self, tokens: list[int]) -> list[int]:
-        """With placeholders again in place of the images' keys."""
-        return (
-            [self.vision.processing.placeholder if token < 0 else token for token in tokens] if self.vision else tokens
-        )
+        """Return the token ids, with a placeholder in place of each image's key."""
+        return [self.vision.processing.placeholder if each < 0 else each for each in tokens] if self.vision else tokens
 
     def remove(self, request: Request) -> None:
         if request in self._waiting:
@@ -99,7 +97,7 @@ class Engine:
 
         two_way = self.vision.two_way if self.vision else None
         device = self.model.device
-        self._sample(*self._forward([Growth(tree, own, device, two_way) for tree, own in by_tree.items()]))
+        self._sample(*self._forward([TreeStep(tree, own, device, two_way) for tree, own in by_tree.items()]))
         finished = [request for request in self._running if not request.tokens_left]
         for request in finished:
             self.remove(request)
@@ -146,33 +144,31 @@ class Engine:
         request.promised -= len(unplaced)
         request.tree.promised -= len(unplaced)
 
-    def _forward(self, growths: list[Growth]) -> tuple[dict[Request, list[int]], Tensor]:
-        """Each request's rows of the logits, and the logits."""
+    def _forward(self, steps: list[TreeStep]) -> tuple[dict[Request, list[int]], Tensor]:
+        """Run the model on the new tokens, and return each request's rows of the logits, and the logits."""
         tokens: list[int] = []
         wanted: dict[int, int] = {}
         rows = {}
-        for growth in growths:
-            for request, own in growth.rows.items():
+        for step in steps:
+            for request, own in step.rows.items():
                 rows[request] = [wanted.setdefault(len(tokens) + row, len(wanted)) for row in own]
-            tokens += growth.tree.tokens[growth.tree.computed :]
+            tokens += step.tree.tokens[step.tree.computed :]
         device = self.model.device
-        positions = torch.cat([growth.positions() for growth in growths]).to(device)
+        positions = torch.cat([step.positions() for step in steps]).to(device)
         inputs: dict[str, Any] = {"position_ids": positions[None]}
         if self.vision:
             images = {key: image for request in rows for key, image in request.images.items()}
-            inputs = {
-                "position_ids": self.vision.position_ids(positions),
-                "shown": [images[t] for t in tokens if t < 0],
-            }
+            shown = [images[token] for token in tokens if token < 0]
+            inputs = {"position_ids": self.vision.position_ids(positions), "shown": shown}
         with tree_attention(self.model):
             output = self.model(
                 input_ids=torch.tensor([self.ids(tokens)], device=device),
                 **inputs,
                 logits_to_keep=torch.tensor(list(wanted), device=device),
                 use_cache=False,
-                token_layout=Pooled(growths, self.cache, device) if self.pooled else TreeByTree(growths),
+                token_layout=PooledLayout(steps, self.cache, device) if self.pooled else PerTreeLayout(steps),
             )
-        for growth in growths:
-            growth.tree.computed = len(growth.tree.tokens)
+        for step in steps:
+            step.tree.computed = len(step.tree.tokens)
         self.tokens_computed += len(tokens)
         return rows, output.logits[0]

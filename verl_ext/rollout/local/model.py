@@ -1,4 +1,4 @@
-"""Loading a model for the local engine, and keeping its weights in step with the trainer's."""
+"""Load a model for the local engine, and keep its weights in step with the trainer's."""
 
 import re
 from collections.abc import Iterable
@@ -35,17 +35,17 @@ def verified_bytes_per_slot(model: Any, vision: VisionForward | None = None) -> 
     if reason := obstacle(model):
         raise ValueError(f"The local engine cannot run this model: {reason}")
     engine = Engine(model, PrefixCache(max_slots=1024), vision=vision)
-    shown, images = vision.processing.probe() if vision else ([], [])
+    image_ids, images = vision.processing.probe() if vision else ([], [])
     words = [token for token in range(5, 20) if not vision or token not in vision.processing.banned]
     requests = [
-        engine.add([words[0], *shown, *words[1:3], last], Sampling(2, temperature=0), images) for last in words[3:5]
+        engine.add([words[0], *image_ids, *words[1:3], last], Sampling(2, temperature=0), images) for last in words[3:5]
     ]
     while engine.busy:
         engine.step()
     sequences = torch.tensor([engine.ids(request.tokens) for request in requests], device=model.device)
-    seen = vision.plain_inputs(sequences[:, :-1], images * len(requests)) if vision else {}
+    image_inputs = vision.plain_inputs(sequences[:, :-1], images * len(requests)) if vision else {}
     with torch.inference_mode():
-        logits = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **seen).logits
+        logits = model(input_ids=sequences[:, :-1], use_cache=False, logits_to_keep=2, **image_inputs).logits
     expected = logits.float().log_softmax(-1).gather(-1, sequences[:, -2:, None])[..., 0].cpu()
     gaps = (expected - torch.tensor([request.completion.log_probs for request in requests])).abs()
     # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
@@ -56,7 +56,7 @@ def verified_bytes_per_slot(model: Any, vision: VisionForward | None = None) -> 
 
 
 class Weights:
-    """Loads strictly: a name that was dropped in silence would leave the sampler behind the trainer for good.
+    """This class loads the trainer's weights strictly: a name dropped in silence would leave the sampler stale.
 
     Tensors are adopted, and never written to. With one rank they are the trainer's own, so memory holds them once.
     """
@@ -70,9 +70,8 @@ class Weights:
         missing = set(self._state)
         for name, tensor in weights:
             if name not in self._state or self._state[name].shape != tensor.shape:
-                raise ValueError(
-                    f"The trainer sent {name} of shape {list(tensor.shape)}, which the sampler's model lacks"
-                )
+                shape = list(tensor.shape)
+                raise ValueError(f"The trainer sent {name} of shape {shape}, which the sampler's model lacks")
             self._state[name].data = tensor.detach().to(self._state[name]).contiguous()
             missing.discard(name)
         if missing:

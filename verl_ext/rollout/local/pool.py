@@ -1,4 +1,4 @@
-"""Keys and values of all the cache's trees in one tensor a layer, so that a GPU serves them with one attention call."""
+"""Keep all trees' keys and values in one tensor for each layer, so that a GPU serves them with one attention call."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ class Pool:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def free_rows(self, count: int, in_use: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-        """Return so many rows that no tree uses. The pool grows past `max_rows` only for a request that needs it."""
+        """Return `count` rows that no tree uses. The pool grows past `max_rows` only for a request that needs it."""
         used = np.zeros(self.size + count, dtype=bool)
         used[np.concatenate(in_use)] = True
         rows = np.flatnonzero(~used)[:count]
@@ -35,5 +35,5 @@ class Pool:
         return held[0].index_copy_(2, rows, key), held[1].index_copy_(2, rows, value)
 
     def _room_for(self, like: Tensor) -> Tensor:
-        """A row is contiguous in memory, since attention gathers whole rows."""
+        """Allocate one layer's tensor. A row is contiguous in memory, since attention gathers whole rows."""
         return torch.empty(1, self.size, *like.shape[1::2], dtype=like.dtype, device=like.device).transpose(1, 2)

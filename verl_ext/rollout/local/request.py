@@ -1,4 +1,4 @@
-"""One request to the local engine, and its state while it runs."""
+"""Hold the state of one request to the local engine while it runs."""
 
 import random
 from dataclasses import dataclass, field
@@ -12,19 +12,19 @@ from verl_ext.rollout.sampling import Completion, Sampling
 @dataclass(eq=False)
 class Request:
     tokens: list[int]
-    """The prompt, and then what has been sampled. An image's key stands in place of its first placeholder."""
+    """These are the prompt's tokens and then the sampled ones. An image's key replaces its first placeholder."""
     sampling: Sampling
     rng: random.Random
     completion: Completion = field(default_factory=lambda: Completion([], []))
     tree: Tree = field(default_factory=Tree)
     path: list[int] = field(default_factory=list)
-    """The slots of its tokens."""
+    """These slots of `tree` hold the request's tokens."""
     promised: int = 0
     draft: list[int] = field(default_factory=list)
     images: dict[int, bytes] = field(default_factory=dict)
-    """By their keys."""
+    """The images are indexed by their `image_key`."""
     positions: Tensor | None = None
-    """A vision model's own, for every token that the request may come to have."""
+    """For a vision model, these are the position ids of every token that the request may come to have."""
 
     @property
     def tokens_left(self) -> int:

@@ -1,4 +1,4 @@
-"""The local engine behind an asynchronous `generate`. It imports no veRL, so a served role starts quickly."""
+"""Serve the local engine through an asynchronous `generate`. No veRL is imported, so a served role starts quickly."""
 
 import asyncio
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class EngineLimits:
 
 
 class LocalServer:
-    """Steps run on the event loop itself. Between two of them requests come and go, so nothing needs a lock."""
+    """The server steps the engine on the event loop. Requests come and go between steps, so nothing needs a lock."""
 
     def __init__(
         self,
@@ -56,16 +56,15 @@ class LocalServer:
         model, vision_config = load_model(folder, trust_remote_code, device, dtype), vision_config or VisionConfig()
         processing = processing_of(folder, vision_config.processor_kwargs)
         vision = VisionForward(model, processing, frozen=True, cache_gb=vision_config.cache_gb) if processing else None
-        cache = PrefixCache(
-            int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, vision)), limits.prefix_caching
-        )
+        max_slots = int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, vision))
+        cache = PrefixCache(max_slots, limits.prefix_caching)
         self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, vision)
         self._device, self._cores = device, CoreShare() if device == "cpu" else None
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
 
     async def ready(self) -> None:
-        """Returns once the model is loaded, or raises what kept it from loading."""
+        """Return once the model is loaded. Called through Ray, this raises what kept it from loading."""
 
     async def sleep(self) -> None:
         """Drop the cache and move the weights to the host, so that the trainer has the GPU's memory."""
@@ -90,7 +89,7 @@ class LocalServer:
             self.engine.remove(request)
 
     def abort_all(self, cause: Exception) -> None:
-        """Empty the cache. Whoever still waits gets `cause`."""
+        """Empty the cache, and fail every unfinished request with `cause`."""
         self.engine.reset()
         for result in self._results.values():
             if not result.done():

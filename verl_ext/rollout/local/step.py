@@ -1,4 +1,4 @@
-"""The tokens that one step of the local engine computes, and the keys that each of them attends to."""
+"""Lay out the tokens that one step of the local engine computes, and the keys that each of them attends to."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,8 +16,8 @@ from verl_ext.rollout.local.request import Request
 _MAX_GATHERED_BYTES = 2**29
 
 
-class Growth:
-    """What one step adds to one tree."""
+class TreeStep:
+    """This class holds the slots that one engine step adds to one tree of the prefix cache."""
 
     def __init__(self, tree: Tree, requests: list[Request], device: torch.device, two_way: int | None = None) -> None:
         self.tree, start = tree, tree.computed
@@ -25,7 +25,7 @@ class Growth:
         # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
         spares: dict[int, int] = {}
         self.rows: dict[Request, list[int]] = {}
-        """Which of the new slots give each request's next token, and those after each token of its draft."""
+        """These new slots give the logits of each request's next token, and of those after each drafted token."""
         for request in requests:
             path = list(request.path)
             for token in request.draft:
@@ -73,36 +73,34 @@ class Growth:
         return Visibility(torch.from_numpy(sees).to(device), depths[start:], depths, mutual)
 
 
-class TreeByTree:
-    """Each tree holds its own keys and has an attention call of its own. Nothing is copied, which suits a CPU.
+class PerTreeLayout:
+    """In this layout each tree has its own keys and attention call. Nothing is copied, which suits a CPU.
 
-    It is no dataclass, which wrappers would take apart.
+    It is not a dataclass, because wrappers of the model would take one apart.
     """
 
-    def __init__(self, growths: list[Growth]) -> None:
-        self._growths, self._sizes = growths, [growth.size for growth in growths]
+    def __init__(self, steps: list[TreeStep]) -> None:
+        self._steps, self._sizes = steps, [step.size for step in steps]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        parts = zip(self._growths, *(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True)
-        mixed = [
-            growth.visibility.attend(q, *growth.tree.store(layer, k, v), scale, window) for growth, q, k, v in parts
-        ]
+        parts = zip(self._steps, *(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True)
+        mixed = [step.visibility.attend(q, *step.tree.store(layer, k, v), scale, window) for step, q, k, v in parts]
         return torch.cat(mixed, dim=2)
 
 
-class Pooled:
-    """All trees keep their keys in the cache's pool, and attend in one call. On a GPU, calls cost more than copies."""
+class PooledLayout:
+    """In this layout all trees keep their keys in the pool and attend in one call: GPU calls cost more than copies."""
 
-    def __init__(self, growths: list[Growth], cache: PrefixCache, device: torch.device) -> None:
-        self._growths, self._sizes = growths, [growth.size for growth in growths]
+    def __init__(self, steps: list[TreeStep], cache: PrefixCache, device: torch.device) -> None:
+        self._steps, self._sizes = steps, [step.size for step in steps]
         self._pool, self._device = cache.pool, device
         rows = self._pool.free_rows(sum(self._sizes), [tree.pool_rows for tree in cache.trees])
-        for growth, own in zip(growths, np.split(rows, np.cumsum(self._sizes)[:-1]), strict=True):
-            growth.tree.pool_rows = np.concatenate([growth.tree.pool_rows, own])
+        for step, own in zip(steps, np.split(rows, np.cumsum(self._sizes)[:-1]), strict=True):
+            step.tree.pool_rows = np.concatenate([step.tree.pool_rows, own])
         self._new_rows = torch.from_numpy(rows).to(device)
-        self._needs_masks = any(growth.has_two_way_image for growth in growths)
+        self._needs_masks = any(step.has_two_way_image for step in steps)
         self._varlen: tuple[pack_attention.VarlenAttention, Tensor, Tensor] | None = None
 
     def attend(
@@ -111,8 +109,8 @@ class Pooled:
         keys, values = self._pool.store(layer, self._new_rows, key, value)
         if self._needs_masks or not pack_attention.has_flash_attention(query, key, value):
             mixed = [
-                growth.visibility.attend(own, keys.index_select(2, rows), values.index_select(2, rows), scale, window)
-                for growth, rows, own in zip(self._growths, self._tree_rows, query.split(self._sizes, 2), strict=True)
+                step.visibility.attend(own, keys.index_select(2, rows), values.index_select(2, rows), scale, window)
+                for step, rows, own in zip(self._steps, self._tree_rows, query.split(self._sizes, 2), strict=True)
             ]
             return torch.cat(mixed, dim=2)
         self._varlen = self._varlen or self._plan(_MAX_GATHERED_BYTES // (2 * key[:, :, 0].nbytes))
@@ -121,15 +119,15 @@ class Pooled:
 
     @cached_property
     def _tree_rows(self) -> list[Tensor]:
-        return [torch.from_numpy(growth.tree.pool_rows).to(self._device) for growth in self._growths]
+        return [torch.from_numpy(step.tree.pool_rows).to(self._device) for step in self._steps]
 
     def _plan(self, max_keys: int) -> tuple[pack_attention.VarlenAttention, Tensor, Tensor]:
         """Return the attention over all branches, the order in which it takes the queries, and that order's inverse."""
         segments, queries, offset = [], [], 0
-        for growth in self._growths:
-            for path, own, _ in growth.branches():
-                segments.append(pack_attention.Segment(len(own), torch.from_numpy(growth.tree.pool_rows[path])))
+        for step in self._steps:
+            for path, own, _ in step.branches():
+                segments.append(pack_attention.Segment(len(own), torch.from_numpy(step.tree.pool_rows[path])))
                 queries.append(own + offset)
-            offset += growth.size
+            offset += step.size
         order = torch.from_numpy(np.concatenate(queries)).to(self._device)
         return pack_attention.VarlenAttention(segments, self._device, max_keys), order, order.argsort()

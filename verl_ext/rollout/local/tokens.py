@@ -1,4 +1,4 @@
-"""Drawing next tokens from logits, many at a time."""
+"""Sample next tokens from logits, many at a time."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The local engine as veRL's rollout `local`, which samples from the policy in training.
+"""Register the local engine as veRL's rollout `local`, which samples from the policy in training.
 
 It lives in each trainer rank's own process, as in veRL's hybrid mode: weights never leave that process, and the
 rank's Ray actor is the server.
@@ -59,7 +59,7 @@ class LocalRollout(BaseRollout):
         self._server.abort_all(RuntimeError("The weights are about to change"))
 
     async def resume(self, tags: list[str]) -> None:
-        """The weights never leave memory, and the cache grows as it is needed."""
+        """Do nothing, because the weights never leave memory and the cache grows as it is needed."""
 
 
 class LocalReplica(RolloutReplica):

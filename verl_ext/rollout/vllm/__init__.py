@@ -1,1 +1,1 @@
-"""The rollout back end `vllm`."""
+"""This package is the rollout back end `vllm`: veRL's vLLM servers in training, and an engine without Ray otherwise."""

@@ -1,4 +1,4 @@
-"""vLLM as a rollout back end."""
+"""Implement the rollout back end interface with vLLM."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from verl_ext.rollout.servers import Generate, remote
 from verl_ext.rollout.vllm.engine import engine
 from verl_ext.rollout.vllm.requests import for_vllm
 
-_AS_THE_POLICYS = ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs", "max_num_batched_tokens")
+_POLICY_SETTINGS = ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs", "max_num_batched_tokens")
 
 
 class VllmBackend(Backend):
@@ -29,10 +29,8 @@ class VllmBackend(Backend):
         training.register()
 
     def obstacle(self, model: Any) -> str | None:
-        family, window = (
-            FAMILIES.get(model.config.model_type),
-            getattr(model.config.get_text_config(), "sliding_window", 0),
-        )
+        family = FAMILIES.get(model.config.model_type)
+        window = getattr(model.config.get_text_config(), "sliding_window", 0)
         if family and family.two_way and window and window < (tokens := model.config.mm_tokens_per_image):
             return (
                 f"its sliding window of {window} is shorter than an image's {tokens} tokens, and vLLM would then drop "
@@ -49,14 +47,14 @@ class VllmBackend(Backend):
         from verl_ext.rollout.vllm.training import VllmReplica
 
         earlier: list[Any] = []
-        lives = count()
+        starts = count()
 
         def start() -> Any:
             while earlier:
                 dead = earlier.pop()
                 for actor in (*dead.servers, *dead.workers):
                     ray.kill(actor)
-            name = f"{service.key}_{next(lives)}"
+            name = f"{service.key}_{next(starts)}"
             rollout, model = replica_settings(self.config, service)
             rollout.seed = derive_seed(self.config.actor_rollout_ref.rollout.seed, name) % 2**31
             replica = VllmReplica(
@@ -76,7 +74,7 @@ def replica_settings(config: DictConfig, service: Service) -> tuple[DictConfig, 
     """Return veRL's rollout and model sections for a frozen model."""
     rollout = {
         "_target_": "verl.workers.config.RolloutConfig",
-        **{key: config.actor_rollout_ref.rollout[key] for key in _AS_THE_POLICYS},
+        **{key: config.actor_rollout_ref.rollout[key] for key in _POLICY_SETTINGS},
         "load_format": "auto",  # The default, `dummy`, means random weights.
         "tensor_model_parallel_size": service.tensor_parallel,
         "gpu_memory_utilization": service.share,

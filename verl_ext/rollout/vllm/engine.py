@@ -1,4 +1,4 @@
-"""A vLLM engine that this process drives itself, without Ray."""
+"""Run a vLLM engine from this process, without Ray."""
 
 import os
 import secrets
@@ -55,8 +55,8 @@ def engine(config: DictConfig, service: Service, gpus: range, is_policy: bool) -
     llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(config, service, gpus, is_policy)))
     decoded = ImageDecoder()
 
-    async def generate(prompt: list[int], sampling: Sampling, shown: ImageInputs | None) -> Completion:
-        request = for_vllm(prompt, sampling, shown, config.repeatable)
+    async def generate(prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> Completion:
+        request = for_vllm(prompt, sampling, vision, config.repeatable)
         settings = request["sampling_params"] | {"logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
         given = tokens_input(request["prompt_ids"])
         if images := await decoded(request.get("images", ())):
@@ -66,7 +66,7 @@ def engine(config: DictConfig, service: Service, gpus: range, is_policy: bool) -
         stream = llm.generate(given, SamplingParams(**settings), uuid.uuid4().hex)
         sampled = [output async for output in stream][-1].outputs[0]
         ids = list(sampled.token_ids)
-        return Completion(ids, [odds[token].logprob for token, odds in zip(ids, sampled.logprobs, strict=True)])
+        return Completion(ids, [logprobs[token].logprob for token, logprobs in zip(ids, sampled.logprobs, strict=True)])
 
     try:
         yield generate

@@ -1,4 +1,4 @@
-"""veRL's classes for training with vLLM, extended. Importing this module imports vLLM."""
+"""Extend veRL's classes for training with vLLM. Importing this module imports vLLM."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from verl_ext.rollout.vllm.requests import ImageDecoder
 
 
 class VllmServer(PortlessServer):
-    """The Ray actor in front of a vLLM engine. It takes images as files, which are far smaller than their pixels."""
+    """This Ray actor serves a vLLM engine. It takes images as files, which are far smaller than their pixels."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -35,7 +35,7 @@ class VllmReplica(vLLMReplica):
 
 
 class VllmRollout(vllm_weight_transfer.WatchfulAdapter):
-    """The trainer's end of the weight transfer."""
+    """This adapter sends the trainer's weights to vLLM, under the names that vLLM expects."""
 
     async def update_weights(self, weights: Iterable[tuple[str, Tensor]], **options: Any) -> None:
         await super().update_weights(((siglip_names.for_vllm(name), tensor) for name, tensor in weights), **options)
