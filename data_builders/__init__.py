@@ -1,1 +1,1 @@
-"""From users' files to veRL parquet: one module a source, one reader, one writer."""
+"""Convert users' files to veRL parquet. Each source has its own module, and all share one reader and one writer."""

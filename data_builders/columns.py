@@ -1,11 +1,11 @@
-"""What users' tables usually call their columns, and write for a missing value. Every builder reads by these."""
+"""List the usual column names and missing-value markers of users' tables. Every builder reads by these."""
 
 import re
 from collections.abc import Hashable
 from functools import lru_cache
 
 GROUPING = ("patient", "study", "split")
-"""The columns that decide a row's split. Every builder of a user's own table reads them."""
+"""These columns decide a row's split. Every builder of a user's own table reads them."""
 
 _OTHER_NAMES = {
     "patient": (
@@ -17,15 +17,11 @@ _OTHER_NAMES = {
     "image": ("images", "image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
     "label": ("answer", "class", "class_name"),
 }
-MISSING = frozenset(("na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none", r"\n")) | {
-    "#value!",
-    "#ref!",
-    "#div/0!",
-    "#name?",
-    "#null!",
-    "#num!",
-}
-"""In lower case, as R, pandas, databases and spreadsheets write them."""
+_SPREADSHEET_ERRORS = ("#value!", "#ref!", "#div/0!", "#name?", "#null!", "#num!")
+MISSING = frozenset(
+    ("na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none", r"\n", *_SPREADSHEET_ERRORS)
+)
+"""R, pandas, databases and spreadsheets write these texts (here in lower case) for a missing value."""
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -40,5 +36,5 @@ def usual_keys(name: str) -> tuple[str, ...]:
 
 
 def is_missing(cell: object, missing: frozenset[str] = MISSING) -> bool:
-    """Return whether a cell spells out that it has no value. Na is sodium."""
+    """Return whether a cell's text stands for a missing value. "Na" does not, because it is sodium."""
     return type(cell) is str and len(cell) < 20 and cell.strip() != "Na" and cell.strip().casefold() in missing

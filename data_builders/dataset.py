@@ -1,4 +1,4 @@
-"""What a builder hands to the writer."""
+"""Define the data set and the examples that a builder hands to the writer."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,18 @@ if TYPE_CHECKING:
     from data_builders.images.store import ImageStore
 
 FORMAT_VERSION = 1
-"""Of the parquet files and the manifest. It stands in the manifest and in every row's `extra_info`."""
+"""This version of the output format is stored in the manifest and in every row's `extra_info`."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A message of an SFT dialogue. The loss falls on the replies that are marked `train`."""
+    """A turn is one message of an SFT dialogue. The loss covers the replies that are marked `train`."""
 
     role: Literal["system", "user", "assistant"]
     content: str
     train: bool = False
     images: tuple[Any, ...] = ()
-    """Each a `Picture`, in a dialogue that was read from a file."""
+    """A turn has images, each a `Picture`, only if its dialogue was read from a file."""
 
 
 def dialogue_of(prompt: Sequence[Message], reply: str) -> list[Turn]:
@@ -37,19 +37,19 @@ class Example:
     case: Case
     prompt: list[Message]
     dialogues: list[list[Turn]]
-    """The demonstrations for SFT."""
+    """These dialogues are the case's demonstrations for SFT."""
     split: str | None = None
-    """Set where the source decides it."""
+    """The split is set if the source decides it. Otherwise the writer gives the case its patient's split."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """Its own `data_source` and `ability`, in a data set that joins several."""
+    """These override the row's `data_source` and `ability`, in a data set that joins several sources."""
     info: Mapping[str, str] = field(default_factory=dict)
-    """More for `extra_info`."""
+    """These entries are added to the row's `extra_info`."""
     file_suffix: str = ""
-    """For a file beside its split's own."""
+    """A suffix sends the example to a separate file of its split, such as val_comparisons.parquet."""
     fields: Mapping[str, Any] | None = None
-    """What `reward_model` holds, if not the case's fields as they are."""
+    """If given, these are stored in `reward_model` in place of the case's own fields."""
     text: str = ""
-    """What should not stand in two splits."""
+    """This text should not occur in two splits. The manifest counts the texts that do."""
 
 
 @dataclass
@@ -60,16 +60,16 @@ class Dataset:
     files: list[Path] = field(default_factory=list)
     examples: list[Example] | Spool[Example] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    """What the builder left out or changed, by reason."""
+    """The builder counts here what it kept, left out or changed, by reason."""
     synthetic: bool = False
     notes: list[str] = field(default_factory=list)
-    """For the console."""
+    """These notes are printed to the user after the build."""
     reward_style: str = "rule"
     image_store: "ImageStore | None" = None
-    teaches_from_case: bool = False
-    """Whether SFT rows hold their case too, because the reply to teach depends on the model."""
+    sft_stores_case: bool = False
+    """If true, SFT rows store their case too, because the target reply depends on the model that is trained."""
     stated: Spool[StatedSplit] = field(default_factory=Spool)
-    """The splits that a user's table gives. Its val and test are kept, and one that it lacks is drawn from train."""
+    """A user's table gives these splits. Its val and test are kept, and one that it lacks is drawn from train."""
 
     def state_split(self, place: str, patient: str, split: str | None) -> None:
         if split:

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, without holding all of it."""
+"""Decode a file's bytes to text, without holding the whole file in memory."""
 
 import gzip
 import io
@@ -15,9 +15,9 @@ from envs.core.errors import UserError
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1250", "cp1251", "gb18030")
 _BLOCK, _CONTEXT = 2**20, 1000
 _MAX_UNPACKING = 500
-"""Times its packed size. Real tables reach 50."""
+"""A gzip file may unpack to this many times its size. Real tables reach 50."""
 _BEYOND_ASCII = re.compile(r"[ -~]{0,60}[^\0-\x7f][^\r\n]{0,100}")
-_WAY_OUT = "Save the file as UTF-8, or name its encoding with --encoding"
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding with --encoding"
 
 
 def refuse_larger(path: Path, size: int, limit: int) -> None:
@@ -57,7 +57,7 @@ def _first_beyond_ascii(path: Path, limit: int) -> bytes:
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None = None, limit: int | None = None) -> None:
-        """Without an `encoding`, chardet chooses one. A choice that is no Unicode encoding is printed."""
+        """Detect the encoding with chardet unless one is given, and print a note if it is not a Unicode one."""
         import chardet
 
         sample = _first_beyond_ascii(path, limit or limits.FILE_BYTES)
@@ -68,12 +68,9 @@ class TextFile:
             shown = "".join(f"\n      {each!r}" for each in list(dict.fromkeys(passages))[:3])
             print(
                 f"Note: {path} is not UTF-8, and is read as {self._encoding}:{shown}\n"
-                f"      If that looks wrong: {_WAY_OUT}.",
+                f"      If that looks wrong: {_ENCODING_ADVICE}.",
                 file=sys.stderr,
             )
-
-    def whole(self) -> str:
-        return "".join(self.lines(sys.maxsize - 1))
 
     def lines(self, longest: int = limits.LINE_CHARACTERS) -> Iterator[str]:
         number = 1
@@ -87,8 +84,10 @@ class TextFile:
                         raise UnicodeError
                     yield line.removeprefix("\ufeff")
         except UnicodeError as error:
-            raise UserError(f"{self.path}, line {number} is not text in {self._encoding}. {_WAY_OUT}.") from error
+            raise UserError(
+                f"{self.path}, line {number} is not text in {self._encoding}. {_ENCODING_ADVICE}."
+            ) from error
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    return TextFile(path, encoding, limits.DOCUMENT_BYTES).whole()
+    return "".join(TextFile(path, encoding, limits.DOCUMENT_BYTES).lines(sys.maxsize - 1))

@@ -1,4 +1,4 @@
-"""SFT dialogues for any task: what its oracle strategy says when it plays a case."""
+"""Make SFT dialogues for any task, by letting its oracle strategy play each case."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -13,18 +13,18 @@ from envs.core.scripted import ScriptedSpeaker
 
 
 class _CannotDemonstrate(Exception):
-    pass
+    """The oracle's episode cannot be stored as an SFT dialogue. The message says why."""
 
 
 class _NoScorers(dict[str, Any]):
-    """An episode asks its scorers for rewards, when the dialogue is over. So a demonstration ends there."""
+    """These scorers end a demonstration when the episode first asks for one, since the dialogue is over by then."""
 
     def __missing__(self, name: str) -> Any:
-        raise _Scoring
+        raise _ScoringReached
 
 
-class _Scoring(Exception):
-    pass
+class _ScoringReached(Exception):
+    """The episode has asked for a scorer, so its dialogue is complete."""
 
 
 def demonstrations(env: Env[Any], cases: Sequence[Case], notes: list[str]) -> Iterator[list[list[Turn]]]:
@@ -60,7 +60,7 @@ async def _play(env: Env[Any], case: Case, oracle: Strategy) -> list[list[Turn]]
         await env.play(case, episode)
     except Void:
         return []
-    except _Scoring:
+    except _ScoringReached:
         pass
     return [_dialogue(chat, case) for chat in episode.chats if chat.kind == "policy"]
 

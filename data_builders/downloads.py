@@ -1,4 +1,4 @@
-"""Fetching a public data set from its makers' repository."""
+"""Download a public data set from its authors' repository."""
 
 import http.client
 import os
@@ -11,7 +11,7 @@ from envs.core.errors import UserError
 
 MIRROR_VARIABLE = "MEDRL_DOWNLOAD_MIRROR"
 _GITHUB = "https://raw.githubusercontent.com"
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ ORIGINS = {
 
 
 def download(origin: Origin, output_dir: Path) -> Path:
-    """The one file, or the folder of several. A file that is there already is whole, and is kept."""
+    """Download what is missing, and return the one file or the folder of several. No partial file is ever kept."""
     folder = output_dir / f"download-{origin.commit[:7]}"
     root = os.environ.get(MIRROR_VARIABLE, _GITHUB).rstrip("/")
     targets = [folder / Path(name).name for name in origin.files]
@@ -60,7 +60,7 @@ def download(origin: Origin, output_dir: Path) -> Path:
 def _fetch(url: str, target: Path) -> None:
     partial = target.with_name(f".{target.name}.partial")
     try:
-        with urllib.request.urlopen(url, timeout=_SECONDS) as answer:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as answer:
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 shutil.copyfileobj(answer, file)

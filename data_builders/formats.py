@@ -1,4 +1,4 @@
-"""Decoding a file of any supported format into numbered records or lines of cells."""
+"""Decode a file of any supported format into numbered records or lines of cells."""
 
 import csv
 import json
@@ -16,10 +16,10 @@ from data_builders.decoding import TextFile, read_text, refuse_larger
 from envs.core.errors import UserError
 
 Numbered = Iterator[tuple[str, Any]]
-"""Each item with its place in the file, such as "line 7"."""
+"""Such an iterator yields each item after its place in the file, such as "line 7"."""
 
 _SEPARATORS = ",\t;|"
-_LINES_TO_JUDGE_BY = 5000
+_SNIFFED_LINES = 5000
 _SHEET_ROWS = 2**20
 
 
@@ -37,7 +37,7 @@ def parquet_records(path: Path, encoding: str | None = None) -> Numbered:
 
 
 def json_records(path: Path, encoding: str | None = None) -> Numbered:
-    """A JSON array, or JSON values one after another. JSON Lines are read one at a time."""
+    """Yield the items of a JSON array, or JSON values that follow one another. JSON Lines are streamed."""
     lines = TextFile(path, encoding).lines() if path.suffix.lower() != ".json" else iter([read_text(path, encoding)])
     for number, line in enumerate(lines, 1):
         if line.rstrip().endswith(("{", "[", ",")):  # Its values span lines from here on.
@@ -73,7 +73,7 @@ def _json_values(path: Path, text: str, first_line: int) -> Numbered:
 def delimited_lines(path: Path, encoding: str | None = None) -> Numbered:
     file = TextFile(path, encoding)
     csv.field_size_limit(limits.LINE_CHARACTERS)
-    separator = max(_SEPARATORS, key=lambda separator: _evenness(file, separator))
+    separator = max(_SEPARATORS, key=lambda separator: _separator_score(file, separator))
     reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -84,9 +84,9 @@ def delimited_lines(path: Path, encoding: str | None = None) -> Numbered:
         raise UserError(f"{path}, line {line}: {error}. Look for a stray quotation mark.") from error
 
 
-def _evenness(file: TextFile, separator: str) -> tuple[int, int]:
-    """How many of the first lines this separator cuts into the same number of cells, and that number."""
-    lines = csv.reader(islice(file.lines(), _LINES_TO_JUDGE_BY), delimiter=separator, skipinitialspace=True)
+def _separator_score(file: TextFile, separator: str) -> tuple[int, int]:
+    """Return how many of the first lines this separator cuts into the same number of cells, and that number."""
+    lines = csv.reader(islice(file.lines(), _SNIFFED_LINES), delimiter=separator, skipinitialspace=True)
     try:
         widths = Counter(len(cells) for cells in islice(lines, 50) if len(cells) > 1)
     except csv.Error:
@@ -112,7 +112,7 @@ def sheet_lines(path: Path, encoding: str | None = None) -> Numbered:
                 yield from _with_merged_cells(sheet, rows)
     except UserError:
         raise
-    except Exception as error:  # Of zip, XML and openpyxl.
+    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own kinds.
         raise UserError(f"{path} is not a readable xlsx workbook: {error}") from error
 
 
@@ -139,7 +139,7 @@ def _with_merged_cells(sheet: Any, rows: Iterator[list[Any]]) -> Numbered:
 
 
 def _as_shown(cell: Any) -> Any:
-    """A spreadsheet keeps the id 007 as the number 7, with the format 000."""
+    """Return a cell's value as it is displayed. A spreadsheet keeps the id 007 as 7, with the format 000."""
     if type(cell.value) is int and set(cell.number_format) == {"0"} and len(cell.number_format) > 1:
         return str(cell.value).zfill(len(cell.number_format))
     return "" if cell.value is None else cell.value

@@ -1,4 +1,4 @@
-"""Reading built files back, for a run."""
+"""Load built files as the cases and SFT dialogues of a run."""
 
 import random
 import sys
@@ -24,12 +24,12 @@ Item = TypeVar("Item")
 
 
 def at_most(items: list[Item], count: int) -> list[Item]:
-    """The same ones in training and in evaluation. A count below 1 keeps all."""
+    """Return a sample of at most `count` items, the same in training and evaluation. A count below 1 keeps all."""
     return random.Random(0).sample(items, count) if 0 < count < len(items) else items
 
 
 def stored_rows(files: Sequence[str]) -> Iterator[Row]:
-    """With their images left on disk."""
+    """Yield the rows of built files, with their images left on disk until they are read."""
     for file in map(Path, files):
         for number, row in enumerate(Reader(missing=frozenset()).rows(file, [])):
             cell = row.get("images") or named_image(row.get("ability"), row.get("extra_info"))
@@ -37,13 +37,13 @@ def stored_rows(files: Sequence[str]) -> Iterator[Row]:
 
 
 def case_columns(row: Row) -> dict[str, Any]:
-    """What `Case.from_row` is given."""
+    """Return the columns of a row that `Case.from_row` needs."""
     more = ("images", "prompt", "data_source") if row.get("images") else ()
     return {name: row.get(name) for name in ("ability", "reward_model", "extra_info", *more)}
 
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
-    """With `verify`, every image is decoded."""
+    """Return each row of the files with its case. With `verify`, every image is decoded to check it."""
     cases, blank = [], list[str]()
     for row in _rows(files, ["ability", "reward_model", "extra_info"], "train.parquet or val.parquet"):
         if row.get("ability") not in env.abilities:
@@ -61,7 +61,7 @@ def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> lis
 def load_dialogues(
     files: Sequence[str], env: Env[Any] | None = None, verify: bool = False
 ) -> list[tuple[Row, list[Turn]]]:
-    """Where a file does not say which messages to `train` on, all the assistant's count."""
+    """Return each row with its SFT dialogue. An assistant message is trained on unless its `train` is false."""
     dialogues, blank = [], list[str]()
     for row in _rows(files, ["messages"], "sft_train.parquet or sft_val.parquet"):
         if verify:
@@ -80,7 +80,7 @@ def load_dialogues(
 
 
 def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
-    """A row that holds its case is taught as this run would ask it, and in the form that its model answers in."""
+    """Rebuild an SFT dialogue from the row's case, if it has one, in this run's prompt and its model's format."""
     env = next((task for task in (tasks_of(env).values() if env else ()) if row.get("ability") in task.abilities), None)
     if not (isinstance(env, ImageEnv) and row.get("reward_model")):
         return None
@@ -88,15 +88,12 @@ def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
     if (reply := env.demonstration(case)) is None:
         return None
     *before, request = env.opening(case)
-    asked = [
-        *(Turn(each.role, each.content) for each in before),
-        Turn("user", request.content, images=env.pictures(case)),
-    ]
-    return [*asked, Turn("assistant", reply, train=True)]
+    earlier = [Turn(each.role, each.content) for each in before]
+    return [*earlier, Turn("user", request.content, images=env.pictures(case)), Turn("assistant", reply, train=True)]
 
 
 def _from_messages(row: Row) -> list[Turn]:
-    """Each tag in a user's message takes the next image. Without any tag, the first of them has all."""
+    """Return a row's stored dialogue. Each tag takes the next image; without tags, the first user turn has all."""
     turns = _DIALOGUE.validate_python(
         [{"train": message["role"] == "assistant", **message, "images": ()} for message in row.get("messages")]
     )

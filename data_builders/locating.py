@@ -1,4 +1,4 @@
-"""Finding a data set's files in the folder that it came in."""
+"""Find a data set's files in the folder that it came in."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ _DEPTH = 3
 
 
 def look_for(folder: Path, patterns: Sequence[str]) -> Path | None:
-    """The nearest file of the first pattern that has one; of several, the last by name, which is the newest."""
+    """Return the shallowest file that matches. Ties go to the first pattern, then to the last (newest) name."""
     level = [folder]
     for depth in range(_DEPTH + 1):
         for pattern in patterns:
@@ -20,7 +20,7 @@ def look_for(folder: Path, patterns: Sequence[str]) -> Path | None:
 
 
 def require(path: Path, patterns: Sequence[str]) -> Path:
-    """`path` itself, if it is a file."""
+    """Return `path` if it is a file, or else the file in it that matches a pattern. Finding none is an error."""
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     found = path if path.is_file() else look_for(path, patterns)

@@ -1,4 +1,4 @@
-"""What a build holds, gathered as it is written."""
+"""Gather statistics and sample examples of a data set while it is written."""
 
 import random
 from array import array
@@ -9,7 +9,7 @@ import numpy as np
 
 from data_builders.dataset import Example
 from data_builders.images.copies import near_identical
-from data_builders.images.store import Stored
+from data_builders.images.store import StoredImage
 from data_builders.splits import SPLITS
 from envs.core.imaging import ImageCase
 
@@ -21,14 +21,14 @@ OTHER_GROUPS = "(others)"
 class Overview:
     def __init__(self) -> None:
         self.groups: dict[str, Counter[str]] = defaultdict(Counter)
-        """Cases, by group and split."""
+        """This counts the cases by group and split."""
         self.sample: list[Example] = []
-        """Drawn evenly from all."""
+        """This is a uniform random sample of all the examples."""
         self.first: Example | None = None
         self._seen, self._rng = 0, random.Random(0)
         self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
         self._images: dict[str, dict[bytes, str]] = defaultdict(dict)
-        """The first case that shows each image, by split and perceptual hash."""
+        """This names the first case that shows each image, by split and perceptual hash."""
 
     def add(self, example: Example, split: str) -> None:
         case = example.case
@@ -39,7 +39,7 @@ class Overview:
             if name:
                 self._hashes[kind].setdefault(split, array("q")).append(hash(name))
         for picture in case.images if isinstance(case, ImageCase) else ():
-            if isinstance(picture, Stored) and picture.hashes:
+            if isinstance(picture, StoredImage) and picture.hashes:
                 self._images[split].setdefault(picture.hashes, example.info.get("image_path", case.id))
         self._seen += 1
         if self.first is None and split == "train":
@@ -50,7 +50,7 @@ class Overview:
             self.sample[place] = example
 
     def similar_images(self) -> dict[str, list[tuple[str, str]]]:
-        """Return for each pair of splits the images of the second that have a near copy in the first, with it."""
+        """Return, for each pair of splits, the names of the near-identical images: the second's, then the first's."""
         return {
             f"{one} and {other}": pairs
             for one, other in combinations(sorted(self._images, key=SPLITS.index), 2)
@@ -58,7 +58,7 @@ class Overview:
         }
 
     def shared(self) -> dict[str, dict[str, int]]:
-        """How many distinct patients, and texts, each pair of splits has in common."""
+        """Return how many distinct patients, and how many texts, each pair of splits has in common."""
         return {
             kind: {
                 f"{one} and {other}": count

@@ -1,4 +1,4 @@
-"""Data for an environment of the user's own: from a table with a column for each field, or from its sample."""
+"""Build data for a user's own task, from its sample or from a table with a column for each field of its case."""
 
 import json
 import re
@@ -29,11 +29,11 @@ from envs.core.errors import UserError
 def dataset_of(
     env: Env[Any], cases: Iterable[Case], files: list[Path], image_store: ImageStore, for_sft: bool = True
 ) -> Dataset:
-    """The SFT dialogues are those of the task's oracle."""
+    """Return a data set of these cases. With `for_sft`, the task's oracle strategy writes the SFT dialogues."""
     data, cases = Dataset(env.ability, env.ability, "The user's own cases.", files, synthetic=not files), list(cases)
     data.image_store = image_store if issubclass(env.case_type, ImageCase) else None
-    taught = demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
-    for dialogues, case in zip(taught, cases, strict=True):
+    demonstrated = demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
+    for dialogues, case in zip(demonstrated, cases, strict=True):
         fields = case.model_dump(mode="json", exclude=set(Case.model_fields))
         nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
         stored = {name: value for name, value in fields.items() if name not in nested}
@@ -77,7 +77,7 @@ def dataset_from_table(
         if "split" in grouping and row.split:
             stated.append(StatedSplit(row.place, patient, row.split))
         with row.parsing():
-            given = {"id": name, "patient": patient, **_given(row, env)}
+            given = {"id": name, "patient": patient, **_field_values(row, env)}
             if shows_images:
                 pending.append((row, given, [find_image(each, folders) for each in _image_names(row)]))
             else:
@@ -91,10 +91,11 @@ def dataset_from_table(
 
 
 def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -> list[Unlabelled]:
-    """A case has only the fields that its row gives, so the task's `opening` must not read its label."""
+    """Read the cases to predict. Each has only the fields that its row gives, so `opening` must not read a label."""
+    adapters = _field_adapters(env.case_type)
 
     def case_of(row: Row, usual: dict[str, Any], _: Any = None) -> Case:
-        given = {name: _kinds(env.case_type)[name].validate_python(value) for name, value in _given(row, env).items()}
+        given = {name: adapters[name].validate_python(value) for name, value in _field_values(row, env).items()}
         case = env.case_type.model_construct(**usual, **given)
         try:
             env.opening(case)
@@ -113,24 +114,24 @@ def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -
 
 
 def _fields(env: Env[Any]) -> dict[str, FieldInfo]:
-    return {name: env.case_type.model_fields[name] for name in _kinds(env.case_type)}
+    return {name: env.case_type.model_fields[name] for name in _field_adapters(env.case_type)}
 
 
 @cache
-def _kinds(case_type: type[Case]) -> dict[str, TypeAdapter[Any]]:
+def _field_adapters(case_type: type[Case]) -> dict[str, TypeAdapter[Any]]:
     """Return the type of each field that has a column of its own."""
-    apart = ("id", "patient", *["images"] * issubclass(case_type, ImageCase))
+    excluded = ("id", "patient", *["images"] * issubclass(case_type, ImageCase))
     fields = case_type.model_fields.items()
-    return {name: TypeAdapter(field.rebuild_annotation()) for name, field in fields if name not in apart}
+    return {name: TypeAdapter(field.rebuild_annotation()) for name, field in fields if name not in excluded}
 
 
-def _given(row: Row, env: Env[Any]) -> dict[str, Any]:
-    kinds = _kinds(env.case_type).items()
+def _field_values(row: Row, env: Env[Any]) -> dict[str, Any]:
+    kinds = _field_adapters(env.case_type).items()
     return {name: _value(row, name, kind) for name, kind in kinds if row.get(name) not in ("", None)}
 
 
 def _image_names(row: Row) -> list[str]:
-    """A cell has one path, a list of them, or several with `;` between."""
+    """Return the row's image paths. The cell holds one path, a list of them, or several separated by `;`."""
     cell = row.get("image")
     if isinstance(cell, str):
         cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
@@ -146,7 +147,7 @@ def _labels(kind: Any) -> Iterator[Any]:
 
 
 def _value(row: Row, column: str, kind: TypeAdapter[Any]) -> Any:
-    """A table holds a list as JSON, and may hold a decimal comma, or a label in other letter case."""
+    """Convert a cell for a field of type `kind`. It may hold JSON, a decimal comma, or a label in other letter case."""
     if isinstance(row.get(column), list | dict | bool):
         return row.get(column)
     text = row.text(column)
@@ -157,6 +158,5 @@ def _value(row: Row, column: str, kind: TypeAdapter[Any]) -> Any:
             return json.loads(text)
         if re.fullmatch(r"[+-]?\d+[.,]\d+", text):
             return as_number(text)
-        return next(
-            (label for label in kind.json_schema().get("enum", ()) if str(label).casefold() == text.casefold()), text
-        )
+        labels = kind.json_schema().get("enum", ())
+        return next((label for label in labels if str(label).casefold() == text.casefold()), text)

@@ -1,4 +1,4 @@
-"""Writing rows to a parquet file, a few at a time."""
+"""Write rows to a parquet file in batches."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ _ROW_GROUP_BYTES = 4 * 2**20
 
 
 class ParquetFile:
-    """Batches wait beside it until all are there: a field that is null in the first has its type only later."""
+    """This writer keeps batches on disk until all are there: a field that is null in one gets its type from another."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.rows = path, 0
@@ -29,9 +29,9 @@ class ParquetFile:
         self._batch.append({name: value for name, value in row.items() if name != "images"})
         self.rows += 1
         if len(self._batch) == _BATCH:
-            self._set_aside()
+            self._flush_batch()
 
-    def _set_aside(self) -> None:
+    def _flush_batch(self) -> None:
         if self._batch:
             table, part = pa.Table.from_pylist(self._batch), self.path.with_suffix(f".{len(self._parts)}")
             pq.write_table(table, part)
@@ -40,7 +40,7 @@ class ParquetFile:
             self._batch = []
 
     def finish(self) -> None:
-        self._set_aside()
+        self._flush_batch()
         schema, done = pa.unify_schemas(self._schemas, promote_options="permissive"), 0
         options = {"write_statistics": False, "use_dictionary": False} if self._pictures else {}
         with pq.ParquetWriter(self.path, schema.append(_IMAGES) if self._pictures else schema, **options) as writer:
@@ -55,7 +55,7 @@ class ParquetFile:
 
 
 def _write_with_images(writer: pq.ParquetWriter, table: pa.Table, pictures: list[list[Picture]]) -> None:
-    """A run reads a whole row group for one image, so these are small."""
+    """Write a table with its images in small row groups, because a run reads a whole row group for one image."""
     cells: list[list[dict[str, Any]]] = []
     size = 0
     for done, own in enumerate(pictures, 1):

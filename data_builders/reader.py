@@ -1,4 +1,4 @@
-"""The one reader of users' files. Every builder takes its rows from here."""
+"""Read users' files as rows. Every builder takes its rows from here."""
 
 import codecs
 import math
@@ -20,12 +20,12 @@ from envs.core.errors import UserError, complaints, suggestion
 
 _IGNORED_SHOWN = 30
 _WORKBOOK_SPACE = re.compile("_x000([9A-D])_")
-"""How a workbook escapes tabs and line breaks."""
+"""A workbook escapes tabs and line breaks in this way."""
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def as_text(value: object) -> str:
-    """A cell as text. Spreadsheets write the id 7 as 7.0."""
+    """Return a cell as text. A whole number loses its decimals, because spreadsheets write the id 7 as 7.0."""
     if isinstance(value, float) and value != value:
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -35,12 +35,12 @@ def as_text(value: object) -> str:
 
 
 def as_label(text: str) -> str:
-    """A label or a whole number, without what a spreadsheet or a keyboard added to it."""
+    """Normalise a label or an id: full-width characters become plain ones, and 7.0 becomes 7."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", text))
 
 
 def as_number(text: str, most: float = math.inf) -> float:
-    """With a decimal point or comma. A comma could also mark thousands, unless that gave more than `most`."""
+    """Parse a number with a decimal point or comma, or return NaN. The ambiguous 1,234 is refused if 1234 <= `most`."""
     if _THOUSANDS_OR_DECIMALS.fullmatch(text) and int(text.replace(",", "")) <= most:
         raise ValueError(f"the comma in {text} may mark decimals or thousands. Write the number without it")
     try:
@@ -52,10 +52,10 @@ def as_number(text: str, most: float = math.inf) -> float:
 @dataclass(frozen=True)
 class Row:
     place: str
-    """The file and the line, for messages."""
+    """The place names the file and the line, for messages."""
     cells: Mapping[str, Any]
     asked: set[str] = field(default_factory=set, compare=False)
-    """The keys of the columns that have been read. A file's rows share it."""
+    """This set collects the keys of the columns that have been read. All rows of a file share it."""
 
     @property
     def patient(self) -> str:
@@ -83,7 +83,7 @@ class Row:
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
-        """Blame this row for whatever shows that it lacks the expected shape."""
+        """Turn any parsing error in this block into a `UserError` that names this row."""
         try:
             yield
         except ValidationError as error:
@@ -121,13 +121,13 @@ def _comparable(cell: object) -> str:
 @dataclass(frozen=True)
 class Reader:
     columns: Mapping[str, str] = field(default_factory=dict)
-    """From a builder's name for a column to the file's."""
+    """This maps a builder's name for a column to the name in the user's file."""
     where: Sequence[Condition] = ()
     encoding: str | None = None
     missing: frozenset[str] = MISSING
-    """The texts that stand for an empty cell."""
+    """These texts stand for an empty cell."""
     lists_columns: bool = False
-    """Whether it prints which of a file's columns were used."""
+    """If true, the reader prints which of a file's columns were used."""
 
     @classmethod
     def from_flags(cls, columns: Sequence[str], where: Sequence[str], encoding: str | None = None) -> "Reader":
@@ -146,13 +146,13 @@ class Reader:
         return Reader(encoding=self.encoding)
 
     def keeping(self, values: Iterable[str]) -> "Reader":
-        """Return a reader to which these are values, though they look like missing ones: a class named None."""
+        """Return a reader that does not take these values for missing ones, such as a class named None."""
         return replace(self, missing=self.missing - {value.casefold() for value in values})
 
     def rows(
         self, path: Path, required: Sequence[str], optional: Sequence[str] = (), records: formats.Numbered | None = None
     ) -> Iterator[Row]:
-        """The rows that pass the filter, under the builder's column names. `records` are a nested file's."""
+        """Yield the rows that pass --where, under the builder's column names. Given `records` replace the file's."""
         sources = self._sources([*required, *optional])
         mapped = {(column_key(name),): name for name in self.columns.values() if name}
         needed = {sources[column_key(name)]: name for name in required} | mapped
@@ -183,14 +183,12 @@ class Reader:
         if not kept:
             raise UserError(f"No row of {path} passes --where." if seen else f"{path} has no rows.")
         if self.lists_columns:
-            roles = {
-                key: " and ".join(ours for ours in sorted(asked) if key in present.get(ours, [ours])) for key in seen
-            }
-            roles = {key: role for key, role in roles.items() if role}
+            uses = {key: [ours for ours in sorted(asked) if key in present.get(ours, [ours])] for key in seen}
+            roles = {key: role for key, names in uses.items() if (role := " and ".join(names))}
             print(_columns_used(path, seen, roles))
 
     def _sources(self, known: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        """Return for each of the builder's columns those of the file that may hold it, all as keys."""
+        """Map each of the builder's columns to the file's columns that may hold it. All names are column keys."""
         for name in self.columns:
             if column_key(name) not in {key for each in known for key in usual_keys(each)}:
                 raise UserError(f"--column {name}: this source reads only {', '.join(known)}.{suggestion(name, known)}")
@@ -206,7 +204,7 @@ class Reader:
 
 
 def _chosen(usual: Sequence[str], present: Container[str]) -> list[str]:
-    """Return the columns to read one from. The two likeliest fill each other's gaps, and any other stands alone."""
+    """Choose the columns to read for a field. The two likeliest fill each other's gaps, and any other is used alone."""
     return [key for key in usual[:2] if key in present] or [key for key in usual if key in present][:1]
 
 
@@ -215,7 +213,7 @@ def _first_filled(cells: Iterable[Any]) -> Any:
 
 
 def _columns_used(path: Path, names: Mapping[str, str], roles: Mapping[str, str]) -> str:
-    """`names` are the file's columns, and `roles` the builder's names for those that it has read. Both are by key."""
+    """Describe the used and ignored columns. By key, `names` has the file's names, and `roles` the builder's."""
     shown = {key: repr(name[:40])[1:-1] for key, name in names.items()}
     used = [name + f" (as {roles[key]})" * (roles[key] != key) for key, name in shown.items() if key in roles]
     ignored = [name for key, name in shown.items() if key not in roles]

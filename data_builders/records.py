@@ -1,4 +1,4 @@
-"""A file of any format as records with named fields: finding a table's header, and checking its columns."""
+"""Read a file of any format as records with named fields: find a table's header, and check its columns."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ SUFFIXES = (*_RECORDS, *_TABLES)
 _LINES_BEFORE_HEADER = 20
 
 _Needed = Mapping[tuple[str, ...], str]
-"""The name of each column that must be there, by the keys that it may have."""
+"""This maps the keys that a required column may have to that column's name."""
 
 
 def _has_text(cells: Sequence[Any]) -> bool:
@@ -70,7 +70,7 @@ def records_of(path: Path, needed: _Needed, known: set[str], encoding: str | Non
 
 
 def _under_header(path: Path, lines: formats.Numbered, needed: _Needed, known: set[str]) -> formats.Numbered:
-    """The header is the line with most of the needed columns, and then of the known. Titles may stand above it."""
+    """Yield the records below the header, the line with most needed and then known columns. Titles may precede it."""
     filled = ((place, cells) for place, cells in lines if _has_text(cells))
     top = list(islice(filled, _LINES_BEFORE_HEADER))
     if not top:

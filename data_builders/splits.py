@@ -1,4 +1,4 @@
-"""Dividing patients between train, val and test."""
+"""Divide patients between the train, val and test splits."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Shares:
 
 
 def assign(patients: Iterable[str], fixed: dict[str, str], shares: Shares) -> dict[str, str]:
-    """Each patient's split, whatever their order. A split that the source fixes is not drawn a second time."""
+    """Return each patient's split, whatever their order. No patients are drawn for a split that `fixed` has."""
     free = sorted(set(patients) - set(fixed), key=lambda patient: derive_seed(shares.seed, patient))
     drawn: list[str] = []
     for split, share in (("val", shares.val), ("test", shares.test)):
@@ -57,18 +57,18 @@ def split_named(text: str, place: str) -> str | None:
     return split
 
 
-class Placed(Protocol):
+class HasSplit(Protocol):
     place: str
     patient: str
     split: str | None
 
 
-_Sample = TypeVar("_Sample", bound=Placed)
+_Sample = TypeVar("_Sample", bound=HasSplit)
 
 
 @dataclass(slots=True)
 class StatedSplit:
-    """What a row of a user's table says of its patient's split."""
+    """This records the split that a row of a user's table gives its patient."""
 
     place: str
     patient: str
@@ -87,8 +87,8 @@ def held_out(samples: Sequence[_Sample] | Spool[_Sample]) -> dict[str, str]:
     return {patient: split for patient, split in named.items() if split != "train"}
 
 
-def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, with_val: bool = True) -> dict[str, str]:
-    """A source's own val and test are kept. One that it lacks is drawn from its training patients."""
+def draw_splits(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, with_val: bool = True) -> dict[str, str]:
+    """Return each patient's split. A source's val and test are kept, and one that it lacks is drawn from train."""
     fixed = held_out(samples)
     if not with_val and "test" in fixed.values():
         shares = replace(shares, val=0)
@@ -97,8 +97,8 @@ def keep_or_draw(samples: Sequence[_Sample] | Spool[_Sample], shares: Shares, wi
     return {name: "train" if split == "val" and not with_val else split for name, split in drawn.items()} | fixed
 
 
-class Apart:
-    """Keeps any one image within one split."""
+class SplitLeakCheck:
+    """This check refuses an image that has already been seen in another split."""
 
     def __init__(self) -> None:
         self._first_seen: dict[str, tuple[str, str]] = {}

@@ -1,4 +1,4 @@
-"""A list that lives on disk, for builds that are larger than memory."""
+"""Keep a list on disk, for builds that are larger than memory."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ _BATCH = 500
 
 
 class Spool(Generic[Item]):
-    """Its file has no name, so no other user can read it and no crash leaves it behind."""
+    """A spool is an append-only list in an unnamed file, which no other user can read and no crash leaves behind."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None

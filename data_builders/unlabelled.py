@@ -23,14 +23,14 @@ class Request:
     reader: Reader
     image_dirs: Sequence[Path]
     options: Mapping[str, str | None]
-    """The values of the tasks' `prediction_options`."""
+    """These are the values that the user gave for the tasks' `prediction_options`."""
 
 
 @dataclass(frozen=True)
 class Unlabelled:
     case: Case
     origin: dict[str, Any]
-    """What tells the user which of their inputs it is."""
+    """The origin tells the user which of their inputs the case came from."""
 
 
 def image_cases(
@@ -42,7 +42,7 @@ def image_cases(
 ) -> list[Unlabelled]:
     """Read a table, an image or a folder of images. `case_of` takes a row, the usual fields, and the origin to add to.
 
-    With `shown`, the rows of a study are one case, and it chooses among their images.
+    With `shown`, the rows of a study form one case, and `shown` chooses among their images.
     """
     if request.path.is_file() and request.path.name.lower().endswith((*SUFFIXES, ".csv.gz")):
         rows = list(request.reader.rows(request.path, ["image"], ["id", "patient", "study", *columns]))

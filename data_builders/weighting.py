@@ -1,4 +1,4 @@
-"""An epoch in which each task has its share of the rows."""
+"""Build an epoch of a run with several tasks, in which each task's share of the rows follows its weight."""
 
 import math
 import random
@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 def weighted_counts(sizes: Mapping[str, int], weights: Mapping[str, float]) -> dict[str, int]:
-    """The shortest epoch that leaves no row out."""
+    """Return each task's number of rows in the shortest epoch that follows the weights and leaves no row out."""
     unit = max(size / weights[task] for task, size in sizes.items())
     return {task: math.ceil(round(unit * weights[task], 6)) for task in sizes}
 

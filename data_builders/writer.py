@@ -1,4 +1,4 @@
-"""The one writer of data sets."""
+"""Write a data set as parquet files with a manifest. Every builder's output goes through here."""
 
 import hashlib
 import json
@@ -22,11 +22,8 @@ _OUTPUTS += ["val_comparisons.parquet", "test_comparisons.parquet"]
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview | None = None) -> dict[str, Any]:
@@ -52,7 +49,7 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview
 
 
 def _write_files(dataset: Dataset, splits: dict[str, str], folder: Path, overview: Overview) -> dict[str, int]:
-    """Returns each one's number of rows."""
+    """Write the parquet files, and return the number of rows in each."""
     names = [f"{split}{suffix}.parquet" for suffix in ("", "_comparisons") for split in SPLITS]
     files = {name: ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
     for example in dataset.examples:
@@ -106,7 +103,7 @@ def _refuse_overwriting_others(output_dir: Path, inputs: list[Path]) -> None:
 
 
 def _divide(dataset: Dataset, shares: Shares) -> dict[str, str]:
-    """Each patient's split."""
+    """Return each patient's split, and refuse cases that share an id."""
     ids, fixed, patients = set[int](), held_out(dataset.stated), set[str]()
     for example in dataset.examples:
         case = example.case
@@ -145,12 +142,10 @@ def _row(dataset: Dataset, example: Example, split: str, index: int) -> dict[str
 
 
 def _sft_row(dataset: Dataset, row: dict[str, Any], dialogue: list[Turn]) -> dict[str, Any]:
-    dropped = () if dataset.teaches_from_case else ("prompt", "reward_model")
-    messages = _tagged(
-        [{"role": turn.role, "content": turn.content, "train": turn.train} for turn in dialogue],
-        len(row.get("images", ())),
-    )
-    return {name: value for name, value in row.items() if name not in dropped} | {"messages": messages}
+    dropped = () if dataset.sft_stores_case else ("prompt", "reward_model")
+    messages = [{"role": turn.role, "content": turn.content, "train": turn.train} for turn in dialogue]
+    kept = {name: value for name, value in row.items() if name not in dropped}
+    return kept | {"messages": _tagged(messages, len(row.get("images", ())))}
 
 
 def _tagged(messages: list[dict[str, Any]], images: int) -> list[dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""Sources of comparative classification cases."""
+"""Build data sets for comparative classification."""

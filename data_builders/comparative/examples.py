@@ -1,4 +1,4 @@
-"""From scans in folds to cases: each image alone, and comparisons within a fold."""
+"""Turn labelled images into cases: one for each image alone, and comparisons of images from the same fold."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from envs.core.errors import UserError
 
 @dataclass(frozen=True)
 class Mix:
-    """The comparisons that are wanted."""
+    """These settings say how many comparisons to draw, and which images each one shows."""
 
     images: int = 2
     fixed_first: bool = False
@@ -27,7 +27,7 @@ class Mix:
 def add_cases(
     data: Dataset, scans: Sequence[Scan], splits: Mapping[str, str], classes: Sequence[str], mix: Mix, wording: Wording
 ) -> None:
-    """`splits` is by fold. Held-out comparisons, as many as images, have files of their own."""
+    """Add each fold's cases to the split that `splits` maps it to. Held-out comparisons get files of their own."""
 
     def add(case: ComparativeCase, split: str, suffix: str = "") -> None:
         prompt = [Message("user", wording.question(case))]
@@ -38,11 +38,10 @@ def add_cases(
         own = [scan for scan in scans if scan.fold == fold]
         for scan in own:
             names = {"id": scan.name, "patient": scan.patient, "group": scan.label}
-            add(
-                ComparativeCase(**names, images=(scan.picture,), ground_truth=scan.label, classes=tuple(classes)), split
-            )
+            case = ComparativeCase(**names, images=(scan.picture,), ground_truth=scan.label, classes=tuple(classes))
+            add(case, split)
             data.counts[f"{split} images of the class {scan.label}"] += 1
-        count = mix.per_training_fold if split == "train" else len(own)
+        count = mix.per_training_fold if split == "train" else len(own)  # Held-out: as many as images.
         comparisons = list(_comparisons(own, fold, classes, mix, count))
         if len(comparisons) < count and split == "train":
             wanted = classes[0] if mix.fixed_first else "one class"

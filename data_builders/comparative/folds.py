@@ -1,4 +1,4 @@
-"""Folds of patients."""
+"""Assign patients to cross-validation folds, and find the patients who are in several."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from data_builders.images.store import Stored
+from data_builders.images.store import StoredImage
 from envs.core.episode import derive_seed
 
 
 @dataclass(frozen=True, slots=True)
 class Scan:
     name: str
-    picture: Stored
+    picture: StoredImage
     label: str
     patient: str
     fold: str
 
 
 def stratified(scans: Sequence[Scan], count: int, seed: int) -> dict[str, str]:
-    """Each patient's fold. The patients of each class in turn are shuffled, and dealt out like cards."""
+    """Return each patient's fold. The patients of each class are shuffled and assigned to the folds in turn."""
     # Patients who share an image stay together.
     names = sorted({scan.patient for scan in scans})
     linked = DisjointSet(names)
@@ -30,15 +30,14 @@ def stratified(scans: Sequence[Scan], count: int, seed: int) -> dict[str, str]:
     labels: dict[str, Counter[str]] = defaultdict(Counter)
     for scan in scans:
         labels[linked[scan.patient]][scan.label] += 1
-    order = sorted(
-        labels, key=lambda name: (max(sorted(labels[name]), key=labels[name].__getitem__), derive_seed(seed, name))
-    )
+    main_label = {name: max(sorted(counts), key=counts.__getitem__) for name, counts in labels.items()}
+    order = sorted(labels, key=lambda name: (main_label[name], derive_seed(seed, name)))
     folds = {name: str(place % count) for place, name in enumerate(order)}
     return {name: folds[linked[name]] for name in names}
 
 
 def in_several_folds(scans: Sequence[Scan]) -> list[tuple[Scan, Scan]]:
-    """For each patient, and each identical image, that lies in two folds: two scans that show it."""
+    """Return a pair of scans from different folds for each patient whose id or image is in several folds."""
     first: dict[str, Scan] = {}
     found: dict[str, tuple[Scan, Scan]] = {}
     for scan in scans:

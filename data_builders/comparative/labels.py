@@ -1,4 +1,4 @@
-"""Labelled images, from a table, from Comparative-R1's all.jsonl, or from a folder a class."""
+"""Read labelled images from a table, from Comparative-R1's all.jsonl, or from one folder per class."""
 
 import os
 import re
@@ -26,13 +26,13 @@ class Labelled:
     label: str
     fold: str
     patient: str
-    """Empty where neither a column nor the image's name tells."""
+    """The patient is empty if neither a column nor the image's name gives one."""
     is_test: bool = False
-    """Whether a split column says so."""
+    """This is true if the table's split column puts the image in test."""
 
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[list[Labelled], list[Path]]:
-    """The images, and the table that they came from."""
+    """Return the labelled images, and a list of the table that they came from, which is empty for folders."""
     file = next((path / name for name in _TABLES if (path / name).is_file()), path)
     if not file.is_dir():
         return [_in_row(row, [*image_dirs, file.parent]) for row in reader.rows(file, [], _COLUMNS)], [file]
@@ -48,7 +48,7 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[l
 
 
 def _patient_in(name: str) -> str:
-    """The last such name in the path, since a folder may hold many patients."""
+    """Return the last case or patient number in an image's path, since a folder may hold many patients."""
     return "".join(f"case {number}" for number in _CASE_NUMBER.findall(original_name(name))[-1:])
 
 

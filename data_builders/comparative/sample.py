@@ -1,4 +1,4 @@
-"""The built-in sample: phantoms whose lesion is smooth or spiculated."""
+"""Build the built-in sample: synthetic images whose lesion is smooth or spiculated."""
 
 import random
 
@@ -15,7 +15,7 @@ _CLASSES = ("benign", "malignant")
 
 
 def build(cases: int, image_store: ImageStore, wording: Wording, shares: Shares) -> Dataset:
-    """`cases` counts images. Training has as many comparisons as images."""
+    """Build a sample of `cases` images. The training split has as many comparisons as images."""
     data = Dataset("comparative-sample", "comparative", CREDIT, synthetic=True, image_store=image_store)
     rng = random.Random(derive_seed("comparative", shares.seed))
     splits = assign((f"phantom-{number}" for number in range(cases)), {}, shares)

@@ -1,4 +1,4 @@
-"""A user's own labelled images, for comparative classification."""
+"""Build a comparative classification data set from a user's own labelled images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from data_builders.comparative.examples import Mix, add_cases
 from data_builders.comparative.folds import Scan, in_several_folds, stratified
 from data_builders.comparative.labels import Labelled
 from data_builders.dataset import Dataset
-from data_builders.images.copies import copies_across, original_name
+from data_builders.images.copies import notes_on_split_copies, original_name
 from data_builders.images.store import ImageStore
 from data_builders.splits import SPLITS, as_split
 from envs.comparative.wording import Wording
@@ -19,25 +19,24 @@ from envs.core.errors import UserError, suggestion
 @dataclass(frozen=True)
 class Division:
     folds_of: Mapping[str, Sequence[str]]
-    """By split."""
+    """This maps each split to its folds."""
     folds: int = 5
-    """How many to make, where the input has none."""
+    """This many folds are made if the input has none."""
     allow_shared_patients: bool = False
 
     def for_input(self, labelled: Sequence[Labelled]) -> "Division":
-        """Where the input's folds are train, val and test, and no option names them, return those as the splits."""
+        """Return a copy in which input folds named train, val or test go to that split, unless options name them."""
         folds = sorted({each.fold for each in labelled} - {""})
         named = set(chain(*self.folds_of.values()))
-        if folds and all(map(as_split, folds)) and not any(map(as_split, named)):
+        only_split_names = all(map(as_split, folds))
+        if folds and only_split_names and not any(map(as_split, named)):
             by_name = {split: [each for each in folds if as_split(each) == split] for split in SPLITS}
             return replace(self, folds_of=by_name)
-        tests = [
-            each for each in folds if as_split(each) == "test" and each not in named and not all(map(as_split, folds))
-        ]
+        tests = [each for each in folds if as_split(each) == "test" and each not in named and not only_split_names]
         return replace(self, folds_of={**self.folds_of, "test": [*self.folds_of.get("test", ()), *tests]})
 
     def splits(self) -> dict[str, str]:
-        """By fold."""
+        """Return the split of each fold."""
         found: dict[str, str] = {}
         for split, folds in self.folds_of.items():
             for fold in folds:
@@ -62,7 +61,7 @@ def build(
     splits, spelling = division.splits(), _classes(labelled, classes)
     if not files:
         labelled = _without_masks(labelled, data)
-    kept = _each_once([each for each in labelled if _class_key(each.label) in spelling], data)
+    kept = _deduplicated([each for each in labelled if _class_key(each.label) in spelling], data)
     data.counts["images of other classes"] = sum(_class_key(each.label) not in spelling for each in labelled)
     _require_folds(kept, division)
     for each in kept:
@@ -73,7 +72,7 @@ def build(
             )
     if unknown := sum(not each.patient for each in kept):
         data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
-    data.notes += copies_across((f"{each.label}/{each.image.name}", each.fold) for each in kept)
+    data.notes += notes_on_split_copies((f"{each.label}/{each.image.name}", each.fold) for each in kept)
 
     image_store.load({each.image: each.place for each in kept})
     scans = []
@@ -106,19 +105,17 @@ def build(
 
 
 def _class_key(label: str) -> str:
-    """Replies are read without regard to case or a full stop, so those cannot tell classes apart."""
+    """Return a label without case or a final full stop. Replies are parsed so, and cannot tell such labels apart."""
     return label.casefold().rstrip(".")
 
 
 def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, str]:
-    """Their spelling, by their key. In the order that was asked for, or else by name."""
+    """Map each class's key to its spelling, in the order of `asked`, or else alphabetically."""
     found = {_class_key(each.label): each.label for each in reversed(labelled)}
     for name in asked:
         if _class_key(name) not in found:
-            listed = ", ".join(sorted(found.values()))[:300]
-            raise UserError(
-                f"--classes: no image is of the class {name}.{suggestion(name, found)} There are: {listed}."
-            )
+            listed, hint = ", ".join(sorted(found.values()))[:300], suggestion(name, found)
+            raise UserError(f"--classes: no image is of the class {name}.{hint} There are: {listed}.")
     chosen = {key: found[key] for key in [_class_key(name) for name in asked] or sorted(found)}
     if len(chosen) < 2:
         raise UserError(f"Classification needs two classes or more, and there is only: {', '.join(chosen) or 'none'}.")
@@ -126,7 +123,7 @@ def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, st
 
 
 def _without_masks(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
-    """In folders of classes, X_mask.png beside X.png is its segmentation."""
+    """Drop segmentation masks from folders of classes, where X_mask.png lies beside X.png."""
     stems = {(each.image.parent, each.image.stem) for each in labelled}
 
     def is_mask(image: Path) -> bool:
@@ -138,7 +135,7 @@ def _without_masks(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled
     return scans
 
 
-def _each_once(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
+def _deduplicated(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]:
     found: dict[Path, Labelled] = {}
     for each in labelled:
         first = found.setdefault(each.image, each)
@@ -155,6 +152,5 @@ def _require_folds(labelled: Sequence[Labelled], division: Division) -> None:
     present = present or set(map(str, range(division.folds)))
     for fold, split in division.splits().items():
         if fold not in present:
-            raise UserError(
-                f"--{split}_splits: there is no fold {fold}. There are: {', '.join(sorted(present))[:200]}."
-            )
+            listed = ", ".join(sorted(present))[:200]
+            raise UserError(f"--{split}_splits: there is no fold {fold}. There are: {listed}.")

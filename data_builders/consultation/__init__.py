@@ -1,1 +1,1 @@
-"""The sources of consultation cases."""
+"""Build data sets for the consultation task."""

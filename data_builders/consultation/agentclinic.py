@@ -1,4 +1,4 @@
-"""AgentClinic's OSCE cases."""
+"""Build consultations from AgentClinic's simulated clinical examinations (OSCE cases)."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ def _leaves(value: Any, trail: tuple[str, ...]) -> Iterator[Fact]:
         for inner in value:
             yield from _leaves(inner, trail)
     elif text := as_text(value):
-        # "Normal" says nothing without its heading, so the last two headings are spoken.
+        # "Normal" says nothing without its heading, so the fact's text includes the last two headings.
         headings = [heading for heading in trail if heading]
         yield Fact(cue=", ".join(headings[:-2]), text=f"{', '.join(headings[-2:])}: {text}")
 
@@ -45,5 +45,5 @@ def build(path: Path, reader: Reader, wording: Wording) -> Consultations:
                 ground_truth=truth,
                 named=True,
             )
-        data.add_with_routine(case)
+        data.add_with_routine_dialogue(case)
     return data

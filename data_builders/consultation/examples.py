@@ -1,4 +1,4 @@
-"""Turning a consultation case into its prompt and its SFT dialogue."""
+"""Turn a consultation case into its prompt and its SFT dialogue."""
 
 import random
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _MAX_ROUTINE_QUESTIONS = 3
 class Exchange:
     doctor: str
     patient: str = ""
-    """Empty after the verdict."""
+    """The patient's answer is empty after the doctor's verdict."""
     train: bool = True
 
 
@@ -50,8 +50,8 @@ class Consultations(Dataset):
         prompt, story = self.wording.opening(case, BUDGETS[-1]), " ".join([case.complaint, *map(str, case.facts)])
         self.examples.append(Example(case, prompt, [dialogue] if exchanges else [], split, text=story))
 
-    def add_with_routine(self, case: ConsultationCase) -> None:
-        """For sources without dialogues: routine questions that the facts can answer, then the reference."""
+    def add_with_routine_dialogue(self, case: ConsultationCase) -> None:
+        """Add a case that has no dialogue. Its SFT doctor asks routine questions, then gives the true diagnosis."""
         truth = case.ground_truth
         exchanges: list[Exchange] = []
         told: set[Fact] = set()

@@ -1,4 +1,4 @@
-"""Dividing a table's cell into the facts that a patient knows."""
+"""Divide a table's cell into the facts that a patient knows."""
 
 import ast
 import json
@@ -19,13 +19,13 @@ _BREAK = regex.compile(
 _NUMBER = regex.compile(r"(?<![^\s;；。:：])(?<!\b(?i:type|grade|stage|class) )\(?(\d{1,2})([.)、])(?!\d)\s*")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _NUMPY_LIST = regex.compile(rf"\[(?:\s*(?:np\.str_\()?({_QUOTED})\)?,?)*+\s*\]")
-_WRITTEN = regex.compile(r"""\s*(?:\[\s*(?:['"\]{]|np\.str_)|\{\s*['"])""")
+_SERIALISED = regex.compile(r"""\s*(?:\[\s*(?:['"\]{]|np\.str_)|\{\s*['"])""")
 
 
 def split_facts(cell: Any) -> list[Fact]:
     """Read a list, a list written as text, a mapping, or text with a fact to each number, line or sentence."""
-    if isinstance(cell, str) and _WRITTEN.match(cell):
-        cell = _written_list(cell.strip())
+    if isinstance(cell, str) and _SERIALISED.match(cell):
+        cell = _parse_serialised(cell.strip())
     if isinstance(cell, dict):
         told = {key: as_text(value) for key, value in cell.items()}
         return [Fact(cue=f"{key}:", text=text) for key, text in told.items() if text and not is_missing(text)]
@@ -37,7 +37,7 @@ def split_facts(cell: Any) -> list[Fact]:
     ]
 
 
-def _written_list(text: str) -> Any:
+def _parse_serialised(text: str) -> Any:
     try:
         if listed := _NUMPY_LIST.fullmatch(text):  # NumPy writes no commas, and Python would join the items.
             return list(map(ast.literal_eval, listed.captures(1)))
@@ -49,7 +49,7 @@ def _written_list(text: str) -> Any:
 
 
 def _pieces(text: str) -> list[str]:
-    """A line break always ends a fact. Within a single line, numbers that count up from 1 part the facts."""
+    """Split text into facts at line breaks and sentence ends, or a single line at numbers that count up from 1."""
     lines = text.split("\n")
     if len(lines) == 1 and (items := _numbered(text)):
         return items

@@ -1,4 +1,4 @@
-"""MediQ's cases. The doctor hears the first sentence and never sees the options."""
+"""Build consultations from MediQ. The doctor hears the first sentence and never sees the answer options."""
 
 import re
 from pathlib import Path
@@ -29,5 +29,5 @@ def build(path: Path, reader: Reader, wording: Wording) -> Consultations:
                 ground_truth=truth,
                 named=True,
             )
-        data.add_with_routine(case)
+        data.add_with_routine_dialogue(case)
     return data

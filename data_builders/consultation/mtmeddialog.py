@@ -1,4 +1,4 @@
-"""MTMedDialog's three files: SFT turns, RL cases and test cases. Their prompts are left behind."""
+"""Build consultations from MTMedDialog's SFT, RL and test files. Their own prompts are not used."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.consultation.examples import Consultations, Exchange
-from data_builders.consultation.table import split_facts
+from data_builders.consultation.facts import split_facts
 from data_builders.reader import Reader, Row, as_text
 from envs.consultation.case import ConsultationCase, Fact, Reference
 from envs.consultation.moves import Question, Verdict, parse_move
@@ -26,8 +26,8 @@ _COLUMNS = [
 
 
 @dataclass
-class _Story:
-    """One case, gathered from every row and file in which it occurs."""
+class _MergedCase:
+    """This case is gathered from every row and file in which it occurs."""
 
     row: Row
     complaint: str
@@ -39,35 +39,35 @@ class _Story:
 
 
 def build(path: Path, reader: Reader, wording: Wording) -> Consultations:
-    """`path` is one file, or a folder of them."""
+    """Build the data set from one MTMedDialog file, or from a folder of them."""
     files = sorted(file for file in path.iterdir() if file.suffix in (".parquet", ".json")) if path.is_dir() else [path]
     if not files:
         raise UserError(f"{path} holds no .parquet or .json file.")
-    stories: dict[str, _Story] = {}
+    cases: dict[str, _MergedCase] = {}
     for row in (row for file in files for row in reader.rows(file, [], _COLUMNS)):
         with row.parsing():
-            _gather(row, stories)
+            _gather(row, cases)
 
     data = Consultations("mtmeddialog", "consultation", CREDIT, files, wording=wording)
-    for key, story in stories.items():
-        if not story.facts:
+    for key, merged in cases.items():
+        if not merged.facts:
             data.counts["cases dropped for having no facts"] += 1
             continue
-        with story.row.parsing():
+        with merged.row.parsing():
             case = ConsultationCase(
                 id=key,
                 patient=key,
-                group=story.category,
-                complaint=story.complaint,
-                facts=tuple(story.facts),
-                ground_truth=story.truth,
+                group=merged.category,
+                complaint=merged.complaint,
+                facts=tuple(merged.facts),
+                ground_truth=merged.truth,
                 named=False,
             )
-        data.add(case, _exchanges(story.spoken, data), "test" if story.in_test else None)
+        data.add(case, _exchanges(merged.spoken, data), "test" if merged.in_test else None)
     return data
 
 
-def _gather(row: Row, stories: dict[str, _Story]) -> None:
+def _gather(row: Row, cases: dict[str, _MergedCase]) -> None:
     in_test = row.get("self_report") is not None
     if in_test:
         complaint, pairs, description = row.text("self_report"), row.get("dialogue"), row.get("enhanced_description")
@@ -76,25 +76,21 @@ def _gather(row: Row, stories: dict[str, _Story]) -> None:
         found = _COMPLAINT.search("\n".join(message["content"] for message in row.get("prompt")))
         if found is None:
             raise UserError(f'{row.place}: its prompt has no complaint after "Patient\'s description:".')
-        known = row.get("reward_model")
-        complaint, pairs, description = (
-            found[1].strip(),
-            known.get("patient_information"),
-            known.get("enhanced_description"),
-        )
+        complaint, known = found[1].strip(), row.get("reward_model")
+        pairs, description = known.get("patient_information"), known.get("enhanced_description")
         truth = Reference(**{name: as_text(known["ground_truth"][name]) for name in ("diagnosis", "recommendation")})
     else:
         raise UserError(f"{row.place}: not MTMedDialog, whose rows have `prompt` and `reward_model`, or `self_report`.")
 
     # Complaints repeat, and `index` numbers rows. This key also merges the validation file, which lies inside train.
     key = f"{derive_seed(complaint, truth.diagnosis, truth.recommendation):014x}"
-    story = stories.setdefault(key, _Story(row, complaint, truth))
-    story.facts |= dict.fromkeys([*filter(None, map(_fact, pairs or [])), *split_facts(description)])
-    story.in_test |= in_test
-    story.category = story.category or row.text("category") or None
+    merged = cases.setdefault(key, _MergedCase(row, complaint, truth))
+    merged.facts |= dict.fromkeys([*filter(None, map(_fact, pairs or [])), *split_facts(description)])
+    merged.in_test |= in_test
+    merged.category = merged.category or row.text("category") or None
     if row.get("response") is not None:
         earlier = [message for message in row.get("prompt") if message["role"] != "system"][1:]
-        story.spoken = max(story.spoken, [*earlier, {"role": "assistant", "content": row.text("response")}], key=len)
+        merged.spoken = max(merged.spoken, [*earlier, {"role": "assistant", "content": row.text("response")}], key=len)
 
 
 def _fact(pair: dict[str, Any]) -> Fact | None:
@@ -107,7 +103,7 @@ def _fact(pair: dict[str, Any]) -> Fact | None:
 
 
 def _exchanges(spoken: list[dict[str, str]], data: Consultations) -> list[Exchange]:
-    """The dialogue up to its first diagnosis. Turns that RL would penalise stay as context, out of the loss."""
+    """Return the dialogue up to its first diagnosis. Turns that RL would penalise are kept, but not trained on."""
     exchanges: list[Exchange] = []
     for message, following in zip(spoken, [*spoken[1:], None], strict=False):
         if message["role"] != "assistant":
@@ -117,7 +113,7 @@ def _exchanges(spoken: list[dict[str, str]], data: Consultations) -> list[Exchan
             return [*exchanges, Exchange(message["content"].strip(), train=bool(move.recommendation))]
         if following is None or following["role"] != "user":
             continue
-        sound = isinstance(move, Question) and move.single
-        data.counts["doctor turns kept out of the SFT loss"] += not sound
-        exchanges.append(Exchange(message["content"].strip(), following["content"].strip(), sound))
+        well_formed = isinstance(move, Question) and move.single
+        data.counts["doctor turns kept out of the SFT loss"] += not well_formed
+        exchanges.append(Exchange(message["content"].strip(), following["content"].strip(), well_formed))
     return exchanges

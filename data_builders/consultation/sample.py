@@ -1,4 +1,4 @@
-"""The built-in sample: seeded, made-up consultations that cannot be solved without asking the right question."""
+"""Build the built-in sample: made-up consultations that cannot be solved without asking the right question."""
 
 import random
 from itertools import product
@@ -16,7 +16,7 @@ _EASY_PRESENTATIONS = 3
 
 
 def build(cases: int, easy: bool, shares: Shares, wording: Wording) -> Consultations:
-    """`easy` keeps three complaints, and has no background facts and no recommendations."""
+    """Build `cases` consultations. `easy` keeps three complaints, and drops background facts and recommendations."""
     data = Consultations("sample", "consultation", CREDIT, synthetic=True, wording=wording)
     rng = random.Random(shares.seed)
     presentations = PRESENTATIONS[:_EASY_PRESENTATIONS] if easy else PRESENTATIONS
@@ -51,12 +51,12 @@ def _wordings(presentation: Presentation) -> list[str]:
 
 
 def _demonstration(case: ConsultationCase, actual: Presentation, asked: Presentation) -> list[Exchange]:
-    """The teacher asks a question at random and reads the answer rightly, so what to ask is left for RL to learn."""
+    """Return an SFT dialogue that asks a random question and reads the answer rightly. RL must learn what to ask."""
     if asked is actual:
         disease = next(disease for disease in actual.diseases if disease.name == case.ground_truth.diagnosis)
         thought = f"{disease.finding}."
     else:
-        # As often right as a coin, whose noise would drown out the dialogues that show how to read an answer.
+        # The guess is fixed: a random one would be noise that drowns out the dialogues which read an answer.
         disease, thought = actual.diseases[0], "I must guess."
     verdict = Verdict(disease.name, disease.advice if case.ground_truth.recommendation else "")
     return [

@@ -1,4 +1,4 @@
-"""The made-up medicine of the built-in sample. Model-written and simplified: it is no clinical guidance."""
+"""Define the built-in sample's diseases. They are model-written and simplified, and are no clinical guidance."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 class Disease:
     name: str
     finding: str
-    """The doctor's words for the answer that points to it."""
+    """The doctor sums up the answer that points to this disease in these words."""
     answers: tuple[str, ...]
     advice: str
 
 
 @dataclass(frozen=True)
 class Presentation:
-    """A complaint that leaves two diseases open, and the one question that settles it."""
+    """A presentation is a complaint that fits two diseases, with the one question that tells them apart."""
 
     category: str
     complaints: tuple[str, ...]
@@ -166,4 +166,4 @@ BACKGROUND = {
     "How is your sleep?": ("My sleep is poor.", "My sleep is good."),
     "What is your job?": ("My job is teaching.", "My job is driving.", "My job is cooking."),
 }
-"""Questions that get an answer and settle nothing."""
+"""The patient can answer these questions, but the answers do not help the diagnosis."""

@@ -1,4 +1,4 @@
-"""A user's own table of cases."""
+"""Build consultations from a user's own table of cases."""
 
 from pathlib import Path
 
@@ -37,5 +37,5 @@ def build(path: Path, reader: Reader, wording: Wording) -> Consultations:
             data.counts["duplicate rows dropped"] += 1
             continue
         seen.add(digest)
-        data.add_with_routine(case)
+        data.add_with_routine_dialogue(case)
     return data

@@ -1,1 +1,1 @@
-"""Sources of grounding cases."""
+"""Build data sets for the grounding task."""

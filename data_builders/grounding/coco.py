@@ -1,4 +1,4 @@
-"""COCO's JSON, as the rows of a table of boxes."""
+"""Read a COCO JSON file as the rows of a table of boxes."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from data_builders.reader import Row, as_text
 
 
 def records(path: Path, encoding: str | None = None) -> formats.Numbered | None:
-    """A record an annotation, and one for each image without any. None if the file is not COCO's."""
+    """Return a record for each annotation and for each image without any, or None if the file is not COCO."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return None
     _, whole = next(formats.json_records(path, encoding), ("", None))

@@ -1,4 +1,4 @@
-"""From sources' samples to a data set: splits, images, boxes from 0 to 1, questions and SFT replies."""
+"""Turn grounding samples into a data set: assign splits, load images, normalise boxes and write the prompts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.grounding.source import Sample, Source
-from data_builders.images.store import ImageStore, Stored
+from data_builders.images.store import ImageStore, StoredImage
 from data_builders.reader import Row
-from data_builders.splits import SPLITS, Apart, Shares, keep_or_draw
+from data_builders.splits import SPLITS, Shares, SplitLeakCheck, draw_splits
 from envs.core import Message
 from envs.core.imaging import Size
 from envs.grounding.case import GroundingCase
@@ -22,7 +22,7 @@ class Groundings(Dataset):
     wording: Wording = field(default_factory=Wording)
     _numbers: Counter[tuple[str, str]] = field(default_factory=Counter)
 
-    def add(self, source: Source, sample: Sample, picture: Stored, boxes: Sequence[Box], split: str) -> None:
+    def add(self, source: Source, sample: Sample, picture: StoredImage, boxes: Sequence[Box], split: str) -> None:
         case = GroundingCase(
             id=f"{source.name}_{split}_{self._numbers[source.name, split]}",
             patient=sample.patient,
@@ -46,7 +46,7 @@ def new_dataset(sources: Sequence[Source], image_store: ImageStore, wording: Wor
     credit = " ".join(dict.fromkeys(source.credit for source in sources))
     data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, wording=wording)
     data.files = [file for source in sources for file in source.files]
-    data.reward_style, data.image_store, data.teaches_from_case = "iou", image_store, True
+    data.reward_style, data.image_store, data.sft_stores_case = "iou", image_store, True
     return data
 
 
@@ -63,19 +63,19 @@ def build(
         cohorts[source.cohort or source.name] += source.samples
         data.counts.update(source.counts)
         data.notes += source.notes
-    splits = {name: keep_or_draw(samples, shares, "val" in wanted) for name, samples in cohorts.items()}
+    splits = {name: draw_splits(samples, shares, "val" in wanted) for name, samples in cohorts.items()}
     placed = [(s, sample, splits[s.cohort or s.name][sample.patient]) for s in sources for sample in s.samples]
     chosen = [each for each in placed if each[2] in wanted]
     data.counts["samples of splits that were not asked for"] = len(placed) - len(chosen)
 
     if "train" in wanted and "val" not in wanted and shares.val:
         data.notes.append("No validation patients are drawn, so train has them. Take no val from another build.")
-    apart = Apart()
+    leak_check = SplitLeakCheck()
     image_store.load({sample.image: sample.place for _, sample, _ in chosen})
     for source, sample, split in chosen:
         with image_store.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
             picture = image_store.picture(sample.image, sample.place)
-            apart.require(picture.digest, split, sample.place)
+            leak_check.require(picture.digest, split, sample.place)
             with Row(sample.place, {}).parsing():
                 data.add(source, sample, picture, _boxes(sample, picture.original_size, source.fuse_at), split)
     return data

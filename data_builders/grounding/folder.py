@@ -1,4 +1,4 @@
-"""A folder that holds several grounding sets."""
+"""Read all the grounding data sets that one folder holds."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""MS-CXR: phrases from MIMIC-CXR's reports, with their boxes."""
+"""Read MS-CXR, which has phrases from MIMIC-CXR's reports with their boxes."""
 
 import re
 from collections.abc import Sequence

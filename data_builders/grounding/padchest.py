@@ -1,4 +1,4 @@
-"""PadChest-GR: the sentences of reports, with their boxes."""
+"""Read PadChest-GR, which has the sentences of reports with their boxes."""
 
 from collections.abc import Sequence
 from pathlib import Path

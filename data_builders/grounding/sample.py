@@ -1,4 +1,4 @@
-"""The built-in sample: phantoms with a lesion that may be anywhere, and some with none."""
+"""Build the built-in sample: synthetic images with a lesion that may be anywhere, and some with none."""
 
 import random
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What every grounding source gives: samples of an image and a phrase, with their boxes as the file has them."""
+"""Define what every grounding source returns: samples of an image and a phrase, with boxes as the file has them."""
 
 import math
 from collections.abc import Iterable
@@ -17,13 +17,13 @@ _SHAPE_SLACK = 0.02
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """Its cells stay text until the image is known, so that a bad one costs only its own sample."""
+    """A region is a box not yet parsed. It stays text until the image is loaded, so a bad one fails only its sample."""
 
     place: str
     cells: tuple[str, ...]
     corner_and_size: bool = False
     canvas: tuple[str, str] = ("", "")
-    """The size that the cells refer to, where the file states it. 1 by 1 stands for shares of the image."""
+    """The coordinates refer to an image of this size, if the file states one. 1 by 1 means that they are normalised."""
     kind: str = ""
     """Only boxes of one kind are fused."""
 
@@ -64,7 +64,7 @@ class Sample:
     place: str
     image: Path
     name: str
-    """The image's, as the source has it."""
+    """This is the image's name in the source."""
     label: str
     phrase: str
     patient: str
@@ -80,7 +80,7 @@ class Source:
     samples: list[Sample]
     ability: str = "phrase_grounding"
     fuse_at: float | None = None
-    """The IoU above which several readers' boxes become one."""
+    """Several annotators' boxes are fused into one where their IoU is above this."""
     cohort: str = ""
     """Sources of one cohort show the same patients, and so are split together."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Source:
 
 
 def merged(samples: Iterable[Sample]) -> list[Sample]:
-    """From one a row, to one for each image and phrase."""
+    """Merge the samples of single rows into one sample for each image and phrase."""
     found: dict[tuple[Path, str], Sample] = {}
     for sample in samples:
         first = found.setdefault((sample.image, sample.phrase.casefold()), sample)

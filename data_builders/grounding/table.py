@@ -1,4 +1,4 @@
-"""A user's own table of boxes, or COCO's JSON."""
+"""Read a user's own boxes from a table or from a COCO JSON file."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from data_builders.columns import GROUPING, column_key
 from data_builders.grounding import coco
 from data_builders.grounding.source import Region, Sample, Source, merged
-from data_builders.images.copies import copies_across, original_name
+from data_builders.images.copies import notes_on_split_copies, original_name
 from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader, Row, as_label, as_number
@@ -28,7 +28,7 @@ _NEGATIVE = ("0", "-1", "false", "no", "negative", "neg", "healthy", "absent", "
 def read(
     path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False, label: str | None = None
 ) -> Source:
-    """`label` names the finding of every row, in place of a column."""
+    """Read the boxes at `path`. If `label` is given, it names the finding of every row, in place of a column."""
     files, samples, named = _files(path), [], False
     required, optional = ["image", *["label"] * (not label)], [*_OPTIONAL, *["label"] * bool(label)]
     for file, split in files.items():
@@ -38,7 +38,7 @@ def read(
                 raise UserError(f"{row.place}: the label is empty.")
             image, name = find_image(name, [*image_dirs, file.parent]), posixpath.normpath(name.replace("\\", "/"))
             stated, regions = split or row.split, [region] if region else []
-            patient = row.patient or _own_patient(name, stated, bool(split))
+            patient = row.patient or _default_patient(name, stated, bool(split))
             samples.append(Sample(row.place, image, name, own, row.text("phrase") or own, patient, stated, regions))
             named = named or bool(row.patient)
     first = next(iter(files))
@@ -52,8 +52,8 @@ def read(
     notes = list(_label_notes(samples))
     if not named:
         notes.append("There is no patient column, so each image counts as a patient of its own.")
-        notes += copies_across((sample.name, sample.split) for sample in samples if sample.split)
-    _ask_for_something(samples)
+        notes += notes_on_split_copies((sample.name, sample.split) for sample in samples if sample.split)
+    _replace_no_finding_phrases(samples)
     home = (path if files[first] else first.parent).absolute()
     return Source(home.name or "boxes", "The user's own boxes.", list(files), merged(samples), notes=notes)
 
@@ -66,18 +66,18 @@ def _files(path: Path) -> dict[Path, str | None]:
     return by_split if by_split and not has_own else {require(path, _IN_A_FOLDER): None}
 
 
-def _own_patient(image: str, split: str | None, in_split_folder: bool) -> str:
-    """Return the patient of an image that names none. Its copies have the same, unless stated splits part them."""
+def _default_patient(image: str, split: str | None, in_split_folder: bool) -> str:
+    """Make up a patient for an image that has none. Copies of the image share it, unless their stated splits differ."""
     original = original_name(image)
     return f"{split}/{original}" if split and (in_split_folder or original != image) else original
 
 
 def _label_notes(samples: Sequence[Sample]) -> Iterator[str]:
-    """Yield what the labels will teach. Labels that tell whether there is a box are refused."""
+    """Yield notes on what the labels will teach, and refuse labels that give away whether there is a box."""
     absent = [each for each in samples if not each.regions and column_key(each.phrase) not in _NO_FINDING]
     present = {each.label: each for each in samples if each.regions}
-    telling = bool(absent) and not any(each.label in present for each in absent)
-    if telling and (len(present) == 1 or any(as_label(each.label).casefold() in _NEGATIVE for each in absent)):
+    gives_away = bool(absent) and not any(each.label in present for each in absent)
+    if gives_away and (len(present) == 1 or any(as_label(each.label).casefold() in _NEGATIVE for each in absent)):
         raise UserError(
             f"{absent[0].place}: the label {absent[0].label[:40]!r} never has a box, and {next(iter(present))[:40]!r} "
             "always has one, so the question would give the answer away. Name the finding with --label TEXT, or "
@@ -86,14 +86,14 @@ def _label_notes(samples: Sequence[Sample]) -> Iterator[str]:
     if absent:
         first = absent[0].place
         yield f"{len(absent)} row(s) have a label and no box, and teach that it is absent. The first: {first}."
-    if telling:
+    if gives_away:
         yield "None of those labels ever has a box, so the question alone tells the model that nothing is there."
     if number := next((each for each in present.values() if each.phrase.isdecimal()), None):
         yield f"The model is asked to find {number.phrase!r}, as in {number.place}. --label TEXT names the finding."
 
 
 def region_of(row: Row, normalised: bool = False) -> Region | None:
-    """Return the row's box. Beside its corners, `width` and `height` are the image's."""
+    """Return the row's box, or None. If the row gives corners, `width` and `height` may be the image's size."""
     layouts = [names for names in _CORNERS + _SIZED if any(map(row.has, names[:2]))]
     layouts = [names for names in layouts if names[2] != "width" or not row.has("w")]
     if not (layouts := [names for names in layouts if any(map(row.text, names))]):
@@ -114,8 +114,8 @@ def _are_sides(size: Sequence[str], corners: Sequence[str]) -> bool:
     return False
 
 
-def _ask_for_something(samples: Sequence[Sample]) -> None:
-    """An image without a finding is asked for what others show. Asking it for "No finding" would answer itself."""
+def _replace_no_finding_phrases(samples: Sequence[Sample]) -> None:
+    """Ask each image without a finding for one that others show. Asking for "No finding" would give the answer away."""
     findings = [(sample.label, sample.phrase) for sample in samples if sample.regions]
     for sample in samples:
         if not sample.regions and column_key(sample.phrase) in _NO_FINDING:

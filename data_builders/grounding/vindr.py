@@ -1,4 +1,4 @@
-"""VinDr-CXR: several radiologists' boxes of abnormalities, fused."""
+"""Read VinDr-CXR, in which several radiologists drew boxes around abnormalities. Their boxes are fused."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _FUSE_AT = 0.1
 
 
 def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), single: bool = False) -> Source:
-    """A sample an image; or with `single`, one for each image and class that has a box."""
+    """Read one sample per image, or with `single`, one for each image and class that has a box."""
     first = require(path, (*PATTERNS, "train.csv"))
     beside = [first.with_name(name) for name in PATTERNS if path.is_dir()]
     files, samples = [file for file in beside if file.exists()] or [first], []
@@ -41,6 +41,6 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), single: bo
 
 
 def _dicom(name: str, folders: Sequence[Path]) -> Path:
-    """No other format: the boxes are in the pixels of the originals, and a converted copy may be smaller."""
+    """Find an image's DICOM file. The boxes are in the original's pixels, and a converted copy may be smaller."""
     candidates = [folder / f"{name}{suffix}" for folder in folders for suffix in (".dicom", ".dcm")]
     return next(filter(os.path.isfile, candidates), candidates[0])

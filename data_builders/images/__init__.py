@@ -1,1 +1,1 @@
-"""The one image reader, and the images of a build and of a built file."""
+"""Decode images, store them during a build, and read them back from a built file."""

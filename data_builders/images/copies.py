@@ -1,4 +1,4 @@
-"""Recognising copies of one image: by the names that Roboflow gives them, and by a perceptual hash."""
+"""Recognise copies of one image, by the names that Roboflow gives them and by a perceptual hash."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ def original_name(name: str) -> str:
     return _ROBOFLOW_COPY.sub("", name)
 
 
-def copies_across(placed: Iterable[tuple[str, str]]) -> list[str]:
+def notes_on_split_copies(placed: Iterable[tuple[str, str]]) -> list[str]:
     """Take each image's name and its stated split, and return a note if copies of one image are in several."""
     splits = defaultdict(set)
     for name, split in placed:

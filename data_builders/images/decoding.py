@@ -1,4 +1,4 @@
-"""From the bytes of a PNG, JPEG or DICOM file to the picture that a viewer would show."""
+"""Decode the bytes of a PNG, JPEG, DICOM or other image file to the picture that a viewer would show."""
 
 import gzip
 import io
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from data_builders import limits
-from data_builders.images.pixels import BadImage, refuse_frames, refuse_size, stretched
+from data_builders.images.pixels import BadImage, refuse_frames, refuse_size, scale_to_8_bits
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
 _TAGS = ExifTags.Base
@@ -19,12 +19,14 @@ _BARE_DICOM = (b"\x02\x00", b"\x08\x00")
 
 
 def decode(data: bytes) -> Image.Image:
-    """Upright, in 8-bit grey or RGB, and with nothing of the file but its pixels."""
+    """Return the image upright, in 8-bit grey or RGB, and without any of the file's metadata."""
     try:
         data = _unpacked(data) if data.startswith(b"\x1f\x8b") else data
         # pydicom's warnings quote header values.
         with warnings.catch_warnings(action="ignore"):
-            image = _dicom(data) if data[128:132] == b"DICM" or data.startswith(_BARE_DICOM) else _ordinary(data)
+            image = (
+                _dicom(data) if data[128:132] == b"DICM" or data.startswith(_BARE_DICOM) else _decode_with_pillow(data)
+            )
     except BadImage:
         raise
     except Image.DecompressionBombError:
@@ -38,7 +40,7 @@ def decode(data: bytes) -> Image.Image:
 
 
 def as_png(image: Image.Image, max_size: int | None = None) -> bytes:
-    """`max_size` is of the longer side. Nothing is enlarged."""
+    """Encode an image as PNG, shrunk so that its longer side is at most `max_size`. Nothing is enlarged."""
     if max_size and max(image.size) > max_size:
         width, height = (max(1, round(side * max_size / max(image.size))) for side in image.size)
         image = image.resize((width, height), Image.Resampling.LANCZOS)
@@ -48,7 +50,7 @@ def as_png(image: Image.Image, max_size: int | None = None) -> bytes:
 
 
 def in_plain_form(data: bytes) -> bytes:
-    """An upright 8-bit PNG or JPEG: the same bytes, if they are one."""
+    """Return the image as an upright 8-bit PNG or JPEG. Bytes that already are one are returned unchanged."""
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
         turned = "exif" in image.info and image.getexif().get(_TAGS.Orientation, 1) != 1
@@ -56,7 +58,7 @@ def in_plain_form(data: bytes) -> bytes:
         if plain and not turned and not getattr(image, "is_animated", False):
             return data
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        pass  # `decode` reads more, and names what it cannot.
+        pass  # `decode` reads more formats, and explains why it cannot read a file.
     return as_png(decode(data))
 
 
@@ -93,28 +95,25 @@ def _has_deep_colour(opened: Any) -> bool:
 def _low_bytes(data: bytes) -> Any:
     """Return the bytes of 16-bit colour that Pillow drops, by having it read them in the opposite byte order."""
 
-    def swapped(mode: str) -> str:
-        return mode[:-1] + ("L" if mode.endswith("B") else "B")
+    def swapped(args: Any) -> Any:
+        if not isinstance(args, str):
+            return (swapped(args[0]), *args[1:])
+        return args[:-1] + ("L" if args.endswith("B") else "B")
 
     opened = _opened(data)
-    opened.tile = [
-        tile._replace(
-            args=swapped(tile.args) if isinstance(tile.args, str) else (swapped(tile.args[0]), *tile.args[1:])
-        )
-        for tile in opened.tile
-    ]
+    opened.tile = [tile._replace(args=swapped(tile.args)) for tile in opened.tile]
     return np.asarray(ImageOps.exif_transpose(opened))
 
 
-def _ordinary(data: bytes) -> Image.Image:
+def _decode_with_pillow(data: bytes) -> Image.Image:
     opened = _opened(data)
     deep_colour = _has_deep_colour(opened)
     white_is_zero = opened.format == "TIFF" and opened.getexif().get(_TAGS.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(opened)
     if deep_colour:
-        return stretched(np.asarray(image).astype(np.uint16) * 256 + _low_bytes(data))
+        return scale_to_8_bits(np.asarray(image).astype(np.uint16) * 256 + _low_bytes(data))
     if image.mode in _DEEP_MODES:  # Pillow inverts only up to 8 bits.
-        image = stretched(np.asarray(image))
+        image = scale_to_8_bits(np.asarray(image))
         return ImageOps.invert(image) if white_is_zero else image
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:

@@ -1,4 +1,4 @@
-"""From a DICOM file to the picture that a viewer would show."""
+"""Decode a DICOM file to the picture that a viewer would show."""
 
 import io
 from typing import Any
@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from pydicom import pixels as processing
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, JPEGExtended12Bit
 
-from data_builders.images.pixels import BadImage, refuse_frames, refuse_size, stretched
+from data_builders.images.pixels import BadImage, refuse_frames, refuse_size, scale_to_8_bits
 
 _DISPLAY = ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction", "VOILUTSequence")
 _NARROW_WINDOW = 16
@@ -20,11 +20,11 @@ def read(data: bytes) -> Image.Image:
     pixels, kind = _pixels(file), file.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         pixels = processing.apply_color_lut(pixels, file)
-        return stretched(pixels[..., :3], (0, 255 if pixels.max() < 256 else 65535))
+        return scale_to_8_bits(pixels[..., :3], (0, 255 if pixels.max() < 256 else 65535))
     if file.SamplesPerPixel > 1:
-        return stretched(pixels, (0, 2**file.BitsStored - 1))
+        return scale_to_8_bits(pixels, (0, 2**file.BitsStored - 1))
     _gather_display_settings(file)
-    image = stretched(*_grey_levels(file, pixels))
+    image = scale_to_8_bits(*_grey_levels(file, pixels))
     return ImageOps.invert(image) if kind == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE" else image
 
 

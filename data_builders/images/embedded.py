@@ -1,4 +1,4 @@
-"""The images of a built file, ours or not. They are read when they are shown, so a data set need not fit in memory."""
+"""Read the images of a built file, MedRL's or not, only when they are shown, so that it need not fit in memory."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _CACHE_BYTES = 256 * 2**20
 class _InParquet(Picture):
     file: Path
     version: int
-    """The time of its last change: what is cached of a file must not outlive it."""
+    """The version is the file's modification time, so that the cache never serves an older file's images."""
     row: int
     place: int
 
@@ -51,7 +51,7 @@ def named_image(ability: Any, info: Any) -> list[str]:
 
 
 def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
-    """From an `images` cell, whose items are bytes, paths, or objects with one of them. Rows count from 0."""
+    """Return the pictures in an `images` cell: bytes, paths, or objects with one of them. Rows count from 0."""
     found: list[Picture] = []
     for place, item in enumerate(cell if isinstance(cell, list) else ()):
         if isinstance(item, Mapping):
@@ -64,7 +64,7 @@ def pictures(file: Path, row: int, cell: Any) -> list[Picture]:
 
 
 def ids_with_images(file: Path) -> dict[tuple[str, str], list[tuple[str, int]]]:
-    """The ability and number of the rows, by id and patient. No image is read."""
+    """Map each (case id, patient) to the ability and number of its rows that have images. No image is read."""
     found: dict[tuple[str, str], list[tuple[str, int]]] = {}
     if file.suffix == ".parquet":
         opened = pq.ParquetFile(file)
@@ -95,7 +95,7 @@ def _cell(file: Path, version: int, row: int) -> Any:
 
 @lru_cache(maxsize=32)
 def _opened(file: Path, version: int) -> tuple[pq.ParquetFile, list[int]]:
-    """With the first row of each row group. The file stays open, so a new build in its place changes no run."""
+    """Return the open file and each row group's first row. It stays open, so a rebuild cannot change a run."""
     if file.stat().st_mtime_ns != version:
         raise BadImage(f"is gone: {file} has changed since the run began")
     opened = pq.ParquetFile(file)
@@ -105,5 +105,5 @@ def _opened(file: Path, version: int) -> tuple[pq.ParquetFile, list[int]]:
 
 @cached(LRUCache(_CACHE_BYTES, getsizeof=lambda column: min(column.nbytes, _CACHE_BYTES // 2)))
 def _row_group(file: Path, version: int, group: int) -> Any:
-    """A larger one than the cache is kept all the same, or it would be read anew for every image."""
+    """Return a row group's images. One larger than the cache is cached too, or every image would read it again."""
     return _opened(file, version)[0].read_row_group(group, ["images"]).column(0)

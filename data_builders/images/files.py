@@ -1,4 +1,4 @@
-"""Finding image files by the names that tables give them."""
+"""Find image files by the names that tables give them."""
 
 import os
 from collections.abc import Sequence
@@ -13,10 +13,7 @@ def is_image(file: Path) -> bool:
 
 
 def find_image(name: str, folders: Sequence[Path]) -> Path:
-    """Return the file of a path from a table, which may be in Windows' form, or an id without its suffix.
-
-    If the file is nowhere, return where it was first looked for.
-    """
+    """Find the file for a table's path, which may use backslashes or lack its suffix. Default to the first tried."""
     relative = Path(name.replace("\\", "/"))
     places = [folder / inner / relative for folder in folders for inner in ("", "images")]
     candidates = (f"{place}{suffix}" for suffix in ("", *_SUFFIXES, *map(str.upper, _SUFFIXES)) for place in places)

@@ -1,4 +1,4 @@
-"""Drawn images for the built-in samples: speckled tissue, with a lesion or without."""
+"""Draw phantoms, the synthetic images of the built-in samples: speckled tissue with or without a lesion."""
 
 import math
 import random
@@ -17,7 +17,7 @@ _LESION_CELLS = (3, 4)
 
 
 def phantom(rng: random.Random, spiculated: bool | None) -> tuple[Image.Image, Box | None]:
-    """With a smooth lesion, a spiculated one, or for None without any; and the box of the oval that it fills."""
+    """Draw a smooth or spiculated lesion, or none for None. Return the image and the box around the lesion's oval."""
     width, height = size = rng.choice(_SIZES)
     mask, box = Image.new("L", size), None
     if spiculated is not None:

@@ -1,4 +1,4 @@
-"""What the readers of all image formats share: their error, their limits, and the way to 8 bits."""
+"""Define what the decoders of all image formats share: their error, their limits and the scaling to 8 bits."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _BLANK_SPREAD, _OUTLYING_SHARE = 24, 0.002
 
 
 class BadImage(ValueError):
-    """Its message goes on from the file's name."""
+    """An image cannot be used. The message continues a sentence that starts with the file's name."""
 
 
 def refuse_frames(count: int) -> None:
@@ -24,8 +24,8 @@ def refuse_size(width: int, height: int) -> None:
         raise BadImage(f"has {width} x {height} pixels, and the limit is {limits.PIXELS:,} in all")
 
 
-def stretched(pixels: Any, ends: Any = None) -> Image.Image:
-    """`ends` are the values for black and white: by default the least and the greatest finite one. NaN is black."""
+def scale_to_8_bits(pixels: Any, ends: Any = None) -> Image.Image:
+    """Scale pixels to 8 bits. `ends` become black and white, and default to the finite extremes. NaN is black."""
     if ends is None:
         finite = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
         ends = (finite.min(), finite.max()) if finite.size else (0, 0)

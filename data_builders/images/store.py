@@ -1,4 +1,4 @@
-"""The images of a build. Each is converted once, on all cores, and waits on disk to be written."""
+"""Store the images of a build. Each is converted once, using all cores, and is kept on disk until it is written."""
 
 import hashlib
 import multiprocessing
@@ -24,9 +24,9 @@ from envs.core.errors import UserError
 from envs.core.imaging import Picture, Size
 
 MAX_SIZE = 1024
-_WORTH_PROCESSES = 64
-_AHEAD = 8
-"""Images a core, which bounds the memory."""
+_MIN_IMAGES_FOR_POOL = 64
+_PREFETCH = 8
+"""At most this many images per core are queued for conversion, which bounds the memory."""
 
 
 class _Converted(NamedTuple):
@@ -37,14 +37,14 @@ class _Converted(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stored(Picture):
+class StoredImage(Picture):
     spool: IO[bytes]
     offset: int
     length: int
     original_size: Size
     digest: str
     hashes: bytes
-    """Perceptual ones. Drawn images and nearly blank ones have none."""
+    """These perceptual hashes find near copies. They are empty for synthetic and nearly blank images."""
 
     def read(self) -> bytes:
         return os.pread(self.spool.fileno(), self.length, self.offset)
@@ -53,7 +53,7 @@ class Stored(Picture):
 class ImageStore:
     def __init__(self, spool: IO[bytes], max_size: int, skip_bad_rows: bool) -> None:
         self._spool, self.max_size, self._skip_bad_rows = spool, max_size, skip_bad_rows
-        self._pictures: dict[Path, Stored | str] = {}
+        self._pictures: dict[Path, StoredImage | str] = {}
         self.skipped: list[dict[str, str]] = []
         self.nearly_blank: list[str] = []
 
@@ -65,8 +65,8 @@ class ImageStore:
         ] * bool(count)
 
     def load(self, places: Mapping[Path, str]) -> None:
-        """`places` has each image's row, for errors."""
-        # The missing ones first, so that nobody waits an hour to hear of one.
+        """Convert and store the images. `places` maps each path to its row, for error messages."""
+        # Missing files come first, so that the user does not wait an hour to hear of one.
         paths = sorted(places, key=os.path.isfile)
         console = Console(stderr=True)
         with closing(_convert_all(paths, self.max_size)) as results:
@@ -79,17 +79,17 @@ class ImageStore:
                     with self.row(places[path]):
                         self.picture(path, places[path])
 
-    def picture(self, path: Path, place: str) -> Stored:
+    def picture(self, path: Path, place: str) -> StoredImage:
         if isinstance(found := self._pictures[path], str):
             raise UserError(f"{place}: {path} {found}.")
         return found
 
-    def add(self, image: Image.Image) -> Stored:
+    def add(self, image: Image.Image) -> StoredImage:
         return self._keep(_Converted(as_png(image, self.max_size), image.size))
 
     @contextmanager
     def row(self, place: str) -> Iterator[None]:
-        """What is wrong in here ends the build, or if the user has asked, leaves these rows out."""
+        """Let a `UserError` in this block end the build, or with --skip_bad_rows, record the rows as skipped."""
         try:
             yield
         except UserError as error:
@@ -97,9 +97,10 @@ class ImageStore:
                 raise UserError(f"{error} Mend it, or leave such rows out with --skip_bad_rows.") from error
             self.skipped.append({"rows": place, "reason": str(error)})
 
-    def _keep(self, image: _Converted) -> Stored:
+    def _keep(self, image: _Converted) -> StoredImage:
         png, size, hashes, _ = image
-        stored = Stored(self._spool, self._spool.tell(), len(png), size, hashlib.sha256(png).hexdigest()[:16], hashes)
+        digest = hashlib.sha256(png).hexdigest()[:16]
+        stored = StoredImage(self._spool, self._spool.tell(), len(png), size, digest, hashes)
         try:
             self._spool.write(png)
             self._spool.flush()
@@ -110,7 +111,7 @@ class ImageStore:
 
 @contextmanager
 def open_image_store(output_dir: Path, max_size: int = MAX_SIZE, skip_bad_rows: bool = False) -> Iterator[ImageStore]:
-    """The images wait in a file without a name, on the disk that has to hold them anyway."""
+    """Open a store whose images are kept in an unnamed file, on the disk that has to hold the output anyway."""
     folder = next(each for each in (output_dir.absolute(), *output_dir.absolute().parents) if each.is_dir())
     try:
         spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -138,7 +139,7 @@ def _convert(path: Path, max_size: int) -> _Converted | str:
 
 def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted | str, None, None]:
     cores = len(os.sched_getaffinity(0))
-    if len(paths) < _WORTH_PROCESSES:
+    if len(paths) < _MIN_IMAGES_FOR_POOL:
         yield from (_convert(path, max_size) for path in paths)
         return
     pending: deque[Future[_Converted | str]] = deque()
@@ -146,11 +147,11 @@ def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted |
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
         try:
             while done < len(paths):
-                ahead = paths[done + len(pending) : done + _AHEAD * cores]
+                ahead = paths[done + len(pending) : done + _PREFETCH * cores]
                 pending += (pool.submit(_convert, path, max_size) for path in ahead)
                 yield pending.popleft().result()
                 done += 1
         except BrokenExecutor:
             raise UserError(
-                f"A decoder crashed, or memory ran out, on {paths[done]} or one of the next {_AHEAD * cores} images."
+                f"A decoder crashed, or memory ran out, on {paths[done]} or one of the next {_PREFETCH * cores} images."
             ) from None

@@ -1,1 +1,1 @@
-"""Studies with their reports."""
+"""Build data sets for the report task from imaging studies and their reports."""

@@ -1,4 +1,4 @@
-"""CheXpert Plus: a row an image, with its study's report."""
+"""Read CheXpert Plus, whose table has one row per image, with its study's report."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,7 +33,6 @@ def _studies(file: Path, reader: Reader, folders: Sequence[Path], text_only: boo
         if not text_only:
             # The table names JPEG files, and the download holds PNG.
             found = [find_image(each, folders) for each in (image, f"{image.rpartition('.')[0]}.png")]
-            study.views.append(
-                View(next(filter(Path.is_file, found), found[0]), view_named(row.text("frontal_lateral")))
-            )
+            image_file = next(filter(Path.is_file, found), found[0])
+            study.views.append(View(image_file, view_named(row.text("frontal_lateral"))))
         yield study

@@ -1,12 +1,12 @@
-"""From studies to a data set: views, splits, prompts and SFT replies."""
+"""Turn studies into a data set: choose views, assign splits, and write prompts and SFT replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from data_builders.dataset import Dataset, Example, dialogue_of
-from data_builders.images.store import ImageStore, Stored
+from data_builders.images.store import ImageStore, StoredImage
 from data_builders.report.source import Source, Study, View
-from data_builders.splits import Apart, Shares, keep_or_draw
+from data_builders.splits import Shares, SplitLeakCheck, draw_splits
 from data_builders.spool import Spool
 from envs.core.errors import UserError
 from envs.report.case import ReportCase
@@ -24,7 +24,7 @@ class Choices:
 
 
 def new_dataset(source: Source, image_store: ImageStore) -> Dataset:
-    return Dataset(source.name, "report", source.credit, source.files, image_store=image_store, teaches_from_case=True)
+    return Dataset(source.name, "report", source.credit, source.files, image_store=image_store, sft_stores_case=True)
 
 
 def build(source: Source, image_store: ImageStore, wording: Wording, shares: Shares, choices: Choices) -> Dataset:
@@ -54,26 +54,26 @@ def build(source: Source, image_store: ImageStore, wording: Wording, shares: Sha
         data.notes.append("This layout has no impressions, and so gives no SFT files.")
     if choices.frontal_only and (unstated := sum(not view.kind for study in kept for view in study.views)):
         data.notes.append(f"{unstated} studies name no view. Their first image is shown, and may be a lateral one.")
-    splits, apart = keep_or_draw(kept, shares), Apart()
+    splits, leak_check = draw_splits(kept, shares), SplitLeakCheck()
     image_store.load({view.path: study.place for study in kept for view in study.views})
     for study in kept:
         with image_store.row(study.place):
             pictures = [image_store.picture(view.path, study.place) for view in study.views]
             for picture in pictures:
-                apart.require(picture.digest, splits[study.patient], study.place)
+                leak_check.require(picture.digest, splits[study.patient], study.place)
             add(data, study, pictures, splits[study.patient], wording)
     return data
 
 
 def shown_views(views: Sequence[View], frontal_only: bool) -> list[View]:
-    """The first frontal and the first lateral. Images of no stated view take the places that are left."""
+    """Return the first frontal and the first lateral image. Images of no stated view fill in for missing ones."""
     first = {view.kind: view for view in reversed(views)}
     unstated = [view for view in views if not view.kind]
     places = [first.get(kind) or (unstated.pop(0) if unstated else None) for kind in ("frontal", "lateral")]
     return [view for view in places[: 1 if frontal_only else 2] if view]
 
 
-def add(data: Dataset, study: Study, pictures: Sequence[Stored], split: str, wording: Wording) -> None:
+def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str, wording: Wording) -> None:
     reading = rules.read(joined(study.findings, study.impression))
     case = ReportCase(
         id=study.name,
@@ -95,6 +95,6 @@ def add(data: Dataset, study: Study, pictures: Sequence[Stored], split: str, wor
 
 
 def _thinking(reading: Reading) -> str:
-    """It names what the report finds, or if that is nothing, what it denies."""
+    """Write an SFT reply's reasoning. It names what the report finds, or if that is nothing, what it denies."""
     stated = [(name, status) for name, status in reading.labels.items() if name != NO_FINDING]
     return remarks([each for each in stated if each[1] != "absent"] or stated or [("abnormality", "absent")])

@@ -1,4 +1,4 @@
-"""The Indiana University collection, as Kaggle, Open-i or R2Gen lay it out."""
+"""Read the Indiana University chest X-ray collection, in the layout of Kaggle, Open-i or R2Gen."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -30,9 +30,8 @@ def read(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool
         records = [file] if path.is_file() else sorted(file.parent.glob("*.xml"))
         return Source("iu-xray", CREDIT, records, merged(_from_xml(each, folders) for each in records))
     if layout == ".json":
-        return Source(
-            "iu-xray", CREDIT, [file], merged(_from_r2gen(file, folders, reader.encoding)), findings_only=True
-        )
+        studies = merged(_from_r2gen(file, folders, reader.encoding))
+        return Source("iu-xray", CREDIT, [file], studies, findings_only=True)
     source = Source("iu-xray", CREDIT, [file], merged(_from_kaggle(file, reader)))
     if not text_only:
         _add_projections(source, file.parent, folders, reader.for_other_table())
@@ -53,12 +52,11 @@ def _add_projections(source: Source, folder: Path, image_folders: Sequence[Path]
         raise UserError(f"{folder} has no indiana_projections.csv, which names the images. Add it, or --text_only.")
     source.files.append(file)
     studies = {study.name: study for study in source.studies}
-    source.studies = list(studies.values())  # A spool hands out copies, which would take the views with them.
+    source.studies = list(studies.values())  # A spool yields copies, so views added to those would be lost.
     for row in reader.rows(file, ["uid", "filename", "projection"]):
         if study := studies.get(f"CXR{row.text('uid')}"):
-            study.views.append(
-                View(find_image(row.text("filename"), image_folders), view_named(row.text("projection")))
-            )
+            image = find_image(row.text("filename"), image_folders)
+            study.views.append(View(image, view_named(row.text("projection"))))
 
 
 def _from_xml(file: Path, folders: Sequence[Path]) -> Study:
@@ -68,15 +66,13 @@ def _from_xml(file: Path, folders: Sequence[Path]) -> Study:
         return Study(str(file), file.name, file.name, "", "", problem=f"it is not readable XML: {error}")
     texts = {each.get("Label", "").lower(): "".join(each.itertext()) for each in record.iter("AbstractText")}
     name = next((each.get("id") for each in record.iter("uId")), None) or f"CXR{file.stem}"
-    study = Study(
-        str(file), name, name, texts.get("findings", ""), texts.get("impression", ""), texts.get("indication", "")
-    )
-    study.views = [View(find_image(f"{each.get('id')}.png", folders), "") for each in record.iter("parentImage")]
-    return study
+    findings, impression, indication = (texts.get(part, "") for part in ("findings", "impression", "indication"))
+    views = [View(find_image(f"{each.get('id')}.png", folders), "") for each in record.iter("parentImage")]
+    return Study(str(file), name, name, findings, impression, indication, views=views)
 
 
 def _from_r2gen(file: Path, folders: Sequence[Path], encoding: str | None) -> Iterator[Study]:
-    """Its one text is the findings."""
+    """Yield the studies in R2Gen's annotation.json. Each has a single text, which is taken as the findings."""
     try:
         parts = {name: list(items) for name, items in json.loads(read_text(file, encoding)).items()}
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
@@ -88,7 +84,6 @@ def _from_r2gen(file: Path, folders: Sequence[Path], encoding: str | None) -> It
                 name, images = str(item["id"]), item["image_path"]
                 patient, split = name.partition("_")[0], split_named(part, place)
                 study = Study(place, name, patient, item["report"] or "", "", split=split)
-                study.views = [
-                    View(find_image(each, folders), "") for each in ([images] if type(images) is str else images)
-                ]
+                paths = [images] if type(images) is str else images
+                study.views = [View(find_image(each, folders), "") for each in paths]
             yield study

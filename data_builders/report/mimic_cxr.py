@@ -1,4 +1,4 @@
-"""MIMIC-CXR: its reports' text files, and MIMIC-CXR-JPG's tables and images."""
+"""Read MIMIC-CXR's reports from their text files, with the tables and images of MIMIC-CXR-JPG."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The built-in sample: drawn chests, each with the report of what was drawn in it."""
+"""Build the built-in sample: synthetic chest images, each with the report of what was drawn in it."""
 
 import random
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _BODY, _LUNG, _DENSE, _METAL = 120, 25, 190, 255
 class Chest:
     large_heart: bool
     effusion: str | None
-    """The patient's side, which is the image's other one."""
+    """An effusion is named by the patient's side, which is the opposite side of the image."""
     nodule: bool
 
     @property

@@ -1,4 +1,4 @@
-"""Finding the findings, the impression and the indication in a report's text, by MIMIC-CXR's headings."""
+"""Find the findings, the impression and the indication in a report's text, by MIMIC-CXR's headings."""
 
 import re
 from difflib import get_close_matches
@@ -25,7 +25,7 @@ _REPORTED = ("findings", "impression")
 
 @lru_cache(maxsize=4096)
 def _section_of(heading: str) -> str | None:
-    """Plurals and slips of the keyboard count. A heading that names the views is `view`."""
+    """Return the section that a heading opens, allowing plurals and typos. A heading that names views gives `view`."""
     if known := get_close_matches(heading.replace("(S)", "").strip(), _SECTION_OF, 1, cutoff=0.88):
         return _SECTION_OF[known[0]]
     return "view" if _VIEW.search(heading) else None

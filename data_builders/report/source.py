@@ -1,4 +1,4 @@
-"""What every source of reports gives."""
+"""Define the studies that every source of reports returns."""
 
 import re
 from collections import OrderedDict
@@ -17,7 +17,7 @@ _VIEWS = {"frontal": {"frontal", "pa", "ap"}, "lateral": {"lateral", "lat", "ll"
 class View(NamedTuple):
     path: Path
     kind: str
-    """frontal, lateral, the source's name for another view, or empty if it does not say."""
+    """The kind is frontal, lateral, the source's name for another view, or empty if the source does not say."""
 
 
 @dataclass(slots=True)
@@ -32,12 +32,11 @@ class Study:
     thinking: str = ""
     views: list[View] = field(default_factory=list)
     problem: str = ""
-    """What makes it a bad row."""
+    """If this is not empty, it says why the study is a bad row."""
 
     def __post_init__(self) -> None:
-        self.findings, self.impression, self.indication, self.thinking = map(
-            _tidy, (self.findings, self.impression, self.indication, self.thinking)
-        )
+        for part in ("findings", "impression", "indication", "thinking"):
+            setattr(self, part, _tidy(getattr(self, part)))
 
 
 @dataclass
@@ -47,11 +46,11 @@ class Source:
     files: list[Path]
     studies: list[Study] | Spool[Study]
     findings_only: bool = False
-    """Whether its layout has no impression at all."""
+    """This is true if the source's layout has no impressions at all."""
 
 
 def _tidy(text: str) -> str:
-    """On one line. A section that holds only redactions is none."""
+    """Return a section on one line, or an empty text if it holds only redactions."""
     return " ".join(text.split()) if any(map(str.isalpha, re.sub("XXXX|^nan$", "", text))) else ""
 
 
@@ -61,7 +60,7 @@ def view_named(text: str) -> str:
 
 
 def merged(studies: Iterable[Study]) -> Spool[Study]:
-    """From one an image, to one for each name. The report may stand in each of a study's rows, or in one."""
+    """Merge the rows of single images into one study per name. The report may be in each of its rows, or in one."""
     rows, last_row = Spool[Study](), dict[str, int]()
     for number, study in enumerate(studies):
         rows.append(study)

@@ -1,4 +1,4 @@
-"""A user's own table: a row an image, with its study's report."""
+"""Read a user's own table that has one row per image, with its study's report."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,16 +29,8 @@ def _studies(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: 
             name = f"row-{first_row.setdefault(hash((patient, *texts)), number) if patient else number}"
         image = row.text("image")
         copied = f"{row.split or ''}/{original_name(image)}" if original_name(image) != image else ""
-        study = Study(
-            row.place,
-            name,
-            patient or copied or name,
-            findings,
-            impression,
-            indication,
-            row.split,
-            row.text("thinking"),
-        )
+        patient = patient or copied or name
+        study = Study(row.place, name, patient, findings, impression, indication, row.split, row.text("thinking"))
         if image:
             study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
         yield study

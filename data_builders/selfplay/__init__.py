@@ -1,1 +1,1 @@
-"""Sources of clinical notes."""
+"""Build data sets of clinical notes for the self-play task."""

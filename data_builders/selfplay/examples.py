@@ -1,4 +1,4 @@
-"""Turning a note into its prompt, and into SFT dialogues for both roles."""
+"""Turn a note into its prompt, and into SFT dialogues for both roles."""
 
 import random
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from envs.selfplay.vcf import Filter
 from envs.selfplay.wording import Wording
 
 NO_ERROR, UNTYPED_ERROR = "no error", "error"
-"""Groups, beside the types of error that a source names."""
+"""These are the groups of notes for which the source names no type of error."""
 
 _FILTERS = {name: Filter(FilterSettings.model_validate({"preset": name})) for name in ("published", "lenient")}
 
@@ -27,7 +27,7 @@ class Notes(Dataset):
     wording: Wording = field(default_factory=Wording)
 
     def add(self, case: NoteCase, split: str | None = None, thought: str = "") -> None:
-        """The assessor is shown the label. The injector is shown the labelled edit, or else one made by rules."""
+        """Add a note. SFT teaches the assessor its label, and the injector its labelled edit or a rule-made one."""
         rng = random.Random(derive_seed(case.id))
         wants_error = case.ground_truth.has_error if case.labelled else rng.random() < 0.5
         edit = _demonstration(case, wants_error, rng)
@@ -65,7 +65,7 @@ def _passes(vcf: Filter, note: Sequence[str], edit: Edit) -> bool:
 
 
 def _demonstration(case: NoteCase, wants_error: bool, rng: random.Random) -> Edit | None:
-    """Only what the default filter would pass."""
+    """Return an edit for the injector to imitate, or None if no candidate passes the default filter."""
     if labelled := case.error if wants_error else case.rewording:
         edits = [labelled]
     else:

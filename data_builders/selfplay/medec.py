@@ -1,4 +1,4 @@
-"""MEDEC's MS and UW files."""
+"""Build a self-play data set from MEDEC's MS and UW files."""
 
 import re
 from collections import defaultdict
@@ -79,16 +79,15 @@ def _case(row: Row) -> NoteCase:
     with row.parsing():
         truth = Label(has_error=False)
         if has_error:
-            truth = Label(
-                has_error=True, sentence=_error_place(row, sentences), correction=row.text("Corrected Sentence")
-            )
+            place = _error_place(row, sentences)
+            truth = Label(has_error=True, sentence=place, correction=row.text("Corrected Sentence"))
         group = (row.text("Error Type") or UNTYPED_ERROR) if has_error else NO_ERROR
         name = row.text("Text ID")
         return NoteCase(id=name, patient=name, group=group, sentences=tuple(sentences), ground_truth=truth)
 
 
 def _sentences(row: Row) -> list[str]:
-    """A line begins a sentence if it begins with the next number. Any other goes on with the one before."""
+    """Split the Sentences cell. A line that starts with the next number begins a sentence; any other continues one."""
     sentences: list[str] = []
     for line in filter(None, map(str.strip, row.text("Sentences").split("\n"))):
         if (found := _NUMBERED.fullmatch(line)) and int(found[1]) == len(sentences):

@@ -1,4 +1,4 @@
-"""The built-in sample: synthetic notes, half of them with one value that does not fit the illness."""
+"""Build the built-in sample: synthetic notes, half of them with one value that does not fit the illness."""
 
 import random
 
@@ -32,7 +32,7 @@ def build(cases: int, seed: int, wording: Wording) -> Notes:
 
 
 def _checklist(statements: list[Statement], wrong: int | None) -> str:
-    """The assessor's reasoning: whether each value fits the symptom, up to the first that does not."""
+    """Write the assessor's reasoning: whether each value fits the symptom, up to the first that does not."""
     marks = [f"{each.value} ok" for each in statements[:wrong] if each.topic in MISFITS]
     marks += [] if wrong is None else [f"{statements[wrong].value} wrong"]
     return f"For {statements[0].value}: {', '.join(marks)}: {verdict_word(wrong is not None)}"

@@ -1,4 +1,4 @@
-"""A user's own notes, or pairs of notes."""
+"""Build a self-play data set from a user's own notes, or pairs of notes."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -34,19 +34,15 @@ def build(path: Path, reader: Reader, wording: Wording) -> Notes:
         patient, split, own = row.patient, row.split, []
         with row.parsing():
             for suffix, fields in _versions(row, data):
-                content: tuple[Any, ...] = (
-                    fields["sentences"],
-                    fields["ground_truth"],
-                    fields.get("rewording"),
-                    patient,
-                )
+                truth = fields["ground_truth"]
+                content: tuple[Any, ...] = (fields["sentences"], truth, fields.get("rewording"), patient)
                 content += (split,) * bool(split)
                 own.append(places.setdefault(hash(content), len(cases)))
                 if own[-1] < len(cases):
                     data.counts["duplicate notes dropped"] += 1
                     continue
                 name = f"{row.text('id')}{suffix}" if row.text("id") else f"{derive_seed(*content):014x}"
-                group = row.text("error_type") or UNTYPED_ERROR if fields["ground_truth"].has_error else NO_ERROR
+                group = (row.text("error_type") or UNTYPED_ERROR) if truth.has_error else NO_ERROR
                 cases.append(NoteCase(id=name, patient=patient or name, group=group, **fields))
                 named.append(bool(patient))
                 stated.append((row.place if split else "", split))
@@ -84,7 +80,7 @@ def _sentences(row: Row, columns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _versions(row: Row, data: Notes) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The notes of a row, each with an ending for its id."""
+    """Yield the case fields of each note in a row, after a suffix for the note's id."""
     note, original, edited = (_sentences(row, columns) for columns in (_NOTE, _ORIGINAL, _EDITED))
     has_error, clean = flag(row, _first(row, _LABEL)), Label(has_error=False)
     if note and not original and not edited:
