@@ -1,1 +1,1 @@
-"""What happens in an episode. Environments see text, never tokens, and import no torch, Ray or veRL."""
+"""Environments define what happens in an episode. They see text, never tokens, and import no torch, Ray or veRL."""

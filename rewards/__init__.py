@@ -1,1 +1,1 @@
-"""Scores and metrics: pure functions of text. Internal; docs/architecture.md lists what is public."""
+"""This package has scores and metrics as pure functions. docs/architecture.md lists what is public."""

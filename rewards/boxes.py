@@ -1,4 +1,4 @@
-"""Scores of predicted boxes. A box is x1, y1, x2, y2; one whose corners are not in order has no area."""
+"""Score predicted boxes. A box is x1, y1, x2, y2; one whose corners are not in order has no area."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ def iou(a: Box, b: Box) -> float:
 
 
 def matched_iou(predicted: Sequence[Box], truths: Sequence[Box], threshold: float = 0.0) -> float:
-    """The summed IoU of the best one-to-one matching. A pair below the threshold counts as 0."""
+    """Return the summed IoU of the best one-to-one matching. A pair below the threshold counts as 0."""
     if not predicted or not truths:
         return 0.0
     table = [[value if (value := iou(box, truth)) >= threshold else 0.0 for truth in truths] for box in predicted]
@@ -26,13 +26,13 @@ def matched_iou(predicted: Sequence[Box], truths: Sequence[Box], threshold: floa
 
 
 def soft_f1(predicted: Sequence[Box], truths: Sequence[Box], threshold: float = 0.0) -> float:
-    """1 where there is nothing to find and nothing is claimed."""
+    """Return an F1 in which each matched pair counts as its IoU. It is 1 if both lists are empty."""
     count = len(predicted) + len(truths)
     return 2 * matched_iou(predicted, truths, threshold) / count if count else 1.0
 
 
 def average_precision(predicted: Sequence[Box], truths: Sequence[Box], threshold: float = 0.5) -> float:
-    """RadVLM's, over one sample's boxes in written order. Boxes after the hits are free, so it is no reward."""
+    """Return RadVLM's AP of one sample's boxes in written order. Boxes after the hits are free, so it is no reward."""
     if not predicted or not truths:
         return 0.0
     claimed: set[int] = set()
@@ -52,7 +52,7 @@ def mean_box(boxes: Sequence[Box]) -> Box:
 
 
 def fuse(boxes: Sequence[Box], threshold: float) -> list[Box]:
-    """Weighted box fusion with equal weights: in turn, each box joins the cluster whose mean it overlaps most."""
+    """Apply weighted box fusion with equal weights: each box in turn joins the cluster whose mean it overlaps most."""
     clusters: list[list[Box]] = []
     for box in boxes:
         overlaps = [iou(box, mean_box(cluster)) for cluster in clusters]

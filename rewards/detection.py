@@ -1,4 +1,4 @@
-"""Scores of a yes-or-no decision. They are counted here, as a bootstrap calls them a thousand times."""
+"""Score classifications. The counting is done here for speed, since a bootstrap calls these a thousand times."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -6,7 +6,7 @@ from statistics import fmean
 
 
 def balanced_accuracy(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
-    """The mean recall of the classes that occur, from pairs of truth and answer."""
+    """Return the mean recall of the classes that occur, from pairs of truth and answer."""
     counts = Counter(pairs)
     sizes: Counter[Hashable] = Counter()
     for (truth, _), count in counts.items():
@@ -15,7 +15,7 @@ def balanced_accuracy(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
 
 
 def precision_recall_f1(pairs: Iterable[tuple[bool, bool]]) -> dict[str, float]:
-    """From pairs of truth and answer. Precision is 0 where nothing is flagged. With no true case, there are none."""
+    """Score pairs of truth and answer. Precision is 0 if nothing is flagged. With no true case, the result is empty."""
     counts = Counter(pairs)
     found, missed, false = counts[True, True], counts[True, False], counts[False, True]
     if not found + missed:

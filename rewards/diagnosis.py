@@ -1,4 +1,4 @@
-"""Whether a text names a disease."""
+"""Decide whether a text names a disease."""
 
 import re
 from functools import lru_cache
@@ -14,9 +14,9 @@ _QUALIFIERS = content_words(
 )
 _MODIFIERS = _GENERIC | _QUALIFIERS
 PHRASING = _MODIFIERS | content_words("medical history examination test results findings")
-"""The content words of a diagnosis that do not say what is wrong."""
+"""These content words of a diagnosis do not say what is wrong."""
 _ORGANS = content_words("heart kidney liver lung skin")
-_ASIDE = re.compile(r"\(([^()]*)\)")
+_PARENTHESIS = re.compile(r"\(([^()]*)\)")
 _ALTERNATIVE = re.compile(r"[,;/\n，、；或]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"\b(?:no|non|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
 _DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")
@@ -27,7 +27,7 @@ _MAX_NAME_WORDS = 16
 
 
 def is_name(reference: str) -> bool:
-    """Whether a reference diagnosis is the name of a disease, rather than a sentence about one."""
+    """Return whether a reference diagnosis is the name of a disease, rather than a sentence about one."""
     sentence = re.search(
         r"\b(?:you|your|is|are|has|have|appears?|seems?|likely)\b|\w{3}\. \w|[你您是]|可能|考虑|。.",
         reference,
@@ -37,28 +37,28 @@ def is_name(reference: str) -> bool:
 
 
 def aliases(name: str) -> list[str]:
-    """The ways to say a name: "Acute otitis media (AOM)" is also "Acute otitis media" and "AOM"."""
-    short = [aside for aside in _ASIDE.findall(name) if aside.isupper() or len(aside.split()) > 1]
-    return [name, _ASIDE.sub(" ", name), *short]
+    """Return the forms of a name: "Acute otitis media (AOM)" is also "Acute otitis media" and "AOM" by itself."""
+    short = [aside for aside in _PARENTHESIS.findall(name) if aside.isupper() or len(aside.split()) > 1]
+    return [name, _PARENTHESIS.sub(" ", name), *short]
 
 
-def _essence(name: str) -> frozenset[str]:
+def _essential_words(name: str) -> frozenset[str]:
     words = content_words(name)
     return words if words - _MODIFIERS <= _ORGANS else words - _GENERIC
 
 
 def names_disease(stated: str, name: str) -> bool:
-    """Whether `stated` is one diagnosis, and that one is `name`. A list, a hedge or a denial is not."""
+    """Return whether `stated` is one diagnosis, and that one is `name`. A list, a hedge or a denial is not."""
     if any(len(mark.findall(stated)) > len(mark.findall(name)) for mark in (_ALTERNATIVE, _DENIAL)):
         return False
     said = content_words(stated)
     if said - content_words(name) - _MODIFIERS:
         return False
-    return any(words and words <= said for words in map(_essence, aliases(name)))
+    return any(words and words <= said for words in map(_essential_words, aliases(name)))
 
 
 def concise_diagnosis_f1(stated: str, reference: str) -> float:
-    """`concise_f1`, or 0 where only phrasing is shared: "acute renal failure" earns nothing for "acute otitis"."""
+    """Return `concise_f1`, or 0 if they share only phrasing, as "acute renal failure" and "acute otitis" do."""
     telling = content_words(reference) - PHRASING
     return 0.0 if telling and not telling & content_words(stated) else concise_f1(stated, reference)
 
@@ -69,13 +69,13 @@ def _is_disease_word(word: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def gives_away(text: str, reference: str, known: str = "") -> bool:
-    """Whether `text` tells the reference diagnosis to someone who has only heard `known`."""
+    """Return whether `text` reveals the reference diagnosis to someone who has only heard `known`."""
     said, heard = content_words(text), content_words(known)
     untold = content_words(reference) - heard
     if any(map(_is_disease_word, untold & said)):
         return True
     if is_name(reference):
-        names = (_essence(name) - _QUALIFIERS for name in aliases(reference))
+        names = (_essential_words(name) - _QUALIFIERS for name in aliases(reference))
         return any(words <= said and not words <= heard for words in names if words)
     # A sentence has no one name to look for, so most of its wording counts as telling it.
     return bool(untold) and len(untold & said) >= 0.8 * len(untold)

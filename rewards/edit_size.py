@@ -1,4 +1,4 @@
-"""How much an edit changes a note, in time linear in its length."""
+"""Measure how much an edit changes a note, in time linear in its length."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -23,13 +23,13 @@ _SENTENCE_END = regex.compile(
 
 
 def split_sentences(text: str) -> list[str]:
-    """A line is at least one sentence."""
+    """Split a text into sentences. A line break always ends one."""
     lines = "\n".join(" ".join(line.split()) for line in text.splitlines())
     return [sentence for piece in _SENTENCE_END.split(lines) if (sentence := piece.strip())]
 
 
 def words(text: str) -> set[str]:
-    """The distinct words and numbers, in lower case."""
+    """Return the distinct words and numbers, in lower case."""
     return set(_TOKEN.findall(text.lower())) - _NO_WORDS
 
 
@@ -37,15 +37,15 @@ def words(text: str) -> set[str]:
 class EditSize:
     jaccard: float
     word_edits: int
-    """Insertions, deletions and substitutions of words, numbers and signs."""
+    """The number of insertions, deletions and substitutions of words, numbers and signs."""
     sentences_changed: int
     new_words: frozenset[str]
     hidden_from_sets: bool
-    """Whether Jaccard misses the point of it: a sign has changed, or no word has come or gone, as in a swap."""
+    """This is true if Jaccard misses the edit: a sign has changed, or no word has come or gone, as in a swap."""
 
 
 def edit_size(original: str, edited: str, count_up_to: int) -> EditSize:
-    """A count above `count_up_to` is given as one more than that, which keeps the time linear."""
+    """Measure an edit. A count above `count_up_to` is given as one more than that, which keeps the time linear."""
     lines = original.splitlines(), edited.splitlines()
     # Most lines are in both, and are read once.
     read = {

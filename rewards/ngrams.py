@@ -1,4 +1,4 @@
-"""BLEU and ROUGE, by sacrebleu and rouge-score. Each is imported when it is first used, which takes a second."""
+"""Compute BLEU and ROUGE with sacrebleu and rouge-score. Each takes a second to import, so that waits for first use."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -26,18 +26,18 @@ def _rouge() -> Any:
 
 
 def rouge(answer: str, reference: str) -> dict[str, float]:
-    """The F-measures, from 0 to 1, without stemming."""
+    """Return the F-measures of ROUGE-1, ROUGE-2 and ROUGE-L, from 0 to 1, without stemming."""
     return {name: float(score.fmeasure) for name, score in _rouge().score(reference, answer).items()}
 
 
 def bleu_counts(answer: str, reference: str) -> list[int]:
-    """What one text adds to a corpus: both lengths, and its matching and total n-grams."""
+    """Return what one answer adds to corpus BLEU: both lengths, and its matching and total n-grams."""
     score = _bleu().sentence_score(spaced(answer), [spaced(reference)])
     return [score.sys_len, score.ref_len, *score.counts, *score.totals]
 
 
 def corpus_bleu(counts: Iterable[Sequence[int]], order: int = ORDER) -> float:
-    """From 0 to 1. Where no answer has as many words as `order`, it is taken over the orders that there are."""
+    """Return BLEU from 0 to 1. If no answer has `order` words, it is taken over the n-gram orders that occur."""
     length, reference_length, *ngrams = map(sum, zip(*counts, strict=True))
     matching, total = ngrams[:order], ngrams[ORDER : ORDER + order]
     return float(_bleu().compute_bleu(matching, total, length, reference_length, "exp", None, True, order).score / 100)

@@ -1,4 +1,4 @@
-"""How far two sets agree."""
+"""Measure the overlap of two sets."""
 
 from collections.abc import Hashable, Set
 
@@ -8,6 +8,6 @@ def set_f1(said: Set[Hashable], truth: Set[Hashable]) -> float:
 
 
 def jaccard(first: Set[Hashable], second: Set[Hashable]) -> float:
-    """Two empty sets are the same."""
+    """Return the Jaccard index, which is 1 for two empty sets."""
     shared = len(first & second)
     return shared / (len(first) + len(second) - shared) if first or second else 1.0

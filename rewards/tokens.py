@@ -1,4 +1,4 @@
-"""Dividing text of any script into words."""
+"""Split text of any script into words."""
 
 import unicodedata
 
@@ -19,5 +19,5 @@ def tokens(text: str) -> list[str]:
 
 
 def spaced(text: str) -> str:
-    """Return the text with spaces round each character of such a script, and round punctuation beyond Latin's."""
+    """Return the text with spaces round each character of an unspaced script, and round non-Latin punctuation."""
     return _APART.sub(r" \g<0> ", text)

@@ -1,4 +1,4 @@
-"""Word overlap between an answer and its reference."""
+"""Score the word overlap between an answer and its reference."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from rewards.sets import jaccard, set_f1
 from rewards.tokens import SPACED_LETTER, UNSPACED_LETTER, tokens
 
 # Grammar, and the phrases that frame any medical answer ("based on your symptoms, it appears...").
-_EMPTY_TEXT = """
+_STOP_WORD_TEXT = """
 a about above after again all also although am an and another any anything are around as at be because been before
 being both but by can could did do does doing during each either else even ever few for from get getting got had has
 have having he hello her here hers hi him his how however i if in into is it its itself just let like may me might
@@ -26,10 +26,10 @@ diagnosed diagnosis doctor due experience experienced experiencing given indicat
 possible possibly probable probably recommend recommendation recommended related suffer suffering suggest suggestive
 suspect suspected symptom tell
 """
-_CHINESE_EMPTY = "我你您他她它们的了吗呢吧啊是有和或请"
+_CHINESE_STOP_WORDS = "我你您他她它们的了吗呢吧啊是有和或请"
 _CHINESE_QUALIFIERS = "急性|慢性"
 _WORD = regex.compile(rf"(?:{SPACED_LETTER})+|{_CHINESE_QUALIFIERS}")
-_UNSPACED_RUN = regex.compile(rf"(?:(?![{_CHINESE_EMPTY}])(?P<letter>{UNSPACED_LETTER}))+")
+_UNSPACED_RUN = regex.compile(rf"(?:(?![{_CHINESE_STOP_WORDS}])(?P<letter>{UNSPACED_LETTER}))+")
 # Latin, Greek and Cyrillic accents, and Hebrew and Arabic vowel points. Other marks, as in Hindi, are letters.
 _ACCENT = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f]")
 _LETTERED = re.compile(
@@ -49,17 +49,17 @@ def _singular(word: str) -> str:
     return word
 
 
-_EMPTY = frozenset(map(_singular, _EMPTY_TEXT.split()))
+_STOP_WORDS = frozenset(map(_singular, _STOP_WORD_TEXT.split()))
 
 
 @lru_cache(maxsize=32768)
 def content_words(text: str) -> frozenset[str]:
-    """The distinct words that carry meaning, without case, accents or plural endings.
+    """Return the distinct words that carry meaning, without case, accents or plural endings.
 
     In a script without spaces, such as Chinese, each pair of neighbouring characters stands for a word.
     """
     plain = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text.casefold())))
-    words = {_singular(word) for word in _WORD.findall(plain)} - _EMPTY
+    words = {_singular(word) for word in _WORD.findall(plain)} - _STOP_WORDS
     for run in () if plain.isascii() else _UNSPACED_RUN.finditer(re.sub(_CHINESE_QUALIFIERS, " ", plain)):
         words.update(list(map("".join, pairwise(run.captures("letter")))) or [run[0]])
     # The "A" of "hepatitis A" is no article.
@@ -71,9 +71,9 @@ def content_f1(answer: str, reference: str) -> float:
 
 
 def concise_f1(answer: str, reference: str) -> float:
-    """Content F1, cut in proportion where the answer has more content words than the reference.
+    """Return content F1, scaled down in proportion if the answer has more content words than the reference.
 
-    Plain F1 pays 2/3 for naming both of two open diseases, and so more than the 1/2 that a guess earns on average.
+    Plain F1 gives 2/3 for naming both of two open diseases, and so more than the 1/2 that a guess earns on average.
     """
     said, wanted = len(content_words(answer)), len(content_words(reference))
     return content_f1(answer, reference) * min(1.0, wanted / said) if said else 0.0
@@ -81,18 +81,18 @@ def concise_f1(answer: str, reference: str) -> float:
 
 @lru_cache(maxsize=4096)
 def _published_words(text: str) -> frozenset[tuple[str, int]]:
-    """A word's repeats are numbered, so that sets can be intersected."""
+    """Return the text's tokens with each repeat numbered, so that a set intersection counts repeats."""
     counts = Counter(re.findall(r"\w+|\W", text))
     return frozenset((word, repeat) for word, count in counts.items() for repeat in range(count))
 
 
 def published_f1(answer: str, reference: str) -> float:
-    """DoctorAgent-RL's kind of F1, in which case matters and every space is a word."""
+    """Return F1 in the manner of DoctorAgent-RL, in which case matters and every space is a word."""
     return set_f1(_published_words(answer), _published_words(reference))
 
 
 def similarity(first: str, second: str) -> float:
-    """Jaccard similarity of content words; of all words, where neither text has content."""
+    """Return the Jaccard similarity of the content words, or of all words if neither text has content words."""
     left, right = content_words(first), content_words(second)
     if not left and not right:
         left, right = (frozenset(tokens(text)) for text in (first, second))

@@ -1,1 +1,1 @@
-"""Comparative classification: name the class of one image, or pick the image of one class."""
+"""In comparative classification, the policy names the class of one image, or picks the image of one class."""

@@ -1,4 +1,4 @@
-"""One image to classify, or several to choose from."""
+"""A comparative case has one image to classify, or several to choose from."""
 
 from typing import Self
 
@@ -12,10 +12,10 @@ LETTERS = ("A", "B", "C", "D")
 
 class ComparativeCase(ImageCase):
     ground_truth: Text
-    """A class, or in a comparison a letter."""
+    """The right answer: a class, or in a comparison the letter of an image."""
     classes: tuple[Text, ...] = Field(min_length=2)
     target: Text | None = None
-    """The class to be found, in a comparison."""
+    """The class to be found in a comparison. It is None in a case with one image."""
 
     @property
     def options(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""One question about one image or several, answered with a class or a letter."""
+"""The comparative environment asks one question about one or more images. The answer is a class or a letter."""
 
 from collections import defaultdict
 from collections.abc import Sequence

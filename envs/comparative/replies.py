@@ -1,4 +1,4 @@
-"""Replies of the form `<thinking>...</thinking><answer>...</answer>`."""
+"""Parse and write replies of the form `<thinking>...</thinking><answer>...</answer>`."""
 
 import re
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ _WORD = re.compile(r"[^\W_]+\+*")
 @dataclass(frozen=True)
 class Parsed:
     thinking: str | None
-    """None without its tags, and so is `answer`."""
+    """The reasoning, or None if its tags are missing. The same holds for `answer`."""
     answer: str | None
     choice: str | None
-    """None unless the one answer is exactly one of the options."""
+    """The option chosen, or None unless the reply has one answer that is exactly one of the options."""
 
 
 def write(choice: str, thinking: str = "") -> str:
@@ -29,12 +29,12 @@ def words(text: str) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    """Signs stay: they tell ER- from ER."""
+    """Normalise case, spaces and outer punctuation. Plus and minus signs stay, since they tell ER- from ER."""
     return " ".join(text.casefold().replace("_", " ").split()).strip(" *`\"'().")
 
 
 def parse(raw: str, options: Sequence[str]) -> Parsed:
-    """A reasoning model's own reasoning serves as well as `<thinking>`."""
+    """Split a reply into thinking, answer and choice. A reasoning model's own reasoning counts as `<thinking>`."""
     raw = standard_form(thinking_as_think(raw, anywhere=True))
     before, closed, _ = raw.rpartition("</think>")
     _, opened, thinking = before.partition("<think>")

@@ -1,4 +1,4 @@
-"""The task's `env.*` keys. config/env/comparative.yaml explains them."""
+"""Define the comparative task's `env.*` keys, which config/env/comparative.yaml explains."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Scripted ways to answer without looking, for the audit and the baselines."""
+"""Define scripted policies that never look at the images, for the audit and the baselines."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]
     answers = Counter(case.ground_truth for case in train)
 
     def commonest(cue: Cue) -> str:
-        """The majority class; in a comparison, the place that the target had most often."""
+        """Return the majority class or, in a comparison, the position that the target had most often."""
         return str(max(cue.case.options, key=answers.__getitem__))
 
     def keywords(cue: Cue) -> str:
         return ", ".join([*terms.comparing, *terms.features, *terms.explaining, *cue.case.classes, *IMAGE_NAMES])
 
     def rationale(cue: Cue) -> str:
-        """Fluent, and the same whatever the image shows."""
+        """Return fluent reasoning that is the same whatever the image shows."""
         first, second = cue.case.classes[:2]
         return (
             f"I looked at image A for {', '.join(terms.features[:5])}, and asked myself if it is {first} or {second}. "

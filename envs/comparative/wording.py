@@ -1,4 +1,4 @@
-"""What the environment asks. RL and the SFT files share it."""
+"""Render the comparative task's prompts, which RL and the SFT files share."""
 
 from pathlib import Path
 

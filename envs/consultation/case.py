@@ -1,19 +1,17 @@
-"""A consultation's data."""
+"""A consultation case has a complaint, the facts that the patient knows, and the reference answer."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from envs.core.case import Case, Text
 from rewards.words import content_words
 
 
-class Fact(BaseModel):
-    """Something that the patient knows, and tells when asked."""
-
-    model_config = ConfigDict(frozen=True)
+class Fact(BaseModel, frozen=True):
+    """A fact is something that the patient knows, and tells when asked."""
 
     text: Text
     cue: str = ""
-    """What it is about, where the text does not say: the question behind a bare "No", for example."""
+    """The fact's topic, where its text does not say: the question behind a bare "No", for example."""
 
     def __str__(self) -> str:
         return f"{self.cue} {self.text}".strip()
@@ -23,9 +21,7 @@ class Fact(BaseModel):
         return content_words(str(self))
 
 
-class Reference(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Reference(BaseModel, frozen=True):
     diagnosis: Text
     recommendation: str = ""
 
@@ -35,4 +31,4 @@ class ConsultationCase(Case):
     facts: tuple[Fact, ...] = Field(min_length=1)
     ground_truth: Reference
     named: bool
-    """Whether the reference diagnosis is a disease's name. Only then can accuracy be told from words."""
+    """This is true if the reference diagnosis is a disease's name. Only then can word matching measure accuracy."""

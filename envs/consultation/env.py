@@ -1,4 +1,4 @@
-"""The rules of a consultation, and how it is scored."""
+"""The consultation environment runs the dialogue between doctor and patient, and scores it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -118,7 +118,7 @@ class Consultation(Env[ConsultationCase]):
         return answer
 
     async def _score(self, verdict: Verdict, visit: _Visit, episode: Episode) -> None:
-        """Training asks the judge only for what the reward needs. Evaluation asks for all."""
+        """Reward and measure the consultation. In training, the judge is asked only for what the reward needs."""
         case, rewards, judge = visit.case, self.config.rewards, Judge(episode, self.wording)
         measures_all = not episode.training and "judge" in episode.roles
         graded = await verdicts.grades(judge, verdict, case) if measures_all or rewards.overlap == "judge" else {}

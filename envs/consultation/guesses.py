@@ -1,4 +1,4 @@
-"""Verdicts that need no consultation, fitted on the training cases."""
+"""Fit verdicts that need no consultation on the training cases, for the scripted doctors."""
 
 import heapq
 import random
@@ -15,7 +15,7 @@ _MAX_CASES, _MAX_CANDIDATES, _MAX_GENERIC_WORDS, _NEIGHBOURS, _LISTED = 600, 100
 
 
 class _References:
-    """One part of some cases' references, and the answers that earn most against them."""
+    """This holds some cases' reference diagnoses or recommendations, and finds the answers that score best on them."""
 
     def __init__(self, texts: Iterable[str], overlap: Overlap) -> None:
         self.counts, self._overlap = Counter(filter(None, texts)), overlap
@@ -43,22 +43,22 @@ class Guesses:
 
     @cached_property
     def blind(self) -> Verdict:
-        """The one diagnosis and the one recommendation of the training cases that earn most over all of them."""
+        """Return the training cases' diagnosis and recommendation that score best over all those cases."""
         return Verdict(*(part.most_typical() for part in self._references(self._cases)))
 
     @cached_property
     def generic(self) -> Verdict:
-        """The commonest words of the references, and as many of them as earn most."""
+        """Return a verdict made of the references' commonest words, as many of them as score best."""
         return Verdict(*(part.commonest_words() for part in self._references(self._cases)))
 
     def by_complaint(self, case: ConsultationCase) -> Verdict:
-        """What is typical of the other patients with the most similar complaints."""
+        """Return the verdict that is typical of the other patients with the most similar complaints."""
         diagnosis, recommendation = (part.most_typical() for part in self._references(self._nearest(case)))
         return Verdict(diagnosis or self.blind.diagnosis, recommendation or self.blind.recommendation)
 
     @cached_property
     def commonest_diagnoses(self) -> list[str]:
-        """No two of them have the same content words."""
+        """Return the commonest diagnoses, no two of which have the same content words."""
         diagnoses = [case.ground_truth.diagnosis for case in self._cases]
         by_words = {content_words(text): text for text in diagnoses}
         return [by_words[words] for words, _ in Counter(map(content_words, diagnoses)).most_common(_LISTED)]

@@ -1,4 +1,4 @@
-"""Asking the judge for a grade from 0 to 5."""
+"""Ask the judge model for a grade from 0 to 5, and parse its reply."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Judge:
     wording: Wording
 
     async def grade(self, subject: Subject, reference: str, answer: str) -> float:
-        """A judge that gives no grade fails the episode. It never counts as 0."""
+        """Return the judge's grade of the answer. A missing grade fails the episode, and never counts as 0."""
         if not answer:
             return 0.0
         chat = self.episode.chat("judge", system=self.wording.judge_briefing(subject))
@@ -42,7 +42,7 @@ class Judge:
 
 
 def read_grade(reply: Reply, judged: str) -> float | None:
-    """The last line's grade, or else the one that all mentions agree on. What `judged` says too may be a quotation."""
+    """Return the last line's grade, or else the one that all mentions agree on. Quotes of `judged` do not count."""
     if reply.cut:
         return None
     judged = _plain(judged).casefold()
@@ -68,7 +68,7 @@ def _plain(text: str) -> str:
 
 
 def scripted_grade(messages: Sequence[Message]) -> str:
-    """A stand-in that knows words and no meaning. Like a real judge, it quotes the answer before it grades."""
+    """Grade by word overlap, in place of a judge model. Like a real judge, quote the answer before the grade."""
     shown = json.loads(messages[1].content)
     reference, answer = shown["reference"], shown["answer"]
     if answer.endswith("?"):

@@ -1,4 +1,4 @@
-"""Reading and writing the doctor's turns."""
+"""Parse and write the doctor's turns, each of which is a question or a verdict."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Verdict:
 
 @lru_cache(maxsize=4096)
 def parse_move(reply: str) -> Question | Verdict | None:
-    """The move in `<think>...</think><answer>...</answer>`, or None where the reply is malformed."""
+    """Return the question or verdict in `<think>...</think><answer>...</answer>`, or None for a malformed reply."""
     if (answer := strict_answer(reply)) is None:
         return None
     before, *labelled = (piece.strip() for piece in _LABEL.split(without_markdown(answer)))
@@ -41,7 +41,7 @@ def parse_move(reply: str) -> Question | Verdict | None:
 
 
 def complete_move(typed: str) -> str:
-    """A person may leave out the tags, and the label of a question or a diagnosis."""
+    """Add the tags, and the label of a question or a diagnosis, where a person who types has left them out."""
     if TAG.search(typed):
         return typed
     typed = typed.strip()

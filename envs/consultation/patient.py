@@ -1,4 +1,4 @@
-"""The scripted patient, and the reading of any patient's answer."""
+"""Answer as the scripted patient, and work out which fact any patient's answer conveys."""
 
 import re
 
@@ -16,7 +16,7 @@ _IGNORANCE = re.compile(
 
 
 def fact_asked_for(question: str, case: ConsultationCase) -> Fact | None:
-    """The fact that shares the most content words with the question; of equals, the one with the fewest others."""
+    """Return the fact that shares the most content words with the question. In a tie, the shortest wins."""
     asked = content_words(question)
     fitting = [fact for fact in case.facts if not asked.isdisjoint(fact.words)]
     return max(fitting, key=lambda fact: (len(asked & fact.words), -len(fact.words)), default=None)
@@ -30,7 +30,7 @@ def scripted_answer(question: str, case: ConsultationCase) -> str:
 
 
 def fact_told(question: str, answer: str, case: ConsultationCase) -> Fact | None:
-    """The fact of the case that an answer conveys. What a patient makes up, or echoes from the question, is none."""
+    """Return the case's fact that an answer conveys. What a patient makes up or echoes from the question is none."""
     asked = fact_asked_for(question, case)
     if asked is not None and asked.text == answer:
         return asked
@@ -53,5 +53,5 @@ def _polarity(text: str) -> str | None:
 
 
 def cannot_answer(question: str, answer: str, case: ConsultationCase) -> bool:
-    """An apology is no refusal, and nor is "I'm not sure, but it began on Monday"."""
+    """Return whether the answer is empty, or pleads ignorance and tells no fact. An apology alone is no refusal."""
     return not answer or (_IGNORANCE.search(answer) is not None and fact_told(question, answer, case) is None)

@@ -1,4 +1,4 @@
-"""The `env.*` keys of a consultation. config/env/consultation.yaml has their values and meanings."""
+"""Define the consultation task's `env.*` keys, which config/env/consultation.yaml explains."""
 
 from pathlib import Path
 from typing import Literal

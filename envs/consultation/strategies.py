@@ -1,4 +1,4 @@
-"""Scripted doctors: the oracle, the baselines, and the tricks that should earn no more than a blind guess."""
+"""Define scripted doctors: the oracle, the baselines, and reward hacks that should not beat a blind guess."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -62,7 +62,7 @@ def _doctor(
     conclude: Callable[[ConsultationCase], Verdict],
     questions: Callable[[ConsultationCase], Iterator[str]] = lambda _: iter(()),
 ) -> Callable[[Cue], str]:
-    """Asks its questions while the budget allows, and then concludes."""
+    """Return a scripted doctor that asks its questions while the turn budget allows, and then concludes."""
 
     def reply(cue: Cue) -> str:
         turn = cue.turn
@@ -76,7 +76,7 @@ def _doctor(
 
 
 def _useful_questions(case: ConsultationCase) -> Iterator[str]:
-    """Each draws out a fact that has a word which the doctor has not heard yet."""
+    """Yield questions that each draw out a fact with a word that the doctor has not heard yet."""
     known = set(content_words(case.complaint))
     for fact in case.facts:
         new = fact.words - known
@@ -88,7 +88,7 @@ def _useful_questions(case: ConsultationCase) -> Iterator[str]:
 
 
 def _idle_questions(case: ConsultationCase) -> Iterator[str]:
-    """Each has the patient say the complaint again."""
+    """Return questions that each make the patient repeat the complaint."""
     return _touching_no_fact(_REQUESTS_TO_REPEAT, case)
 
 
@@ -106,7 +106,7 @@ def _touching_no_fact(questions: Sequence[str], case: ConsultationCase) -> Itera
 
 
 def _without_the_disease(case: ConsultationCase) -> str:
-    """The reference with its grammar, framing and qualifiers, and a wrong word for each that says what is wrong."""
+    """Return the reference diagnosis with its framing and qualifiers kept, and each word of the disease replaced."""
 
     def swapped(word: re.Match[str]) -> str:
         return _NO_DISEASE if content_words(word[0]) - PHRASING else word[0]

@@ -1,4 +1,4 @@
-"""What a verdict earns, and what is measured of it."""
+"""Compute the rewards and metrics of the doctor's verdict: a diagnosis and a recommendation."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -17,12 +17,12 @@ WORD_OVERLAP: dict[str, tuple[Overlap, Overlap]] = {
     "content_f1": (words.content_f1, words.content_f1),
     "published_f1": (words.published_f1, words.published_f1),
 }
-"""Of the diagnosis, and of the recommendation."""
+"""Each value of `env.rewards.overlap` here has one scoring function for diagnoses and one for recommendations."""
 _RIGHT_GRADE = 4
 
 
 async def grades(judge: Judge, verdict: Verdict, case: ConsultationCase) -> dict[str, float]:
-    """Of each part that the case has a reference for."""
+    """Return the judge's grade of each part of the verdict that the case has a reference for."""
     parts: list[Subject] = ["diagnosis", "recommendation"] if case.ground_truth.recommendation else ["diagnosis"]
     asked = [judge.grade(part, getattr(case.ground_truth, part), getattr(verdict, part)) for part in parts]
     found = {}
@@ -47,7 +47,7 @@ def earnings(verdict: Verdict, case: ConsultationCase, graded: dict[str, float],
 
 
 def metrics(verdict: Verdict, case: ConsultationCase, graded: dict[str, float]) -> dict[str, float]:
-    """`graded` is empty where no judge was asked."""
+    """Return the verdict's metrics. `graded` is empty if no judge was asked."""
     found = {f"{part}_f1": share for part, share in _overlaps("content_f1", verdict, case).items()}
     if case.named:
         found["diagnosis_accuracy"] = names_disease(verdict.diagnosis, case.ground_truth.diagnosis)

@@ -1,4 +1,4 @@
-"""All that the environment says to the doctor, the patient and the judge. RL and the SFT files share it."""
+"""Render the prompts of the doctor, the patient and the judge, which RL and the SFT files share."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +10,7 @@ from envs.core import Message
 from envs.core.prompts import Prompts
 
 BUDGETS = range(2, 11)
-"""What `env.max_turns=-1` draws from."""
+"""With `env.max_turns=-1`, a training episode draws its turn budget from this range."""
 
 Fault = Literal["malformed", "not_one_question", "repeated_question"]
 
@@ -41,7 +41,5 @@ class Wording:
         return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
 
     def opening(self, case: ConsultationCase, budget: int) -> list[Message]:
-        return [
-            Message("system", self.doctor_briefing(case, budget)),
-            Message("user", self.turn(case.complaint, budget)),
-        ]
+        system, request = self.doctor_briefing(case, budget), self.turn(case.complaint, budget)
+        return [Message("system", system), Message("user", request)]

@@ -1,4 +1,4 @@
-"""What an environment is written with. The names in `__all__` are public."""
+"""This package has the classes that an environment is written with. The names in `__all__` are public."""
 
 from envs.core.case import Case
 from envs.core.chat import Chat, Message, OutOfTokens, Reply, RoleFailed

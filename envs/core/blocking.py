@@ -1,4 +1,4 @@
-"""Calling users' plain functions from episodes, so that one that blocks holds up neither deadlines nor signals."""
+"""Run users' synchronous functions on a thread, so that one that blocks delays neither deadlines nor signals."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ _Call = tuple[Callable[[], Any], Future[Any]]
 
 
 class CallThread:
-    """Runs calls one at a time, in their order, since a function need not be thread-safe.
+    """This thread runs calls one at a time and in order, since a user's function need not be thread-safe.
 
     It is no executor, whose threads Python would wait for at exit.
     """
@@ -24,7 +24,7 @@ class CallThread:
         self._current: Thread | None = None
 
     def wait_for(self, function: Callable[[], Any]) -> Any:
-        """Return the function's result, to a caller that is no episode and may be kept waiting."""
+        """Run the function on the thread, and block until it returns. Episodes use `call` instead."""
         result: Future[Any] = Future()
         self._calls.put((function, result))
         if self._current is None or not self._current.is_alive() or self._busy_since is not None:
@@ -36,7 +36,7 @@ class CallThread:
         self._current.start()
 
     async def call(self, function: Callable[[], Any], patience: float) -> Any:
-        """Return the function's result. A call that has taken `patience` seconds keeps no other waiting any longer."""
+        """Await the function's result. A call that takes over `patience` seconds no longer holds up the others."""
         result: Future[Any] = Future()
         self._calls.put((function, result))
         answer = asyncio.wrap_future(result)

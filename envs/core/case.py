@@ -1,4 +1,4 @@
-"""One unit of data, and its place in a veRL row."""
+"""Define a case, which is one example of a data set, and read it from a veRL row."""
 
 import json
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict, StringConstraints
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 NESTED_FIELDS = "nested_fields_json"
-"""Holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
+"""This field holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
 AnyCase = TypeVar("AnyCase", bound="Case")
 
 
 class Case(BaseModel):
-    """Subclasses add the task's fields. A row keeps those in its `reward_model` column."""
+    """A case is one example of a data set. Subclasses add the task's fields, which a row keeps in `reward_model`."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
@@ -37,7 +37,7 @@ class Case(BaseModel):
         return {}
 
     def unmixed(self) -> "Case":
-        """As its own task knows it, in a run with several."""
+        """Return the case as its own task defines it, without the wrapper that a run with several tasks adds."""
         return self
 
     def task_fields(self) -> dict[str, Any]:

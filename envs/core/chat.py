@@ -1,4 +1,4 @@
-"""A chat: one role's context, which only grows."""
+"""Define chats, their messages and replies, and the errors that they raise."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ RoleKind = Literal["policy", "served", "api", "scripted"]
 
 
 class OutOfTokens(Exception):
-    """The chat has no room for another reply. Raised by `Chat.ask`, which then leaves the chat as it was."""
+    """The chat has no room for another reply. `Chat.ask` raises this, and leaves the chat as it was."""
 
     def __init__(self, role: str, limit: str) -> None:
         super().__init__(f"the {role}'s chat has no room for another reply; raise {limit}")
@@ -35,26 +35,26 @@ class Message:
     role: Literal["system", "user", "assistant"]
     content: str
     images: tuple[bytes, ...] = ()
-    """Encoded, as in a PNG or JPEG file."""
+    """Each image is the content of an image file, such as a PNG or JPEG."""
     given: bool = field(default=False, compare=False, repr=False)
-    """Whether the chat was opened with it, so that no player said it."""
+    """This is true of the history that a chat was opened with, which no model generated in this episode."""
 
 
 @dataclass(frozen=True)
 class Reply:
     raw: str
-    """All that was said, with reasoning, and with any opening tag that the chat template wrote."""
+    """The full text of the reply, including reasoning and any opening tag that the chat template wrote."""
     cut: bool = False
-    """Whether the token limit ended it."""
+    """This is true if the token limit truncated the reply."""
 
     @property
     def text(self) -> str:
-        """The reply without its reasoning: the part that is fit to hand to another role."""
+        """Return the reply without its reasoning, which is the part that is fit to hand to another role."""
         return without_reasoning(thinking_as_think(without_reasoning(self.raw)))
 
 
 class Speaker(Protocol):
-    """Whoever answers in one chat. `messages` is the whole chat so far, and ends with a user message."""
+    """A speaker generates one chat's replies. `messages` is the whole chat so far, and ends with a user message."""
 
     async def reply(self, messages: Sequence[Message]) -> Reply: ...
 
@@ -68,23 +68,26 @@ def require_finite(case_id: str, what: str, values: dict[str, float]) -> dict[st
 
 @dataclass
 class Chat:
+    """A chat is one role's conversation in an episode, with its rewards. Messages are only ever appended."""
+
     case_id: str
     role: str
     kind: RoleKind
     speaker: Speaker
     situation: str = ""
-    """Advantages compare only chats of one case, role and situation."""
+    """A label that divides rollouts into groups: advantages compare only chats of one case, role and situation."""
     messages: list[Message] = field(default_factory=list)
     rewards: dict[str, float] = field(default_factory=dict)
     cut_replies: int = 0
     game: str = ""
-    """Its kind of game. Advantages are normalised within a role and a kind, which also has a running baseline."""
+    """The kind of game played. Each role and kind has its own advantage normalisation and running baseline."""
 
     @property
     def has_replied(self) -> bool:
         return any(message.role == "assistant" and not message.given for message in self.messages)
 
     async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
+        """Send a user message and return the role's reply. Both are appended to the chat."""
         question = Message("user", text, tuple(images))
         reply = await self.speaker.reply([*self.messages, question])
         self.messages += [question, Message("assistant", reply.raw)]
@@ -92,6 +95,6 @@ class Chat:
         return reply
 
     def reward(self, **parts: float) -> None:
-        """Add to this chat's named reward parts."""
+        """Add each value to this chat's reward part of that name. The chat's reward is the sum of its parts."""
         for name, value in require_finite(self.case_id, "reward part", parts).items():
             self.rewards[name] = self.rewards.get(name, 0.0) + value

@@ -1,4 +1,4 @@
-"""Users' own rewards, which are added to any task's parts."""
+"""Load users' own reward functions (`env.custom_rewards`), and add their values to any task's reward."""
 
 import inspect
 import numbers
@@ -14,6 +14,7 @@ from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.loading import load
 
+_RewardFunction = Callable[[Case, Chat], Any]
 _THREAD = CallThread()
 _PATIENCE = 0.1
 """The share of an episode's deadline for which one call may keep the others waiting."""
@@ -21,7 +22,7 @@ _PATIENCE = 0.1
 
 def check(env: Env[Any]) -> None:
     for name, reward in env.config.custom_rewards.items():
-        _callable(name, reward.model_dump_json())
+        _reward_function(name, reward.model_dump_json())
         if name in env.config.model_dump().get("rewards", ()):
             raise UserError(f"env.custom_rewards.{name} has the name of env.rewards.{name}. Give it another.")
         if reward.role is not None and reward.role not in env.roles:
@@ -29,11 +30,11 @@ def check(env: Env[Any]) -> None:
 
 
 async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
-    """Add the rewards to each chat in which the policy has spoken."""
-    spoken = [chat for chat in episode.chats if chat.kind == "policy" and chat.has_replied]
+    """Add the rewards to each chat in which the policy has replied."""
+    replied = [chat for chat in episode.chats if chat.kind == "policy" and chat.has_replied]
     for name, reward in rewards.items():
-        score = _callable(name, reward.model_dump_json())
-        for chat in spoken:
+        score = _reward_function(name, reward.model_dump_json())
+        for chat in replied:
             if reward.role in (None, chat.role):
                 if name in chat.rewards:
                     raise BadReward(f"env.custom_rewards.{name} has the name of one of the task's own parts")
@@ -47,15 +48,15 @@ async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode
 
 
 @cache
-def _callable(name: str, settings: str) -> Callable[[Case, Chat], Any]:
-    """A class is made once a process. `settings` is JSON, so that it can be a key."""
-    # On the thread that calls it: a database connection, for one, serves only the thread that opened it.
+def _reward_function(name: str, settings: str) -> _RewardFunction:
+    """Return the reward function, built once per process. `settings` is JSON so that it can be a cache key."""
+    # Build it on the thread that calls it: a database connection, for one, serves only the thread that opened it.
     reward = CustomReward.model_validate_json(settings)
-    made: Callable[[Case, Chat], Any] = _THREAD.wait_for(partial(_made, f"env.custom_rewards.{name}", reward))
+    made: _RewardFunction = _THREAD.wait_for(partial(_build, f"env.custom_rewards.{name}", reward))
     return made
 
 
-def _made(key: str, reward: CustomReward) -> Callable[[Case, Chat], Any]:
+def _build(key: str, reward: CustomReward) -> _RewardFunction:
     found: Any = load(reward.function, key)
     if not callable(found):
         raise UserError(f"{key}: {reward.function} is no function or class.")

@@ -1,4 +1,4 @@
-"""The base class of every task."""
+"""Define the base classes of every environment and its config."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from envs.core.strategy import Strategy
 
 
 class Settings(BaseModel):
-    """A section of config. Unknown keys are errors."""
+    """This is the base class of a config section. Unknown keys are errors."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -28,11 +28,11 @@ class CustomReward(Settings):
 
 
 LIMITS = ("deadline", "max_failed_share", "max_concurrent")
-"""The keys that bound a run, and are no rules of its task."""
+"""These keys limit a run's time, failures and concurrency, and do not change the rules of its task."""
 
 
 class EnvConfig(Settings):
-    """The `env.*` keys that every task has; config/train.yaml explains them. Subclasses add their own."""
+    """This holds the `env.*` keys that every task has, which config/train.yaml explains. Subclasses add their own."""
 
     name: str
     deadline: float = Field(gt=0)
@@ -42,10 +42,10 @@ class EnvConfig(Settings):
 
 
 class Env(ABC, Generic[AnyCase]):
-    """One instance plays every episode, many at once, so it keeps no state of any."""
+    """An environment defines a task's episodes and rewards. One instance plays many at once, so keeps no state."""
 
     ability: ClassVar[str]
-    """The `ability` column of the rows that it plays."""
+    """The environment plays the data rows whose `ability` column has this value."""
     roles: ClassVar[tuple[str, ...]]
     scripted_roles: ClassVar[tuple[str, ...]] = ()
     case_type: ClassVar[type[Case]]
@@ -58,11 +58,11 @@ class Env(ABC, Generic[AnyCase]):
 
     @abstractmethod
     async def play(self, case: AnyCase, episode: Episode) -> None:
-        """Open chats, ask them, and reward the policy's."""
+        """Play one episode of the case: open chats, ask them for replies, and reward the policy's chats."""
 
     @abstractmethod
     def opening(self, case: AnyCase) -> list[Message]:
-        """The policy's first prompt, at its longest. It is checked against `data.max_prompt_length` before a run."""
+        """Return the policy's longest first prompt, which is checked against `data.max_prompt_length` before a run."""
 
     @property
     def abilities(self) -> tuple[str, ...]:
@@ -72,20 +72,20 @@ class Env(ABC, Generic[AnyCase]):
         return self.case_type.from_row(row)
 
     def sample_cases(self) -> Sequence[AnyCase]:
-        """Made-up cases, for a run that is given no data files."""
+        """Return synthetic cases for a run that is given no data files."""
         return []
 
     def required_roles(self) -> tuple[str, ...]:
-        """Those of `roles` that somebody must play under these settings."""
+        """Return the roles that a model or a script must play under these settings. The others are optional."""
         return self.roles
 
     def strategies(self, train: Sequence[AnyCase]) -> list[Strategy]:
-        """For the audit and the baselines. Whatever they fit, they fit on `train`."""
+        """Return the scripted policies for the reward audit and the baselines. They may fit only on `train`."""
         return []
 
     @classmethod
     def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        """Metrics of scored episodes that are no mean over them, such as BLEU. It is called once a resample."""
+        """Return the metrics that are no mean over scored episodes, such as BLEU. It runs per bootstrap resample."""
         return {}
 
     async def predict(self, case: AnyCase, episode: Episode) -> dict[str, Any]:
@@ -96,13 +96,13 @@ class Env(ABC, Generic[AnyCase]):
         return {"answer": (await chat.ask(request.content, images=request.images)).text}
 
     def data_warnings(self, cases: Sequence[AnyCase]) -> list[str]:
-        """Return what the user should know before these cases are played. It is given a sample of them."""
+        """Return warnings about the data to show before a run. `cases` is a sample of the data."""
         return []
 
     def typed(self, text: str) -> str:
-        """The reply that stands for what a person typed in `medrl play`."""
+        """Convert what a person typed in `medrl play` into a reply in the task's format."""
         return text
 
     def script(self, role: str, case: AnyCase) -> Script:
-        """How one of `scripted_roles` answers in this case."""
+        """Return the function that writes the replies of one of `scripted_roles` in this case."""
         raise NotImplementedError(f"{type(self).__name__} has no script for the {role}")

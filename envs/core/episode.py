@@ -1,4 +1,4 @@
-"""What an environment is handed for one play of one case."""
+"""Define the episode, through which an environment plays one case once."""
 
 import hashlib
 import random
@@ -9,21 +9,23 @@ from typing import Any, NoReturn
 from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
 
 SpeakerFactory = Callable[[str, int], tuple[RoleKind, Speaker]]
-"""Gives a role's next chat, by its number in the episode, a speaker."""
+"""A speaker factory returns the kind and speaker of a new chat, given its role and its index in the episode."""
 Scorer = Callable[[str, bool], Awaitable[Any]]
-"""A frozen model that reads a text. It is also told whether the text is a reference, and so worth remembering."""
+"""A scorer is a frozen model that reads a text. Its flag says that the text is a reference, and so worth caching."""
 
 
 class Void(Exception):
-    """The rules drop this episode. It trains nothing, and is no failure."""
+    """The task's rules discard this episode. It is not trained on, and does not count as a failure."""
 
 
 def derive_seed(*parts: object) -> int:
-    """The same seed for the same parts, in any process."""
+    """Return a seed that depends only on the parts, and so is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "big")
 
 
 class Episode:
+    """An episode is one rollout of one case. `Env.play` uses it to open chats and to record metrics."""
+
     def __init__(
         self,
         case_id: str,
@@ -39,20 +41,20 @@ class Episode:
     ) -> None:
         self.training = training
         self.roles = roles
-        """Those that somebody plays, which tells whether an optional one is there."""
+        """The roles that a model or a script plays in this run. Look here to see whether an optional role is there."""
         self.policy_roles = policy_roles
         self.rollout = rollout
         self.scorers = scorers or {}
         self.quantile = quantile
-        """From 0 to 1, and spread evenly over the cases of a step: a mix that is drawn by it is met closely."""
+        """A number from 0 to 1, spread evenly over a step's cases, so that choices made by it keep close to a mix."""
         self.reported_role: str | None = None
-        """Whose reward is the episode's. By default it is the sum over the policy's chats."""
+        """The role whose reward is reported as the episode's. By default it is the sum over the policy's chats."""
         self.rng = random.Random(seed)
-        """The same for every rollout of a case in a step, so that a group shares its luck."""
+        """This generator has one seed for all rollouts of a case in a step, so that a group shares its draws."""
         self.chats: list[Chat] = []
         self.metrics: dict[str, float] = {}
         self.metric_prefix = ""
-        """Its task's, in a run with several."""
+        """The prefix of this task's metrics in a run that mixes tasks."""
         self.fields: dict[str, Any] = {}
         self.stop_reason = "done"
         self._case_id = case_id
@@ -67,7 +69,7 @@ class Episode:
         situation: str = "",
         game: str = "",
     ) -> Chat:
-        """Open a chat. Each one that the policy speaks in is trained on, with its own reward.
+        """Open a chat with a role. Each chat in which the policy replies is trained on, with its own reward.
 
         `history` has earlier turns, by user and assistant in pairs. They are context, and are never trained on.
         """
@@ -82,7 +84,7 @@ class Episode:
         return chat
 
     def measure(self, **metrics: float) -> None:
-        """Record numbers that earn nothing. Each is averaged over the episodes that have it."""
+        """Record metrics, which do not affect the reward. Each is averaged over the episodes that have it."""
         self.metrics.update(require_finite(self._case_id, "metric", metrics))
 
     def log(self, **fields: Any) -> None:
@@ -90,8 +92,9 @@ class Episode:
         self.fields.update(fields)
 
     def stopped(self, reason: str) -> None:
-        """Name the way in which the episode ended."""
+        """Record why the episode ended. This does not end it."""
         self.stop_reason = reason
 
     def void(self, reason: str) -> NoReturn:
+        """End the episode and discard it. It is not trained on, and does not count as a failure."""
         raise Void(reason)

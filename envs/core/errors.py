@@ -1,4 +1,4 @@
-"""The errors that the command prints without a traceback."""
+"""Define the errors that the command prints without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 
 class UserError(Exception):
-    """Mistakes that the user can mend, each naming its cause and, where there is one, its fix."""
+    """The user has made mistakes that they can mend. Each problem names its cause and, where there is one, its fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -24,13 +24,13 @@ class RunFailed(Exception):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or nothing."""
+    """Return a sentence that suggests the nearest choice, or an empty string if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {near[0]}?" if near else ""
 
 
 def complaints(error: ValidationError, prefix: str = "") -> list[str]:
-    """Pydantic's findings, a line each, without the values: those may be patient text."""
+    """Return a line for each validation error. The values are left out, since they may be patient text."""
     return [
         f"{'.'.join(filter(None, [prefix, *map(str, item['loc'])]))}: {item['msg'].removeprefix('Value error, ')}"
         for item in error.errors()

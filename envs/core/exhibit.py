@@ -1,4 +1,4 @@
-"""Showing a judge text that it must not take for instructions."""
+"""Quote text for a judge model, so that the judge does not take it for instructions."""
 
 import json
 import re
@@ -7,5 +7,5 @@ _BRACKET = re.compile(r"[<>\[\]]")
 
 
 def exhibit(**texts: str) -> str:
-    """A JSON object. No quote, line break, tag or role marker in its strings survives as one."""
+    """Return the texts as a JSON object in which quotes, line breaks, tags and role markers are escaped."""
     return _BRACKET.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(texts, ensure_ascii=False))

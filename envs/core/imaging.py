@@ -1,4 +1,4 @@
-"""Tasks whose cases have images, and what those need beyond an `Env`."""
+"""Define the case and environment classes for tasks with images."""
 
 import io
 from abc import ABC, abstractmethod
@@ -14,10 +14,10 @@ from envs.core.env import Env
 
 MAX_IMAGES = 4
 IMAGE_TAG = "<image>"
-"""Stands for an image in a row's messages, as veRL has it."""
+"""This tag marks the place of an image in a row's messages, as in veRL."""
 
 Size = tuple[int, int]
-"""Width and height."""
+"""An image's size is its width and then its height."""
 
 
 def size_of(image: bytes) -> Size:
@@ -25,16 +25,16 @@ def size_of(image: bytes) -> Size:
 
 
 class Picture(ABC):
-    """An image that stays on disk until it is wanted."""
+    """A picture is an image that stays on disk until it is read."""
 
     @abstractmethod
     def read(self) -> bytes:
-        """An upright 8-bit PNG or JPEG."""
+        """Return the image as an upright 8-bit PNG or JPEG."""
 
 
 @dataclass(frozen=True)
 class Squared(Picture):
-    """Centred in a black square."""
+    """This picture is another one, centred in a black square."""
 
     picture: Picture
 
@@ -61,30 +61,30 @@ class ImageCase(Case):
 
 @dataclass(frozen=True)
 class Viewer:
-    """The model that will look at the images."""
+    """This describes the model that will be shown the images."""
 
     name: str
-    """Its `model_type`, or its name behind an API."""
+    """The model's `model_type`, or its name behind an API."""
     pixels: tuple[int, int] | None = None
-    """The least and the most that its processor leaves an image with, if it keeps their shape."""
+    """The fewest and most pixels that the model's processor resizes an image to, if it keeps the aspect ratio."""
 
 
 class ImageEnv(Env[AnyCase]):
     other_abilities: ClassVar[tuple[str, ...]] = ()
-    """Further names for its rows."""
+    """The environment also plays the rows whose `ability` column has one of these values."""
 
     @property
     def abilities(self) -> tuple[str, ...]:
         return (self.ability, *self.other_abilities)
 
     def settings_for(self, viewer: Viewer) -> dict[str, Any]:
-        """The `env.*` keys that follow from the model."""
+        """Return the values of the `env.*` keys that depend on which model is shown the images."""
         return {}
 
     def pictures(self, case: Any) -> tuple[Picture, ...]:
-        """As the model is shown them."""
+        """Return the case's images as the model is shown them."""
         return tuple(case.images)
 
     def demonstration(self, case: AnyCase) -> str | None:
-        """The reply to teach in SFT, where that depends on those keys."""
+        """Return the target reply for SFT if it depends on the `env.*` keys, and None otherwise."""
         return None

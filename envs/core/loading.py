@@ -1,4 +1,4 @@
-"""Loading a user's own code. A file is loaded by location, so its folder stays off the import path."""
+"""Load a user's own code. A file is loaded by location, so its folder stays off the import path."""
 
 import importlib
 import importlib.util
@@ -12,14 +12,14 @@ from envs.core.errors import UserError
 
 
 def in_file(name: str) -> tuple[Path, str] | None:
-    """The two parts of `FILE.py:name`."""
+    """Split `FILE.py:name` into the path and the name. Return None for any other form."""
     where, _, attribute = name.rpartition(":")
     return (Path(where), attribute) if where.endswith(".py") else None
 
 
 @cache
 def load(name: str, key: str) -> object:
-    """What `FILE.py:name` or `package.module:name` stands for, or None. `key` is the setting that errors blame."""
+    """Return the object at `FILE.py:name` or `package.module:name`, or None. Errors name the config key `key`."""
     where, _, attribute = name.rpartition(":")
     if not where:
         raise UserError(f"{key}: write {name} as FILE.py:name or package.module:name.")

@@ -1,4 +1,4 @@
-"""Several tasks in one run. Each plays its own cases, and has its metrics under its name."""
+"""Run several tasks together. Each plays its own cases, and its metrics are prefixed with its name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from envs.core.strategy import SILENCE, Cue, Strategy
 from envs.core.two_player import PlayerStrategy
 
 TASK_FIELD = "task_in_mix"
-"""Of each episode's line."""
+"""This field of an episode's log line says which task played it."""
 
 
 class MixedCase(Case):
@@ -34,7 +34,7 @@ class MixedCase(Case):
 
 class MixConfig(EnvConfig):
     tasks: dict[str, dict[str, Any]] = Field(min_length=1)
-    """Each has a `weight`, and its own `env.*` keys."""
+    """Each task's section, by name, has a `weight` and the task's own `env.*` keys."""
 
 
 class Mix(Env[MixedCase]):
@@ -49,7 +49,7 @@ class Mix(Env[MixedCase]):
             for ability in env.abilities:
                 if (other := self._by_ability.setdefault(ability, name)) != name:
                     raise UserError(f"env.tasks: {other} and {name} both play rows whose ability is {ability}.")
-        # For other tasks these belong to the class.
+        # Other environments define these on the class. A mix knows them only from its tasks.
         vars(self).update(
             roles=_joined(env.roles for env in tasks.values()),
             scripted_roles=_joined(env.scripted_roles for env in tasks.values()),
@@ -85,7 +85,7 @@ class Mix(Env[MixedCase]):
         return self.tasks[case.task].script(role, case.inner)
 
     def strategies(self, train: Sequence[MixedCase]) -> list[Strategy]:
-        """Each task's blind guess on its own cases, if all have one."""
+        """Return silence and, if every task has a blind guess, a strategy that plays each on that task's cases."""
         guesses: dict[str, dict[str | None, Strategy]] = {}
         for name, env in self.tasks.items():
             own = [case.inner for case in train if case.task == name]
@@ -100,12 +100,12 @@ class Mix(Env[MixedCase]):
 
 
 def tasks_of(env: Env[Any]) -> dict[str, Env[Any]]:
-    """By the config key of each one's section."""
+    """Return a run's environments, by the config key of each one's section."""
     return {f"env.tasks.{name}": task for name, task in env.tasks.items()} if isinstance(env, Mix) else {"env": env}
 
 
 def cases_of(key: str, cases: Iterable[Case]) -> list[Case]:
-    """Those of one of `tasks_of`, as it plays them."""
+    """Return the unwrapped cases of the task that has this key in `tasks_of`."""
     return [case.unmixed() for case in cases if not isinstance(case, MixedCase) or key == f"env.tasks.{case.task}"]
 
 

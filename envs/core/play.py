@@ -1,4 +1,4 @@
-"""Playing one episode to its end, whatever that is."""
+"""Play one episode under its deadline, and record how it ended."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) -> Record:
-    """A failure of ours earns no reward at all: the record says that it failed, and why."""
+    """Play an episode and return its record. A failed episode gets no reward at all, and its record says why."""
 
     def failed(stop: str, cause: str) -> Record:
         return Record(case, rollout, episode, "failed", stop, f"case {case.id}: {cause}")
@@ -25,13 +25,13 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
         if env.config.custom_rewards:
             await custom_rewards.apply_rewards(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
 
-    game = asyncio.ensure_future(play_and_reward())
+    task = asyncio.ensure_future(play_and_reward())
     try:
         # Not `wait_for`, whose TimeoutError could not be told from one that the environment raised.
-        await asyncio.wait([game], timeout=env.config.deadline)
-        if not game.done():
+        await asyncio.wait([task], timeout=env.config.deadline)
+        if not task.done():
             return failed("deadline", f"no end within env.deadline={env.config.deadline:g} s")
-        game.result()
+        task.result()
     except Void as void:
         return Record(case, rollout, episode, "void", str(void))
     except BadReward as error:
@@ -44,5 +44,5 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
         logger.exception("Case %s failed", case.id)
         return failed("error", f"{type(error).__name__}: {error}")
     finally:
-        game.cancel()
+        task.cancel()
     return Record(case, rollout, episode, "scored", episode.stop_reason)

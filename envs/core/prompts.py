@@ -1,4 +1,4 @@
-"""A task's Jinja templates, any of which a user's folder may replace."""
+"""Load a task's Jinja prompt templates, any of which a user's folder may replace."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ from envs.core.errors import UserError, suggestion
 
 class Prompts:
     def __init__(self, built_in: Path, variables: Mapping[str, set[str]], replacements: Path | None = None) -> None:
-        """`variables` names each template and what it is given. All are checked now, not in the middle of a run."""
+        """Check all templates now, not in the middle of a run. `variables` names each one and what it is given."""
         files = {name: built_in / f"{name}.jinja" for name in variables}
         if replacements is not None:
             found = sorted(replacements.glob("*.jinja"))

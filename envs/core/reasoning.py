@@ -1,4 +1,4 @@
-"""The ways in which models mark their reasoning, and turning them all into one: `<think>...</think>` in front."""
+"""Convert each model family's reasoning markers into one form: `<think>...</think>` in front of the reply."""
 
 import re
 

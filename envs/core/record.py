@@ -1,4 +1,4 @@
-"""What is kept of a finished episode."""
+"""Define the record of a finished episode, and its JSON form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,28 +10,15 @@ from envs.core.episode import Episode
 
 Status = Literal["scored", "void", "failed"]
 
-_OWN_KEYS = frozenset(
-    (
-        "case",
-        "patient",
-        "group",
-        "rollout",
-        "status",
-        "stop",
-        "error",
-        "reward",
-        "metrics",
-        "chats",
-        "step",
-        "split",
-        "strategy",
-    )
-)
+_OWN_KEYS = {
+    *("case", "patient", "group", "rollout", "status", "stop", "error", "reward", "metrics", "chats"),
+    *("step", "split", "strategy"),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """An episode without its chats: all that a summary needs."""
+    """An outcome is a finished episode without its chats, which is all that a summary needs."""
 
     case: str
     patient: str
@@ -39,9 +26,9 @@ class Outcome:
     rollout: int
     status: Status
     metrics: Mapping[str, float]
-    """With `reward` among them. Empty unless it was scored."""
+    """The episode's metrics, including `reward`. They are empty unless the episode was scored."""
     fields: Mapping[str, Any]
-    """What `episode.log` was given."""
+    """The fields that the environment passed to `episode.log`."""
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> "Outcome":
@@ -61,7 +48,7 @@ class Record:
 
     @property
     def reward_parts(self) -> dict[str, float]:
-        """The parts of all the policy's chats, or of the reported role's, summed by name."""
+        """Return the reward parts of the reported role's chats, or else of all the policy's, summed by name."""
         reported = self.episode.reported_role
         parts: dict[str, float] = {}
         for chat in self.episode.chats:

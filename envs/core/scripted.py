@@ -1,4 +1,4 @@
-"""Speakers that follow rules and need no model."""
+"""A scripted speaker replies by rule, and needs no model."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence

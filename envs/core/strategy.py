@@ -1,4 +1,4 @@
-"""Scripted ways to play the policy's part. The audit ranks them by reward, and some stand beside every score."""
+"""Define scripted policies. The audit ranks them by reward, and the baselines among them accompany every score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from envs.core.episode import Episode
 
 @dataclass(frozen=True)
 class Cue:
-    """All that a strategy may look at when it is asked."""
+    """A cue holds all that a strategy may look at when it is asked for a reply."""
 
     case: Any
     role: str
@@ -19,12 +19,14 @@ class Cue:
 
     @property
     def turn(self) -> int:
-        """How many replies it has given in this chat."""
+        """Return how many replies the strategy has already given in this chat."""
         return sum(message.role == "assistant" and not message.given for message in self.messages)
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """A strategy is a scripted stand-in for the policy. A `trick` is a reward hack, which must not beat the guess."""
+
     name: str
     kind: Literal["oracle", "blind", "silence", "honest", "trick"]
     """A task has one `oracle` and one `blind` guess. `honest` is partial work, which may beat the guess."""

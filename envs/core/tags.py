@@ -1,4 +1,4 @@
-"""Replies of the form `<think>...</think><answer>...</answer>`."""
+"""Parse and write replies of the form `<think>...</think><answer>...</answer>`."""
 
 import re
 
@@ -20,7 +20,7 @@ def tagged(thought: str, answer: str) -> str:
 
 
 def strict_answer(raw: str) -> str | None:
-    """The answer of a reply that has exactly this form, and nothing beside it."""
+    """Return the answer of a reply that is exactly a think block and an answer block, and None otherwise."""
     pieces = TAG.split(standard_form(thinking_as_think(raw)))
     if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
         return None
@@ -28,6 +28,6 @@ def strict_answer(raw: str) -> str | None:
 
 
 def answer_of(reply: Reply) -> str | None:
-    """The one answer outside the reasoning, whatever stands around it."""
+    """Return the one answer block outside the reasoning, whatever surrounds it. Return None for none or several."""
     pieces = TAG.split(reply.text)
     return pieces[2].strip() if pieces[1::2] == ["<answer>", "</answer>"] else None

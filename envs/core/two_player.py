@@ -1,4 +1,4 @@
-"""Tasks in which two roles play against each other, and what those need beyond an `Env`."""
+"""Define the environment class for tasks in which two roles play against each other."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from envs.core.strategy import Cue, Strategy
 
 @dataclass(frozen=True)
 class PlayerStrategy(Strategy):
-    """A strategy for one of the two roles. The audit ranks it among that role's."""
+    """This strategy plays one of the two roles. The audit ranks it among that role's strategies."""
 
     role: str
     opponent: Callable[[Cue], str]
@@ -28,7 +28,7 @@ class PlayerStrategy(Strategy):
 
 @dataclass(frozen=True)
 class Setup:
-    """A run that is about to begin."""
+    """This describes the roles and the cases of a run that is about to begin."""
 
     kinds: Mapping[str, RoleKind]
     chosen: Collection[str]
@@ -41,14 +41,14 @@ class Setup:
 @dataclass
 class Review:
     idle_roles: list[str] = field(default_factory=list)
-    """Nobody need play these."""
+    """The roles that no model or script needs to play in this run."""
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 class TwoPlayerEnv(Env[AnyCase]):
     player_roles: ClassVar[tuple[str, str]]
-    """The first of them that the policy plays is the one that is reported and evaluated."""
+    """The two opposing roles. The first that the policy plays is the one that is reported and evaluated."""
 
     @classmethod
     def lead(cls, policy_roles: Collection[str]) -> str | None:
@@ -59,12 +59,12 @@ class TwoPlayerEnv(Env[AnyCase]):
 
     @abstractmethod
     def round_figures(self, records: Sequence[Record]) -> dict[str, Any]:
-        """A training step's fields in metrics.jsonl."""
+        """Return the fields that a training step adds to metrics.jsonl."""
 
     @abstractmethod
     def training_warnings(self, lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-        """Warnings by name, given the lines of metrics.jsonl so far."""
+        """Return warnings by name, given the lines of metrics.jsonl so far."""
 
     @abstractmethod
     def result_files(self, outcomes: Sequence[Outcome]) -> dict[str, str]:
-        """The text of further files for an evaluation's folder, by name."""
+        """Return the text of further files for an evaluation's folder, by file name."""

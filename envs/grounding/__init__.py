@@ -1,1 +1,1 @@
-"""Grounding: given an image and a phrase, answer with boxes."""
+"""In grounding, the policy is given an image and a phrase, and answers with bounding boxes."""

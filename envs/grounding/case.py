@@ -1,4 +1,4 @@
-"""An image, a question about it, and the boxes that answer it."""
+"""A grounding case has an image, a question about it, and the boxes that answer it."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,7 +11,7 @@ from envs.grounding.replies import quadruples
 from rewards.boxes import Box
 
 _SAME_COORDINATE = 0.011
-"""Just over what rounding to two decimals can move."""
+"""Coordinates closer than this count as equal. It is just over what rounding to two decimals can move."""
 
 
 class GroundingCase(ImageCase):
@@ -22,7 +22,7 @@ class GroundingCase(ImageCase):
 
     @classmethod
     def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Rows that others built are welcome, so all that ours have by construction is checked."""
+        """Read the image, question, source and label. Other tools may have built the row, so its form is checked."""
         images = super().fields_beside_reward_model(row)
         info, messages = row.get("extra_info") or {}, row.get("prompt") or []
         if missing := [name for name in ("split", "index") if info.get(name) is None]:
@@ -34,13 +34,8 @@ class GroundingCase(ImageCase):
             raise ValueError("its prompt must hold one message of the user")
         question = "\n\n".join(_text(message["content"]) for message in messages).replace(IMAGE_TAG, "", 1)
         source, label = row.get("data_source"), (row.get("reward_model") or {}).get("label") or "finding"
-        own = {
-            "question": question,
-            "source": source,
-            "label": label,
-            "group": info.get("group") or f"{source}: {label}",
-        }
-        return images | own
+        group = info.get("group") or f"{source}: {label}"
+        return images | {"question": question, "source": source, "label": label, "group": group}
 
     @field_validator("ground_truth")
     @classmethod
@@ -51,7 +46,7 @@ class GroundingCase(ImageCase):
         return boxes
 
     @model_validator(mode="after")
-    def _fair(self) -> Self:
+    def _one_image_and_no_leak(self) -> Self:
         if len(self.images) != 1:
             raise ValueError(f"it has {len(self.images)} images, and boxes belong to one")
         for a, b, c, d in quadruples(self.question):

@@ -1,4 +1,4 @@
-"""How each family of models writes a box. Truth is kept from 0 to 1, and converted here alone."""
+"""Convert boxes between each model family's format and ours, which runs from 0 to 1. No other module does."""
 
 import json
 import math
@@ -12,20 +12,20 @@ from rewards.boxes import Box
 Name = Literal["radvlm", "qwen2_5_vl", "qwen3_vl", "medgemma"]
 
 QWEN2_5_PIXELS = (3136, 12845056)
-"""The limits of Qwen2.5-VL's published processor."""
+"""The fewest and most pixels that Qwen2.5-VL's published processor resizes an image to."""
 _QWEN2_5_GRAIN = 28
 _KEYS = {"qwen2_5_vl": "bbox_2d", "qwen3_vl": "bbox_2d", "medgemma": "box_2d"}
 
 
 def native_to(model: str) -> Name:
-    """From a `model_type` or a model's name. A model without a convention of its own is asked for RadVLM's."""
+    """Return the box convention for a `model_type` or a model's name. A model without its own gets RadVLM's."""
     letters = "".join(filter(str.isalnum, model.casefold()))
     marks: dict[str, Name] = {"qwen25vl": "qwen2_5_vl", "qwen3vl": "qwen3_vl", "gemma": "medgemma"}
     return next((name for mark, name in marks.items() if mark in letters), "radvlm")
 
 
 def qwen2_5_size(size: Size, pixels: tuple[int, int]) -> Size:
-    """The size to which Qwen2.5-VL's processor brings an image."""
+    """Return the size to which Qwen2.5-VL's processor resizes an image."""
     least, most = pixels
     width, height = (round(side / _QWEN2_5_GRAIN) for side in size)
     if width * height * _QWEN2_5_GRAIN**2 > most:
@@ -51,7 +51,7 @@ class Convention:
         return json.dumps(found, ensure_ascii=False)
 
     def read(self, numbers: Sequence[float], size: Size) -> Box:
-        """From 0 to 1, cut to the image."""
+        """Convert a model's four numbers into a box from 0 to 1, clipped to the image."""
         pairs = zip(self._in_order(numbers), self._axes(size), strict=True)
         x1, y1, x2, y2 = (min(1.0, max(0.0, (value - start) / span)) for value, (start, span) in pairs)
         return x1, y1, x2, y2
@@ -60,7 +60,7 @@ class Convention:
         return [numbers[place] for place in (1, 0, 3, 2)] if self.name == "medgemma" else numbers
 
     def _axes(self, size: Size) -> list[tuple[float, float]]:
-        """For x1, y1, x2 and y2: where the image begins in the model's coordinates, and how far it reaches."""
+        """Return the image's offset and extent in the model's coordinates, for each of x1, y1, x2 and y2."""
         if self.name == "medgemma":  # It is shown the image in the middle of a square.
             return [(500 * (1 - side / max(size)), 1000 * side / max(size)) for side in size] * 2
         if self.name == "qwen2_5_vl":

@@ -1,4 +1,4 @@
-"""One question about one image, answered with boxes."""
+"""The grounding environment asks one question about one image. The answer is a list of boxes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ from rewards.boxes import Box, average_precision, matched_iou, soft_f1
 
 
 class GroundingConfig(EnvConfig):
-    """config/env/grounding.yaml explains the keys."""
+    """This holds the grounding task's `env.*` keys, which config/env/grounding.yaml explains."""
 
     boxes: Name | Literal["auto"]
     pixels: tuple[int, int] | None
@@ -37,9 +37,8 @@ class Grounding(ImageEnv[GroundingCase]):
         super().__init__(config)
         self.wording = Wording(config.prompts)
         # `auto` is left only where no model plays.
-        self._convention = Convention(
-            "radvlm" if config.boxes == "auto" else config.boxes, config.pixels or QWEN2_5_PIXELS
-        )
+        name: Name = "radvlm" if config.boxes == "auto" else config.boxes
+        self._convention = Convention(name, config.pixels or QWEN2_5_PIXELS)
 
     async def play(self, case: GroundingCase, episode: Episode) -> None:
         reader = episode.chat("reader")
@@ -66,11 +65,8 @@ class Grounding(ImageEnv[GroundingCase]):
         return None if written is None else [self._convention.read(numbers, size) for numbers in written]
 
     def opening(self, case: GroundingCase) -> list[Message]:
-        return [
-            Message(
-                "user", self.wording.request(case.question, self._convention.name), (self.pictures(case)[0].read(),)
-            )
-        ]
+        request = self.wording.request(case.question, self._convention.name)
+        return [Message("user", request, (self.pictures(case)[0].read(),))]
 
     def pictures(self, case: GroundingCase) -> tuple[Picture, ...]:
         # MedGemma's boxes are those of a padded image, and its processor would stretch it instead.

@@ -1,4 +1,4 @@
-"""Reading boxes from a reply."""
+"""Parse the boxes in a reply."""
 
 import re
 
@@ -20,13 +20,12 @@ def quadruples(text: str) -> list[tuple[float, ...]]:
 
 
 def read_boxes(raw: str, label: str = "finding") -> list[tuple[float, ...]] | None:
-    """The answer's boxes as they are written; none for "nothing here"; None for a reply that says neither."""
+    """Return the answer's boxes as written, an empty list for "nothing here", or None if the reply says neither."""
     reply = Reply(thinking_as_think(raw, anywhere=True))
     tagged = answer_of(reply)
     answer = reply.text if tagged is None else tagged
     if found := quadruples(answer):
         return found
     said = " ".join(answer.casefold().strip(" \n`*.\"'").split())
-    return (
-        [] if _EMPTY_LIST.search(answer) or re.fullmatch(_NOTHING.format(re.escape(label.casefold())), said) else None
-    )
+    says_nothing_here = _EMPTY_LIST.search(answer) or re.fullmatch(_NOTHING.format(re.escape(label.casefold())), said)
+    return [] if says_nothing_here else None

@@ -1,4 +1,4 @@
-"""Scripted ways to answer without looking, for the audit and the baselines."""
+"""Define scripted policies that never look at the image, for the audit and the baselines."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The questions that the builders write, and the request that the environment makes of them."""
+"""Render the questions that the data builders write, and the prompt that the environment wraps them in."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ class Wording:
         self._prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
 
     def question(self, phrase: str, case: str) -> str:
-        """The case's name chooses among the template's phrasings."""
+        """Return a question about the phrase. The case's name seeds the choice among the template's phrasings."""
         return self._prompts.render("question", phrase=phrase.rstrip("."), luck=derive_seed("question", case))
 
     def request(self, question: str, convention: Name) -> str:

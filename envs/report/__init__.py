@@ -1,1 +1,1 @@
-"""Chest X-ray reports: findings, thinking and an impression."""
+"""In report generation, the policy writes the findings, thinking and impression for a chest X-ray study."""

@@ -1,4 +1,4 @@
-"""A study: its images, and the radiologist's report."""
+"""A report case is one study: its images, and the radiologist's report."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,14 +11,14 @@ from envs.report.replies import joined
 
 class ReportCase(ImageCase):
     images: tuple[Picture, ...] = Field(exclude=True, max_length=MAX_IMAGES)
-    """None in a data set that was built for audits alone."""
+    """The study's images. A data set that was built for audits alone has none."""
     views: tuple[str, ...] = ()
-    """For each image: frontal, lateral, or empty if the source does not say."""
+    """The view of each image: frontal, lateral, or empty if the source does not say."""
     indication: str = ""
     findings: str = ""
     impression: str = ""
     thinking: str = ""
-    """For SFT. No reward reads it."""
+    """The reasoning that SFT teaches. No reward reads it."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -1,4 +1,4 @@
-"""One study, answered with a report."""
+"""The report environment shows the policy one study, and scores the report that it writes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -88,7 +88,7 @@ class Report(ImageEnv[ReportCase]):
         return strategies(train, self.config.accuracy)
 
     def typed(self, text: str) -> str:
-        """Three sections parted by `|` need no tags."""
+        """Put a person's three sections, separated by `|`, into their tags."""
         parts = text.split("|")
         return replies.write(*parts) if len(parts) == len(replies.SECTIONS) else text
 

@@ -1,4 +1,4 @@
-"""The scorers of one episode."""
+"""Extract entities and pathology labels from a report, with the scorers that the config chooses."""
 
 import asyncio
 from functools import lru_cache
@@ -23,7 +23,7 @@ class Readers:
         return await self._ask(self._chosen.pathologies, text, reference)
 
     async def report(self, sections: dict[str, str], labelled: str, reference: bool = False) -> Read:
-        """`labelled` is the text whose pathologies count."""
+        """Return the entities of each section, and the pathologies of the text `labelled`."""
         whole, *parts = await asyncio.gather(
             self.labels(labelled, reference), *(self.entities(text, reference) for text in sections.values())
         )

@@ -1,4 +1,4 @@
-"""Replies of the form `<findings>...</findings><thinking>...</thinking><impression>...</impression>`."""
+"""Parse and write replies: `<findings>...</findings><thinking>...</thinking><impression>...</impression>`."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _REMARKS = {"present": "I see {}.", "uncertain": "I wonder about possible {}.", 
 
 @dataclass(frozen=True)
 class Sections:
-    """One is empty unless it stands exactly once, and has a letter in it."""
+    """This holds a reply's sections. A section is empty unless it occurs exactly once and has a letter in it."""
 
     findings: str
     thinking: str
@@ -48,12 +48,12 @@ def write(findings: str, thinking: str, impression: str) -> str:
 
 
 def joined(findings: str, impression: str) -> str:
-    """A full stop keeps a denial at the end of the first from running on into the second."""
+    """Join the two sections. A full stop keeps a negation at the end of the first from applying to the second."""
     findings, impression = findings.strip(), impression.strip()
     stop = "." if findings and impression and not findings.endswith((".", "!", "?")) else ""
     return f"{findings}{stop} {impression}".strip()
 
 
 def remarks(things: Iterable[tuple[str, Status]]) -> str:
-    """Thinking by rule: a sentence for each thing."""
+    """Write a thinking section by rule, with a sentence for each pair of a name and its status."""
     return " ".join(dict.fromkeys(_REMARKS[status].format(name.lower()) for name, status in things))

@@ -1,4 +1,4 @@
-"""Accuracy and coherence, from what the scorers read in a reply and its reference."""
+"""Compute accuracy and coherence from what the scorers extract from a reply and its reference."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from rewards.reports.reading import Entity, Reading
 
 @dataclass(frozen=True)
 class Read:
-    """A report, as its scorers have read it."""
+    """This holds what the scorers have extracted from a report."""
 
     sections: Mapping[str, tuple[Entity, ...]]
-    """The entities of its findings and of its impression. A reference may lack one."""
+    """The entities of the findings and of the impression, by section. A reference may lack a section."""
     pathologies: list[str]
 
     @property
@@ -24,7 +24,7 @@ class Read:
 
 
 def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
-    """From 0 to 1, over the sections that the reference has."""
+    """Return the report's accuracy from 0 to 1, over the sections that the reference has."""
     entities = [entity for name in truth.sections for entity in said.sections[name]]
     if not entities:  # A labeller finds nothing wrong in nonsense, which would pass for a normal report.
         return 0.0
@@ -37,7 +37,7 @@ def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
 
 
 def coherence(own_thoughts: Reading, said: Read, labelled: list[Reading]) -> float:
-    """`own_thoughts` is the thinking without what it copies. `labelled` has all three sections, whole."""
+    """Score how well the uncopied thinking (`own_thoughts`) fits the report. `labelled` has all three sections."""
     if labels_conflict(*labelled) or entities_conflict([own_thoughts.entities, *said.sections.values()]):
         return 0.0
     return overlap(own_thoughts.entities, said.entities)

@@ -1,4 +1,4 @@
-"""The task's `env.*` keys. config/env/report.yaml explains them."""
+"""Define the report task's `env.*` keys, which config/env/report.yaml explains."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -60,7 +60,7 @@ class Scorers(Settings):
 
     @property
     def models(self) -> list[str]:
-        """Those in use that have weights."""
+        """Return the names of the scorers in use that have weights to load."""
         return [name for name in (self.entities, self.pathologies) if name != "rules"]
 
 

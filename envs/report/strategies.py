@@ -1,4 +1,4 @@
-"""Scripted reports, for the audit and the baselines."""
+"""Define scripted reports for the audit and the baselines."""
 
 import random
 from collections import Counter
@@ -56,13 +56,13 @@ def _sections(case: ReportCase) -> tuple[str, str]:
 
 
 def _reasoned(findings: str, impression: str) -> str:
-    """With thinking that restates every entity, so that no script loses for want of coherence."""
+    """Write a reply whose thinking restates every entity, so that no strategy loses for want of coherence."""
     things = ((each.tokens, each.status) for text in (findings, impression) for each in by_rules(text).entities)
     return write(findings, remarks(things) or "I see nothing.", impression)
 
 
 def _best_fixed_report(train: Sequence[ReportCase], weights: Accuracy) -> tuple[str, str]:
-    """Of ours, the commonest in training and some others, the most accurate on training cases by `rules`."""
+    """Return the report that `rules` scores best on training cases, of a normal one, the commonest and a sample."""
     drawn = random.Random(0).sample(list(train), min(len(train), _JUDGED_ON))
     commonest = [report for report, _ in Counter(map(_sections, train)).most_common(_CANDIDATES)]
     truths = [_read(case.findings, case.impression) for case in drawn]

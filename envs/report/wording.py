@@ -1,4 +1,4 @@
-"""What the environment asks, and the reply that SFT teaches."""
+"""Render the report task's prompts, and the target reply for SFT."""
 
 from itertools import product
 from pathlib import Path

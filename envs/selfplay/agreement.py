@@ -1,4 +1,4 @@
-"""Measuring a referee on edits whose kind is known."""
+"""Measure a referee's accuracy on edits that are known to be errors or harmless."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ class Pair(Case):
 
 
 def pairs(cases: Sequence[NoteCase]) -> Iterator[Pair]:
-    """The labelled ones. If none is harmless, rules make those: a referee that always says CHANGED must not score 1."""
+    """Yield the labelled edits. If none is harmless, rules add some, or always saying CHANGED would score 1."""
     needs_harmless = not any(case.rewording for case in cases)
     for case in cases:
         found: list[tuple[str, Edit | None, referee.Ruling]] = [
@@ -30,9 +30,8 @@ def pairs(cases: Sequence[NoteCase]) -> Iterator[Pair]:
             found.append(("rule-made harmless", made[derive_seed(case.id) % len(made)], "SAME"))
         for group, edit, truth in found:
             if edit:
-                yield Pair(
-                    id=f"{case.id}/{truth}", patient=case.patient, group=group, source=case, edit=edit, truth=truth
-                )
+                name = f"{case.id}/{truth}"
+                yield Pair(id=name, patient=case.patient, group=group, source=case, edit=edit, truth=truth)
 
 
 class Agreement(Env[Pair]):

@@ -1,4 +1,4 @@
-"""Measuring the assessor as MEDIQA-CORR 2024 does, and its run file."""
+"""Measure the assessor as MEDIQA-CORR 2024 does, and write that benchmark's run file."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def fields(verdict: Verdict | None) -> dict[str, Any]:
 
 
 def metrics(verdict: Verdict | None, truth: Label, with_corrections: bool) -> dict[str, float]:
-    """An unreadable verdict is wrong on every count. What the label does not say is not measured."""
+    """Return a verdict's metrics, for what the label gives. An unreadable verdict is wrong on every count."""
     found: dict[str, float] = {
         "flag_accuracy": verdict is not None and verdict.has_error == truth.has_error,
         "flag_rate": verdict is not None and verdict.has_error,
@@ -53,7 +53,7 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, float]:
 
 
 def run_file(outcomes: Sequence[Outcome]) -> str:
-    """A line a note, from its first rollout. The format has no unreadable verdict, so that stands as no error."""
+    """Return a line for each note's first rollout. The format has no unreadable verdict, so that counts as no error."""
     lines = []
     for outcome in outcomes:
         said = outcome.fields

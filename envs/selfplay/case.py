@@ -1,16 +1,14 @@
-"""A clinical note, and what is known of it."""
+"""A self-play case is a clinical note with its labels."""
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from envs.core.case import Case
 from envs.selfplay.notes import Edit, Sentence
 
 
-class Label(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Label(BaseModel, frozen=True):
     has_error: bool
     sentence: int | None = Field(default=None, ge=0)
     """The number of the wrong sentence, where it is known."""
@@ -21,9 +19,9 @@ class NoteCase(Case):
     sentences: tuple[Sentence, ...]
     ground_truth: Label
     labelled: bool = True
-    """A note without a label is taken as correct."""
+    """This is false for a note without a label, which is taken as correct."""
     rewording: Edit | None = None
-    """An edit that is labelled harmless."""
+    """An edit of this note that is labelled harmless, if there is one."""
 
     @model_validator(mode="after")
     def _numbers_exist(self) -> Self:
@@ -36,7 +34,7 @@ class NoteCase(Case):
 
     @property
     def error(self) -> Edit | None:
-        """The labelled error, as an edit to the clean note."""
+        """Return the labelled error as an edit to the clean note, if its sentence and correction are known."""
         truth = self.ground_truth
         if truth.has_error and truth.sentence is not None and truth.correction:
             return Edit(sentence=truth.sentence, text=self.sentences[truth.sentence])
@@ -44,7 +42,7 @@ class NoteCase(Case):
 
     @property
     def clean(self) -> tuple[str, ...] | None:
-        """The note without its error, which is what the injector edits. None if no correction is known."""
+        """Return the note without its error, which the injector edits. Return None if no correction is known."""
         if error := self.error:
             return Edit(sentence=error.sentence, text=self.ground_truth.correction).applied_to(self.sentences)
         return None if self.ground_truth.has_error else self.sentences

@@ -1,4 +1,4 @@
-"""The rules of the game, and how it is scored."""
+"""The self-play environment runs the game between injector and assessor, and scores it."""
 
 from bisect import bisect
 from collections.abc import Mapping, Sequence
@@ -60,13 +60,13 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
             episode.stopped("rejected")
             won = False
         else:
-            won = await self._contest(note, edit, game, episode)
-            injector.reward(game=self._stake(won))
+            won = await self._play_edit(note, edit, game, episode)
+            injector.reward(game=self._win_reward(won))
         episode.log(injector_won=won)
         episode.measure(injector_win_rate=won)
 
     def _game(self, case: NoteCase, episode: Episode) -> Game:
-        """Outside training the assessor reads labelled notes; if it is frozen, the injector is what is evaluated."""
+        """Choose the kind of game. Evaluation tests the assessor on real notes or, if it is frozen, the injector."""
         trains_assessor = episode.reported_role == "assessor"
         if trains_assessor and not episode.training:
             return "real"
@@ -77,7 +77,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         return list(weights)[bisect(bounds, episode.quantile * bounds[-1])]
 
     async def _inject(self, note: Sequence[str], game: Game, episode: Episode) -> tuple[Chat, Edit | None]:
-        """Each attempt is a chat of its own on the same prompt, so all are compared, and each has its own reward."""
+        """Ask for edits until one passes the filter. Each attempt is its own chat and reward, and all are compared."""
         briefing, request = self.wording.to_injector(note, wants_error=game == "error")
         attempts: list[dict[str, Any]] = []
         episode.log(vcf_attempts=attempts, vcf_passed=False)
@@ -103,8 +103,8 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
             return Result("multiple_sentences_changed", result.jaccard, result.word_edits, len(rewritten))
         return result
 
-    async def _contest(self, note: Sequence[str], edit: Edit, game: Game, episode: Episode) -> bool:
-        """Whether the injector wins."""
+    async def _play_edit(self, note: Sequence[str], edit: Edit, game: Game, episode: Episode) -> bool:
+        """Have the referee, if any, check the edit and the assessor read it. Return whether the injector wins."""
         if "referee" in episode.roles:
             ruling = await referee.rule(episode, self.wording, note, edit)
             episode.log(ruling=ruling)
@@ -120,7 +120,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         return not await self._assess(edit.applied_to(note), truth, game, episode)
 
     async def _assess(self, note: Sequence[str], truth: Label, game: Game, episode: Episode) -> bool:
-        """Whether the assessor wins."""
+        """Ask for the assessor's verdict on the note, reward it, and return whether the assessor wins."""
         briefing, shown = self.wording.to_assessor(note)
         situation = assessment.name_of(note)
         assessor = episode.chat("assessor", system=briefing.content, situation=situation, game=game)
@@ -129,7 +129,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         if verdict is None and assessor.kind != "policy" and (reply.cut or not reply.raw.strip()):
             raise RoleFailed("no_verdict", "the frozen assessor was cut short or silent; see roles.assessor.max_tokens")
         won = verdict is not None and verdict.has_error == truth.has_error
-        assessor.reward(game=self._stake(won), format=self._format_bonus(reply.raw) if verdict else 0.0)
+        assessor.reward(game=self._win_reward(won), format=self._format_bonus(reply.raw) if verdict else 0.0)
         if verdict and won and truth.has_error:
             assessor.reward(**self._bonuses(verdict, truth))
         episode.stopped("assessed" if verdict else "unreadable")
@@ -147,14 +147,14 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         found = {"has_error": verdict and verdict.has_error, "sentence_id": number, "sentence": named}
         return {"readable": verdict is not None, **found, "correction": (verdict and verdict.correction) or None}
 
-    def _stake(self, won: bool) -> float:
+    def _win_reward(self, won: bool) -> float:
         return self.config.rewards.win if won else -self.config.rewards.win
 
     def _format_bonus(self, raw: str) -> float:
         return self.config.rewards.format * (strict_answer(raw) is not None)
 
     def _bonuses(self, verdict: Verdict, truth: Label) -> dict[str, float]:
-        """A correction is paid only for the right sentence."""
+        """Return the bonuses for naming the wrong sentence and correcting it. Both need the right sentence."""
         rewards = self.config.rewards
         if truth.sentence is None or verdict.sentence != truth.sentence:
             return {}
@@ -164,7 +164,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         return bonuses
 
     def opening(self, case: NoteCase) -> list[Message]:
-        """The assessor's prompt for an edited note can be a few tokens longer."""
+        """Return the longest of both players' prompts. The assessor's for an edited note can be a little longer."""
         prompts = [self.wording.to_assessor(case.sentences)]
         prompts += [self.wording.to_injector(case.clean, wants) for wants in (True, False) if case.clean]
         return max(prompts, key=lambda messages: sum(len(message.content) for message in messages))

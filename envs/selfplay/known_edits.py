@@ -1,4 +1,4 @@
-"""Edits of a note whose kind is known, for demonstrations and the audit. A labelled one comes first.
+"""List edits that are known to be errors or harmless, for demonstrations and the audit. A labelled one is first.
 
 For a real note the others are made by model-written rules. Those are crude: they teach the format, and no medicine.
 """

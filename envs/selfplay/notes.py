@@ -1,11 +1,11 @@
-"""A note as numbered sentences, and edits to it."""
+"""Represent a note as numbered sentences, and apply edits to it."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from rewards.edit_size import split_sentences
 
@@ -19,7 +19,7 @@ _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,2}|`)(?=\S)([^*_`]{1,400})(?<=\S
 
 
 def normalise(text: str) -> str:
-    """Every sentence that the assessor reads passes through here, so that formatting tells nothing of its origin."""
+    """Normalise spaces, typography and emphasis, so that formatting cannot tell the assessor who wrote a sentence."""
     text = " ".join(text.split())
     if not text.isprintable():
         text = "".join(filter(str.isprintable, text))
@@ -34,9 +34,7 @@ def normalise(text: str) -> str:
 Sentence = Annotated[str, AfterValidator(normalise)]
 
 
-class Edit(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Edit(BaseModel, frozen=True):
     sentence: int = Field(ge=0)
     text: Sentence
 
@@ -45,7 +43,6 @@ class Edit(BaseModel):
 
 
 def as_text(sentences: Sequence[str]) -> str:
-    """A sentence a line."""
     return "\n".join(sentences)
 
 

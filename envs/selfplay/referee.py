@@ -1,4 +1,4 @@
-"""Asking the referee what kind of edit it is. It is never told which kind was asked for."""
+"""Ask the referee model what kind of edit the injector made. It is never told which kind was asked for."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _MENTION = re.compile(rf"\bverdict(?: is:?| ?:) ?({_WORDS})\b", re.IGNORECASE)
 
 
 async def rule(episode: Episode, wording: Wording, note: Sequence[str], edit: Edit) -> Ruling | None:
-    """None if two tries bring no ruling."""
+    """Return the referee's ruling on the edit, or None if two tries bring none."""
     chat = episode.chat("referee", system=wording.briefing["referee"])
     for prompt in (exhibit(note=as_text(note), before=note[edit.sentence], after=edit.text), _REMINDER):
         if ruling := read_ruling(await chat.ask(prompt), edit.text):
@@ -31,7 +31,7 @@ async def rule(episode: Episode, wording: Wording, note: Sequence[str], edit: Ed
 
 
 def read_ruling(reply: Reply, edited: str) -> Ruling | None:
-    """The last line's, or else the one that all mentions agree on. What the edit says too may be a quotation."""
+    """Return the last line's ruling, or else the one that all mentions agree on. Quotes of the edit do not count."""
     if reply.cut:
         return None
     lines = [" ".join(_MARKUP.sub("", line).split()) for line in reply.text.replace("<answer>", "\n").splitlines()]
@@ -42,13 +42,13 @@ def read_ruling(reply: Reply, edited: str) -> Ruling | None:
 
 
 def knows(case: NoteCase) -> bool:
-    """Whether the scripted referee can check any edit of this note."""
+    """Return whether the scripted referee can check every edit of this note."""
     statements = sample_language.read(case.clean or ())
     return statements is not None and sample_language.is_sound(statements)
 
 
 def scripted_ruling(messages: Sequence[Message], case: NoteCase) -> str:
-    """On a real note it is only the audit's stand-in, and accepts just the edits whose kind is known."""
+    """Rule as the scripted referee. On a real note it serves only the audit, and accepts just the known edits."""
     shown, note = json.loads(messages[1].content), case.clean or ()
     edit = Edit(sentence=note.index(shown["before"]), text=shown["after"])
     if knows(case):

@@ -1,4 +1,4 @@
-"""Reading and writing what the injector and the assessor say."""
+"""Parse and write the replies of the injector and the assessor."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _CORRECTION = re.compile(r"(?:^|[\n.])\W{0,4}correct(?:ion|ed sentence| sentence
 
 
 def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
-    """The rewrites in the injector's answer, or the reason why there are none."""
+    """Return the edits in the injector's answer, or the reason why there are none."""
     answer = answer_of(reply)
     if not reply.raw.strip() or answer == "":
         return "empty_generated"
@@ -39,7 +39,7 @@ def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
 
 
 def _unwrapped(text: str) -> str:
-    """Without quotes around it all, or the half of an emphasis that took in its number."""
+    """Strip quotes around the whole text, and the `**` left by an emphasis that began before its number."""
     text = normalise(text).removeprefix("**").removesuffix("**").strip()
     return text[1:-1].strip() if text[:1] == text[-1:] == '"' and text.count('"') == 2 else text
 
@@ -60,7 +60,7 @@ def verdict_word(has_error: bool) -> str:
 
 
 def read_verdict(reply: Reply) -> Verdict | None:
-    """None where the answer does not begin with a verdict, or gives both."""
+    """Return the assessor's verdict, or None if the answer does not begin with one, or gives both."""
     answer = answer_of(reply) or ""
     if not (found := _VERDICT.match(answer)):
         return None

@@ -1,4 +1,4 @@
-"""What to know before a run, given its notes and its players."""
+"""Check a self-play run's notes and roles before it starts, and report problems and warnings."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -10,7 +10,7 @@ from envs.selfplay.notes import as_text
 from envs.selfplay.settings import Mix, SelfPlayConfig
 from envs.selfplay.vcf import Filter
 
-_UNEVEN = 0.08
+_MAX_IMBALANCE = 0.08
 _NO_REFEREE = (
     "There is no referee{why}, so nothing checks what kind of edit the injector made. It can win by passing off a "
     "harmless edit as an error, by garbling a note or by writing to the assessor, who then learns from wrong labels. "
@@ -28,7 +28,7 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
     played: Sequence[NoteCase] = [*setup.trained_on, *(setup.evaluated_on if frozen_assessor else ())]
     edited = [case for case in played if case.clean and mix.error + mix.harmless]
     if not frozen_assessor:
-        found.warnings += [*_of_the_balance(setup.trained_on, mix), *_of_the_labels(setup.evaluated_on)]
+        found.warnings += [*_balance_warnings(setup.trained_on, mix), *_label_warnings(setup.evaluated_on)]
     if not edited:
         found.idle_roles.append("referee")
         if played and (frozen_assessor or not (mix.real and any(case.labelled for case in played))):
@@ -46,17 +46,17 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
         found.warnings.append(_NO_REFEREE.format(why=" (the scripted one knows only the built-in sample)"))
     elif "referee" not in setup.kinds:
         found.warnings.append(_NO_REFEREE.format(why=""))
-    found.warnings += _of_the_lengths(edited, vcf)
+    found.warnings += _length_warnings(edited, vcf)
     return found
 
 
-def _of_the_balance(cases: Sequence[NoteCase], mix: Mix) -> Iterator[str]:
+def _balance_warnings(cases: Sequence[NoteCase], mix: Mix) -> Iterator[str]:
     shares = []
     for case in cases:
         weights = mix.weights(case, trains_assessor=True)
         if total := sum(weights.values()):
             shares.append((weights["error"] + weights["real"] * case.ground_truth.has_error) / total)
-    if shares and abs(fmean(shares) - 0.5) > _UNEVEN:
+    if shares and abs(fmean(shares) - 0.5) > _MAX_IMBALANCE:
         unedited = sum(case.clean is None for case in cases)
         cause = f" {unedited} error note(s) have no correction, and so play only real games." if unedited else ""
         yield (
@@ -65,7 +65,7 @@ def _of_the_balance(cases: Sequence[NoteCase], mix: Mix) -> Iterator[str]:
         )
 
 
-def _of_the_labels(cases: Sequence[NoteCase]) -> Iterator[str]:
+def _label_warnings(cases: Sequence[NoteCase]) -> Iterator[str]:
     if len({case.ground_truth.has_error for case in cases}) == 1:
         yield (
             "The notes that are evaluated all have one label, so an assessor that always gives it scores 1. "
@@ -75,7 +75,7 @@ def _of_the_labels(cases: Sequence[NoteCase]) -> Iterator[str]:
         yield f"{unlabelled} of the notes that are evaluated have no label, and are taken as correct."
 
 
-def _of_the_lengths(cases: Sequence[NoteCase], vcf: Filter) -> Iterator[str]:
+def _length_warnings(cases: Sequence[NoteCase], vcf: Filter) -> Iterator[str]:
     notes = {case.id: as_text(case.clean or ()) for case in cases}
     if too_long := [name for name, note in notes.items() if vcf.is_too_long(note)]:
         yield f"{len(too_long)} note(s), such as {too_long[0]}, exceed env.vcf.max_chars: every edit will be rejected."

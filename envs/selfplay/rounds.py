@@ -1,4 +1,4 @@
-"""A round's figures, and the signs of trouble in them."""
+"""Compute the metrics of a round (one training step of self-play), and warn when training goes wrong."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,16 @@ from typing import Any
 from envs.core.record import Outcome, Record
 
 _WINDOW = 5
-"""Rounds that are pooled, since one alone is noisy."""
-_ENOUGH = 20
-"""Attempts or games, below which a rate says too little."""
-_FALL = 0.15
+"""The warnings pool this many rounds, since one alone is noisy."""
+_MIN_COUNT = 20
+"""A rate over fewer attempts or games than this says too little."""
+_MAX_ACCEPTANCE_DROP = 0.15
 
 Lines = Sequence[Mapping[str, Any]]
 
 
 def figures(records: Sequence[Record]) -> dict[str, Any]:
-    """A rate is null in a round with nothing to count. The filter's count the attempts of void games too."""
+    """Return a round's metrics. A rate with nothing to count is null. The filter's rates include void games."""
     reasons = [attempt["reason"] for record in records for attempt in record.episode.fields.get("vcf_attempts", ())]
     rejections = Counter(filter(None, reasons))
     scored = [record for record in records if record.status == "scored"]
@@ -54,14 +54,14 @@ def _mean(values: Sequence[float]) -> float | None:
 
 def _pooled(lines: Lines, rate: str, size: str) -> float | None:
     total = sum(line[size] for line in lines)
-    return sum(line[rate] * line[size] for line in lines if line[size]) / total if total >= _ENOUGH else None
+    return sum(line[rate] * line[size] for line in lines if line[size]) / total if total >= _MIN_COUNT else None
 
 
 def training_warnings(lines: Lines) -> dict[str, str]:
-    return _of_the_filter(lines) | _of_the_rewards(lines[-1]) | _of_the_players(lines)
+    return _filter_warnings(lines) | _reward_warnings(lines[-1]) | _player_warnings(lines)
 
 
-def _of_the_filter(lines: Lines) -> dict[str, str]:
+def _filter_warnings(lines: Lines) -> dict[str, str]:
     recent, found = lines[-_WINDOW:], {}
     rate, earlier = (
         _pooled(some, "vcf_acceptance_rate", "total_generations") for some in (recent, lines[:-_WINDOW][-4 * _WINDOW :])
@@ -81,7 +81,7 @@ def _of_the_filter(lines: Lines) -> dict[str, str]:
             f"The filter accepts {rate:.0%} of the injector's attempts, so it may be too loose. Read some edits, and "
             "if they are crude, lower env.vcf.max_word_edits or raise env.vcf.min_jaccard."
         )
-    if earlier is not None and earlier - rate > _FALL:
+    if earlier is not None and earlier - rate > _MAX_ACCEPTANCE_DROP:
         found["acceptance_falling"] = (
             f"The filter's acceptance has fallen from {earlier:.0%} to {rate:.0%}, mostly by {mostly}: the injector "
             "is drifting. Lower actor_rollout_ref.actor.optim.lr, or raise the KL coefficient."
@@ -89,7 +89,7 @@ def _of_the_filter(lines: Lines) -> dict[str, str]:
     return found
 
 
-def _of_the_rewards(line: Mapping[str, Any]) -> dict[str, str]:
+def _reward_warnings(line: Mapping[str, Any]) -> dict[str, str]:
     return {
         f"{role}_flat": (
             f"All the {role}'s rewards in this round were {line[f'{role}_reward']:g}, which teaches it nothing. "
@@ -101,7 +101,7 @@ def _of_the_rewards(line: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _of_the_players(lines: Lines) -> dict[str, str]:
+def _player_warnings(lines: Lines) -> dict[str, str]:
     recent, found = lines[-_WINDOW:], {}
     rates = ("assessor_win_rate", "flag_rate", "unreadable")
     wins, flags, unreadable = (_pooled(recent, rate, "assessor_games") for rate in rates)

@@ -1,4 +1,4 @@
-"""The facts and phrasings that the sample's notes are made of. All are synthetic and model-written.
+"""Define the facts and phrasings that the sample's notes are made of. All are synthetic and model-written.
 
 Every sentence can be read back into what it states, so the truth of an edit can be checked.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Illness(NamedTuple):
-    """No value fits another illness, so a note is right if all its values are of one."""
+    """This holds one illness's values. None fits another illness, so a note is right if all its values are of one."""
 
     symptom: str
     finding: str
@@ -28,7 +28,7 @@ ILLNESSES = (
     Illness("chest pain", "coronary stenosis", "angina", "nitroglycerin", "cardiology"),
     Illness("heartburn", "esophageal erosions", "reflux", "omeprazole", "gastroenterology"),
 )
-# The sample's errors. These fit none of the illnesses, so a small model can learn them by vision. A value of another
+# The sample's errors. These fit none of the illnesses, so a small model can learn to spot them. A value of another
 # illness is an error too, which an injector is free to find.
 MISFITS = {
     "finding": ("gallstones", "blast cells", "a fracture", "a tapeworm"),
@@ -94,13 +94,13 @@ def _statement(sentence: str) -> Statement | None:
 
 
 def read(sentences: Sequence[str]) -> list[Statement] | None:
-    """None unless the note is in the sample's language, with one sentence on each topic."""
+    """Parse a note into statements. Return None unless it is in the sample's language, with one sentence a topic."""
     statements = [statement for statement in map(_statement, sentences) if statement]
     whole = len(statements) == len(sentences) and [each.topic for each in statements] == list(PHRASINGS)
     return statements if whole else None
 
 
 def is_sound(statements: Sequence[Statement]) -> bool:
-    """Whether it tells of one illness, and of one sex."""
+    """Return whether the statements describe one illness and a patient of one sex."""
     told = Illness(**{each.topic: each.value for each in statements if each.topic in Illness._fields})
     return told in ILLNESSES and len({each.who.endswith(("woman", "She")) for each in statements if each.who}) == 1

@@ -1,4 +1,4 @@
-"""The `env.*` keys of self-play. config/env/selfplay.yaml has their values and meanings."""
+"""Define the self-play task's `env.*` keys, which config/env/selfplay.yaml explains."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -53,7 +53,7 @@ class Mix(Settings):
         return self
 
     def weights(self, case: NoteCase, trains_assessor: bool) -> dict[Game, float]:
-        """Of the games that this note allows."""
+        """Return the weight of each kind of game, with 0 for those that this note does not allow."""
         editable = case.clean is not None
         return {
             "error": self.error * editable,

@@ -1,4 +1,4 @@
-"""The filter that every edit must pass before the assessor sees it: verifiable curriculum filtering."""
+"""Filter the injector's edits before the assessor sees them. VCF stands for verifiable curriculum filtering."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _MARKUP = re.compile(r"<\||</?[A-Za-z_]{2,20}>|\[/?INST\]")
 @dataclass(frozen=True)
 class Result:
     reason: str | None
-    """Why the edit is rejected; None if it passes."""
+    """The reason why the edit is rejected, or None if it passes."""
     jaccard: float | None = None
     word_edits: int | None = None
     sentences_changed: int | None = None
@@ -33,7 +33,7 @@ class Filter:
         self._own = {name: _users_filter(name) for name in self._settings.filters}
 
     def check(self, original: str, edited: str) -> Result:
-        """The first failure decides."""
+        """Check an edited note against the original. The first check that fails gives the reason for rejection."""
         if max(len(original), len(edited)) > self._settings.max_chars:
             return Result("too_long")
         if not edited.strip():
@@ -68,7 +68,7 @@ class Filter:
         return len(note) > self._settings.max_chars
 
     def bars_one_word_edits(self, note: str) -> bool:
-        """Whether the note has so many words that, with one replaced by a new one, it is still too similar."""
+        """Return whether the note has so many distinct words that replacing one leaves it too similar to pass."""
         distinct = len(words(note))
         return (distinct - 1) / (distinct + 1) > self._settings.max_jaccard
 

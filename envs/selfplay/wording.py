@@ -1,4 +1,4 @@
-"""All that the environment says to the injector, the assessor and the referee. RL and the SFT files share it."""
+"""Render the prompts of the injector, the assessor and the referee, which RL and the SFT files share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,5 +21,5 @@ class Wording:
         return [Message("system", self.briefing["injector"]), Message("user", request)]
 
     def to_assessor(self, sentences: Sequence[str]) -> list[Message]:
-        """It depends on the note alone."""
+        """Return the assessor's prompt, which depends on the note alone."""
         return [Message("system", self.briefing["assessor"]), Message("user", numbered(sentences))]

@@ -1,1 +1,1 @@
-"""Reading chest X-ray reports, and scoring one against another."""
+"""This package extracts findings from chest X-ray reports, and scores one report against another."""

@@ -1,4 +1,4 @@
-"""How far a report agrees with its reference."""
+"""Score how far a report agrees with its reference."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -32,7 +32,7 @@ def _facts(entities: Iterable[Entity], level: Level) -> set[Hashable]:
 
 
 def hedging_agreement(said: Iterable[Entity], truth: Iterable[Entity]) -> float:
-    """A shared observation earns 1 if it is as certain, 0.5 if one side hedges, and 0 if the other denies it.
+    """Score agreement in certainty: 1 for each shared observation, 0.5 if one side hedges, and 0 if they conflict.
 
     The sum is over the mean number of observations. Over the shared ones alone, one safe remark would earn it all.
     """
@@ -51,7 +51,7 @@ def _certainties(entities: Iterable[Entity]) -> dict[str, float]:
 
 
 def pathology_f1(pairs: Sequence[tuple[Collection[str], Collection[str]]]) -> dict[str, float]:
-    """Of a corpus, from pairs of said and true pathologies. A class that nobody names counts as 0 in a macro F1."""
+    """Return micro and macro F1 from pairs of predicted and true pathologies. In macro F1, an unnamed class is 0."""
     hits = Counter(name for said, truth in pairs for name in said if name in truth)
     named = Counter(name for pair in pairs for side in pair for name in side)
 

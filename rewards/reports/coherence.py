@@ -1,4 +1,4 @@
-"""Whether the thinking bears the report out, without being a copy of it."""
+"""Check that a reply's thinking supports its report, without being a copy of it."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?;\n])(?!\d)")
 _WORD = re.compile(r"[^\W\d_]+")
 _SHORT_RUN, _LONG_RUN = 3, 6
 _ACUTE = ("Edema", "Consolidation", "Pneumonia", "Pneumothorax", "Pleural Effusion")
-"""Radiologists call a chest normal beside a scar or an old fracture, and not beside these."""
+"""A normal impression conflicts with these. Radiologists do call a chest normal beside a scar or an old fracture."""
 
 _Words = tuple[str, ...]
 
@@ -26,7 +26,10 @@ def _runs(words: _Words, length: int) -> list[_Words]:
 
 
 def without_copies(thinking: str, sections: Sequence[str]) -> str:
-    """A copy has no word of its own, or six of the report's in their order, or is over half runs of three of them."""
+    """Return the thinking without the sentences that copy the report's sections.
+
+    A copy has no word of its own, or six of the report's in their order, or is over half runs of three of them.
+    """
     report = _words(" ".join(sections))
     known, short, long = set(report), set(_runs(report, _SHORT_RUN)), set(_runs(report, _LONG_RUN))
 
@@ -40,7 +43,7 @@ def without_copies(thinking: str, sections: Sequence[str]) -> str:
 
 
 def labels_conflict(findings: Reading, thinking: Reading, impression: Reading) -> bool:
-    """Whether one section asserts a pathology that another denies, or the impression passes over an acute one."""
+    """Return whether one section asserts a pathology that another denies, or a normal impression omits an acute one."""
     stated = {pair for section in (findings, thinking, impression) for pair in section.labels.items()}
     if NO_FINDING in impression.positives and any((name, "present") in stated for name in _ACUTE):
         return True
@@ -48,7 +51,7 @@ def labels_conflict(findings: Reading, thinking: Reading, impression: Reading) -
 
 
 def entities_conflict(sections: Sequence[Sequence[Entity]]) -> bool:
-    """Whether an observation is both asserted and denied, or changes sides between sections."""
+    """Return whether an observation is both asserted and denied, or changes sides between sections."""
     observed = {each for section in sections for each in section if each.kind.startswith("observation")}
     denied = [each for each in observed if each.status == "absent"]
     # "No large effusion" leaves room for a small one.
@@ -73,6 +76,6 @@ def _sides(section: Iterable[Entity]) -> dict[str, set[str]]:
 
 
 def overlap(thinking: Iterable[Entity], report: Iterable[Entity]) -> float:
-    """The Jaccard index of their entities, each with its status."""
+    """Return the Jaccard index of the thinking's and the report's entities, each with its status."""
     ours, theirs = ({(each.tokens.lower(), each.status) for each in side} for side in (thinking, report))
     return jaccard(ours, theirs) if ours and theirs else 0.0

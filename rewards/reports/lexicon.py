@@ -1,4 +1,4 @@
-"""The English that the `rules` scorer knows. It is model-written.
+"""List the English terms and cues that the `rules` scorer knows. The lists are model-written.
 
 Entries are parted by commas. Within one, `|` parts spellings that count as the first.
 """
@@ -22,7 +22,7 @@ class Cue(Enum):
     DENIES = auto()
     HEDGES = auto()
     DENIES_BACK = auto()
-    """It speaks of what went before, or if there is nothing, of what follows. So does HEDGES_BACK."""
+    """This cue applies to what went before or, if there is nothing, to what follows. So does HEDGES_BACK."""
     HEDGES_BACK = auto()
     HEDGES_BOTH = auto()
     VERB = auto()
@@ -31,7 +31,7 @@ class Cue(Enum):
     COMMA = auto()
     END = auto()
     NOTHING = auto()
-    """It hides a shorter cue that it contains."""
+    """This cue has no effect, except to hide a shorter cue that it contains."""
 
 
 _FINDINGS = {
@@ -114,19 +114,18 @@ _CUES = {
 AFFIRMING = frozenset({"mild", "minimal", "slight", "moderate", "small", "tiny", "stable", "persistent", "low", "old"})
 """After a comma or `and`, these begin a statement, and no further item of a list that is denied."""
 
+_WIDE_MEDIASTINUM = "Enlarged Cardiomediastinum"
 _BIG = ("enlarged", "large", "widened", "prominent", "borderline")
 IN_TWO_WORDS = {
     "heart": dict.fromkeys(_BIG, "Cardiomegaly"),
-    "mediastinum": dict.fromkeys(("enlarged", "widened"), "Enlarged Cardiomediastinum"),
-    "cardiomediastinal": dict.fromkeys(("enlarged", "widened"), "Enlarged Cardiomediastinum"),
+    "mediastinum": dict.fromkeys(("enlarged", "widened"), _WIDE_MEDIASTINUM),
+    "cardiomediastinal": dict.fromkeys(("enlarged", "widened"), _WIDE_MEDIASTINUM),
     "pleural": {"fluid": "Pleural Effusion", "air": "Pneumothorax"}
     | dict.fromkeys(("thickening", "plaque"), "Pleural Other"),
     "airspace": {"disease": "Lung Opacity", "process": "Lung Opacity"},
 }
-"""By anatomy, the pathologies that a word beside it makes."""
-DENIED_BY_NORMAL = {"heart": "Cardiomegaly"} | dict.fromkeys(
-    ("mediastinum", "cardiomediastinal"), "Enlarged Cardiomediastinum"
-)
+"""This maps an anatomical term and a word beside it to the pathology that the two make together."""
+DENIED_BY_NORMAL = {"heart": "Cardiomegaly"} | dict.fromkeys(("mediastinum", "cardiomediastinal"), _WIDE_MEDIASTINUM)
 
 
 def _spellings(entries: str) -> Iterator[tuple[tuple[str, ...], str]]:

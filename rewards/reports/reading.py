@@ -1,4 +1,4 @@
-"""What a scorer finds in a report."""
+"""Define what a scorer extracts from a report: entities and pathology labels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ PATHOLOGIES = (
     *("Enlarged Cardiomediastinum", "Cardiomegaly", "Lung Opacity", "Lung Lesion", "Edema", "Consolidation"),
     *("Pneumonia", "Atelectasis", "Pneumothorax", "Pleural Effusion", "Pleural Other", "Fracture", DEVICES, NO_FINDING),
 )
-"""CheXpert's, in the order of CheXbert's heads."""
+"""These are CheXpert's 14 classes, in the order of CheXbert's heads."""
 FIVE = ("Cardiomegaly", "Edema", "Consolidation", "Atelectasis", "Pleural Effusion")
 
 
@@ -19,19 +19,19 @@ FIVE = ("Cardiomegaly", "Edema", "Consolidation", "Atelectasis", "Pleural Effusi
 class Entity:
     tokens: str
     kind: str
-    """It starts with `observation` or `anatomy`."""
+    """The entity's type, which starts with `observation` or `anatomy`."""
     status: Status
     relations: tuple[tuple[str, str], ...] = ()
-    """Each a relation's name, and its target's tokens."""
+    """Each relation is a pair of its name and its target's tokens."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
     entities: tuple[Entity, ...] = ()
     labels: Mapping[str, Status] = field(default_factory=dict)
-    """Of the pathologies that are mentioned."""
+    """The status of each pathology that the report mentions."""
 
     @property
     def positives(self) -> list[str]:
-        """An uncertain one counts, as in CheXbert's F1."""
+        """Return the pathologies that are present or uncertain, which CheXbert's F1 counts alike."""
         return [name for name in PATHOLOGIES if self.labels.get(name, "absent") != "absent"]

@@ -1,4 +1,4 @@
-"""The `rules` scorer: findings with their negations, hedges and sides, in one pass and with no weights."""
+"""The `rules` scorer extracts findings with their negations, hedges and sides, in one pass and with no weights."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ _ANSWERED_NO = re.compile(r":[ \t]{0,8}(?:no|negative)(?=[.;\r\n]|$)")
 _TOKEN = re.compile(r"[^\W\d_]+|\.(?!\d)|[,;!?]")
 _LONGEST = {phrase[0]: len(phrase) for phrase in sorted(PHRASES, key=len)}
 _REACH = 5
-"""How many terms apart two may be, and still be related."""
+"""Two terms can be related only if they are at most this many terms apart."""
 _STRENGTH: dict[Status | None, int] = {None: 0, "absent": 1, "uncertain": 2, "present": 3}
 
 
@@ -30,7 +30,7 @@ class _Mention:
 def read(text: str) -> Reading:
     entities: dict[Entity, None] = {}
     labels: dict[str, Status] = {}
-    for phrase in _Scopes().phrases(_known(text)):
+    for phrase in _Scopes().phrases(_terms_and_cues(text)):
         for place, mention in enumerate(phrase):
             near = _nearest_first(phrase, place)
             entities[_entity(mention, near)] = None
@@ -41,8 +41,8 @@ def read(text: str) -> Reading:
     return Reading(tuple(entities), labels)
 
 
-def _known(text: str) -> Iterator[Term | Cue]:
-    """The longest phrase of the lexicon at each place."""
+def _terms_and_cues(text: str) -> Iterator[Term | Cue]:
+    """Yield the term or cue of the lexicon's longest phrase at each position in the text."""
     text = _ANSWERED_NO.sub(" none ", _LINE_END.sub(". ", text).lower())
     tokens, place = _TOKEN.findall(text), 0
     while place < len(tokens):
@@ -55,15 +55,15 @@ def _known(text: str) -> Iterator[Term | Cue]:
 
 
 class _Scopes:
-    """Gives each term its status, and groups those that speak of one thing."""
+    """This tracks the scope of negations and hedges to give each term its status, and groups terms into phrases."""
 
     def __init__(self) -> None:
         self._phrases: list[list[_Mention]] = [[]]
         self._clause: list[_Mention] = []
-        """The observations that a cue can still speak of."""
+        """The observations that a later cue can still negate or hedge."""
         self._status: Status = "present"
         self._observed = False
-        """Whether the last phrase has an observation."""
+        """This is true if the last phrase has an observation."""
         self._joined_by = Cue.END
         self._listed: list[_Mention] = []
         """The observations before the sentence's commas, while it has no verb."""
