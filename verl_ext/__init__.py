@@ -1,1 +1,1 @@
-"""All that knows veRL, Ray or a model. Of this, the `medrl` command and `verl_ext.api` are public."""
+"""This package holds all code that uses veRL, Ray or a model. The `medrl` command and `verl_ext.api` are public."""

@@ -1,4 +1,4 @@
-"""MedRL from Python. A run is a process of its own, so these also work in a notebook or a thread."""
+"""The Python interface to MedRL. A run is a process of its own, so it also works in a notebook or a thread."""
 
 import json
 import signal
@@ -21,9 +21,9 @@ from verl_ext.runs import run_folder
 @dataclass(frozen=True)
 class Config:
     overrides: tuple[str, ...]
-    """As the command takes them."""
+    """The overrides that give this config, as the `medrl` command takes them."""
     values: Any = field(repr=False)
-    """Every key with its default, to be read as in `values.data.train_batch_size`."""
+    """The resulting value of every key, defaults included, read as in `values.data.train_batch_size`."""
 
 
 __all__ = ["Config", "RunFailed", "UserError", "compose", "evaluate", "train"]
@@ -32,7 +32,7 @@ Settings = str | Mapping[str, Any] | Config
 
 
 def compose(*settings: Settings) -> Config:
-    """Each is an override such as "seed=1", a mapping of keys to values, or a `Config`. Later ones win."""
+    """Merge overrides such as "seed=1", mappings of keys to values and `Config`s into a config. Later ones win."""
     overrides = tuple(override for each in settings for override in _overrides(each))
     values, problems = compose_config(overrides, "eval")
     if problems:
@@ -42,29 +42,29 @@ def compose(*settings: Settings) -> Config:
 
 
 def train(*settings: Settings) -> Path:
-    """Runs `medrl train`, and returns the run's folder."""
+    """Run `medrl train`, and return the run's folder."""
     return _run("train", compose(*settings))
 
 
 def evaluate(*settings: Settings) -> dict[str, Any]:
-    """Runs `medrl eval`, and returns its summary.json, with the `run_dir` added."""
+    """Run `medrl eval`, and return its summary.json, with the `run_dir` added."""
     folder = _run("eval", compose(*settings))
     return dict(json.loads((folder / run_folder.SUMMARY).read_text())) | {"run_dir": folder}
 
 
 def _overrides(settings: Settings) -> Iterator[str]:
     if isinstance(settings, Mapping):
-        yield from (f"{key}={_written(value)}" for key, value in settings.items())
+        yield from (f"{key}={_as_override_value(value)}" for key, value in settings.items())
     else:
         yield from settings.overrides if isinstance(settings, Config) else [settings]
 
 
-def _written(value: Any) -> str:
-    """In Hydra's grammar."""
+def _as_override_value(value: Any) -> str:
+    """Return a value written in Hydra's override grammar."""
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_as_override_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_as_override_value, value))}]"
     if isinstance(value, str | Path):
         return QuotedString(str(value), Quote.single).with_quotes()
     return "null" if value is None else str(value)
@@ -73,7 +73,15 @@ def _written(value: Any) -> str:
 def _run(command: str, config: Config) -> Path:
     name = "-".join([config.values.experiment or "run", *([command] if command != "train" else [])])
     folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
-    arguments = [sys.executable, "-u", "-m", "verl_ext", command, *config.overrides, f"run_dir={_written(folder)}"]
+    arguments = [
+        sys.executable,
+        "-u",
+        "-m",
+        "verl_ext",
+        command,
+        *config.overrides,
+        f"run_dir={_as_override_value(folder)}",
+    ]
     with tempfile.TemporaryFile("w+") as errors:
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
             try:

@@ -1,4 +1,4 @@
-"""Finding a task by `env.name`. This table is the only place where the framework names the built-in tasks."""
+"""Find a task by `env.name`. This table is the only place where the framework names the built-in tasks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def built_in_tasks() -> dict[str, Task]:
 
 
 def find_task(name: str, key: str = "env.name") -> Task:
-    """Take a built-in name, an installed package's entry point, `FILE.py:Class` or `package.module:Class`.
+    """Return the task for a built-in name, an entry point, `FILE.py:Class` or `package.module:Class`.
 
     The class is a `Task`, or an `Env`. An `Env` that extends a built-in one inherits that task's declaration.
     """
@@ -65,7 +65,7 @@ def find_task(name: str, key: str = "env.name") -> Task:
 
 
 def stored_env_class(name: str | None) -> type[Env[Any]]:
-    """Take a name from a run's folder. That may come from anyone, so a task that is not built in is a plain `Env`."""
+    """Return a stored run's environment class. Its folder may come from anyone, so a user's task is a plain `Env`."""
     from envs.core import Env
     from envs.core.mix import Mix, summarize_tasks
 

@@ -1,4 +1,4 @@
-"""Importing torch, transformers and veRL sooner."""
+"""Speed up the import of torch, transformers and veRL."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Imports make millions of objects and no garbage. They are kept out of every later collection too."""
+    """Pause the garbage collector, and exempt what is imported: imports make millions of objects and no garbage."""
     gc.disable()
     try:
         yield

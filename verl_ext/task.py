@@ -1,4 +1,4 @@
-"""The declaration of a task: all that it brings beyond its environment. docs/environments.md shows how to write one.
+"""A task's declaration lists all that it brings beyond its environment. docs/environments.md shows how to write one.
 
 `medrl --help` imports every built-in declaration, so they import what they need inside their methods.
 """
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from envs.core import Env
 
 ScorerLoader = Callable[[str], Callable[[list[str]], Sequence[Any]]]
-"""Loads a frozen model on a device such as `cuda:0`, and returns a function that gives a result for each text."""
+"""A loader puts a frozen model on a device such as `cuda:0`, and returns a function with a result for each text."""
 
 
 @dataclass(frozen=True)
@@ -30,49 +30,49 @@ class SampleRequest:
     image_store: ImageStore
     easy: bool = False
     for_sft: bool = True
-    """Whether the SFT dialogues are needed."""
+    """Whether the sample must include SFT dialogues."""
 
 
 @dataclass(frozen=True)
 class Display:
-    """How the report shows a task's episodes and curves. It names fields of `episode.log`, and is stored with a run."""
+    """This tells the report how to show a task's episodes and curves, by `episode.log` fields. A run stores it."""
 
     diff: Sequence[str] = ()
-    """A title, and the fields of a text before and after an edit."""
+    """An edit to show as a diff: its title, and the fields that hold the text before and after."""
     side_by_side: Mapping[str, str] = field(default_factory=dict)
-    """Two fields of text, with their titles."""
+    """Two text fields to show side by side, each mapped to its title."""
     boxes: Sequence[str] = ()
-    """The fields of the predicted and the true boxes, which run from 0 to 1."""
+    """The fields that hold the predicted and the true boxes, whose coordinates run from 0 to 1."""
     lettered_if: str = ""
-    """A field that is set where the images are called A, B and so on."""
+    """The field that is set in episodes whose images are labelled A, B and so on."""
     hidden: Sequence[str] = ()
     sections: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Sections of curves by their titles. Each takes the metrics whose names hold one of its texts."""
+    """Extra sections of curves, by title. Each takes the metrics whose names contain one of its strings."""
     stacked: Mapping[str, str] = field(default_factory=dict)
-    """Prefixes of counts that share one bar chart, with its title."""
+    """Metric prefixes whose counts share one stacked bar chart, each mapped to the chart's title."""
     private_metrics: Sequence[str] = ()
     """Metrics that are followed by `/` and a name from the user's data, which a page for sharing hides."""
 
 
 class Task:
-    """A subclass must set `env`. Everything else has a default that works from the environment alone."""
+    """This is the base class of task declarations. A subclass must set `env`; all else has a default based on it."""
 
     env: Any
     """The environment's class, or its `package.module:Class`."""
     sources: ClassVar[Mapping[str, Callable[..., None]]] = {}
     """The `medrl data` commands that build its data, as Typer functions. `cases_source` makes one from a reader."""
     commands: ClassVar[Mapping[str, Callable[..., None]]] = {}
-    """A built-in task's further `medrl` commands."""
+    """Further `medrl` commands that a built-in task adds."""
     display = Display()
     has_easy_sample = False
     code_keys: Sequence[str] = ()
-    """Its `env.*` keys that list users' own code, as `FILE.py:name`."""
+    """The task's `env.*` keys that list users' own code, as `FILE.py:name`."""
     prediction_role: str | None = None
     """The role that answers in `medrl predict`, if that is not always the policy's."""
     prediction_options: ClassVar[Mapping[str, str]] = {}
-    """A built-in task's options of `medrl predict`, with their help."""
+    """The options that a built-in task adds to `medrl predict`, with their help texts."""
     former_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Values that an earlier release had, which a resumed run keeps: by experiment, and under `env` its own keys."""
+    """An earlier release's defaults, which resumed runs keep: by experiment, and under `env` the task's own keys."""
 
     @property
     def env_class(self) -> type[Env[Any]]:
@@ -103,5 +103,5 @@ class Task:
         return unlabelled_cases(env, request, image_store)
 
     def prediction(self, origin: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-        """Return what `Env.predict` answered as it is to be written, given the input that it was about."""
+        """Convert the answer of `Env.predict` to the fields that are written. `origin` describes the input."""
         return answer

@@ -1,1 +1,1 @@
-"""The `medrl` command. Its modules import what a command needs only when it runs."""
+"""The `medrl` command: `app.py` declares the subcommands, and imports the module of each only when it runs."""

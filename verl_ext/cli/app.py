@@ -1,4 +1,4 @@
-"""The `medrl` command."""
+"""Declare the subcommands of `medrl`, and turn errors into messages and exit codes."""
 
 import importlib.util
 import inspect
@@ -12,16 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from verl_ext.cli import data
-from verl_ext.cli.data_options import (
-    MAX_SIZE,
-    Columns,
-    Encoding,
-    ImageDirs,
-    MaxSize,
-    Overrides,
-    Where,
-    reader_and_folders,
-)
+from verl_ext.cli import data_options as options
 from verl_ext.registry import built_in_tasks
 
 app = typer.Typer(
@@ -62,7 +53,7 @@ def _with_tasks_options(command: Any) -> Any:
 
 @app.command()
 def check(
-    overrides: Overrides = None,
+    overrides: options.Overrides = None,
     sft: Annotated[bool, typer.Option("--sft", help="Check for `medrl sft` instead of `medrl train`.")] = False,
     evaluation: Annotated[bool, typer.Option("--eval", help="Check for `medrl eval` instead.")] = False,
 ) -> None:
@@ -80,7 +71,7 @@ def check(
 
 
 @app.command()
-def sft(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
+def sft(overrides: options.Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Fine-tune on demonstrations, as a warm start."""
     from verl_ext.cli.runs import start_runs
 
@@ -88,7 +79,7 @@ def sft(overrides: Overrides = None, multirun: Multirun = False, force: Force = 
 
 
 @app.command()
-def train(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
+def train(overrides: options.Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Train with reinforcement learning."""
     from verl_ext.cli.runs import start_runs
 
@@ -96,7 +87,7 @@ def train(overrides: Overrides = None, multirun: Multirun = False, force: Force 
 
 
 @app.command("eval")
-def evaluate(overrides: Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
+def evaluate(overrides: options.Overrides = None, multirun: Multirun = False, force: Force = False) -> None:
     """Evaluate a model, a run or an API, beside the blind baselines."""
     from verl_ext.cli import evaluation
 
@@ -105,7 +96,7 @@ def evaluate(overrides: Overrides = None, multirun: Multirun = False, force: For
 
 @app.command()
 def audit(
-    overrides: Overrides = None,
+    overrides: options.Overrides = None,
     with_models: Annotated[
         bool, typer.Option("--with_models", help="Ask the served and API roles, instead of their scripts.")
     ] = False,
@@ -119,7 +110,7 @@ def audit(
 
 @app.command()
 def play(
-    overrides: Overrides = None,
+    overrides: options.Overrides = None,
     case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
 ) -> None:
     """Take the policy's seat for one episode."""
@@ -177,21 +168,21 @@ def report(
 def predict(
     data_path: Annotated[Path, typer.Option("--data_path", help="A folder of images or .txt notes, one, or a table.")],
     output: Annotated[Path, typer.Option(help="A new file, for JSON Lines.")],
-    overrides: Overrides = None,
-    image_dir: ImageDirs = None,
-    max_size: MaxSize = MAX_SIZE,
+    overrides: options.Overrides = None,
+    image_dir: options.ImageDirs = None,
+    max_size: options.MaxSize = options.MAX_SIZE,
     skip_bad_rows: Annotated[bool, typer.Option("--skip_bad_rows", help="Name bad images, and go on.")] = False,
-    column: Columns = None,
-    where: Where = None,
-    encoding: Encoding = None,
-    **options: str | None,
+    column: options.Columns = None,
+    where: options.Where = None,
+    encoding: options.Encoding = None,
+    **task_options: str | None,
 ) -> None:
     """Run a model on images or notes that have no labels."""
     from data_builders.unlabelled import Request
     from verl_ext.cli.predict import predict as run
 
-    reader, folders = reader_and_folders(column, where, image_dir, encoding)
-    request = Request(data_path.expanduser(), replace(reader, lists_columns=False), folders, options)
+    reader, folders = options.reader_and_folders(column, where, image_dir, encoding)
+    request = Request(data_path.expanduser(), replace(reader, lists_columns=False), folders, task_options)
     run(overrides or [], request, output.expanduser(), max_size, skip_bad_rows)
 
 

@@ -1,4 +1,4 @@
-"""`medrl audit`."""
+"""`medrl audit` plays scripted strategies to test whether the reward can be earned without the skill."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from envs.core import SILENCE
 from envs.core.errors import RunFailed
 from verl_ext.cli.episodes import open_evaluator, open_runner, print_plan, scratch_folder
-from verl_ext.cli.finalize import leave_report
+from verl_ext.cli.finalize import write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.evaluation.strategies import all_strategies
 from verl_ext.planning.build import make_plan
@@ -22,7 +22,7 @@ from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, write_json
 
 
 def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
-    """Whether the reward passes."""
+    """Play every strategy, print the ranking, and return whether the reward passes."""
     with scratch_folder() as scratch:
         plan = make_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
         strategies = all_strategies(plan.env, plan.train)
@@ -49,15 +49,13 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
             findings = [each.finding for each in standings if each.finding]
             verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
             write_json(folder / SUMMARY, summary | {"audit": verdict})
-            leave_report(folder)
+            write_run_report(folder)
 
-    for role, rivals in groupby(standings, lambda each: each.role):
+    for role, same_role in groupby(standings, lambda each: each.role):
         header = [f"{role}'s strategy" if role else "strategy", "kind", "reward", "share of the lead", ""]
-        print(f"\n{Table(header, list(map(_row, rivals))).render()}")
-    print()
-    print(
-        printable("\n".join(["The reward fails the audit:", *findings])) if findings else "The reward passes the audit."
-    )
+        print(f"\n{Table(header, list(map(_row, same_role))).render()}")
+    conclusion = "The reward fails the audit:" if findings else "The reward passes the audit."
+    print(printable("\n".join(["", conclusion, *findings])))
     print(f"Results are in {folder}")
     return not findings
 

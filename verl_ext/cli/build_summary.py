@@ -1,4 +1,4 @@
-"""What `medrl data` says of what it has built."""
+"""Write the summary that `medrl data` prints after it has built a data set."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _GROUPS_SHOWN, _CHARACTERS_SHOWN = 12, 400
 _CHARACTERS_A_TOKEN = 4
 
 TokenCounter = tuple[str, Callable[[str], int]]
-"""How it counts, in words, and the function."""
+"""A token counter is a description of how it counts, and the function that counts a text's tokens."""
 
 
 def token_counter(model: str | None) -> TokenCounter:
@@ -50,9 +50,8 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
         example = overview.first or overview.sample[0]
         yield f"\nCase {example.case.id}:"
         taught = [turn for dialogue in example.dialogues[-1:] for turn in dialogue if turn.train][-1:]
-        shown = [(each.role, each.content) for each in example.prompt[-1:]] + [
-            ("taught", each.content) for each in taught
-        ]
+        shown: list[tuple[str, str]] = [(each.role, each.content) for each in example.prompt[-1:]]
+        shown += [("taught", each.content) for each in taught]
         for role, content in shown:
             text = " ".join(content.split())
             yield f"  {role}: {text[:_CHARACTERS_SHOWN]}{'...' if len(text) > _CHARACTERS_SHOWN else ''}"

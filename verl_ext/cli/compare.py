@@ -1,4 +1,4 @@
-"""`medrl compare`."""
+"""`medrl compare` prints a table of runs' metrics and their paired differences."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Final
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from verl_ext.registry import stored_env_class
-from verl_ext.reporting.comparison import Cell, by_case, cautions, compare
+from verl_ext.reporting.comparison import Cell, by_case, caveats, compare
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.systems import System, read_systems
 from verl_ext.reporting.tables import Table, number, with_interval
@@ -19,7 +19,7 @@ def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, b
     systems = [system for argument in arguments for system in read_systems(argument)]
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
-    notes, name = list(cautions(systems)), systems[0].runs[0].env_name
+    notes, name = list(caveats(systems)), systems[0].runs[0].env_name
     task = stored_env_class(name)
     if task is Env:
         notes.append("This task is not built in, so metrics from its `summarize` are left out.")

@@ -1,26 +1,17 @@
-"""`medrl data`: the sample and the table of any task, and each task's own sources."""
+"""`medrl data` builds any task's sample or table of cases, and offers each task's own sources."""
 
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from verl_ext.cli.data_options import (
-    OutputDir,
-    Prompts,
-    Seed,
-    TestShare,
-    Tokenizer,
-    ValShare,
-    cases_source,
-    write_and_report,
-)
+from verl_ext.cli import data_options as options
 from verl_ext.registry import BUILT_IN, built_in_tasks, find_task
 
 
 class _Sources(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        """A user's task brings its sources when the command line names it."""
+        """Find a subcommand, also among the sources of a user's task that `env.name=` names."""
         named = [each.removeprefix("env.name=") for each in args if each.startswith("env.name=")]
         if named and args[0] not in self.commands and (source := find_task(named[-1]).sources.get(args[0])):
             own = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -38,15 +29,15 @@ _WITH_EASY = " or ".join(name for name, task in built_in_tasks().items() if task
 
 @app.command()
 def sample(
-    output_dir: OutputDir,
+    output_dir: options.OutputDir,
     task: Annotated[str, typer.Option(help=f"Whose sample: {', '.join(BUILT_IN)}, or FILE.py:Class.")] = _FIRST,
     cases: Annotated[int, typer.Option(min=1)] = 320,
     easy: Annotated[bool, typer.Option("--easy", help=f"For {_WITH_EASY}: fewer and simpler kinds of case.")] = False,
-    val_share: ValShare = 0.1,
-    test_share: TestShare = 0.1,
-    seed: Seed = 0,
-    prompts: Prompts = None,
-    tokenizer: Tokenizer = None,
+    val_share: options.ValShare = 0.1,
+    test_share: options.TestShare = 0.1,
+    seed: options.Seed = 0,
+    prompts: options.Prompts = None,
+    tokenizer: options.Tokenizer = None,
 ) -> None:
     """A task's sample. The built-in ones are synthetic and model-written."""
     from data_builders.images.store import open_image_store
@@ -59,10 +50,14 @@ def sample(
         raise typer.BadParameter(f"--easy is for the {_WITH_EASY} sample.")
     shares, env = Shares(val_share, test_share, seed), default_env(task, prompts)
     with open_image_store(output_dir.expanduser()) as image_store:
-        write_and_report(sample_of(SampleRequest(env, cases, shares, image_store, easy)), output_dir, shares, tokenizer)
+        options.write_and_report(
+            sample_of(SampleRequest(env, cases, shares, image_store, easy)), output_dir, shares, tokenizer
+        )
 
 
-app.command("cases")(cases_source("For an environment of your own: a table with a column for each field of its case."))
+app.command("cases")(
+    options.cases_source("For an environment of your own: a table with a column for each field of its case.")
+)
 for _task in built_in_tasks().values():
     for _name, _source in _task.sources.items():
         app.command(_name)(_source)

@@ -1,4 +1,4 @@
-"""The options and the output that the `medrl data` commands share."""
+"""The `medrl data` commands share these options, command factories and output."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,8 +30,6 @@ Seed = Annotated[int, typer.Option(help="Decides the split.")]
 Prompts = Annotated[
     Path | None, typer.Option(help="A folder of templates: the one that you train with as env.prompts.")
 ]
-
-
 FileOrFolder = Annotated[Path, typer.Option("--data_path", "--data_dir", help="The file to read, or its folder.")]
 ImageDirs = Annotated[
     list[Path] | None, typer.Option("--image_dir", help="Where image paths start, if not beside the file.")

@@ -1,4 +1,4 @@
-"""What the commands share that play episodes without training, in the command's own process."""
+"""Set up the runner and the evaluator for commands that play episodes in their own process, without training."""
 
 import gc
 import logging
@@ -24,7 +24,7 @@ from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.settings.sections import roles, served_models
 from verl_ext.startup import quick_imports
 
-# At Python's 700, the collector keeps walking through the episodes in play.
+# At Python's default of 700, the garbage collector keeps walking through the running episodes.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -45,7 +45,7 @@ def check_models(plan: Plan, scratch: Path) -> None:
 
 
 def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
-    """A check may be for another machine, and so loads them on the CPU."""
+    """Load the scoring models. A check may be meant for another machine, so it loads them on the CPU."""
     if (chosen := scoring_models(plan.config, plan.stage)) is None:
         return {}
     with warnings.catch_warnings(action="ignore"), quick_imports():
@@ -56,14 +56,14 @@ def load_scorers(plan: Plan, only_to_check: bool = False) -> dict[str, Scorer]:
 
 @contextmanager
 def open_runner(plan: Plan, scratch: Path, stand_in: Player | None = None) -> Iterator[EpisodeRunner]:
-    config, told = plan.config, plan.remarks
+    config, printed = plan.config, plan.remarks
     if not plan.machine_problems:
         check_models(plan, scratch)
         review_machines(plan)
     if plan.machine_problems:
         raise UserError(*plan.machine_problems)
     for line in plan.remarks:
-        if line not in told:
+        if line not in printed:
             print(printable(line), flush=True)
     if not (plan.local_policy or served_models(config)):
         yield EpisodeRunner(plan.env, bind_roles(config, plan.env, stand_in or [], {}), config.seed, load_scorers(plan))
@@ -77,7 +77,7 @@ def open_runner(plan: Plan, scratch: Path, stand_in: Player | None = None) -> It
 
 @contextmanager
 def open_evaluator(plan: Plan, runner: EpisodeRunner, folder: Path, step: int | None = None) -> Iterator[Evaluator]:
-    """The tracebacks of failed episodes go to a file."""
+    """Yield an evaluator with a progress display. The tracebacks of failed episodes go to errors.log."""
     handler = logging.FileHandler(folder / "errors.log", delay=True, errors="backslashreplace")
     logging.getLogger("envs").addHandler(handler)
     try:
@@ -93,6 +93,6 @@ def open_evaluator(plan: Plan, runner: EpisodeRunner, folder: Path, step: int | 
 
 
 def print_plan(plan: Plan, policy: str) -> None:
-    cast_list = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
-    lines = [f"Roles: {cast_list}", f"Cases: {len(plan.cases)} of {plan.source}"]
+    role_lines = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
+    lines = [f"Roles: {role_lines}", f"Cases: {len(plan.cases)} of {plan.source}"]
     print(printable("\n".join([*lines, *plan.remarks])), flush=True)

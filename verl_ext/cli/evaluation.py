@@ -1,4 +1,4 @@
-"""`medrl eval`."""
+"""`medrl eval` plays the policy and the baselines on the chosen cases, and writes their summary."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.cli.episodes import check_models, load_scorers, open_evaluator, open_runner, print_plan, scratch_folder
-from verl_ext.cli.finalize import leave_report
+from verl_ext.cli.finalize import write_run_report
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.machines import refuse_or_tell, review_machines
+from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
@@ -26,7 +26,7 @@ def check_eval(arguments: Sequence[str]) -> None:
         name_folders([plan], multirun=False)
         check_models(plan, scratch)
         review_machines(plan)
-        lacking = refuse_or_tell(plan)
+        lacking = require_machines(plan)
         load_scorers(plan, only_to_check=True)
     print_plan(plan, plan.policy_name)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))
@@ -50,9 +50,8 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
 async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any]:
     strategies = baseline_strategies(evaluator.runner, plan.train)
     async with evaluator.runner.connected():
-        outcomes = await evaluator.play_policy(
-            folder / INTERACTIONS, plan.config.actor_rollout_ref.rollout.val_kwargs.n
-        )
+        rollouts = plan.config.actor_rollout_ref.rollout.val_kwargs.n
+        outcomes = await evaluator.play_policy(folder / INTERACTIONS, rollouts)
         baselines = await evaluator.play_strategies("baselines", strategies, folder / BASELINES)
     if all(outcome.status != "scored" for outcome in outcomes):
         raise TooManyFailures("No episode was scored: all were void or failed")
@@ -69,7 +68,7 @@ def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> No
     page = [count, whole.render("markdown"), *([groups.render("markdown")] if groups.rows else [])]
     (folder / "summary.md").write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
     write_json(folder / SUMMARY, summary)
-    leave_report(folder)
+    write_run_report(folder)
     print(f"\n{whole.render()}")
     if groups.rows:
         print(f"\n{groups_table(summary, [name for name in headline if name in summary['metrics']][:2]).render()}")

@@ -1,4 +1,4 @@
-"""What is done, and what the user is told, when a run has ended."""
+"""Write the report of a run that has ended, and tell the user of its faults and its last checkpoint."""
 
 import errno
 import os
@@ -14,8 +14,8 @@ from verl_ext.runs import checkpoints
 _PROBE_BYTES = 2**20
 
 
-def leave_report(folder: Path) -> None:
-    """The run has succeeded even if this does not."""
+def write_run_report(folder: Path) -> None:
+    """Write the run's HTML report. A failure is only a warning, since the run itself has succeeded."""
     try:
         write_report([folder], folder / REPORT)
     except Exception as error:
@@ -34,7 +34,7 @@ def warn_of_faults(folder: Path, step: int | None = None) -> None:
 
 
 def disk_is_full(folder: Path) -> bool:
-    """Tried, since a quota does not show in the free space. torch's own error for it names no cause."""
+    """Return whether a test write finds no room. Free space hides quotas, and torch's error names no cause."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
             for _ in range(2):  # The first write may be cut short without an error.
@@ -46,7 +46,7 @@ def disk_is_full(folder: Path) -> bool:
 
 
 def what_is_left(folder: Path) -> str:
-    """The half-written checkpoint is removed, which on a full disk is what makes room."""
+    """Remove any half-written checkpoint, which frees a full disk, and describe the checkpoints that remain."""
     checkpoints.discard_unfinished(folder)
     diverged = sorted(folder.glob("checkpoints/diverged_step_*"))
     aside = "".join(f"The weights that gave no finite gradient are in {each}\n" for each in diverged)

@@ -1,4 +1,4 @@
-"""Giving a run its folder: a new one, or the one in which it goes on."""
+"""Give a run its folder: a new one, or the one in which it resumes."""
 
 import secrets
 import shutil
@@ -23,7 +23,7 @@ from verl_ext.settings.sections import file_list
 
 
 def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
-    """Those that the user asked for are checked before any run starts."""
+    """Check and resolve each `run_dir` that the user has set, before any of the runs starts."""
     for number, plan in enumerate(plans):
         if plan.config.run_dir is not None:
             requested = Path(str(plan.config.run_dir), str(number) if multirun else "")
@@ -33,7 +33,7 @@ def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
 
 @contextmanager
 def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path, int]]:
-    """The folder, locked and described, and the training step that it has reached."""
+    """Lock the run's folder and write its description. Yield it with the training step that the run has reached."""
     config, tree = plan.config, plan.tree
     name = "-".join(filter(None, [config.experiment or "run", plan.stage if plan.stage != "train" else None]))
     try:
@@ -47,15 +47,15 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(run_folder.locked(folder))
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            prints = fingerprints(plan)
-            details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": prints}
+            hashes = fingerprints(plan)
+            details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": hashes}
             details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
             details |= {"fitted": plan.fitted} if plan.fitted else {}
             details["displays"] = [asdict(find_task(each.config.name).display) for each in tasks_of(plan.env).values()]
             step = 0
             if run_folder.has_results(folder):
                 earlier = run_folder.read_run(folder)
-                step, forced = _take_up(plan, folder, prints, force)
+                step, forced = _prepare_resume(plan, folder, hashes, force)
                 resumed = [*earlier.get("resumed", []), {"at": now, "step": step, "forced": forced}]
                 details |= {"started": earlier["started"], "resumed": resumed, "id": earlier.get("id", details["id"])}
             _keep_sample(plan, built_sample, folder / "data")
@@ -68,15 +68,15 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
         yield folder, step
 
 
-def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> tuple[int, list[str]]:
-    """Nothing in the folder is touched until every objection has been heard."""
-    found = changes.since(folder, plan.config, plan.stage, plan.overridden, prints)
+def _prepare_resume(plan: Plan, folder: Path, hashes: dict[str, str], force: bool) -> tuple[int, list[str]]:
+    """Prepare to resume, and return the step and the forced changes. No file is touched until all checks pass."""
+    found = changes.since(folder, plan.config, plan.stage, plan.overridden, hashes)
     progress = checkpoints.latest(folder)
     if progress and (binding := [change.text for change in found if not change.can_be_forced]):
         raise _refusal(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", binding)
     # A wrong model name fails every episode, and leaves nothing that the right one could be mixed with.
-    untried = plan.stage == "eval" and not has_outcomes(folder / run_folder.INTERACTIONS)
-    if found and not force and not untried:
+    nothing_played = plan.stage == "eval" and not has_outcomes(folder / run_folder.INTERACTIONS)
+    if found and not force and not nothing_played:
         advice = f"The run in {folder} had other settings. Name a new run_dir, or add --force to go on with these."
         raise _refusal(advice, [change.text for change in found])
     rescored = any(change.alters_scores for change in found)
@@ -90,12 +90,12 @@ def _take_up(plan: Plan, folder: Path, prints: dict[str, str], force: bool) -> t
             plan.notes.append("This run had saved no checkpoint, so it starts again.")
         elif progress.step < plan.tree.trainer.total_training_steps:
             plan.notes.append(f"Resuming after step {progress.step}.")
-    elif not untried and any(change.alters_episodes for change in found):
+    elif not nothing_played and any(change.alters_episodes for change in found):
         run_folder.cut_log(folder / run_folder.INTERACTIONS, 0)
         plan.notes.append(f"All is played again. The earlier episodes are in {run_folder.INTERACTIONS}.discarded.")
     if rescored:
         run_folder.cut_log(folder / run_folder.BASELINES, 0)
-    forced = [] if untried else [change.text for change in found]
+    forced = [] if nothing_played else [change.text for change in found]
     plan.notes += [f"Forced: {text}" for text in forced]
     return progress.step if progress else 0, forced
 
@@ -122,7 +122,7 @@ def _require_resumable(plan: Plan, folder: Path, progress: checkpoints.Progress 
 
 
 def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
-    """A run on the built-in sample keeps the files that it used."""
+    """Copy the built-in sample into the run's folder and point the config at it, so that the run keeps its data."""
     if built.exists():
         shutil.copytree(built, kept, dirs_exist_ok=True)
         for key in ("train_files", "val_files"):

@@ -1,4 +1,4 @@
-"""Telling the user where a run's models go, and refusing what the machines cannot take."""
+"""Tell the user where a run's models go, and refuse a run that the machines cannot take."""
 
 import os
 import tempfile
@@ -16,23 +16,23 @@ from verl_ext.startup import quick_imports
 
 _USUAL_CARD_GB = 80
 _USABLE_HOST_SHARE = 0.7
-"""Of a node's memory. The processes themselves, and Ray's object store, need the rest."""
+"""The share of a node's memory that models may take. The processes and Ray's object store need the rest."""
 
 
 def review_machines(plan: Plan) -> None:
-    """For a plan whose run_dir is settled, and whose checkpoint, if it names one, is exported."""
+    """Check GPU memory and shared storage. Call it once run_dir is resolved and any named checkpoint is exported."""
     if plan.config.hardware == "gpu" and plan.placement.gpus:
         _review_memory(plan)
     if plan.stage == "train" and (address := cluster_address()):
-        plan.machine_problems += _unseen_paths(plan, address)
+        plan.machine_problems += _unshared_paths(plan, address)
     if "working_dir_files" in _run_dir(plan).parts:
         plan.machine_problems.append(
             "The run's folder would lie in Ray's copy of the job's files, which Ray deletes. Set an absolute run_dir."
         )
 
 
-def refuse_or_tell(plan: Plan) -> list[str]:
-    """On a machine without GPUs, `medrl check` is preparing for another, and only says what this one lacks."""
+def require_machines(plan: Plan) -> list[str]:
+    """Raise the machine problems. Without GPUs, return them as notes: the check is then meant for another machine."""
     elsewhere = not any(node.has_cards for node in nodes_for(plan.stage)) and not cluster_address()
     if plan.machine_problems and not elsewhere:
         raise UserError(*plan.machine_problems)
@@ -78,8 +78,8 @@ def _run_dir(plan: Plan) -> Path:
     return Path(plan.config.run_dir or "runs").resolve()
 
 
-def _unseen_paths(plan: Plan, address: str) -> Iterator[str]:
-    """Data, prompts and users' code are read by the trainer's own process alone."""
+def _unshared_paths(plan: Plan, address: str) -> Iterator[str]:
+    """Yield the paths that some node cannot see. Data, prompts and users' code are exempt: the driver reads them."""
     config, run_dir = plan.config, _run_dir(plan)
     paths = {key: Path(OmegaConf.select(config, key), "config.json") for key in plan.models} | plan.scorer_files
     for key in ("tokenizer_path", "hf_config_path", "lora_adapter_path"):
@@ -96,5 +96,5 @@ def _unseen_paths(plan: Plan, address: str) -> Iterator[str]:
         shown[marker.name] = f"{run_dir} (run_dir)"
         nodes = working(survey(address, list(shown)))
     for path, name in shown.items():
-        if blind := [node.address for node in nodes if path in node.unseen]:
-            yield f"{name} cannot be seen from {', '.join(blind)}. Put it on storage that all nodes share."
+        if cut_off := [node.address for node in nodes if path in node.unseen]:
+            yield f"{name} cannot be seen from {', '.join(cut_off)}. Put it on storage that all nodes share."

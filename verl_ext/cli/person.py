@@ -1,4 +1,4 @@
-"""A person in the policy's context, for `medrl play`."""
+"""Let a person at the terminal reply in the policy's place, for `medrl play`."""
 
 import hashlib
 import signal
@@ -29,9 +29,8 @@ class Person(Player):
 
     def speaker(self, context: ChatContext) -> Speaker:
         def answer(messages: Sequence[Message]) -> str:
-            for message in (
-                messages[-1:] if any(each.role == "assistant" and not each.given for each in messages) else messages
-            ):
+            has_replied = any(each.role == "assistant" and not each.given for each in messages)
+            for message in messages[-1:] if has_replied else messages:
                 images = "".join(f"\nImage: {self._saved(image)}" for image in message.images)
                 print(f"\n{printable(message.content)}{images}")
             # asyncio's handler would wait for the end of the line.
@@ -50,6 +49,6 @@ def show_result(record: Record) -> None:
     print(f"\nThe episode ended: {printable(record.stop)}.")
     if record.status == "scored":
         parts = {f"reward/{name}": value for name, value in record.reward_parts.items() if value}
-        told = {name: value for name, value in record.episode.fields.items() if isinstance(value, str)}
-        rows = {"reward": record.reward, **parts, **told, **record.episode.metrics}
+        texts = {name: value for name, value in record.episode.fields.items() if isinstance(value, str)}
+        rows = {"reward": record.reward, **parts, **texts, **record.episode.metrics}
         print(Table(["", ""], list(rows.items())).render().partition("\n")[2])

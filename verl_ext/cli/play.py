@@ -1,4 +1,4 @@
-"""`medrl play`."""
+"""`medrl play` runs one episode in which the user writes the policy's replies."""
 
 import asyncio
 import random
@@ -22,13 +22,11 @@ def play_by_hand(arguments: Sequence[str], case_id: str | None) -> None:
         print_plan(plan, "you")
         print(printable(f"This is case {case.id}. Type each reply on one line. Ctrl-D leaves."))
         with open_runner(plan, scratch, Person(plan.env, scratch)) as runner:
-            records = []
+            requests, records = [RolloutRequest(0, case, 0)], []
 
             async def play() -> None:
                 async with runner.connected():
-                    await runner.play_each(
-                        [RolloutRequest(0, case, 0)], None, lambda _, record: records.append(record), 1
-                    )
+                    await runner.play_each(requests, None, lambda _, record: records.append(record), 1)
 
             asyncio.run(play())
     if records[0].status == "failed":

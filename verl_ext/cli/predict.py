@@ -1,4 +1,4 @@
-"""`medrl predict`."""
+"""`medrl predict` runs a model on unlabelled inputs, and writes its answers as JSON Lines."""
 
 import asyncio
 from collections.abc import Sequence

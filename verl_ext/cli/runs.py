@@ -1,4 +1,4 @@
-"""`medrl train`, `medrl sft` and `medrl check`."""
+"""`medrl train` and `medrl sft` plan and start their runs here, and `medrl check` tests a plan without starting it."""
 
 import contextlib
 import io
@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
 from verl_ext.cli.episodes import load_scorers
-from verl_ext.cli.finalize import disk_is_full, leave_report, warn_of_faults, what_is_left
+from verl_ext.cli.finalize import disk_is_full, warn_of_faults, what_is_left, write_run_report
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.machines import refuse_or_tell, review_machines
+from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.planning.build import make_plan
@@ -61,11 +61,11 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
             cause = f"The disk of {folder} is full, or its quota used up." if disk_is_full(folder) else error
             left = what_is_left(folder)
             if cause is error and (folder / METRICS).exists():
-                leave_report(folder)
+                write_run_report(folder)
             raise RunFailed(f"{cause}\n{left}") from None
         except RunStopped:
             raise RunStopped(what_is_left(folder)) from None
-        leave_report(folder)
+        write_run_report(folder)
         warn_of_faults(folder)
     print(f"Done. Results are in {folder}")
 
@@ -79,8 +79,8 @@ def _print_plan(plan: Plan) -> None:
     if plan.stage == "train":
         rollouts = config.actor_rollout_ref.rollout.n
         batch = f"{tree.data.train_batch_size} cases x {rollouts} rollouts, {config.algorithm.adv_estimator}"
-        cast = [plan.describe_role(name) for name in roles(config)]
-        lines.append(f"Roles: {'; '.join(cast)} (rollout back end: {config.actor_rollout_ref.rollout.name})")
+        role_lines = [plan.describe_role(name) for name in roles(config)]
+        lines.append(f"Roles: {'; '.join(role_lines)} (rollout back end: {config.actor_rollout_ref.rollout.name})")
     lines.append(
         f"Training: {tree.trainer.total_training_steps} steps of {batch}, from {plan.rows['train_files']} rows"
     )
@@ -93,7 +93,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
         name_folders([plan], multirun=False)
         review_machines(plan)
-        lacking = refuse_or_tell(plan)
+        lacking = require_machines(plan)
         os.environ.update(platform_variables(plan.config, 1, core_count()) | {"VERL_LOGGING_LEVEL": "ERROR"})
         os.environ.update(logical_gpus(1) if plan.config.hardware == "cpu" else {})
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):

@@ -1,4 +1,4 @@
-"""Running a run's processes: their output goes to train.log, and none of them outlives the command."""
+"""Start and watch a run's processes. Their output goes to train.log, and none of them outlives the command."""
 
 import contextlib
 import json
@@ -74,7 +74,7 @@ def supervise(
 
 
 def _events(pipe: int, processes: Sequence[subprocess.Popen[bytes]]) -> Iterator[dict[str, Any]]:
-    """Until all processes have ended, or one has failed."""
+    """Yield the events that the processes send, until all have ended or one has failed."""
     unread = b""
     while True:
         statuses = [process.poll() for process in processes]
@@ -87,7 +87,7 @@ def _events(pipe: int, processes: Sequence[subprocess.Popen[bytes]]) -> Iterator
 
 
 def _end_sessions(leaders: Sequence[subprocess.Popen[bytes]]) -> None:
-    """Ray's workers leave their process group and may lose their parent, but they stay in the session."""
+    """Kill all processes of these sessions. Ray's workers leave their group and parent, but not the session."""
     sessions = {leader.pid for leader in leaders}
     with _uninterrupted():
         while members := [process for process in psutil.process_iter() if _lives_in(process, sessions)]:
@@ -107,7 +107,7 @@ def _lives_in(process: psutil.Process, sessions: set[int]) -> bool:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut the clean-up short."""
+    """Ignore SIGINT and SIGTERM, so that a second Ctrl-C cannot cut the clean-up short."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield

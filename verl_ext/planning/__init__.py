@@ -1,1 +1,1 @@
-"""From overrides to a checked plan, by one path for training, SFT and evaluation. `build.py` lists the steps."""
+"""This package turns overrides into a checked plan for training, SFT or evaluation. `build.py` lists the steps."""

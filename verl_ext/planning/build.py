@@ -1,4 +1,4 @@
-"""From overrides to a checked plan. Every command takes this one path, before any model is loaded."""
+"""Turn overrides into a checked plan. Every command takes this one path, before any model is loaded."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ from verl_ext.registry import find_task
 from verl_ext.settings.backends import keep_to_usable_backend
 from verl_ext.settings.sections import Role, Savings, Stage, policy_endpoint, roles, section
 
-_A_PERSONS_DEADLINE = 365 * 24 * 3600
+_HUMAN_DEADLINE_SECONDS = 365 * 24 * 3600
 
 
 def make_plan(
@@ -48,7 +48,7 @@ def make_plan(
         section(config, "savings", Savings)
         if not plan.trains:
             policy_endpoint(config)
-        problems += rules.own_problems(config)
+        problems += rules.common_problems(config)
         if plan.trains:
             problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
         else:
@@ -80,7 +80,7 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str
     config = plan.config
     anchor_env(config)
     if plan.stage == "play":
-        config.env.deadline = _A_PERSONS_DEADLINE
+        config.env.deadline = _HUMAN_DEADLINE_SECONDS
     env = plan.env = make_env(config)
     bind_default_roles(config, env)
     if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
@@ -110,7 +110,7 @@ def _resolve_models_and_machines(plan: Plan) -> None:
     plan.scorer_files = fetch_scorers(config, plan.stage)
     if chosen := scoring_models(config, plan.stage):
         plan.notes.append(f"Scoring models: {', '.join(chosen.names)}.")
-    plan.env = make_env(config)  # The model and the scorers have settled some of its keys.
+    plan.env = make_env(config)  # The model and the scorers have set some of its keys.
     resolve_placement(plan)
     if plan.trains:
         resolve_attention(plan)
@@ -118,7 +118,7 @@ def _resolve_models_and_machines(plan: Plan) -> None:
 
 
 def _without_scoring(plan: Plan) -> None:
-    """No other role is asked, and no scorer loaded."""
+    """Set up `medrl predict`: only the roles that answer are played, and no scoring model is loaded."""
     config, answers = plan.config, find_task(plan.env.config.name).prediction_role
     for name, role in roles(config).items():
         config.roles[name].kind = "policy" if role.kind == "policy" or name == answers else None

@@ -1,4 +1,4 @@
-"""From the command line's overrides to one config."""
+"""Compose one config from the config files and the command line's overrides."""
 
 import importlib.util
 import math
@@ -68,13 +68,13 @@ def preset(arguments: Sequence[str], stage: Stage) -> list[str]:
             content: Any = OmegaConf.to_container(OmegaConf.load(file))
             names += [each for each in content.get("defaults", ()) if isinstance(each, str)]
             keys += dict(leaves(content.get("sft", {}) if stage == "sft" else content, ""))
-            if stage == "sft":  # SFT's follows this key, unless it is set itself.
+            if stage == "sft":  # The `sft` section's copy of this key follows it by default.
                 keys += [key for key, _ in leaves(content, "") if key.endswith("freeze_vision_tower")]
     return keys
 
 
 def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
-    """The overrides of each run of `--multirun`."""
+    """Yield the overrides of each run of `--multirun`."""
     choices = [
         [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
         if override.is_sweep_override()
@@ -85,7 +85,7 @@ def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
 
 
 def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[DictConfig, list[str]]:
-    """The config, and what is wrong with the overrides. Hydra would stop at the first; here all are listed."""
+    """Return the config and all that is wrong with the overrides. Hydra would stop at the first mistake."""
     overrides = _parse(arguments)
     for override in overrides:
         if override.is_sweep_override():
@@ -119,7 +119,7 @@ def default_env(name: str, prompts: Path | None) -> Env[Any]:
 
 
 def _picks_a_file(override: Override) -> bool:
-    """`env` is a section as well as a group, so `env={max_turns:3}` sets its keys."""
+    """Return whether an override chooses a config group's file. `env={max_turns:3}` sets that section's keys."""
     return override.key_or_group in _GROUPS and not (override.key_or_group == "env" and type(override.value()) is dict)
 
 
@@ -137,13 +137,13 @@ def _parse(arguments: Sequence[str]) -> list[Override]:
 
 @cache
 def _composed(chosen: tuple[tuple[str, str], ...]) -> bytes:
-    """Hydra takes over a second, and a sweep asks again for each run."""
+    """Return the pickled config of these groups. It is cached for sweeps, since Hydra takes over a second."""
     return pickle.dumps(_compose_groups(dict(chosen)))
 
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra is one for a whole process, and a caller of `verl_ext.api` may be using it."""
+    """Clear Hydra's global state and restore it afterwards, since a caller of `verl_ext.api` may be using it."""
     with _HYDRA_IN_USE:
         theirs = GlobalHydra.instance().hydra
         GlobalHydra.instance().clear()
@@ -206,7 +206,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage, adds: bool = Fa
 
 
 def _other_kind(key: str, default: Any, value: Any) -> str | None:
-    """What the key takes, if the value is something else. veRL's config is untyped, and would fail in a worker."""
+    """Return the type that a key takes, if the value has another. veRL's untyped config would fail in a worker."""
     if isinstance(default, dict) and isinstance(value, dict):
         inner = ((name, _other_kind(f"{key}.{name}", default.get(name), item)) for name, item in value.items())
         return next((f"{kind} for {name}" for name, kind in inner if kind), None)
@@ -222,9 +222,5 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
 
 def _nearest(config: DictConfig, key: str, typed: str) -> str:
     prefix = key.removesuffix(typed)
-    keys = [
-        leaf.removeprefix(prefix)
-        for leaf in dict(leaves(OmegaConf.to_container(config), ""))
-        if leaf.startswith(prefix)
-    ]
-    return suggestion(typed, keys)
+    keys = dict(leaves(OmegaConf.to_container(config), ""))
+    return suggestion(typed, [leaf.removeprefix(prefix) for leaf in keys if leaf.startswith(prefix)])

@@ -1,4 +1,4 @@
-"""Choosing and checking the data of a run."""
+"""Choose and check the data files of a run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -66,8 +66,8 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
 
 def _resolve_mix(plan: Plan, env: Mix, train: Sequence[Case]) -> None:
     sizes = {key: len(cases_of(key, train)) for key in tasks_of(env)}
-    if unfed := [key for key, size in sizes.items() if not size]:
-        raise UserError(f"data.train_files have no row for {unfed[0]}.")
+    if empty := [key for key, size in sizes.items() if not size]:
+        raise UserError(f"data.train_files have no row for {empty[0]}.")
     counts = weighted_counts(sizes, {key: OmegaConf.select(plan.config, key).weight for key in sizes})
     plan.rows["train_files"] = sum(counts.values())
     shares = (f"{count} of {key.removeprefix('env.tasks.')} (from {sizes[key]})" for key, count in counts.items())
@@ -75,7 +75,7 @@ def _resolve_mix(plan: Plan, env: Mix, train: Sequence[Case]) -> None:
 
 
 def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
-    """Afterwards data.val_files are the files that are played, and data.train_files those that are fitted on."""
+    """Load the cases. Afterwards data.val_files are those played, and data.train_files those that baselines fit."""
     data, split = plan.config.data, plan.config.split
     train, val = ([absolute(file) for file in file_list(data[key])] for key in ("train_files", "val_files"))
     if synthetic := not train and not val:
@@ -120,6 +120,6 @@ def write_samples(env: Env[Any], output_dir: Path, for_sft: bool) -> list[Path]:
 
 
 def sample_of(request: SampleRequest) -> Dataset:
-    """An environment's own `sample_cases` come before the sample of a task that it extends."""
+    """Return a task's sample. An environment's own `sample_cases` replace the sample of a task that it extends."""
     task = Task() if request.env.sample_cases() else find_task(request.env.config.name)
     return task.sample(request)

@@ -1,4 +1,4 @@
-"""The environment variables of a run's processes. Ray and veRL read most of them when they are imported."""
+"""Choose the environment variables of a run's processes. Ray and veRL read most of them when they are imported."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import Stage
 
 FORWARDED = "MEDRL_FORWARDED"
-"""Names the variables that a cluster's workers need."""
+"""This variable lists the names of the variables that a cluster's workers need."""
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ON_LOOPBACK = {
     "RAY_AUTH_MODE": "token",
@@ -24,7 +24,7 @@ ON_LOOPBACK = {
 }
 _NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # Weights & Biases would upload all that is printed, and a traceback can quote a patient.
-_NUMBERS_ONLY = {"WANDB_CONSOLE": "off", "WANDB_DISABLE_CODE": "true", "WANDB_ERROR_REPORTING": "false"}
+_WANDB_METRICS_ONLY = {"WANDB_CONSOLE": "off", "WANDB_DISABLE_CODE": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 def platform_variables(config: DictConfig, ranks: int, cores: int) -> dict[str, str]:
@@ -32,13 +32,12 @@ def platform_variables(config: DictConfig, ranks: int, cores: int) -> dict[str, 
 
 
 def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: str) -> list[dict[str, str]]:
-    """One environment for each process to start: the driver of an RL run, or the ranks of an SFT run."""
+    """Return the environment of each process to start: the driver of an RL run, or the ranks of an SFT run."""
     ranks = (config.sft if stage == "sft" else config).trainer.n_gpus_per_node
     joins = stage == "train" and cluster_address()
     cores = min(node.cores for node in working(nodes_for(stage))) if joins else core_count()
-    ours = (
-        NO_REPORTS | platform_variables(config, ranks, cores) | capabilities(config).environment() | _repeatable(config)
-    )
+    ours = NO_REPORTS | platform_variables(config, ranks, cores)
+    ours |= capabilities(config).environment() | _repeatable(config)
     ours |= {
         SCRATCH_VARIABLE: str(scratch),
         "HF_HUB_OFFLINE": "1",  # The command has fetched every model already.
@@ -48,7 +47,7 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
         "TRANSFER_QUEUE_ENABLE": "1" if stage == "train" else "0",
     }
     inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE", "LOCAL_RANK")}
-    common = _NUMBERS_ONLY | {"WANDB_RUN_ID": run_id, "WANDB_RESUME": "allow"} | inherited | ours
+    common = _WANDB_METRICS_ONLY | {"WANDB_RUN_ID": run_id, "WANDB_RESUME": "allow"} | inherited | ours
     common["RAY_COLOR_PREFIX"] = "0"
     if joins:
         return [common | {FORWARDED: " ".join(ours)}]
@@ -62,7 +61,7 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
 
 
 def _repeatable(config: DictConfig) -> dict[str, str]:
-    """veRL's own entry point sets the last three for `full_determinism`."""
+    """Return the variables of the repeatable mode. veRL's entry point sets the last three for `full_determinism`."""
     if not config.repeatable:
         return {}
     return {REPEATABLE_VARIABLE: "1", "PYTHONHASHSEED": "0", "VERL_FULL_DETERMINISM": "1", "VLLM_BATCH_INVARIANT": "1"}

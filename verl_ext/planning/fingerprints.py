@@ -1,4 +1,4 @@
-"""What a run's files hold, whatever they are called, by the config key that names them."""
+"""Hash a run's input files, by the config key that names them, so that they are compared by content and not by path."""
 
 import hashlib
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ def _code(name: str) -> str:
 
 
 def _digest(files: Iterable[Path], sampled: bool = False) -> str:
-    """Weights take minutes to read whole. Evenly spread blocks of them differ after any training."""
+    """Hash files. `sampled` reads evenly spread blocks: weights take minutes to read, and any training alters those."""
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size

@@ -1,4 +1,4 @@
-"""Defaults that an earlier release had. A run that began with one keeps it when it is resumed."""
+"""Let a resumed run keep the defaults of the earlier release with which it began."""
 
 import json
 from collections.abc import Sequence

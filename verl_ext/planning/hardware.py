@@ -1,4 +1,4 @@
-"""What this machine has, or the nodes of the cluster at RAY_ADDRESS."""
+"""Find the GPUs, cores, memory and packages of this machine, or of the cluster's nodes at RAY_ADDRESS."""
 
 import importlib.util
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,17 +28,17 @@ _SURVEY_SECONDS = 120
 class Node:
     address: str
     gpus: int
-    """Those that are free. On a cluster without any, Ray's count is of the ranks that a node may take."""
+    """The number of free GPUs. On a cluster without GPUs, Ray's count is of the ranks that a node may take."""
     cpus: float
-    """Those that are free in Ray's books."""
+    """The number of CPUs that Ray counts as free."""
     cores: int
     packages: Sequence[str]
     has_cards: bool
     card_gb: float | None
-    """The memory of its smallest GPU."""
+    """The memory of the node's smallest GPU."""
     busy_gpus: int = 0
     unseen: Sequence[str] = ()
-    """Of the paths that it was asked about."""
+    """The paths given to `survey` that this node cannot see."""
     host_gb: float | None = None
 
 
@@ -52,13 +53,11 @@ def cluster_address() -> str | None:
 
 
 def this_machine() -> Node:
-    """Asks nvidia-smi, because importing torch takes seconds."""
+    """Describe this machine. It asks nvidia-smi for the GPUs, because importing torch takes seconds."""
     visible, listing = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
     if visible not in ("", "-1"):
-        try:
+        with suppress(OSError, subprocess.CalledProcessError):
             listing = subprocess.run(CARD_QUERY, capture_output=True, text=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            listing = ""
     cards = _cards(listing)
     count = len(cards) if visible is None else min(len(cards), len(visible.split(",")))
     named = [card for card in cards if {*card[:2]} & {*(visible or "").split(",")}]
@@ -72,12 +71,12 @@ def _cards(listing: str) -> list[list[str]]:
 
 
 def _smallest(cards: list[list[str]]) -> float | None:
-    """A card that shares the host's memory gives no figure."""
+    """Return the memory of the smallest GPU in GB. A GPU that shares the host's memory reports none."""
     return min((int(mebibytes) / 1024 for _, _, mebibytes in cards if mebibytes.isdecimal()), default=None)
 
 
 def nodes_for(stage: str) -> list[Node]:
-    """Only `medrl train` joins a cluster."""
+    """Return the nodes that a command can use. Only `medrl train` joins a cluster."""
     address = cluster_address()
     return _known_nodes(address) if address and stage == "train" else [this_machine()]
 
@@ -93,38 +92,38 @@ def survey(address: str, paths: Sequence[str] = ()) -> list[Node]:
             f"RAY_ADDRESS={address} is for submitting jobs: use scripts_exp/ray_submit.sh. On a node of the cluster, "
             "set RAY_ADDRESS=auto, or the head's HOST:6379."
         )
-    trouble = f"The Ray cluster at RAY_ADDRESS={address}"
+    cluster = f"The Ray cluster at RAY_ADDRESS={address}"
     with tempfile.NamedTemporaryFile("r", prefix="medrl-") as answer:
         command = [sys.executable, "-P", "-m", "verl_ext.cluster.survey", answer.name, *paths]
         try:
             subprocess.run(command, capture_output=True, text=True, check=True, timeout=_SURVEY_SECONDS)
         except subprocess.TimeoutExpired as error:
-            raise UserError(f"{trouble} did not answer in {_SURVEY_SECONDS} s. Check the address.") from error
+            raise UserError(f"{cluster} did not answer in {_SURVEY_SECONDS} s. Check the address.") from error
         except subprocess.CalledProcessError as error:
             cause = error.stderr.rpartition("\nTraceback")[2].splitlines()[1:]
             said = " ".join(line for line in cause if not line.startswith(" ")) or error.stderr.strip()
-            raise UserError(f"{trouble} cannot be joined: {said[-600:]}") from error
+            raise UserError(f"{cluster} cannot be joined: {said[-600:]}") from error
         return list(map(_node, json.load(answer)))
 
 
-def _node(told: dict[str, Any]) -> Node:
-    free, cards = int(told["free"].get("GPU", 0)), _cards(told["cards"])
+def _node(survey_row: dict[str, Any]) -> Node:
+    free, cards = int(survey_row["free"].get("GPU", 0)), _cards(survey_row["cards"])
     return Node(
-        told["address"],
+        survey_row["address"],
         free,
-        told["free"].get("CPU", 0),
-        max(1, min(told["cores"], int(told["total"].get("CPU", 0)))),
-        told["packages"],
+        survey_row["free"].get("CPU", 0),
+        max(1, min(survey_row["cores"], int(survey_row["total"].get("CPU", 0)))),
+        survey_row["packages"],
         bool(cards),
         _smallest(cards),
-        int(told["total"].get("GPU", 0)) - free,
-        told["unseen"],
-        told["memory"] / 2**30,
+        int(survey_row["total"].get("GPU", 0)) - free,
+        survey_row["unseen"],
+        survey_row["memory"] / 2**30,
     )
 
 
 def core_count() -> int:
-    """The cores that a run may use: OMP_NUM_THREADS, or else all that affinity and the container's quota allow."""
+    """Return the cores that a run may use: OMP_NUM_THREADS, or all that affinity and the container's quota allow."""
     if threads := os.environ.get("OMP_NUM_THREADS"):
         if not threads.isdecimal() or int(threads) < 1:
             raise UserError(f"OMP_NUM_THREADS={threads} must be a positive whole number.")

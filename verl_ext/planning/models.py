@@ -1,9 +1,9 @@
-"""Finding the folder of each model that a run loads."""
+"""Find the local folder of each model that a run loads."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
 from verl_ext.models.hub import base_model, local_folder
@@ -16,9 +16,7 @@ from verl_ext.settings.sections import roles
 
 def resolve_training_models(plan: Plan) -> None:
     config = plan.config
-    keys = ["sft.model.path"]
-    if plan.stage == "train":
-        keys = ["actor_rollout_ref.model.path", "critic.model.path"]
+    keys = [POLICY_PATH, "critic.model.path"] if plan.stage == "train" else ["sft.model.path"]
     plan.models = {key: str(OmegaConf.select(config, key)) for key in keys}
     for key, name in plan.models.items():
         OmegaConf.update(config, key, str(local_folder(name)))
@@ -40,7 +38,7 @@ def _resolve_served(plan: Plan, default: Callable[[], str]) -> None:
 
 
 def resolve_evaluation_models(plan: Plan) -> None:
-    config: DictConfig = plan.config
+    config = plan.config
     name = str(OmegaConf.select(config, POLICY_PATH))
     path = Path(name).expanduser()
     weights = find_weights(path).resolve() if is_trained_here(path) else None

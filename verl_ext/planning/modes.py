@@ -1,4 +1,4 @@
-"""Settings that follow from others: a run's length, fused Adam, the repeatable mode, and flash attention."""
+"""Derive the settings that follow from others: a run's length, fused Adam, the repeatable mode and flash attention."""
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -15,7 +15,7 @@ _DETERMINISTIC = (
 
 
 def resolve_repeatable(plan: Plan) -> None:
-    """Rounding depends on what is computed together and on what was cached, and both depend on timing."""
+    """Make a repeatable run deterministic. Rounding depends on batching and caching, which both depend on timing."""
     config = plan.config
     if not config.repeatable:
         return
@@ -27,7 +27,7 @@ def resolve_repeatable(plan: Plan) -> None:
 
 
 def resolve_attention(plan: Plan) -> None:
-    """Vision models keep SDPA: Gemma 3 needs it, and none of them is trained without padding."""
+    """Use flash attention if installed. Vision models keep SDPA: Gemma 3 needs it, and all train with padding."""
     config, key = plan.config, "model" if plan.stage == "sft" else "actor_rollout_ref.model"
     model = OmegaConf.select(plan.tree, key)
     chosen = {f"{key}.use_remove_padding", f"{key}.override_config.attn_implementation"} & set(plan.overridden)
@@ -38,7 +38,7 @@ def resolve_attention(plan: Plan) -> None:
 
 
 def resolve_length(plan: Plan) -> None:
-    """veRL ends without a last checkpoint when its epochs run out first, so the number of steps is fixed here."""
+    """Fix the number of steps and epochs. veRL ends without a last checkpoint when its epochs run out first."""
     data, trainer = plan.tree.data, plan.tree.trainer
     rows = plan.rows["train_files"]
     if 0 < data.train_max_samples < rows:
@@ -54,7 +54,7 @@ def resolve_length(plan: Plan) -> None:
 
 
 def resolve_optimisers(config: DictConfig) -> None:
-    """On a CPU torch's Adam is faster fused. Other optimisers cannot be fused under FSDP2."""
+    """Fuse torch's Adam on a CPU, where that is faster. Other optimisers cannot be fused under FSDP2."""
     for optim in (config.actor_rollout_ref.actor.optim, config.critic.optim, config.sft.optim):
         adam = optim.optimizer_impl == "torch.optim" and optim.optimizer in ("Adam", "AdamW")
         given = dict(optim.override_optimizer_config or {})

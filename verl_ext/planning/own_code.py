@@ -1,4 +1,4 @@
-"""The keys that name users' own code and templates."""
+"""Find the config keys that name users' own code and templates, and make their paths absolute."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def _anchored(name: str) -> str:
 
 
 def code_keys(config: DictConfig) -> dict[str, list[str]]:
-    """What each names. What is malformed is left for its section's own check."""
+    """Return the code that each such key names. A malformed value is left for its section's own check."""
     found = {}
     for key, own in ({"env": config.env} | task_sections(config)).items():
         if in_file(str(own.get("name"))):
@@ -35,7 +35,7 @@ def code_keys(config: DictConfig) -> dict[str, list[str]]:
 
 
 def anchor_env(config: DictConfig) -> None:
-    """The run's processes work in its own folder."""
+    """Make the paths of users' code and prompts absolute, since the run's processes work in the run's folder."""
     for key, names in code_keys(config).items():
         anchored = list(map(_anchored, names))
         OmegaConf.update(config, key, anchored[0] if key.endswith((".name", ".function")) else anchored)

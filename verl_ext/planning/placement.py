@@ -1,4 +1,4 @@
-"""Which GPUs each model takes."""
+"""Assign GPUs to the policy, the served roles and the scoring models."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,21 +18,21 @@ _VERLS_SLOTS = 3
 
 @dataclass(frozen=True)
 class Service:
-    """A frozen model's servers, or the scorers'."""
+    """A service is the set of servers for one model, or for the scoring models, with the GPUs that they take."""
 
     name: str
     key: str
-    """The section of the config that sets it."""
+    """The config section that holds the service's settings."""
     model: str | None
     own: bool
-    """Whether it has its GPUs to itself."""
+    """Whether the service has its GPUs to itself."""
     replicas: int | None
-    """None for as many as the policy's GPUs hold."""
+    """The number of replicas, or None for as many as the policy's GPUs hold."""
     tensor_parallel: int
     share: float
     quantization: str | None = None
     gpus: tuple[range, ...] = ()
-    """Each replica's. The policy's GPUs are numbered first."""
+    """The GPUs of each replica. The policy's GPUs are numbered first."""
 
     @property
     def own_gpus(self) -> int:
@@ -50,13 +50,13 @@ class Placement:
 
     @property
     def slots(self) -> int:
-        """How many processes Ray must let onto each of the trainer's GPUs. It reserves a CPU for each."""
-        guests = Counter(gpu for each in self.services if not each.own for gpus in each.gpus for gpu in gpus)
-        return max(_VERLS_SLOTS, 1 + max(guests.values(), default=0))
+        """Return how many processes Ray must let onto each of the trainer's GPUs. It reserves a CPU for each."""
+        sharers = Counter(gpu for each in self.services if not each.own for gpus in each.gpus for gpu in gpus)
+        return max(_VERLS_SLOTS, 1 + max(sharers.values(), default=0))
 
 
 def services(config: DictConfig, stage: str) -> list[Service]:
-    """Roles that name the same model share its servers."""
+    """Return the services that a run needs beside the policy. Roles that name the same model share one."""
     if stage == "sft":
         return []
     by_model: dict[str, dict[str, Role]] = {}
@@ -95,7 +95,7 @@ def _served(config: DictConfig, model: str, sharing: dict[str, Role], usual_size
 
 
 def place(wanted: list[Service], policy_gpus: int) -> Placement:
-    """Services that leave some of the policy's GPUs unused take them in turn."""
+    """Assign GPUs to each service. Those that share the policy's GPUs take them in turn, to spread the load."""
     placed, next_own, next_shared = [], policy_gpus, 0
     for service in wanted:
         size = service.tensor_parallel
@@ -113,14 +113,12 @@ def place(wanted: list[Service], policy_gpus: int) -> Placement:
 def policy_service(config: DictConfig, gpus: int) -> Service:
     rollout, key = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"
     size, share = rollout.tensor_model_parallel_size, rollout.gpu_memory_utilization
-    wanted = Service(
-        "the policy", key, config.actor_rollout_ref.model.path, False, None, size, share, rollout.quantization
-    )
-    return place([wanted], gpus).services[0]
+    model = config.actor_rollout_ref.model.path
+    return place([Service("the policy", key, model, False, None, size, share, rollout.quantization)], gpus).services[0]
 
 
 def same_servers(service: Service, policy: Service) -> bool:
-    """Whether an evaluation's policy can also play a served role."""
+    """Return whether the servers of an evaluation's policy can also play a served role."""
     return (service.model, service.quantization) == (policy.model, policy.quantization) and not service.own
 
 

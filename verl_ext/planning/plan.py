@@ -1,4 +1,4 @@
-"""Everything about a run that can be settled and checked before a model is loaded."""
+"""A plan holds everything about a run that can be resolved and checked before a model is loaded."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,23 +29,23 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
-    """How many each of `train_files` and `val_files` holds."""
+    """The number of rows in each of `train_files` and `val_files`."""
     models: dict[str, str] = field(default_factory=dict)
-    """What the user called each model, by config key. The config itself holds local folders."""
+    """The name that the user gave each model, by config key. The config itself holds local folders."""
     base_model: str | None = None
     placement: Placement = field(default_factory=lambda: Placement(0, ()))
     layout: list[str] = field(default_factory=list)
-    """What each GPU holds, in words."""
+    """Lines for the user that say what each GPU holds."""
     fitted: dict[str, Any] = field(default_factory=dict)
     """The settings that were chosen to make the run fit its GPUs, and that change what it learns."""
     env: Env[Any] = field(init=False)
     scorer_files: dict[str, Path] = field(default_factory=dict)
     cases: Sequence[Case] = ()
-    """Those that an evaluation plays."""
+    """The cases that an evaluation plays."""
     train: Sequence[Case] = ()
-    """Those that an evaluation's strategies are fitted on."""
+    """The training cases on which an evaluation's scripted strategies are fitted."""
     source: str = ""
-    """Where `cases` come from, in words."""
+    """A description for the user of where `cases` come from."""
 
     @property
     def trains(self) -> bool:
@@ -58,17 +58,17 @@ class Plan:
 
     @property
     def set_keys(self) -> set[str]:
-        """The keys whose values somebody chose for this run, as the stage's command takes them."""
+        """Return the keys that the command line or the experiment sets, spelt as this command takes them."""
         return {*self.overridden, *self.preset}
 
     @property
     def local_policy(self) -> bool:
-        """Whether an evaluation loads the policy's model itself."""
+        """Return whether an evaluation loads the policy's model itself, instead of calling an API."""
         return self.stage == "eval" and not self.config.policy.url
 
     @property
     def tree(self) -> DictConfig:
-        """The config of veRL's trainer for this stage."""
+        """Return the config that veRL's trainer reads: the `sft` section for SFT, and otherwise the whole."""
         return self.config.sft if self.stage == "sft" else self.config
 
     @property

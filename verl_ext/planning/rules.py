@@ -1,4 +1,4 @@
-"""Settings that cannot work together. Each function yields problems, so that one message can list them all."""
+"""Find settings that cannot work together. Each function yields problems, so that one message can list them all."""
 
 import re
 from collections.abc import Iterator
@@ -12,13 +12,15 @@ from verl_ext.settings.backends import backend_problems
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_LENGTHS = ("data.max_prompt_length", "data.max_response_length")
 _RL_COUNTS = (
-    *("data.train_batch_size", "data.max_prompt_length", "data.max_response_length"),
+    *("data.train_batch_size", *_LENGTHS),
     *("trainer.nnodes", "trainer.n_gpus_per_node", "trainer.total_epochs"),
     *(f"{_ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "ppo_max_token_len_per_gpu")),
     *(f"{_ROLLOUT}.{name}" for name in ("n", "val_kwargs.n", "tensor_model_parallel_size", "max_num_seqs")),
 )
 _SFT_COUNTS = ("data.train_batch_size", "data.max_length", "trainer.n_gpus_per_node", "trainer.total_epochs")
+_EVALUATION_COUNTS = (*_LENGTHS, f"{_ROLLOUT}.val_kwargs.n", f"{_ROLLOUT}.max_num_seqs")
 # Keys of veRL's that MedRL's trainer would otherwise ignore or get wrong, with the value that they must keep.
 _FIXED = {
     "trainer.use_v1": (True, "MedRL extends the v1 trainer"),
@@ -46,21 +48,19 @@ _FIXED = {
 }
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _VERLS_QUANTIZATION = ("fp8", "torchao")
-_POLICYS_OWN = Endpoint.model_fields.keys() - {"model"}
+_POLICY_ENDPOINT_KEYS = Endpoint.model_fields.keys() - {"model"}
 GROUP_ESTIMATORS = (
     *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized"),
     *("reinforce_plus_plus_baseline", "opo", "gpg"),
 )
-"""Those whose baseline is the other rollouts of a group."""
-
-
-_UNFED_ESTIMATORS = {
+"""These advantage estimators take their baseline from the other rollouts of a group."""
+_UNSUPPORTED_ESTIMATORS = {
     "remax": "a greedy rollout's reward",
     "gdpo": "the reward's parts",
     "optimal_token_baseline": "sum_pi_squared",
     "tir_optimal_token_baseline": "sum_pi_squared",
 }
-"""With what each needs, and veRL's trainer does not give it."""
+"""These advantage estimators each need an input, named here, that veRL's trainer does not give them."""
 
 
 def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
@@ -83,7 +83,7 @@ def scaled_by_micro_batch(actor: DictConfig) -> bool:
     return bool(actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None)
 
 
-def own_problems(config: DictConfig) -> Iterator[str]:
+def common_problems(config: DictConfig) -> Iterator[str]:
     card = config.gpu_memory_gb
     if card is not None and (type(card) not in (int, float) or card <= 0):
         yield f"gpu_memory_gb={card} must be a number above 0."
@@ -166,7 +166,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     yield from _validation_problems(rollout.val_kwargs)
     if config.algorithm.adv_estimator in GROUP_ESTIMATORS and rollout.n < 2:
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Raise {_ROLLOUT}.n."
-    if needed := _UNFED_ESTIMATORS.get(config.algorithm.adv_estimator):
+    if needed := _UNSUPPORTED_ESTIMATORS.get(config.algorithm.adv_estimator):
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs {needed}, which it would not get."
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu != 1:
         yield (
@@ -204,14 +204,8 @@ def sft_problems(sft: DictConfig) -> Iterator[str]:
 
 
 def evaluation_problems(config: DictConfig, stage: str) -> Iterator[str]:
-    """Of `medrl eval`, `audit` and `play`."""
-    keys = (
-        "data.max_prompt_length",
-        "data.max_response_length",
-        f"{_ROLLOUT}.val_kwargs.n",
-        f"{_ROLLOUT}.max_num_seqs",
-    )
-    yield from _not_counts(config, keys)
+    """Yield the problems in the settings of a command that trains nothing, such as `medrl eval`."""
+    yield from _not_counts(config, _EVALUATION_COUNTS)
     yield from _validation_problems(config.actor_rollout_ref.rollout.val_kwargs)
     if config.split not in (None, "train", "val", "test"):
         yield f"split={config.split} must be train, val or test."
@@ -256,7 +250,7 @@ def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> 
             yield from _endpoint_problems(f"roles.{name}", role)
         elif role.kind == "served" and role.url:
             yield f"roles.{name}.url is for an API. Add roles.{name}.kind=api."
-        elif role.kind == "policy" and (keys := _POLICYS_OWN & role.model_dump(exclude_defaults=True).keys()):
+        elif role.kind == "policy" and (keys := _POLICY_ENDPOINT_KEYS & role.model_dump(exclude_defaults=True).keys()):
             yield from (f"The {name} is the policy. Set policy.{key}, not roles.{name}.{key}." for key in sorted(keys))
     if all(role.kind != "policy" for role in roles.values()):
         yield "No role has kind=policy, so there is nothing to train or evaluate."

@@ -1,4 +1,4 @@
-"""Fitting a run onto the nodes that there are, so that Ray never waits for what cannot come."""
+"""Fit a run onto the available nodes, so that Ray never waits for resources that cannot come."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,11 +13,11 @@ from verl_ext.runs.run_folder import read_config
 from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
 
 SPARE_CPUS = 3
-"""In Ray's books, on each node: TransferQueue's two actors may land there, and a server needs one to start."""
+"""Ray must have so many CPUs spare on each node: for TransferQueue's two actors, and one to start a server."""
 
 
 def resolve_placement(plan: Plan) -> None:
-    """Unless the user has sized it, the trainer takes all the GPUs that no other model has to itself."""
+    """Size the trainer and place the models. By default it takes all GPUs that no other model has to itself."""
     config, nodes, trainer = plan.config, nodes_for(plan.stage), plan.tree.trainer
     wanted = services(config, plan.stage)
     if problems := list(_unsupported(wanted, capabilities(config))):
@@ -50,7 +50,7 @@ def _unsupported(wanted: Sequence[Service], backend: Capabilities) -> Iterator[s
 
 
 def _checkpoints_shape(plan: Plan) -> tuple[int, int] | None:
-    """A run goes on with the GPUs that it had, however many are free now."""
+    """Return a resumed run's node count and GPUs per node. It keeps them, however many are free now."""
     folder = Path(str(plan.config.run_dir)).expanduser()
     if plan.config.hardware != "gpu" or not plan.config.run_dir or not any(folder.glob("checkpoints/*/progress.json")):
         return None
@@ -84,7 +84,7 @@ def _evaluations_gpus(plan: Plan, machine: Node, wanted: list[Service]) -> int:
 
 
 def _fits(nodes: Sequence[Node], shape: tuple[int, int], placement: Placement, with_cpus: bool) -> bool:
-    """Each of the trainer's groups takes a node of its own. Replicas then go wherever they leave least unused."""
+    """Return whether a placement fits. Each trainer group takes its own node, and replicas the tightest fit."""
     room = [[node.gpus, node.cpus - SPARE_CPUS] for node in sorted(nodes, key=lambda node: node.gpus)]
     groups = [(shape[1], placement.slots, True)] * shape[0]
     replicas = (len(gpus) for service in placement.services if service.own for gpus in service.gpus)
@@ -143,12 +143,12 @@ def _shortages(plan: Plan, nodes: Sequence[Node], shape: tuple[int, int]) -> Ite
 
 
 def working(nodes: Sequence[Node]) -> list[Node]:
-    """Those on which a model may come to run."""
+    """Return the nodes on which a model may run: those with GPUs, or all if none has any."""
     return [node for node in nodes if node.gpus or node.busy_gpus] or list(nodes)
 
 
 def size_by_hardware(config: DictConfig, nodes: Sequence[Node]) -> None:
-    """The trainer's defaults. Where no GPU is found the file's stand, so a config can be checked for elsewhere."""
+    """Default the trainer's size to the GPUs found. With none, the file's values stay, to check for elsewhere."""
     if config.hardware == "gpu" and (counts := [node.gpus for node in nodes if node.has_cards and node.gpus]):
         config.trainer.n_gpus_per_node = max(counts)
         if config.trainer.nnodes > 1:

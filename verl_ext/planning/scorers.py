@@ -1,4 +1,4 @@
-"""The frozen scoring models that a run's tasks need."""
+"""Find and download the frozen scoring models that a run's tasks need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from verl_ext.task import ScorerLoader
 
 
 class Hosting(BaseModel):
-    """Where scorers run. A task that lets users choose has these keys under `env.scorers`."""
+    """These settings say where the scoring models run. A task that lets users choose has them under `env.scorers`."""
 
     gpu: bool = False
     placement: Literal["own", "shared"] | None = None
@@ -26,7 +26,7 @@ class Hosting(BaseModel):
 
 @dataclass(frozen=True)
 class ScoringModels:
-    """It holds the config and not the loaders, so that a Ray actor can be sent it and find them itself."""
+    """These are a run's scoring models. A Ray actor is sent the config, and finds the loaders itself."""
 
     config: DictConfig
     names: list[str]
@@ -44,7 +44,7 @@ def _tasks(config: DictConfig) -> Iterator[tuple[str, Any, Any]]:
 
 
 def scoring_models(config: DictConfig, stage: str) -> ScoringModels | None:
-    """Return None if none is needed. SFT and `medrl predict` score nothing."""
+    """Return the run's scoring models, or None if it needs none. SFT and `medrl predict` score nothing."""
     if stage == "sft" or config.get("unscored") or not (tasks := list(_tasks(config))):
         return None
     hosting = Hosting.model_validate(tasks[0][2].model_dump().get("scorers") or {})
@@ -61,6 +61,8 @@ def fetch_scorers(config: DictConfig, stage: str) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for key, task, own in list(_tasks(config)):
         settings, weights = task.fetch_scorers(own)
+        if config.repeatable and OmegaConf.select(config, f"{key}.scorers.batch_size"):
+            settings = {**settings, "scorers.batch_size": 1}  # A resumed run is compared with its stored config.
         for name, value in settings.items():
             OmegaConf.update(config, f"{key}.{name}", value)
         files |= {f"{key}.{name}": file for name, file in weights.items()}

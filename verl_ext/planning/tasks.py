@@ -1,4 +1,4 @@
-"""From the config to its environment, which may be a mix of several."""
+"""Build the environment that a config describes, which may be a mix of several tasks."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def make_env(config: DictConfig) -> Env[Any]:
 
 
 def task_config(config: DictConfig, key: str) -> Any:
-    """Return the parsed settings of the task at `key`. One of a mix shares the mix's limits."""
+    """Return the parsed settings of the task at `key`. A task in a mix shares the mix's limits."""
     own: Any = OmegaConf.to_container(OmegaConf.select(config, key), resolve=True)
     kind = find_task(str(own.get("name")), f"{key}.name").env_class
     if key != "env":
@@ -55,14 +55,14 @@ def _task(config: DictConfig, key: str) -> Env[Any]:
 
 
 def task_sections(config: DictConfig) -> dict[str, DictConfig]:
-    """Each task's keys, by where they stand."""
+    """Return each task's config section, by its key: `env`, or `env.tasks.NAME` in a mix."""
     if config.env.name != MIX:
         return {"env": config.env}
     return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
 
 
 def bind_default_roles(config: DictConfig, env: Env[Any]) -> None:
-    """A task that has no config file: its scripts play their roles, and the policy plays its first other one."""
+    """Give each role without a kind its script, if it has one. The policy gets the first role that has none."""
     for task in tasks_of(env).values():
         required = task.required_roles()
         lead = next((name for name in required if name not in task.scripted_roles), None)
@@ -73,7 +73,7 @@ def bind_default_roles(config: DictConfig, env: Env[Any]) -> None:
 
 
 def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
-    """A built-in task brings its keys and its roles. Where two have the same role, the first one's settings stand."""
+    """Add the default keys and roles of a mix's built-in tasks. Of two tasks with the same role, the first wins."""
     config.env.name = config.env.name or MIX
     with open_dict(config):
         for name, given in config.env.tasks.items():

@@ -1,4 +1,4 @@
-"""Settling the roles of a contest, once its cases are known."""
+"""Check the roles of a two-player task once its cases are known, and drop those that it will not use."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Settling what follows from whether, and how, the policy's model sees."""
+"""Resolve and check the settings that depend on whether, and how, the policy's model takes images."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,9 +23,9 @@ _ONE_TILE = {"do_image_splitting": False, "do_resize": False}
 
 
 def require_images(cases: Sequence[Case], files: Sequence[str]) -> None:
-    if blind := next((case for case in cases if isinstance(own := case.unmixed(), ImageCase) and not own.images), None):
+    if bare := next((case for case in cases if isinstance(own := case.unmixed(), ImageCase) and not own.images), None):
         raise UserError(
-            f"Case {blind.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
+            f"Case {bare.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
         )
 
 
@@ -65,9 +65,8 @@ def resolve_vision(plan: Plan) -> None:
             )
     if model.lora_rank and plan.stage != "eval":
         keep_lora_off_tower(plan)
-    _resolve_env(
-        plan, Viewer(described["model_type"], _pixel_limits(processor | given) if family.grid_positions else None)
-    )
+    limits = _pixel_limits(processor | given) if family.grid_positions else None
+    _resolve_env(plan, Viewer(described["model_type"], limits))
 
 
 def keep_lora_off_tower(plan: Plan) -> None:

@@ -1,1 +1,1 @@
-"""The console and the run's folder."""
+"""This package presents results: console output, summaries, intervals, comparisons, audits and the HTML report."""

@@ -1,4 +1,4 @@
-"""Whether a reward can be won without the skill."""
+"""Rank scripted strategies by their reward, to find whether it can be earned without the skill."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from envs.core.errors import UserError
 from envs.core.two_player import PlayerStrategy
 
 ALLOWED_SHARE = 0.05
-"""Of the oracle's lead over the blind guess."""
+"""A trick or silence may earn at most this share of the oracle's lead over the blind guess."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Standing:
     kind: str
     reward: float
     share_of_lead: float | None
-    """0 is the blind guess and 1 the oracle. None if the oracle has no lead."""
+    """The reward on a scale where the blind guess is 0 and the oracle 1, or None if the oracle has no lead."""
     finding: str | None
     role: str | None
 
@@ -31,7 +31,7 @@ def _by_role(strategies: Sequence[Strategy]) -> dict[str | None, list[Strategy]]
 
 
 def require_auditable(task: str, strategies: Sequence[Strategy]) -> None:
-    kinds = [Counter(each.kind for each in rivals) for rivals in _by_role(strategies).values()] or [Counter()]
+    kinds = [Counter(each.kind for each in same_role) for same_role in _by_role(strategies).values()] or [Counter()]
     twice = len({each.name for each in strategies}) < len(strategies)
     if twice or any(counts["oracle"] != 1 or counts["blind"] != 1 for counts in kinds):
         raise UserError(
@@ -40,8 +40,8 @@ def require_auditable(task: str, strategies: Sequence[Strategy]) -> None:
 
 
 def standings(strategies: Sequence[Strategy], rewards: Mapping[str, float]) -> list[Standing]:
-    """For each side of a contest apart, from the highest reward down."""
-    return [each for role, rivals in _by_role(strategies).items() for each in _ranked(role, rivals, rewards)]
+    """Rank the strategies from the highest reward down, separately for each player of a two-player task."""
+    return [each for role, same_role in _by_role(strategies).items() for each in _ranked(role, same_role, rewards)]
 
 
 def _ranked(role: str | None, strategies: Sequence[Strategy], rewards: Mapping[str, float]) -> list[Standing]:

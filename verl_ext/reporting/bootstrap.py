@@ -1,4 +1,4 @@
-"""95% percentile intervals. They draw whole patients, since one patient's episodes are alike."""
+"""Compute 95% percentile bootstrap intervals. They resample whole patients, since one patient's episodes are alike."""
 
 import math
 from collections import defaultdict
@@ -10,11 +10,11 @@ import numpy as np
 from envs.core import Outcome
 
 Corpus = Callable[[Sequence[Outcome]], Mapping[str, float]]
-"""An environment's `summarize`."""
+"""This is the type of an environment's `summarize`, which computes metrics over a whole set of episodes."""
 
 
 class Estimate(TypedDict):
-    """`low` and `high` are None where resampling can show no doubt: with few patients, or if all score alike."""
+    """An estimate is a mean with its interval, whose ends are None with few patients or if all score alike."""
 
     mean: float
     low: float | None
@@ -43,7 +43,7 @@ def interval(values: Sequence[float], patients: Sequence[str]) -> Estimate:
 
 
 def corpus_intervals(corpus: Corpus, outcomes: Sequence[Outcome], minus: Sequence[Outcome] = ()) -> dict[str, Estimate]:
-    """Of metrics that are no means. With `minus`, of their difference from those of the same patients there."""
+    """Return intervals for corpus-level metrics, or with `minus` for their difference on the same patients."""
     sides: list[dict[str, list[Outcome]]] = [defaultdict(list), defaultdict(list)]
     for side, members in zip(sides, (outcomes, minus), strict=True):
         for outcome in members:

@@ -1,4 +1,4 @@
-"""Systems side by side, each paired case by case with the first."""
+"""Compare systems (runs, or pools of runs), pairing each case by case with the first."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class Cell:
 
 
 def by_case(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str], float]:
-    """The mean over each case's rollouts and seeds, by patient and case."""
+    """Return a metric's mean over each case's rollouts and seeds, by patient and case."""
     values = defaultdict(list)
     for outcome in outcomes:
         if metric in outcome.metrics:
@@ -61,7 +61,7 @@ def _cells(systems: Sequence[System], corpus: Corpus, group: str | None) -> Iter
 
 
 def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
-    """A case counts once however many runs have it, as it does in a difference."""
+    """Return each metric's estimate. A case counts once however many runs have it, as it does in a difference."""
     found = {}
     for metric in dict.fromkeys(name for outcome in outcomes for name in outcome.metrics):
         values = by_case(outcomes, metric)
@@ -85,8 +85,8 @@ def differences(
     return paired | {metric: Difference(estimate, len(common)) for metric, estimate in found.items()}
 
 
-def cautions(systems: Sequence[System]) -> Iterator[str]:
-    """What a reader of the table should know."""
+def caveats(systems: Sequence[System]) -> Iterator[str]:
+    """Yield the caveats that a reader of the comparison should know."""
     first = systems[0]
     for system in systems:
         if len(system.runs) > 1:

@@ -1,9 +1,8 @@
-"""A calm console: a progress bar, and a line a step."""
+"""Show a run's progress on the console: a progress bar, and a line for each step."""
 
 import re
 import time
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Self
 
 from rich.console import Console
@@ -14,20 +13,15 @@ _QUIET_SECONDS = 10
 
 
 def printable(text: str) -> str:
-    """Text from files and models must not steer the terminal."""
+    """Escape control characters, so that text from files and models cannot steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Display:
     def __init__(self, total: int | None) -> None:
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (
-            TextColumn("{task.description}"),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
-        )
+        title = TextColumn("{task.description}")
+        columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._progress = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
@@ -37,9 +31,7 @@ class _Display:
         self._progress.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._progress.live.stop()
 
     def note(self, text: str) -> None:
@@ -50,7 +42,7 @@ class _Display:
 
 
 class EvaluationDisplay(_Display):
-    """Where there is no terminal to hold a bar, it prints a line now and then."""
+    """This shows an evaluation's progress as a bar or, without a terminal, as a line now and then."""
 
     def __init__(self) -> None:
         super().__init__(None)

@@ -1,4 +1,4 @@
-"""What went wrong in a training run, as its metrics show it. The console, the report and an export all say it."""
+"""Find what went wrong in a training run from its metrics. The console, the report and an export all show it."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from envs.core.errors import UserError
 from verl_ext.runs.run_folder import METRICS, SUMMARY, read_config, read_run
 
 FLAT_STEPS = 5
-"""So many steps in a row with flat groups are a collapse."""
+"""A collapse is so many steps in a row with flat groups, whose rollouts all earn the same reward."""
 _FLAT_SHARE, _MIN_STEPS_TO_COMPARE, _MAX_COLLAPSES = 0.95, 4, 2
 _GRADIENTS = ("actor/grad_norm", "critic/grad_norm", "train/grad_norm")
 _SCORING = ("env.", "roles.", "seed", "data.val_", "data.max_", "actor_rollout_ref.rollout.val_kwargs")
@@ -35,7 +35,7 @@ def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def kept_figures(line: Line, best_by: str = "reward") -> dict[str, Any]:
-    """Return the few figures of a line that faults are told by."""
+    """Return the few metrics of a line that are needed to find faults."""
     names = ("step", *_GRADIENTS, "train/flat_groups", "train/reward", "val/reward", f"val/{best_by}")
     return {name: line[name] for name in names if name in line}
 
@@ -56,7 +56,7 @@ def training_faults(folder: Path, step: int | None = None) -> list[str]:
 
 
 def rescorings(folder: Path) -> list[str]:
-    """Describe each time that a run was forced to go on with other rules or cases. Its start is then no yardstick."""
+    """Describe each forced resume that changed the scoring or the cases. Earlier scores are then not comparable."""
     return [
         f"The scoring was changed after step {resume['step']}, so figures from before and after cannot be compared: "
         f"{', '.join(keys)}."
@@ -96,7 +96,7 @@ def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Itera
         if kept in scores and scores[kept] < start:
             yield f"The model of step {kept} is worse than the one that training began with, at {scores[kept]:.3f}."
         return
-    # Without both validations, the training rewards must tell. They are of other cases, so noise is allowed for.
+    # Without both validations, compare training rewards. They are of different cases, so noise is allowed for.
     rewards = [line["train/reward"] for line in lines if line.get("train/reward") is not None]
     if (count := len(rewards) // 3) >= _MIN_STEPS_TO_COMPARE:
         early, late = rewards[:count], rewards[-count:]

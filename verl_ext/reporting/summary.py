@@ -1,4 +1,4 @@
-"""From episodes to figures: a step's means, and the content of summary.json."""
+"""Aggregate episodes into metrics: a step's means, and the content of summary.json."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,22 +11,22 @@ from verl_ext.reporting.bootstrap import Corpus, Estimate, corpus_intervals, int
 
 
 def scored(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """In an order that does not depend on which ended first."""
+    """Return the scored outcomes, in an order that does not depend on which episode ended first."""
     return sorted((each for each in outcomes if each.status == "scored"), key=lambda each: (each.case, each.rollout))
 
 
-def _having(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    having = defaultdict(list)
+def _by_metric(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    by_metric = defaultdict(list)
     for outcome in outcomes:
         for name in outcome.metrics:
-            having[name].append(outcome)
-    return having
+            by_metric[name].append(outcome)
+    return by_metric
 
 
 def means(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, float]:
-    """Each metric over the scored episodes that have it."""
+    """Return each metric's mean over the scored episodes that have it, and the corpus-level metrics."""
     counted = scored(outcomes)
-    found = {name: fmean(each.metrics[name] for each in some) for name, some in _having(counted).items()}
+    found = {name: fmean(each.metrics[name] for each in some) for name, some in _by_metric(counted).items()}
     return found | dict(corpus(counted)) if counted else {}
 
 
@@ -34,12 +34,12 @@ def estimates(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate
     counted = scored(outcomes)
     return {
         name: interval([each.metrics[name] for each in some], [each.patient for each in some])
-        for name, some in _having(counted).items()
+        for name, some in _by_metric(counted).items()
     } | corpus_intervals(corpus, counted)
 
 
 def step_figures(records: Sequence[Record], corpus: Corpus) -> dict[str, float]:
-    """The means, each reward part over all scored episodes, and how episodes ended."""
+    """Return a step's metrics: the means, each reward part over all scored episodes, and the stop reasons."""
     counted = [record for record in records if record.status == "scored"]
     parts: dict[str, float] = defaultdict(float)
     for record in counted:

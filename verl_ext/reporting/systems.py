@@ -1,4 +1,4 @@
-"""Reading what `medrl compare` is given: runs, parts of runs, and pools of them."""
+"""Read the arguments of `medrl compare`: runs, their steps or baselines, and pools of them."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Run:
     outcomes: list[Outcome]
     env_name: str
     conditions: dict[str, Any]
-    """What must be the same in two runs for their scores to mean the same."""
+    """The settings that must be equal in two runs for their scores to be comparable."""
     data: str
     chosen_on_these_cases: bool
     model: str | None = None
@@ -29,7 +29,7 @@ class Run:
 
 @dataclass(frozen=True)
 class System:
-    """What one column of a comparison is about. Several runs are its folds or seeds."""
+    """A system is one column of a comparison: a run, or several that are pooled as its folds or seeds."""
 
     name: str
     runs: list[Run]
@@ -88,14 +88,14 @@ def _read_run(folder: Path, part: str) -> Run:
             f"{folder} has no episodes of {key} {wanted}. It has: {', '.join(choices) or 'none'}."
             + suggestion(str(wanted), choices)
         )
-    prints = described["fingerprints"]
+    hashes = described["fingerprints"]
     others = {
-        f"roles.{name}": (role["kind"], prints.get(f"roles.{name}.model") or role.get("model"))
+        f"roles.{name}": (role["kind"], hashes.get(f"roles.{name}.model") or role.get("model"))
         for name, role in config["roles"].items()
         if role and role.get("kind") not in (None, "policy")
     }
-    rules = {f"env.{k}": prints.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
+    rules = {f"env.{k}": hashes.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")
-    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, prints["data.val_files"], chosen, model)
+    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, hashes["data.val_files"], chosen, model)

@@ -1,4 +1,4 @@
-"""Tables for the terminal, Markdown, CSV and LaTeX. Names from users' files stay text in each."""
+"""Render tables for the terminal, Markdown, CSV and LaTeX. Names from users' files are escaped in each."""
 
 import csv
 import io
@@ -56,7 +56,7 @@ def with_interval(estimate: Mapping[str, Any] | None, sign: str = "") -> str:
 
 
 def summary_table(summary: Mapping[str, Any], first: Sequence[str]) -> Table:
-    """Each metric beside the baselines, with those in `first` on top."""
+    """Return a table of each metric beside the baselines, with the metrics in `first` on top."""
     metrics, baselines = summary["metrics"], summary["baselines"]
     rows = [
         [name, with_interval(metrics[name]), *(found.get(name) for found in baselines.values())]
@@ -67,7 +67,7 @@ def summary_table(summary: Mapping[str, Any], first: Sequence[str]) -> Table:
 
 
 def groups_table(summary: Mapping[str, Any], names: Sequence[str]) -> Table:
-    """Those metrics, for each group."""
+    """Return a table of the named metrics for each group of cases."""
     rows = [
         [group, part["episodes"], *row]
         for group, part in summary["groups"].items()

@@ -1,4 +1,4 @@
-"""Naming runs by the settings in which they differ, so that a sweep's runs are never taken for repeats of one."""
+"""Name runs by the settings in which they differ, so that a sweep's runs are never taken for repeats of one."""
 
 import json
 import re
@@ -21,26 +21,26 @@ Settings = dict[str, Any]
 @dataclass(frozen=True)
 class _Run:
     settings: Settings
-    """All that can change its result, but for its seed, its data and the weights that it began with."""
+    """All settings that can change the run's result, except its seed, its data and its initial weights."""
     repeat: tuple[Any, ...]
-    """Its seed and held-out data, and those of the run that trained its model."""
+    """The run's seed and held-out data, and those of the run that trained its model."""
     inputs: dict[str, tuple[str, str]]
-    """The fingerprint and the name of its model and, in training, of its training data."""
+    """The fingerprint and the name of the run's model and, in training, of its training data."""
     trained_on: str
 
 
 def _read(folder: Path, depth: int = 0) -> _Run:
     described, config = read_run(folder), read_config(folder)
-    prints, command, models = described["fingerprints"], described["command"], described.get("models", {})
-    found = result_settings(config, command, prints)
+    hashes, command, models = described["fingerprints"], described["command"], described.get("models", {})
+    found = result_settings(config, command, hashes)
     settings = {key: value for key, value in found.items() if key not in _OF_FOLDS and not key.endswith("seed")}
     settings |= {key: Path(name).name for key, name in models.items() if key.startswith("roles.")}
-    repeat: tuple[Any, ...] = (config["seed"], prints["data.val_files"])
-    inputs, trained_on = {}, prints["data.train_files"]
+    repeat: tuple[Any, ...] = (config["seed"], hashes["data.val_files"])
+    inputs, trained_on = {}, hashes["data.train_files"]
     if command == "train":
-        inputs["data.train_files"] = prints["data.train_files"], ",".join(config["data"]["train_files"])
+        inputs["data.train_files"] = hashes["data.train_files"], ",".join(config["data"]["train_files"])
     if _POLICY in models:
-        inputs["model"] = prints[_POLICY], models[_POLICY]
+        inputs["model"] = hashes[_POLICY], models[_POLICY]
         settings = {key: value for key, value in settings.items() if key not in (_POLICY, "critic.model.path")}
         settings["base_model"] = described.get("base_model")
         weights = Path(config["actor_rollout_ref"]["model"]["path"])
@@ -53,9 +53,9 @@ def _read(folder: Path, depth: int = 0) -> _Run:
 
 
 def differing(folders: Sequence[Path], by_inputs: bool = True) -> list[Settings]:
-    """Return for each run its values of the settings in which some of them differ. Seeds and folds are none.
+    """Return each run's values of the settings in which some runs differ. Seeds and folds do not count.
 
-    Without `by_inputs`, nor are other weights or training data, which is what the exports of several seeds have.
+    Without `by_inputs`, nor do other weights or training data, which the exports of several seeds have.
     """
     if len(folders) < 2:
         return [{} for _ in folders]

@@ -1,4 +1,4 @@
-"""How a command differs from the one that began the run in its folder."""
+"""Find how a command's settings differ from those of the run that it would resume."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,12 @@ from verl_ext.settings.sections import leaves
 
 
 def _keys(*patterns: str) -> re.Pattern[str]:
-    """Matches these keys and all that lies under them."""
+    """Return a pattern that matches these config keys and all keys under them."""
     return re.compile(rf"(?:{'|'.join(patterns)})(?:\.|$)")
 
 
-# A run's length, what it saves and shows, its speed, and names whose content has a fingerprint.
-_FREE = _keys(
+# These may change on resuming: a run's length, what it saves and shows, its speed, and paths of fingerprinted files.
+_EXEMPT = _keys(
     *("run_dir", "model$", "experiment", "algo", "split", "savings", "ray_kwargs", "transfer_queue", "global_profiler"),
     r"trainer\.(total_training_steps|total_epochs|(save|test)_freq|val_before_train|max_\w*ckpt_to_keep|logger)",
     *("default_models", "checkpoint_minutes", "resource_timeout", "gpu_memory_gb", "served_memory_share"),
@@ -41,9 +41,9 @@ _EVALUATED = _keys(
     r"actor_rollout_ref\.(model\.(path|tokenizer_path|custom_chat_template)|rollout\.quantization)",
 )
 # These choose an evaluation's episodes, or its baselines, and change nothing in an episode of the policy.
-_CHOOSING = _keys(r"data\.(train_files|val_max_samples)", r"actor_rollout_ref\.rollout\.val_kwargs\.n")
+_EPISODE_SELECTION = _keys(r"data\.(train_files|val_max_samples)", r"actor_rollout_ref\.rollout\.val_kwargs\.n")
 # These give the checkpoint's tensors their shapes, and their number.
-_SHAPING = _keys(
+_CHECKPOINT_SHAPE = _keys(
     r"trainer\.(nnodes|n_gpus_per_node)",
     r".*\b(lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
     r"critic\.enable",
@@ -62,7 +62,9 @@ class Change:
     alters_episodes: bool
 
 
-def since(folder: Path, config: DictConfig, stage: str, typed_keys: Sequence[str], fingerprints: Mapping[str, str]) -> list[Change]:
+def since(
+    folder: Path, config: DictConfig, stage: str, typed_keys: Sequence[str], fingerprints: Mapping[str, str]
+) -> list[Change]:
     old = _settings(read_config(folder), stage, read_run(folder)["fingerprints"])
     new = _settings(without_secrets(OmegaConf.to_container(config, resolve=True)), stage, fingerprints)
     found = []
@@ -71,15 +73,15 @@ def since(folder: Path, config: DictConfig, stage: str, typed_keys: Sequence[str
         # A key that a later release has added is no change, unless this command sets it.
         novel = key not in old and not any(f"{key}.".startswith(f"{typed}.") for typed in typed_keys)
         matters = stage != "eval" or _is_evaluated(key)
-        if before == after or novel or _FREE.match(key) or not matters:
+        if before == after or novel or _EXEMPT.match(key) or not matters:
             continue
         text = f"{key} was {str(before)[:_SHOWN]}, and is now {str(after)[:_SHOWN]}."
         if key in fingerprints and before is not None:
             text = f"{key} has other content than it had."
         adds_critic = key == "algorithm.adv_estimator" and after == "gae"
-        fixed = _SHAPING.match(key) or adds_critic or (stage == "sft" and _SFT_ORDER.match(key))
+        fixed = _CHECKPOINT_SHAPE.match(key) or adds_critic or (stage == "sft" and _SFT_ORDER.match(key))
         rescored = _SCORING.match(key) or key == "data.train_files"
-        found.append(Change(text, not fixed, bool(rescored), not _CHOOSING.match(key)))
+        found.append(Change(text, not fixed, bool(rescored), not _EPISODE_SELECTION.match(key)))
     return found
 
 
@@ -87,8 +89,10 @@ def result_settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping
     """Return those of a stored run's settings that can change its result. A file stands as its fingerprint."""
     found = _settings(config, stage, fingerprints)
     if stage not in ("train", "sft"):
-        return {key: value for key, value in found.items() if _is_evaluated(key) and not _FREE.match(key)}
-    return {key: value for key, value in found.items() if not _FREE.match(key) or key.endswith("total_training_steps")}
+        return {key: value for key, value in found.items() if _is_evaluated(key) and not _EXEMPT.match(key)}
+    return {
+        key: value for key, value in found.items() if not _EXEMPT.match(key) or key.endswith("total_training_steps")
+    }
 
 
 def _is_evaluated(key: str) -> bool:
@@ -96,7 +100,7 @@ def _is_evaluated(key: str) -> bool:
 
 
 def _settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:
-    """By the keys that this stage's command takes."""
+    """Return the flat settings, keyed as this command takes them, with fingerprints in place of files."""
     tree = config["sft"] if stage == "sft" else {name: part for name, part in config.items() if name != "sft"}
     named = ((key, value) for key, value in leaves(tree, "") if value != {})
     flat = {key: "left out" if value is None and ".params." in key else value for key, value in named}

@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps, which one it is known by, and which one it resumes from.
+"""Commit, prune and find a run's checkpoints: its best one, and the one that it resumes from.
 
 veRL saves before a step is validated and logged, and into a hidden folder. `commit` moves a checkpoint into view.
 """
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from envs.core.errors import UserError
-from verl_ext.runs.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json, write_whole
 from verl_ext.runs import integrity
+from verl_ext.runs.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json, write_whole
 
 _PROGRESS = "progress.json"
 _VERLS_POINTER = "latest_checkpointed_iteration.txt"
@@ -23,7 +23,7 @@ _LOGS = (METRICS, INTERACTIONS)
 
 @dataclass(frozen=True)
 class Progress:
-    """What a run knew at the end of a step, beyond what veRL saves."""
+    """This is the state of a run at the end of a step, beyond what veRL saves."""
 
     step: int = 0
     best_step: int | None = None
@@ -33,9 +33,9 @@ class Progress:
     running_baselines: dict[str, float] = field(default_factory=dict)
     log_bytes: dict[str, int] = field(default_factory=dict)
     out_of_turn: bool = False
-    """Whether it was saved only for resuming, and so goes when there is a later one."""
+    """Whether the checkpoint was saved off schedule, only for resuming, and is deleted once there is a later one."""
     earlier_best_steps: list[int] = field(default_factory=list)
-    """Those that were the best under a scoring that has since been changed. They are kept."""
+    """The steps that were the best before the scoring was changed. Their checkpoints are kept."""
     file_sizes: dict[str, int] = field(default_factory=dict)
 
 
@@ -44,17 +44,17 @@ def step_folder(run: Path, step: int) -> Path:
 
 
 def unfinished(run: Path) -> Path:
-    """Where veRL saves, and where a checkpoint goes to be deleted."""
+    """Return the hidden folder into which veRL saves, and to which a checkpoint is moved for deletion."""
     return run / "checkpoints" / ".unfinished"
 
 
 def is_saved(run: Path, step: int) -> bool:
-    """Whether a checkpoint of this step waits to be committed."""
+    """Return whether a checkpoint of this step waits to be committed."""
     return (unfinished(run) / step_folder(run, step).name).exists()
 
 
 def discard_unfinished(run: Path) -> None:
-    """A rank on another node may still be writing there. What is left goes at the next try."""
+    """Delete uncommitted checkpoints. A rank on another node may still be writing; the next call deletes the rest."""
     shutil.rmtree(unfinished(run), ignore_errors=True)
 
 
@@ -80,23 +80,22 @@ def _progress(run: Path, step: int) -> Progress:
 
 
 def commit(run: Path, progress: Progress) -> None:
-    """Move the checkpoint that veRL has saved into view."""
+    """Record the run's progress in the checkpoint that veRL has saved, and move it out of the hidden folder."""
     logs = [run / name for name in _LOGS if (run / name).exists()]
     folder = step_folder(run, progress.step)
     saved = unfinished(run) / folder.name
     log_bytes = {log.name: log.stat().st_size for log in logs}
-    write_json(
-        saved / _PROGRESS, asdict(replace(progress, log_bytes=log_bytes, file_sizes=integrity.file_sizes(saved)))
-    )
+    progress = replace(progress, log_bytes=log_bytes, file_sizes=integrity.file_sizes(saved))
+    write_json(saved / _PROGRESS, asdict(progress))
     _flush(*logs, *saved.rglob("*"), saved)
     saved.rename(folder)
     _flush(folder.parent)
-    _announce(run, progress)
+    _write_pointer_and_summary(run, progress)
     discard_unfinished(run)
 
 
 def prune(run: Path, keep_last: int | None) -> None:
-    """Keep only the best checkpoints and the last few; all that were saved in turn, if `keep_last` is None.
+    """Keep only the best checkpoints and the last few, or all that were saved on schedule if `keep_last` is None.
 
     Call it when the latest has proved sound: its weights have given a finite gradient, or the run has ended.
     """
@@ -116,7 +115,7 @@ def set_aside_diverged(run: Path, step: int) -> None:
     if (folder := step_folder(run, step)).exists():
         names = (folder.with_name(f"diverged_step_{step}" + f"_{number}" * (number > 1)) for number in count(1))
         folder.rename(next(name for name in names if not name.exists()))
-        _announce_latest(run)
+        _point_at_latest(run)
 
 
 def require_whole(run: Path, step: int, weights_only: bool = False) -> None:
@@ -136,7 +135,7 @@ def damage(run: Path, step: int, weights_only: bool = False, read: bool = True) 
 
 
 def _flush(*paths: Path) -> None:
-    """So that a power cut cannot leave a checkpoint's name without its content."""
+    """Sync these paths to disk, so that a power cut cannot leave a checkpoint's name without its content."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -145,17 +144,17 @@ def _flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def _announce(run: Path, progress: Progress) -> None:
+def _write_pointer_and_summary(run: Path, progress: Progress) -> None:
     write_whole(run / "checkpoints" / _VERLS_POINTER, str(progress.step))
     if progress.summary is not None:
         write_json(run / SUMMARY, progress.summary)
 
 
-def _announce_latest(run: Path) -> None:
+def _point_at_latest(run: Path) -> None:
     (run / SUMMARY).unlink(missing_ok=True)
     (run / "checkpoints" / _VERLS_POINTER).unlink(missing_ok=True)
     if progress := latest(run):
-        _announce(run, progress)
+        _write_pointer_and_summary(run, progress)
 
 
 def rewind(run: Path, forget_best_score: bool = False) -> None:
@@ -168,7 +167,7 @@ def rewind(run: Path, forget_best_score: bool = False) -> None:
             shutil.rmtree(step_folder(run, step))
     for name in _LOGS:
         cut_log(run / name, progress.log_bytes.get(name, 0))
-    _announce_latest(run)
+    _point_at_latest(run)
     if progress.step and forget_best_score:
         kept = sorted({*progress.earlier_best_steps, *filter(None, [progress.best_step])})
         forgotten = replace(progress, best_score=None, earlier_best_steps=kept)
@@ -176,7 +175,7 @@ def rewind(run: Path, forget_best_score: bool = False) -> None:
 
 
 def point_verl_at(trainer: Any, run: Path, step: int) -> None:
-    """Set veRL's `trainer` section to resume after `step`, and to save out of view."""
+    """Set veRL's `trainer` section to resume after `step`, and to save into the hidden folder."""
     trainer.default_local_dir = str(unfinished(run))
     trainer.resume_mode = "resume_path" if step else "disable"
     trainer.resume_from_path = str(step_folder(run, step)) if step else None
@@ -187,17 +186,13 @@ def is_weights(folder: Path) -> bool:
 
 
 def is_trained_here(path: Path) -> bool:
-    """Whether `path` is a run or a part of one, and so no Hugging Face folder."""
-    return (
-        (path / "run.json").exists()
-        or (path / _VERLS_POINTER).exists()
-        or is_weights(path)
-        or is_weights(path / "actor")
-    )
+    """Return whether `path` is a run's folder or a part of one, and so no Hugging Face folder."""
+    is_run = (path / "run.json").exists() or (path / _VERLS_POINTER).exists()
+    return is_run or is_weights(path) or is_weights(path / "actor")
 
 
 def find_weights(path: Path) -> Path:
-    """The folder of shards that `path` stands for. A run stands for its best checkpoint, or else its latest."""
+    """Return the folder of shards that `path` stands for. A run stands for its best checkpoint, or its latest."""
     if not path.is_dir():
         raise UserError(f"There is no folder {path}.")
     run = path.parent if path.name == "checkpoints" else path
@@ -226,5 +221,5 @@ def step_of(weights: Path) -> int | None:
 
 
 def trained_from(weights: Path) -> str | None:
-    """Return that run's base model."""
+    """Return the base model of the run that saved these shards, if they still lie in its folder."""
     return None if (run := run_of(weights)) is None else str(read_run(run)["base_model"])

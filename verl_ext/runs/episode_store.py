@@ -1,4 +1,4 @@
-"""A file of episodes that is written as they end, and can be taken up again."""
+"""Store episodes in a file as they end, so that an interrupted evaluation can be resumed."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -11,11 +11,11 @@ from envs.core.record import Record
 from verl_ext.runs.run_folder import append_lines, discarded
 
 Key = tuple[str | None, str, int]
-"""The strategy, or None for the policy; the case; the rollout."""
+"""An episode is identified by its strategy (None for the policy), its case's id and its rollout's number."""
 
 
 def read_episodes(file: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-    """Each line, and what it holds. That is None for a last line that a kill cut short."""
+    """Yield each raw line with its parsed episode, which is None for a last line that a kill cut short."""
     with file.open("rb") as stream:
         for number, raw in enumerate(stream, 1):
             try:
@@ -33,7 +33,7 @@ def has_outcomes(file: Path) -> bool:
 
 class EpisodeStore:
     def __init__(self, file: Path, wanted: Collection[Key]) -> None:
-        """Episodes that failed, or are not wanted, leave the file, so that each stands in it once."""
+        """Load the wanted episodes. Failed, repeated and unwanted ones move to the `.discarded` file."""
         self._file = file
         self.outcomes: dict[Key, Outcome] = {}
         if not file.exists():

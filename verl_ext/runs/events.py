@@ -1,4 +1,4 @@
-"""What a run's process tells the command that started it, as lines of JSON on a pipe."""
+"""A run's process sends these events to the command that started it, as lines of JSON on a pipe."""
 
 import json
 import os
@@ -14,7 +14,7 @@ class Events:
         self._pipe, self._rank, self._one_at_a_time = os.fdopen(descriptor, "w"), rank, threading.Lock()
 
     def send(self, kind: Kind, **details: Any) -> None:
-        """Ranks after the first report only trouble."""
+        """Send an event. Ranks other than 0 send only refusals and failures."""
         if self._rank == 0 or kind in ("refused", "failed"):
             with self._one_at_a_time:
                 print(json.dumps({"kind": kind, **details}), file=self._pipe, flush=True)

@@ -1,4 +1,4 @@
-"""Telling whether a checkpoint's files are whole.
+"""Check whether a checkpoint's files are complete and undamaged.
 
 A checkpoint lists its files' sizes. torch's files are zip archives, which carry checksums of their own, and so can be
 checked also in a checkpoint that has no such list.

@@ -1,4 +1,4 @@
-"""A run's folder and its files. docs/runs.md describes the format."""
+"""Create, lock, read and write a run's folder and its files. docs/runs.md describes the format."""
 
 import fcntl
 import json
@@ -26,12 +26,12 @@ _PACKAGES = ("medrl", "verl", "ray", "torch", "transformers", "peft", "TransferQ
 _SECRET = re.compile(
     r"(^|_)(api_?key|secret|password|credentials?|token)$|^[A-Z0-9_]*(KEY|SECRET|TOKEN|PASSWORD)[A-Z0-9_]*$"
 )
-# What a run leaves that failed before it had any result.
-_FALSE_START = {"config.yaml", "run.json", LOG, "data"}
+# A run that failed before it had any result leaves only these files.
+_SETUP_FILES = {"config.yaml", "run.json", LOG, "data"}
 
 
 def fresh(name: str) -> Path:
-    """It is made at once, so that no other run takes it."""
+    """Return a new time-stamped folder under runs/. It is created at once, so that no other run takes it."""
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     folders = (Path("runs", stem if number == 1 else f"{stem}-{number}").resolve() for number in count(1))
     while True:
@@ -41,7 +41,7 @@ def fresh(name: str) -> Path:
 
 
 def choose(requested: Path, resumable_by: str | None) -> Path:
-    """An empty folder, or that of an earlier run of the command `resumable_by`. It is not created yet."""
+    """Return the folder, without creating it, if it is empty or holds a run that `resumable_by` may resume."""
     folder = requested.expanduser().resolve()
     if folder.is_file():
         raise UserError(f"run_dir={requested} is a file. Name a new folder.")
@@ -55,12 +55,12 @@ def choose(requested: Path, resumable_by: str | None) -> Path:
 
 
 def has_results(folder: Path) -> bool:
-    return any(path.name not in _FALSE_START and not path.name.startswith(".") for path in folder.iterdir())
+    return any(path.name not in _SETUP_FILES and not path.name.startswith(".") for path in folder.iterdir())
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock however this process ends."""
+    """Lock a run's folder against other commands. The system releases the lock however this process ends."""
     with (folder / ".lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -106,7 +106,7 @@ def without_secrets(node: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Strict JSON: numbers of numpy and torch become Python's, and those that are not finite null."""
+    """Convert a value for strict JSON: numpy's and torch's numbers become Python's, and non-finite ones null."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -134,7 +134,7 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
 
 
 def discarded(log: Path) -> Path:
-    """Where the lines go that a resumed run writes again."""
+    """Return the file that keeps the lines which a resumed run has removed from a log."""
     return log.with_name(f"{log.name}.discarded")
 
 

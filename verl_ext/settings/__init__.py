@@ -1,1 +1,1 @@
-"""Composing and checking the config, without importing veRL."""
+"""This package holds MedRL's typed config sections and the back ends' capabilities. It imports no veRL."""

@@ -1,4 +1,4 @@
-"""What each rollout back end can do, for the checks that run before torch is imported.
+"""Declare what each rollout back end can do, for the checks that run before torch is imported.
 
 `actor_rollout_ref.rollout.name` chooses one. What it does at run time is in `verl_ext.rollout.backend`.
 """
@@ -17,17 +17,17 @@ class Capabilities:
     title: str
     hardware: tuple[str, ...]
     package: str | None = None
-    """What must be installed beside MedRL's own dependencies."""
+    """The package that the back end needs beside MedRL's own dependencies."""
     tensor_parallel: bool = False
     quantization: bool = False
     reserves_memory: bool = False
     """Whether a server takes `gpu_memory_utilization` of its GPU as it starts, instead of what it needs."""
     unsplit_images: bool = True
-    """Whether it takes a SmolVLM image as a single tile."""
+    """Whether the back end takes a SmolVLM image as a single tile."""
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def environment(self) -> dict[str, str]:
-        """Return its environment variables. A value that the user has exported wins."""
+        """Return the back end's environment variables. A value that the user has exported wins."""
         return {name: os.environ.get(name, value) for name, value in self.variables.items()}
 
 

@@ -1,4 +1,4 @@
-"""MedRL's own sections of the config, parsed into typed values."""
+"""Parse MedRL's own sections of the config into typed values."""
 
 import os
 import re
@@ -14,12 +14,12 @@ from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
 
 Stage = str
-"""The command that a run is of: `train`, `sft`, `eval`, `audit`, `play`, or one of a task's own."""
+"""A stage is the name of a run's command: `train`, `sft`, `eval`, `audit`, `play`, or one that a task adds."""
 Section = TypeVar("Section", bound=Settings)
 
 
 class Endpoint(Settings):
-    """An OpenAI-compatible API. config/train.yaml explains the keys, under `policy`."""
+    """These are the settings of an OpenAI-compatible API. config/train.yaml explains them, under `policy`."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -54,7 +54,7 @@ class Endpoint(Settings):
 
     @property
     def key_variable(self) -> str | None:
-        """A key that nobody named for this server does not cross a network in the clear."""
+        """Return the name of the API key's variable. The default key is never sent over a network unencrypted."""
         address = urlsplit(self.url or "")
         private = address.scheme == "https" or address.hostname in ("localhost", "127.0.0.1", "::1")
         return self.api_key_env or ("OPENAI_API_KEY" if private else None)
@@ -85,7 +85,7 @@ class Savings(Settings):
 
 
 class VisionConfig(Settings):
-    """What a vision model's trainer needs beyond veRL's `model` section."""
+    """These are the settings that a vision model's trainer needs beyond veRL's `model` section."""
 
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     frozen: bool = False
@@ -101,7 +101,7 @@ class VisionConfig(Settings):
 
 
 def processor_kwargs(data: DictConfig) -> dict[str, Any]:
-    """From veRL's `data` section, of RL or SFT."""
+    """Return the image processor's arguments from veRL's `data` section, of RL or SFT."""
     found: Any = OmegaConf.to_container(data.mm_processor_kwargs, resolve=True)
     return dict(found)
 
@@ -119,7 +119,7 @@ def parsed(values: Any, key: str, kind: type[Section]) -> Section:
 
 
 def roles(config: DictConfig) -> dict[str, Role]:
-    """Those that somebody plays."""
+    """Return the parsed settings of each role that is played, which is each that has a `kind`."""
     played = (name for name, role in config.roles.items() if not isinstance(role, DictConfig) or role.get("kind"))
     return {name: section(config, f"roles.{name}", Role) for name in played}
 
@@ -134,14 +134,14 @@ def policy_endpoint(config: DictConfig) -> Endpoint | None:
 
 
 def file_list(files: str | Sequence[str] | None) -> list[str]:
-    """veRL takes one file or a list of them."""
+    """Return a list of files from a key of veRL's, which takes one file or a list of them."""
     if files is None:
         return []
     return [str(file) for file in files] if OmegaConf.is_list(files) or isinstance(files, list) else [str(files)]
 
 
 def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key. An empty section is one."""
+    """Yield each value of a nested dict with its dotted key. An empty section counts as a value."""
     if isinstance(node, dict) and node:
         for name, inner in node.items():
             yield from leaves(inner, f"{path}.{name}" if path else str(name))

@@ -1,4 +1,4 @@
-"""The declarations of the built-in tasks, and the public names with which users declare theirs."""
+"""This package declares the built-in tasks, and offers the public names with which users declare theirs."""
 
 from verl_ext.cli.data_options import cases_source
 from verl_ext.task import Display, Task

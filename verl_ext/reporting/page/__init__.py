@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""This package builds the HTML report. `build.py` writes the page from what `run.py` gathers about each run."""

@@ -1,4 +1,4 @@
-"""One HTML file that needs no other, and can reach none."""
+"""Write the report as one self-contained HTML file, which can load nothing from elsewhere."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ REPORT = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("common.js", "results.js", "curves.js", "episodes.js", "page.js")
 _EPISODES, _EPISODE_BYTES = 1500, 11 * 10**6
-"""For all of a page's runs together."""
+"""All of a page's runs together show at most so many episodes, in so many bytes."""
 _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
@@ -29,10 +29,10 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
     for run, name, settings in zip(runs, _names(folders, metrics_only), variants.differing(folders), strict=True):
         if len({each["facts"]["seed"] for each in runs}) > 1:
             settings["seed"] = run["facts"]["seed"]
-        # A text may name a model or a folder.
-        told = variants.name_of({key: each for key, each in settings.items() if not metrics_only or _is_number(each)})
-        run["name"] = f"{told} (run {name})" if told and Path(name).name.isdecimal() else name
-        run["facts"]["differs in"] = told if told and run["name"] == name else None
+        # A setting that is no number may name a model or a folder.
+        label = variants.name_of({key: each for key, each in settings.items() if not metrics_only or _is_number(each)})
+        run["name"] = f"{label} (run {name})" if label and Path(name).name.isdecimal() else name
+        run["facts"]["differs in"] = label if label and run["name"] == name else None
     data = json.dumps({"runs": runs, "metricsOnly": metrics_only})
     private = {name for run in runs for name in run["private"]}
     data = (_without_sources(data, private) if metrics_only else data).translate(_ESCAPES)
@@ -63,7 +63,7 @@ def _without_sources(data: str, metrics: Iterable[str]) -> str:
 
 
 def _names(folders: Sequence[Path], metrics_only: bool) -> list[str]:
-    """As little of each path as tells them apart."""
+    """Name the runs by as little of their paths as tells them apart."""
     paths = [folder.resolve() for folder in folders]
     if len(set(paths)) < len(paths):
         raise UserError("A run is named twice.")
@@ -75,7 +75,7 @@ def _names(folders: Sequence[Path], metrics_only: bool) -> list[str]:
 
 
 def _plotly() -> str:
-    """By its place, since importing the package takes a second."""
+    """Return plotly.js, read by its path, since importing the package takes a second."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise UserError("The report needs plotly. Install MedRL again, or run `pip install plotly`.")

@@ -1,4 +1,4 @@
-"""A run's figures over its steps."""
+"""Read a run's metrics as curves over its steps."""
 
 from array import array
 from collections import defaultdict
@@ -17,10 +17,10 @@ _TRAINER = (
     *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
     *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
 )
-_OF_THE_RUN = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
-_BY_ANOTHER_NAME = ("train/mean_reward",)
+_TRAINING_METRICS = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
+_DUPLICATES = ("train/mean_reward",)
 _COUNTS = ("stop/", "reward/")
-"""A step that does not name one of these had none."""
+"""A metric with one of these prefixes is 0 in a step that does not log it."""
 
 
 def section_of(name: str, displays: Sequence[Display]) -> str:
@@ -31,11 +31,11 @@ def section_of(name: str, displays: Sequence[Display]) -> str:
     for title, marks in (each for display in displays for each in display.sections.items()):
         if any(mark in name for mark in marks):
             return title
-    return "Training" if name in (*_TRAINER, *_OF_THE_RUN) else "Metrics"
+    return "Training" if name in (*_TRAINER, *_TRAINING_METRICS) else "Metrics"
 
 
 def read_curves(file: Path, stacked: Iterable[str]) -> tuple[dict[str, dict[str, Any]], int]:
-    """Each figure's steps and values, by split, with the steps where it was NaN; and the most steps to a point."""
+    """Return each metric's curves by split, with its NaN steps, and the most steps that one point averages."""
     found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
     curves: dict[str, dict[str, Any]] = defaultdict(dict)
     for line in metric_lines(file):
@@ -48,7 +48,7 @@ def read_curves(file: Path, stacked: Iterable[str]) -> tuple[dict[str, dict[str,
                 found[key][0].append(line["step"])
                 found[key][1].append(value)
     widest = 1
-    for key in (key for key in found if key not in _BY_ANOTHER_NAME):
+    for key in (key for key in found if key not in _DUPLICATES):
         steps, values = map(np.array, found[key])
         split, name = ("train", key) if key in _TRAINER else key.split("/", 1)
         if name.startswith((*_COUNTS, *stacked)) and f"{split}/episodes" in found:

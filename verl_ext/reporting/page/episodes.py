@@ -1,4 +1,4 @@
-"""Choosing the episodes that a page shows, and putting each in the form in which it is drawn."""
+"""Choose the episodes that a page shows, and convert each to the form that the page draws."""
 
 import json
 import math
@@ -21,7 +21,7 @@ _OWN = ("case", "patient", "rollout", "status", "stop", "error", "reward", "metr
 
 
 class Index:
-    """Where each episode's line begins, by its kind: its split or strategy, and how it ended."""
+    """An index holds the file offset of each episode, grouped by its split or strategy and its stop reason."""
 
     def __init__(self) -> None:
         self._offsets: dict[tuple[str, str], array[int]] = defaultdict(lambda: array("q"))
@@ -33,7 +33,7 @@ class Index:
         self._offsets[str(line.get("split") or line.get("strategy")), line["stop"]].append(offset)
 
     def drawn(self, count: int) -> list[int]:
-        """From each kind in turn, so that a rare ending can be found."""
+        """Return random offsets from each group in turn, so that rare stop reasons are shown too."""
         rng = random.Random(0)
         kinds = [rng.sample(offsets, min(count, len(offsets))) for offsets in self._offsets.values()]
         return [offset for turn in zip_longest(*kinds) for offset in turn if offset is not None][:count]
@@ -42,7 +42,7 @@ class Index:
 def sample(
     file: Path, index: Index, count: int, budget: int, thumbnails: Thumbnails, displays: Sequence[Display]
 ) -> list[dict[str, Any]]:
-    """At most `count`, in the file's order, which with their images take about `budget` bytes at most."""
+    """Return at most `count` episodes in the file's order, of about `budget` bytes at most with their images."""
     views, size = {}, 0
     with file.open("rb") as stream:
         for offset in index.drawn(count):
@@ -96,7 +96,7 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails, displays: Sequence[Di
 
 
 def _turns(chat: Mapping[str, Any], chats: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
-    """Yield each message's role, text and speaker. What a model is told is from the task, or passed on by it."""
+    """Yield each message's role, text and speaker. A message to a model is a prompt, or another role's reply."""
     others = [
         (other["role"], turn["content"].strip())
         for other in chats
@@ -118,17 +118,15 @@ def _in_words(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{key}: {_in_words(inner)}" for key, inner in value.items()) or "none"
     if isinstance(value, list):
-        return (
-            ", ".join(f"({_in_words(each)})" if isinstance(each, list | dict) else _in_words(each) for each in value)
-            or "none"
-        )
+        items = (f"({_in_words(each)})" if isinstance(each, list | dict) else _in_words(each) for each in value)
+        return ", ".join(items) or "none"
     if isinstance(value, bool) or value is None:
         return {True: "yes", False: "no", None: "none"}[value]
     return str(round(value, 3) if isinstance(value, float) else value)
 
 
 def _are_boxes(value: Any) -> bool:
-    """A user's task may log anything under these names."""
+    """Return whether a value is a list of boxes. A user's task may log anything under the same field names."""
     return isinstance(value, list) and all(isinstance(box, list) and len(box) == 4 for box in value)
 
 

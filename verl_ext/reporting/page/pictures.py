@@ -1,4 +1,4 @@
-"""Small copies of a run's images. Its logs hold none, so they come from its data files."""
+"""Make thumbnails of a run's images. Its logs hold no images, so they come from its data files."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ _SIDE = 320
 
 class Thumbnails:
     def __init__(self, folder: Path, data: Mapping[str, Any], hashes: Mapping[str, str]) -> None:
-        """`data` is that section of the run's config, and `hashes` are its files' when it began."""
+        """Take the `data` section of the run's config, and the hashes that its files had when the run began."""
         self._folder, self._data, self._hashes = folder, data, hashes
         self.urls: dict[str, str] = {}
         self.notes: dict[str, None] = {}
@@ -29,7 +29,7 @@ class Thumbnails:
         return sum(map(len, self.urls.values()))
 
     def of(self, line: Mapping[str, Any]) -> list[str]:
-        """Their keys in `urls`."""
+        """Return the keys in `urls` of the thumbnails of an episode's images."""
         files = self._data["train_files" if line.get("split") == "train" else "val_files"] or []
         prefix = f"{task}/" if (task := line.get(TASK_FIELD, {}).get("name")) else ""
         case = line["case"].removeprefix(prefix), line["patient"].removeprefix(prefix)
@@ -59,7 +59,7 @@ class Thumbnails:
         return keys
 
     def _located(self, file: str) -> Path:
-        """The sample that a run keeps moves with it."""
+        """Return a data file's path, or else that of the run's copy of the sample, which moves with its folder."""
         kept = self._folder / "data" / file.rpartition("/data/")[2]
         return Path(file) if Path(file).exists() else kept
 

@@ -1,4 +1,4 @@
-"""All that a page shows of one run. Its episodes are read once, and few of them are kept."""
+"""Gather all that a page shows of one run. Its episodes are read once, and few of them are kept."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ _MAX_FOR_CORPUS_INTERVALS = 1000
 
 
 def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
-    """With a `count` of 0 it holds nothing of any case."""
+    """Return the page's data for a run, with up to `count` episodes. With 0 it holds nothing of any case."""
     if not (folder / "run.json").exists():
         raise UserError(f"{folder} is no run's folder: it has no run.json.")
     described, config, summary = read_run(folder), read_config(folder), read_summary(folder)
-    # Each takes effect only where its fields are logged. Runs of the first release stored none.
+    # A display takes effect only where its fields are logged. Runs of the first release stored none.
     displays = [task.display for task in built_in_tasks().values()]
     displays += [Display(**each) for each in described.get("displays", ())]
     stacked = {prefix: title for display in displays for prefix, title in display.stacked.items()}
@@ -41,11 +41,9 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         if line.get("split") != "train" and line.get("step") in (0, summary.get("step")):
             validations[line.get("step")].append(Outcome.from_json(line))
     thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
-    shown = (
-        episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails, displays)
-        if count and len(index)
-        else []
-    )
+    shown = []
+    if count and len(index):
+        shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails, displays)
     if count and len(shown) < len(index):
         notes.append(
             f"{len(shown):,} of its {len(index):,} episodes are shown. They are drawn at random from each split and "
@@ -90,7 +88,7 @@ def _episodes(file: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
 
 
 def _facts(described: dict[str, Any], config: dict[str, Any], summary: dict[str, Any], count: int) -> dict[str, Any]:
-    """Without folders, which can name a patient or a hospital."""
+    """Return the run's key facts, without folder paths, which can name a patient or a hospital."""
     command, models = described["command"], described.get("models", {})
     policy = next((model for key, model in models.items() if not key.startswith("roles.")), config["policy"]["model"])
     facts = {"command": command, "task": config["experiment"] or str(config["env"]["name"]).rpartition(":")[2]}
@@ -106,7 +104,7 @@ def _facts(described: dict[str, Any], config: dict[str, Any], summary: dict[str,
 def _change(
     validations: dict[int | None, list[Outcome]], summary: dict[str, Any], env_name: str, notes: list[str]
 ) -> dict[str, Any]:
-    """The validation before training, and the paired difference to that of the run's result."""
+    """Return the validation metrics before training, and the paired difference from them to the run's result."""
     before, after = (scored(validations.get(step, [])) for step in (0, summary.get("step") or -1))
     if not before or not after:
         return {}
@@ -128,9 +126,8 @@ def _baselines(file: Path) -> tuple[dict[str, list[Outcome]], dict[str, dict[str
             for chat in (chat for chat in line["chats"] if chat["kind"] == "policy"):
                 for part, value in chat["rewards"].items():
                     sums[line["strategy"]][f"reward/{part}"] += value
-    return played, {
-        name: {part: total / len(own) for part, total in sums[name].items()} for name, own in played.items()
-    }
+    means = {name: {part: total / len(own) for part, total in sums[name].items()} for name, own in played.items()}
+    return played, means
 
 
 def _faults(folder: Path, command: str, config: dict[str, Any], summary: dict[str, Any], reached: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a report says first of a run's result: which step it is, and how it stands against the start and baselines."""
+"""Write a report's opening lines: which step the result is of, and how it compares with the start and the baselines."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _CASES_FOR_A_SIGN_TEST = 6
 
 
 def basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], cases: int) -> str:
-    """Return which weights the result is of, and on which cases."""
+    """Return a sentence that says which weights the result is of, and on which cases."""
     if command == "sft":
         return "SFT plays no episodes. `medrl eval` scores its checkpoint beside the baselines."
     if "audit" in summary:
@@ -32,7 +32,7 @@ def basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], c
     )
 
 
-def _standing(change: Difference) -> str:
+def _direction(change: Difference) -> str:
     low, high = change.estimate["low"], change.estimate["high"]
     if low is None or high is None:  # All cases moved alike, or they are few.
         unanimous = change.pairs >= _CASES_FOR_A_SIGN_TEST and change.pairs in (change.higher, change.lower)
@@ -43,7 +43,7 @@ def _standing(change: Difference) -> str:
 def against(metric: str, own: Sequence[Outcome], other: Sequence[Outcome], name: str) -> Iterator[str]:
     if change := differences(scored(own), scored(other), Env.summarize, only=metric).get(metric):
         shown = with_interval(change.estimate, "+")
-        yield f"In {metric} it is {_standing(change)} {name}: {shown}, paired over {change.pairs} cases."
+        yield f"In {metric} it is {_direction(change)} {name}: {shown}, paired over {change.pairs} cases."
 
 
 def against_baselines(

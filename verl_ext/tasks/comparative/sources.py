@@ -6,22 +6,7 @@ from typing import Annotated
 
 import typer
 
-from verl_ext.cli.data_options import (
-    MAX_SIZE,
-    Columns,
-    Encoding,
-    FileOrFolder,
-    ImageDirs,
-    MaxSize,
-    OutputDir,
-    Prompts,
-    SkipBadRows,
-    Tokenizer,
-    Where,
-    listed,
-    reader_and_folders,
-    write_and_report,
-)
+from verl_ext.cli import data_options as options
 
 
 class TargetStrategy(StrEnum):
@@ -30,8 +15,8 @@ class TargetStrategy(StrEnum):
 
 
 def comparative(
-    data_path: FileOrFolder,
-    output_dir: OutputDir,
+    data_path: options.FileOrFolder,
+    output_dir: options.OutputDir,
     train_splits: Annotated[str, typer.Option("--train_splits", help="The folds to train on.")] = "0,1,2",
     val_splits: Annotated[str, typer.Option("--val_splits")] = "3,4",
     test_splits: Annotated[str, typer.Option("--test_splits")] = "",
@@ -48,15 +33,15 @@ def comparative(
     num_comparative_samples: Annotated[
         int, typer.Option("--num_comparative_samples", min=0, help="For each training fold.")
     ] = 1000,
-    image_dir: ImageDirs = None,
-    max_size: MaxSize = MAX_SIZE,
-    skip_bad_rows: SkipBadRows = False,
-    column: Columns = None,
-    where: Where = None,
-    encoding: Encoding = None,
+    image_dir: options.ImageDirs = None,
+    max_size: options.MaxSize = options.MAX_SIZE,
+    skip_bad_rows: options.SkipBadRows = False,
+    column: options.Columns = None,
+    where: options.Where = None,
+    encoding: options.Encoding = None,
     seed: Annotated[int, typer.Option(help="Decides new folds and the comparisons.")] = 0,
-    prompts: Prompts = None,
-    tokenizer: Tokenizer = None,
+    prompts: options.Prompts = None,
+    tokenizer: options.Tokenizer = None,
 ) -> None:
     """Labelled images: all.jsonl, a table, or a folder a class."""
     from data_builders.comparative import labels, table
@@ -66,12 +51,12 @@ def comparative(
     from envs.comparative.wording import Wording
 
     named = {"train": train_splits, "val": val_splits, "test": test_splits}
-    folds_of = {split: listed(text.casefold()) for split, text in named.items()}
+    folds_of = {split: options.listed(text.casefold()) for split, text in named.items()}
     division = table.Division(folds_of, folds, allow_shared_patients)
     mix = Mix(num_images, target_class_strategy == TargetStrategy.fixed_first, num_comparative_samples, seed)
-    reader, folders = reader_and_folders(column, where, image_dir, encoding)
-    labelled, files = labels.read(data_path.expanduser(), reader.keeping(listed(classes)), folders)
+    reader, folders = options.reader_and_folders(column, where, image_dir, encoding)
+    labelled, files = labels.read(data_path.expanduser(), reader.keeping(options.listed(classes)), folders)
     labelled = [replace(each, fold="") for each in labelled] if new_folds else labelled
     with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
-        dataset = table.build(labelled, files, listed(classes), division, mix, image_store, Wording(prompts))
-        write_and_report(dataset, output_dir, Shares(0, 0, seed), tokenizer)
+        dataset = table.build(labelled, files, options.listed(classes), division, mix, image_store, Wording(prompts))
+        options.write_and_report(dataset, output_dir, Shares(0, 0, seed), tokenizer)

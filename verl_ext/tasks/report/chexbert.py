@@ -1,4 +1,4 @@
-"""Pathology labels, by CheXbert: BERT with a linear head for each."""
+"""Label a report's pathologies with CheXbert, which is BERT with a linear head for each pathology."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Entities, by the `radgraph` package."""
+"""Extract a report's entities with the `radgraph` package."""
 
 import contextlib
 import io
@@ -14,7 +14,7 @@ from rewards.reports.reading import Entity, Reading, Status
 from verl_ext.compat import radgraph_tokenizer
 
 _TOKENS_AT_ONCE = 400
-"""It scores every pair of spans, so its memory grows with the square of a text. A longer one is read in pieces."""
+"""A longer text is read in pieces. RadGraph scores every pair of spans, so its memory grows quadratically."""
 _TOKEN = re.compile(r"\w+|[^\w\s]+")
 _STATUSES: dict[str, Status] = {
     "definitely present": "present",
@@ -43,7 +43,7 @@ class RadGraph:
         return [Reading(tuple(each for piece in _pieces(text) for each in self._entities(piece))) for text in texts]
 
     def _entities(self, text: str) -> list[Entity]:
-        """One text a call: the package drops one that it cannot read, which would shift the others."""
+        """Return one text's entities. In a batch the package drops a text that it cannot read, shifting the rest."""
         # It takes a backslash and an n for white space, and fails on a text that leaves no word piece.
         if not self._tokenizer.tokenize(re.sub(r"\\(?:n|f|u2122)", " ", text)):
             return []
@@ -61,7 +61,7 @@ def entities_of(annotation: Mapping[str, Any]) -> list[Entity]:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Each ends at a full stop, if its second half has one."""
+    """Split a long text into pieces. Each ends at a full stop, if its second half has one."""
     tokens, first = list(_TOKEN.finditer(text)), 0
     while len(tokens) - first > _TOKENS_AT_ONCE:
         last = first + _TOKENS_AT_ONCE - 1

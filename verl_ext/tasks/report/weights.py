@@ -1,4 +1,4 @@
-"""From a hub name or a folder to a scorer's files on this machine. Only the command itself talks to the hub."""
+"""Find a scorer's files on this machine from a hub name or a folder. Only the command itself talks to the hub."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ _WITHOUT_WEIGHTS = ["config.json", "tokenizer*.json", "special_tokens_map.json",
 
 
 def find_radgraph(chosen: RadGraph) -> Path:
-    """The folder that holds MODEL_TYPE/. Given that, the package downloads nothing."""
+    """Return the folder that holds MODEL_TYPE/. Given that, the package downloads nothing."""
     key, kind = "env.scorers.radgraph.weights", chosen.model_type
     if importlib.util.find_spec("radgraph") is None:
         raise UserError(
@@ -75,7 +75,7 @@ def _tokenizer_folder(name: str, fix: str) -> Path:
 
 
 def _unpacked(archive: Path, kind: str) -> Path:
-    """In the hub's cache for such things. It appears whole, or not at all."""
+    """Unpack an archive into the hub's asset cache, and return the folder. It appears whole, or not at all."""
     from huggingface_hub import cached_assets_path
 
     version = derive_seed(str(archive), archive.stat().st_size, archive.stat().st_mtime_ns)

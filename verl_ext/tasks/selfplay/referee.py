@@ -1,4 +1,4 @@
-"""`medrl referee`."""
+"""`medrl referee` measures how often self-play's referee agrees with labelled pairs of notes."""
 
 import asyncio
 from collections.abc import Sequence
