@@ -1,1 +1,1 @@
-"""Every patch to, and private name of, a dependency. tests/verl_ext/test_compat.py pins what each relies on."""
+"""These modules patch dependencies or use their private names. tests/verl_ext/test_compat.py pins what they need."""

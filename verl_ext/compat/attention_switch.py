@@ -1,4 +1,4 @@
-"""Sets transformers' private `_attn_implementation`.
+"""Switch a model's attention function through transformers' private `_attn_implementation`.
 
 The public `set_attn_implementation` reads the source file of the model's class, which FSDP and PEFT replace.
 """

@@ -1,4 +1,4 @@
-"""veRL offloads the reference policy with `pin_memory=True`, and pinning needs a GPU driver."""
+"""Make veRL offload the reference policy without `pin_memory=True`, since pinning needs a GPU driver."""
 
 from torch.distributed.fsdp import CPUOffloadPolicy
 from verl.workers.engine.fsdp import transformer_impl

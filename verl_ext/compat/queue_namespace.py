@@ -1,4 +1,4 @@
-"""Gives each Ray job a TransferQueue of its own.
+"""Give each Ray job a TransferQueue of its own.
 
 TransferQueue names its controller in one namespace for the whole cluster. A second job would find the first one's, and
 the two would train on each other's episodes.

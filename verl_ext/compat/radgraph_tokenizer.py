@@ -1,4 +1,4 @@
-"""radgraph calls two methods of its tokenizer that transformers 5 has removed. They are put back on that one object."""
+"""Give radgraph's tokenizer, and no other, the two methods that radgraph calls and transformers 5 has removed."""
 
 from functools import cache
 from typing import Any

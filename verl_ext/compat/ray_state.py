@@ -1,4 +1,4 @@
-"""Ray gives each node's free resources only through a private name, or through the dashboard, which may be off."""
+"""Expose Ray's private function for each node's free resources. The public way needs a dashboard, which may be off."""
 
 from ray._private.state import available_resources_per_node as free_resources
 

@@ -1,4 +1,4 @@
-"""veRL has a public registry for rollout replicas, but only a private table for the side that receives weights."""
+"""Register a class that receives weights in veRL's private table. Only rollout replicas have a public registry."""
 
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 

@@ -1,4 +1,4 @@
-"""transformers has dropped a level from the names of Gemma 3's tower. vLLM still has it, and veRL converts neither."""
+"""Restore for vLLM the level that transformers dropped from Gemma 3's vision weight names. veRL does not."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""veRL's trainers make their tracker inside `fit`, and have no way to be given another."""
+"""Replace the tracker class of a veRL trainer, which makes its tracker inside `fit` and cannot be given another."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""veRL loads the critic with `flash_attention_2`, whatever its config says, and fails where that is not installed."""
+"""Load the critic without `flash_attention_2`, which veRL demands whatever its config says, installed or not."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Undoes veRL's patches to the Qwen-VL classes, which it makes with no switch as it builds a model.
+"""Undo the patches that veRL always makes to the Qwen-VL classes as it builds a model.
 
-Its forward passes ignore `logits_to_keep`, and Qwen2.5-VL's fails on a batch without images. They serve flash attention
-and fused kernels, which vision models do without here.
+veRL's forward passes ignore `logits_to_keep`, and Qwen2.5-VL's fails on a batch without images. They serve flash
+attention and fused kernels, which vision models do without here.
 """
 
 from collections.abc import Iterator

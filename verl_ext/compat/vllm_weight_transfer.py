@@ -1,4 +1,4 @@
-"""Mends two things in the way veRL sends weights to vLLM.
+"""Fix a hang and a name clash in the way veRL sends weights to vLLM.
 
 The sender waits on its socket without a limit, so it never learns that vLLM has failed to load a weight. And the
 socket is named by Ray's job id, which is the same in every new local Ray, so two runs on one machine would meet.
@@ -11,7 +11,7 @@ from unittest import mock
 
 import ray
 import zmq
-from verl.workers.rollout.vllm_rollout import vllm_rollout as verls
+from verl.workers.rollout.vllm_rollout import vllm_rollout
 
 _POLL_MILLISECONDS = 200
 
@@ -23,7 +23,7 @@ def _socket_id() -> str:
 
 
 def name_receivers_socket() -> None:
-    """Call this in veRL's server before it starts the engine, whose workers inherit the variable."""
+    """Name the receiver's socket. Call this in veRL's server before the engine starts, whose workers inherit it."""
     os.environ["VERL_RAY_JOB_ID"] = _socket_id()
 
 
@@ -32,7 +32,7 @@ class WeightsRejected(Exception):
 
 
 class _WatchedSocket:
-    """A socket that stops waiting when the call that should answer it has ended."""
+    """This socket wrapper stops waiting when the remote call that should answer it has failed."""
 
     def __init__(self, socket: Any, receiver: Future[Any]) -> None:
         self._socket, self._receiver, self.close = socket, receiver, socket.close
@@ -51,7 +51,7 @@ class _WatchedSocket:
                 self._receiver.result()
 
 
-class WatchfulAdapter(verls.ServerAdapter):
+class WatchfulAdapter(vllm_rollout.ServerAdapter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.zmq_handle: str = self.zmq_handle.replace(ray.get_runtime_context().get_job_id(), _socket_id(), 1)
@@ -67,13 +67,13 @@ class WatchfulAdapter(verls.ServerAdapter):
     async def update_weights(self, weights: Any, **options: Any) -> None:
         adapter = self
 
-        class Sender(verls.BucketedWeightSender):
+        class Sender(vllm_rollout.BucketedWeightSender):
             def _init_socket(self) -> None:
                 super()._init_socket()
                 self.socket: Any = _WatchedSocket(self.socket, adapter._receiver)
 
         try:
-            with mock.patch.object(verls, "BucketedWeightSender", Sender):
+            with mock.patch.object(vllm_rollout, "BucketedWeightSender", Sender):
                 await super().update_weights(weights, **options)
         except ray.exceptions.RayTaskError as error:
             raise WeightsRejected(f"vLLM could not load the trainer's weights: {str(error.cause)[:800]}") from error

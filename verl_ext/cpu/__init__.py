@@ -1,1 +1,1 @@
-"""The CPU platform for veRL."""
+"""This package lets veRL train on a CPU."""

@@ -1,4 +1,4 @@
-"""Getting the most from the cores."""
+"""Share the CPU's cores between engines, and keep their arithmetic fast."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from verl_ext.cpu.environment import CORES_VARIABLE, REPEATABLE_VARIABLE, SCRATC
 
 
 def flush_denormals() -> None:
-    """A confident model's odds and gradients underflow, and arithmetic on denormal numbers is many times slower.
+    """Treat denormal numbers as 0. A confident model's probabilities and gradients underflow to them, which is slow.
 
     The setting belongs to a thread, and passes to the pool that it starts: call this before it first computes.
     """
@@ -20,7 +20,7 @@ def flush_denormals() -> None:
 
 
 class CoreShare:
-    """An engine alone uses every core. Two that each did would spend their time waiting for each other's threads.
+    """Divide the cores among the busy engines. Two that each used all would wait for each other's threads.
 
     A busy engine keeps a file in the run's scratch folder, so counting them is one directory listing.
     """

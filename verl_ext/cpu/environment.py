@@ -1,4 +1,4 @@
-"""The environment variables that put a run's processes on the CPU platform."""
+"""These environment variables put a run's processes on the CPU platform."""
 
 CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
@@ -15,7 +15,7 @@ ALLOCATOR = {
 
 
 def logical_gpus(ranks: int) -> dict[str, str]:
-    """Ray wants a name for each. These name no real one, so CUDA finds none."""
+    """Name a logical GPU for each rank, as Ray requires. The names match no real GPU, so CUDA finds none."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(str(1000 + rank) for rank in range(ranks))}
 
 

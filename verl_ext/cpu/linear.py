@@ -1,4 +1,4 @@
-"""Linear layers on the fastest of torch's fp32 kernels. The choice follows the CPU's make, so a run repeats exactly."""
+"""Run linear layers on torch's fastest fp32 kernels. The choice follows the CPU's make, so a run repeats exactly."""
 
 from functools import cache
 from pathlib import Path
@@ -13,13 +13,13 @@ _FEW_ROWS = {"mkl": range(5, 65), "onednn": range(12, 65)}
 
 @cache
 def library() -> str:
-    """MKL, torch's default, runs at half of oneDNN's speed on AMD's AVX-512 cores. Elsewhere the two are level."""
+    """Choose the library. MKL, the default, has half oneDNN's speed on AMD's AVX-512 cores, and ties elsewhere."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     return "onednn" if wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "mkl"
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, with no gradient."""
+    """Return `left @ right.T`, for use where no gradient is needed."""
     if library() == "mkl":
         return left @ right.T
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
@@ -59,7 +59,7 @@ class _Linear(nn.Linear):
 
 
 def use_fastest_kernels(model: nn.Module) -> None:
-    """For a model that computes on the CPU."""
+    """Switch the linear layers of a model that computes on the CPU to the fastest kernels, in place."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = _Linear

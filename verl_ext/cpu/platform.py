@@ -1,4 +1,4 @@
-"""The CPU as a veRL platform. `VERL_USE_EXTERNAL_MODULES` loads this module, and `VERL_PLATFORM=cpu` selects it."""
+"""Register the CPU as a veRL platform. `VERL_USE_EXTERNAL_MODULES` loads it, and `VERL_PLATFORM=cpu` selects it."""
 
 import resource
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from verl.plugin.platform import PlatformBase, PlatformRegistry
 
 
 def _nothing(*_: Any, **__: Any) -> None:
-    """The CPU has no allocator cache, stream or device profiler to act on."""
+    """Do nothing, since the CPU has no allocator cache, stream or device profiler to act on."""
 
 
 def _resident(*_: Any) -> int:
@@ -50,7 +50,7 @@ class CpuPlatform(PlatformBase):
         return True
 
     def current_device(self) -> str:
-        """veRL hands this to `Tensor.to`, where an index would mean a GPU."""
+        """Return "cpu" and not an index: veRL hands this to `Tensor.to`, where an index would mean a GPU."""
         return "cpu"
 
     def device_count(self) -> int:
@@ -71,7 +71,7 @@ class CpuPlatform(PlatformBase):
         return "CUDA_VISIBLE_DEVICES"
 
     def ray_resource_name(self) -> str:
-        """veRL's resource pools count only GPUs, so a rank takes a logical one."""
+        """Make each rank take a logical GPU, since veRL's resource pools count only GPUs."""
         return "GPU"
 
     def ray_noset_envvars(self) -> list[str]:

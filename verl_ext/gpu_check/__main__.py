@@ -1,4 +1,4 @@
-"""Runs the parts of the check in turn, within its time limit, and reports them."""
+"""Run the parts of the GPU check in turn, within its time limit, and report their results."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ from verl_ext.planning.environment import NO_REPORTS
 from verl_ext.planning.hardware import this_machine
 from verl_ext.runs.run_folder import read_lines, write_json
 
-# With the share of the time limit that the parts before it must leave to each.
+# Each part has a share of the time limit, which the parts before it must leave unused.
 PARTS = {
     ("text", "model"): 0.05,
     ("text", "update"): 0.15,
@@ -32,7 +32,7 @@ PARTS = {
 
 
 def _variables(tiny: bool) -> dict[str, str]:
-    """The parts use the first visible GPU. Their Ray workers must find this code, even if it is not installed."""
+    """Return a part's environment: the first visible GPU, and a path on which Ray finds this code even uninstalled."""
     paths = [Path(__file__).parents[2], *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     return os.environ | NO_REPORTS | {
         "CUDA_VISIBLE_DEVICES": "" if tiny else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
@@ -56,11 +56,11 @@ def run_part(kind: str, part: str, folder: Path, tiny: bool, seconds: float, log
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         file = folder / f"{kind}-{part}.jsonl"
-        results = (read_lines(file) if file.exists() else []) + [
-            asdict(Result("the rest", "failed", str(cause)))
-        ] * bool(cause)
-        if part == "training" and (trainers := folder / f"{kind}-run/train.log").exists():
-            with trainers.open(errors="replace") as text:
+        results = read_lines(file) if file.exists() else []
+        if cause:
+            results.append(asdict(Result("the rest", "failed", cause)))
+        if part == "training" and (train_log := folder / f"{kind}-run/train.log").exists():
+            with train_log.open(errors="replace") as text:
                 shutil.copyfileobj(text, output)
     return [{"part": f"{kind} {part}", **result} for result in results]
 
@@ -92,9 +92,8 @@ def main() -> int:
             summary = {"tiny": options.tiny, "seconds": time.monotonic() - began, "results": results}
             write_json(options.output, {"passed": passed and number + 1 == len(PARTS), **summary})
     columns = ["part", "check", "measured", "expected", "status"]
-    print(
-        tabulate([[each[name] for name in columns] for each in results], columns, maxcolwidths=[None, 34, 56, 22, None])
-    )
+    rows = [[each[name] for name in columns] for each in results]
+    print(tabulate(rows, columns, maxcolwidths=[None, 34, 56, 22, None]))
     missed = sum(each["status"] == "missed" for each in results)
     verdict = ("Passed" if passed else "Failed") + f", and {missed} target(s) of speed or memory missed," * bool(missed)
     print(f"{verdict} in {time.monotonic() - began:.0f} s. See {options.output} and {log}.")

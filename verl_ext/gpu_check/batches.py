@@ -1,4 +1,4 @@
-"""Batches of random rollouts, in the form in which veRL's engines take them."""
+"""Build batches of random rollouts, in the form in which veRL's engines take them."""
 
 import io
 from collections import defaultdict

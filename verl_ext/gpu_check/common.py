@@ -1,4 +1,4 @@
-"""What the parts of the check share: their folder, their settings and the form of their results."""
+"""The parts of the GPU check share this folder layout, these settings and this form of result."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ _BF16_ON_CPU = "actor_rollout_ref={rollout:{dtype:bfloat16},actor:{fsdp_config:{
 class Result:
     check: str
     status: Status
-    """`failed` is an error or a wrong result. `missed` is a target of speed or memory."""
+    """The status is `failed` for an error or a wrong result, and `missed` for an unmet target of speed or memory."""
     measured: str
     expected: str = ""
     figures: dict[str, float] = field(default_factory=dict)

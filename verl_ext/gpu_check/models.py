@@ -1,4 +1,4 @@
-"""Models with random weights, in the shapes of the defaults: Qwen2.5-1.5B and Qwen3-VL-2B."""
+"""Build models with random weights, in the shapes of the defaults: Qwen2.5-1.5B and Qwen3-VL-2B."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,9 +60,7 @@ def describe(folder: Path, kind: Kind, tiny: bool = False) -> Any:
             tie_word_embeddings=True,
             **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _MARKERS.items()},
         )
-        pixels = (
-            {"shortest_edge": 2**12, "longest_edge": 2**14} if tiny else {"shortest_edge": 2**16, "longest_edge": 2**24}
-        )
+        pixels = {"shortest_edge": 2**12 if tiny else 2**16, "longest_edge": 2**14 if tiny else 2**24}
         images, video = hf.Qwen2VLImageProcessor(patch_size=16, size=pixels), hf.Qwen3VLVideoProcessor()
         hf.Qwen3VLProcessor(images, tokenizer, video, chat_template=_TEMPLATE).save_pretrained(folder)
     config.save_pretrained(folder)
@@ -76,6 +74,5 @@ def make(setup: Setup) -> Iterator[Result]:
         model = auto_class(config).from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(setup.model)
     count, device = model.num_parameters(), "the CPU" if setup.tiny else torch.cuda.get_device_name()
-    yield Result(
-        "random weights", "ok", f"{count:,} on {device}, torch {torch.__version__}", figures={"parameters": count}
-    )
+    measured = f"{count:,} on {device}, torch {torch.__version__}"
+    yield Result("random weights", "ok", measured, figures={"parameters": count})

@@ -1,4 +1,4 @@
-"""One part of the check, in a process of its own: `python -m verl_ext.gpu_check.part PART KIND FOLDER [tiny]`."""
+"""Run one part of the GPU check in its own process: `python -m verl_ext.gpu_check.part PART KIND FOLDER [tiny]`."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ def _training(setup: Setup) -> Iterator[Result]:
 
 
 def main(part: str, kind: Any, folder: str, tiny: str = "") -> None:
-    """Append each result to a file at once, so that it outlives a later failure."""
+    """Run a part, and append each result to a file at once, so that it outlives a later failure."""
     setup, file = Setup(Path(folder), kind, bool(tiny)), Path(folder, f"{kind}-{part}.jsonl")
     try:
         for result in {"model": _model, "update": _update, "training": _training}[part](setup):

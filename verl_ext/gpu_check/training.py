@@ -1,4 +1,4 @@
-"""Real RL steps by `medrl train`, sampled by the local engine in bf16."""
+"""Check real RL steps of `medrl train`, with rollouts sampled by the local engine in bf16."""
 
 import subprocess
 import sys

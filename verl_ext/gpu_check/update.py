@@ -1,10 +1,9 @@
-"""The trainer's engine alone, in bf16: is prefix sharing right, how fast is it, and what memory does it take?"""
+"""Check the trainer's engine alone, in bf16: whether prefix sharing is right, its speed and its memory."""
 
 import os
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import torch
@@ -13,11 +12,11 @@ from torch import Tensor
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_torch_device
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import response_from_nested
 
 from verl_ext.cluster.memory import GB, trainer_memory
+from verl_ext.compat import vectorised_log_probs
 from verl_ext.gpu_check.batches import Prompt, batch, image_prompt, random_ids
 from verl_ext.gpu_check.common import Result, Setup, Status
 from verl_ext.models import pack_attention
@@ -30,12 +29,7 @@ from verl_ext.trainer.workers import join_process_group
 
 _ROLLOUTS, _REPLY, _TIMED = 8, 256, 2
 _BOUND = 0.1
-"""On the gap of log-probs as a share of what another prompt does to them, and on the gradients' relative error."""
-
-
-def _vectorised_log_probs(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
-    parts = zip(logits.flatten(0, -2).split(1024), labels.flatten().split(1024), strict=True)
-    return torch.cat([rows.log_softmax(-1).gather(-1, ids[:, None]) for rows, ids in parts]).view(labels.shape)
+"""This bounds the gradients' relative error, and the log-prob gap as a share of the gap that another prompt makes."""
 
 
 class UpdateCheck:
@@ -58,16 +52,14 @@ class UpdateCheck:
         self._max_tokens, self._scale = section.actor.ppo_max_token_len_per_gpu, 32 if setup.tiny else 1
 
     def run(self) -> Iterator[Result]:
-        # Without flash-attn, veRL takes each token's log-prob in a loop in Python. Sharing must beat a fair baseline.
-        transformer_impl.logprobs_from_logits = _vectorised_log_probs
+        vectorised_log_probs.apply()  # Prefix sharing must beat a fair baseline.
         note = start_sharing(self._engine)
         yield Result("start-up check of sharing", "failed" if note else "ok", note or "sharing is on")
         yield from self._agreement()
         if self._setup.kind == "text":
             yield self._memory()
-            yield self._speed(
-                "8 unrelated prompts of 1k", [Prompt(self._ids(1024)) for _ in range(_ROLLOUTS)], 1 / 1.05
-            )
+            unrelated = [Prompt(self._ids(1024)) for _ in range(_ROLLOUTS)]
+            yield self._speed("8 unrelated prompts of 1k", unrelated, 1 / 1.05)
             for thousands, least in ((1, 1 / 1.05), (4, 3), (8, 1 / 1.05)):
                 prompts = [Prompt(self._ids(1024 * thousands))] * _ROLLOUTS
                 yield self._speed(f"8 rollouts of a {thousands}k prompt", prompts, least)
@@ -107,9 +99,8 @@ class UpdateCheck:
         squares = torch.tensor([[(a - b.to(a)).norm() ** 2, b.norm() ** 2] for a, b in pairs]).sum(0)
         error = float((squares[0] / squares[1]).sqrt())
         status: Status = "ok" if error < _BOUND else "failed"
-        yield Result(
-            "shared against plain gradients", status, f"relative error {error:.2g}", "under 0.1", {"error": error}
-        )
+        measured = f"relative error {error:.2g}"
+        yield Result("shared against plain gradients", status, measured, "under 0.1", {"error": error})
 
     def _log_probs(self, data: TensorDict, shared: bool) -> Tensor:
         self._engine.share_prefixes = shared
@@ -132,7 +123,7 @@ class UpdateCheck:
         return time.perf_counter() - began
 
     def _memory(self) -> Result:
-        """Measure an update of two full micro-batches, which is what the estimate is of."""
+        """Measure the peak memory of an update of two full micro-batches, the case that the estimate covers."""
         replies = [random_ids(self._max_tokens // 10) for _ in range(2 * _ROLLOUTS)]
         prompts = [Prompt(random_ids(self._max_tokens // 5)) for _ in range(2)] * _ROLLOUTS
         data = batch(self._engine, prompts, replies, self._max_tokens)
@@ -144,10 +135,9 @@ class UpdateCheck:
 
     def _speed(self, name: str, prompts: list[Prompt], least: float) -> Result:
         replies = [self._ids(_REPLY) for _ in prompts]
-        data = batch(
-            self._engine, prompts, replies, max(self._max_tokens, len(prompts[0].ids) + sum(map(len, replies)))
-        )
-        # The first of each warms up.
+        max_tokens = max(self._max_tokens, len(prompts[0].ids) + sum(map(len, replies)))
+        data = batch(self._engine, prompts, replies, max_tokens)
+        # The first run of each kind is a warm-up, and is not counted.
         on, off = (min([self._seconds(data, shared) for _ in range(1 + _TIMED)][1:]) for shared in (True, False))
         return Result(
             f"update, {name}",

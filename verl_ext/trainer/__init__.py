@@ -1,1 +1,1 @@
-"""veRL's RL and SFT trainers, extended."""
+"""This package extends veRL's RL and SFT trainers."""

@@ -1,4 +1,4 @@
-"""Credit assignment for a batch that lies in TransferQueue."""
+"""Compute the advantages of a batch in TransferQueue, veRL's store of trajectories, and write them back to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -10,18 +10,17 @@ from transfer_queue import KVBatchMeta
 
 from verl_ext.trainer.credit import Row, RunningBaselines, assign_credit
 
-VerlsStep = Callable[[str, KVBatchMeta, dict[str, float]], KVBatchMeta]
-"""veRL's advantage step with a given estimator. It writes its fields to the queue, and its metrics to the dict."""
+AdvantageStep = Callable[[str, KVBatchMeta, dict[str, float]], KVBatchMeta]
+"""A function that runs veRL's advantage step with a named estimator: fields go to the queue, metrics to the dict."""
 
 
 def write_advantages(
-    batch: KVBatchMeta, estimator: str, verls_step: VerlsStep, running: RunningBaselines
+    batch: KVBatchMeta, estimator: str, verls_step: AdvantageStep, running: RunningBaselines
 ) -> tuple[KVBatchMeta, dict[str, float]]:
-    """Return the batch with its new fields, and veRL's metrics."""
-    everything = range(len(batch))
+    """Write each row's advantages to the queue, and return the batch with its new fields and veRL's metrics."""
     rows = [
         Row(tag["role"], tag["game"], (tag["case"], tag["peers"]), float(scores.sum()), tag.get("is_padding", False))
-        for tag, scores in zip(batch.tags, _column(batch, everything, "rm_scores"), strict=True)
+        for tag, scores in zip(batch.tags, _column(batch, range(len(batch)), "rm_scores"), strict=True)
     ]
     metrics: list[tuple[int, dict[str, float]]] = []
     written = batch
@@ -38,15 +37,14 @@ def write_advantages(
         masks = _column(batch, list(replaced), "response_mask")
         spread = [advantage * mask.float() for advantage, mask in zip(replaced.values(), masks, strict=True)]
         names = ["advantages"] if estimator == "gae" else ["advantages", "returns"]  # A critic learns from the returns.
-        fields = TensorDict(
-            dict.fromkeys(names, torch.nested.as_nested_tensor(spread, layout=torch.jagged)), len(spread)
-        )
+        values = torch.nested.as_nested_tensor(spread, layout=torch.jagged)
+        fields = TensorDict(dict.fromkeys(names, values), len(spread))
         tq.kv_batch_put([batch.keys[number] for number in replaced], batch.partition_id, fields)
     return KVBatchMeta(batch.keys, batch.tags, batch.partition_id, written.fields, batch.extra_info), pooled(metrics)
 
 
 def pooled(parts: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Return the metrics of several parts, each given with its number of rows, as one set."""
+    """Merge the metrics of a batch's parts, each given with its number of rows, by max, min or weighted mean."""
     found = {}
     for name in dict.fromkeys(name for _, metrics in parts for name in metrics):
         sizes, values = zip(*((size, metrics[name]) for size, metrics in parts if name in metrics), strict=True)

@@ -1,4 +1,4 @@
-"""The agent loop manager that veRL's trainer calls: cases in, trajectories into TransferQueue."""
+"""Play the episodes of a batch of cases for veRL's trainer, and put their trajectories into TransferQueue."""
 
 import asyncio
 from collections import defaultdict
@@ -19,7 +19,7 @@ from verl_ext.trainer.stopping import unless_stopped
 
 
 class AgentLoop:
-    """It runs in the trainer's process and returns when all episodes have ended, so the replay buffer never polls."""
+    """veRL calls this for rollouts. It returns once all episodes have ended, so the replay buffer never polls."""
 
     def __init__(self, runner: EpisodeRunner, rollouts: int, on_played: Callable[[list[Record]], None]) -> None:
         self._runner, self._rollouts, self._on_played = runner, rollouts, on_played
@@ -35,15 +35,12 @@ class AgentLoop:
         for uid, group in zip(uids, groups, strict=True):
             self._cases_seen += 1
             for session, (peers, chat, transcript) in enumerate(_trajectories(group)):
-                # A session of its own keeps a chat's reward its own. The `uid` field says what it is compared with.
+                # Each chat is its own veRL session, so it keeps its own reward. The `uid` field names its group.
                 keys.append(f"{uid}_{session}_0")
                 rows.append(_fields(transcript, sum(chat.rewards.values())) | {"uid": f"{uid}-{peers}"})
+                role = f"{group[0].episode.metric_prefix}{chat.role}"
                 place = {"case": self._cases_seen, "peers": peers, "session": session}
-                tags.append(
-                    _tag(transcript, step)
-                    | place
-                    | {"role": f"{group[0].episode.metric_prefix}{chat.role}", "game": chat.game}
-                )
+                tags.append(_tag(transcript, step) | place | {"role": role, "game": chat.game})
         if not keys:
             raise RuntimeError(
                 f"Step {step} has nothing to train on: every episode was void, or the policy never spoke"
@@ -53,7 +50,7 @@ class AgentLoop:
 
 
 def _trajectories(group: Sequence[Record]) -> Iterator[tuple[int, Chat, Transcript]]:
-    """The chats that are trained on, each with the number of its comparison group within the case."""
+    """Yield the chats that are trained on, each with the number of its comparison group within the case."""
     peers: dict[tuple[str, str], int] = defaultdict(lambda: len(peers))
     for record in group:
         if record.status == "scored":

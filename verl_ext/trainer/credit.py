@@ -1,4 +1,4 @@
-"""Credit assignment: which rows are compared with which, and which get no advantage. The estimators are veRL's."""
+"""Decide which rows are compared with which, and which get no advantage. veRL runs the estimators."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,42 +9,42 @@ from rewards.groups import all_equal
 from verl_ext.planning.rules import GROUP_ESTIMATORS
 
 _BATCH_ESTIMATORS = ("reinforce_plus_plus", "brpo")
-"""Those whose baseline is all else that they are given."""
+"""These estimators take their baseline from all the rows that they are given."""
 NO_BASELINE = "apo"
-"""An estimator that takes any rows, however few."""
+"""This estimator uses the raw reward as the advantage, so it accepts any rows, however few."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One trajectory."""
+    """A row is one trajectory of the batch, reduced to what credit assignment needs."""
 
     role: str
     game: str
-    """Its kind of game in self-play, and otherwise empty."""
+    """The kind of self-play game that the trajectory comes from. It is empty in other tasks."""
     group: Hashable
-    """The same for the rollouts of one case, role and situation."""
+    """The key of the comparison group, which the rollouts of one case, role and situation share."""
     reward: float
-    """The task's own, without a KL term."""
+    """The reward that the task gave, without a KL term."""
     is_padding: bool = False
 
 
 Estimate = Callable[[str, list[int]], Sequence[float]]
-"""Runs an estimator on some rows, which gives them advantages, and returns their rewards with any KL term."""
+"""A function that gives some rows advantages by a named estimator, and returns their rewards with any KL term."""
 
 
 class RunningBaselines:
-    """A moving mean of the rewards of each role and kind of game. It starts at 0, a fair game's value."""
+    """Keep a moving mean of the rewards of each role and kind of game. It starts at 0, a fair game's value."""
 
     def __init__(self, decay: float, values: Mapping[str, float]) -> None:
         self._decay, self.values = decay, dict(values)
 
     def advantages(self, rows: Sequence[Row], rewards: Sequence[float]) -> list[float]:
-        """Return each reward less the mean of earlier steps, which does not depend on the reward that it judges."""
-        cells = [f"{row.role}/{row.game}" for row in rows]
-        found = [reward - self.values.get(cell, 0.0) for cell, reward in zip(cells, rewards, strict=True)]
-        for cell in dict.fromkeys(cells):
-            mean = fmean(reward for own, reward in zip(cells, rewards, strict=True) if own == cell)
-            self.values[cell] = self._decay * self.values.get(cell, 0.0) + (1 - self._decay) * mean
+        """Return each reward minus the mean of earlier steps, which is independent of it, then update the means."""
+        keys = [f"{row.role}/{row.game}" for row in rows]
+        found = [reward - self.values.get(key, 0.0) for key, reward in zip(keys, rewards, strict=True)]
+        for key in dict.fromkeys(keys):
+            mean = fmean(reward for own, reward in zip(keys, rewards, strict=True) if own == key)
+            self.values[key] = self._decay * self.values.get(key, 0.0) + (1 - self._decay) * mean
         return found
 
 
@@ -63,17 +63,17 @@ def assign_credit(
     flat = [own for own in compared if len(own) > 1 and all_equal(rows[number].reward for number in own)]
     parts = _grouped([number for number in real if number not in lone], lambda n: (rows[n].role, rows[n].game))
     calls = [(estimator, part) for part in parts]
-    if aside := [number for number, row in enumerate(rows) if row.is_padding or number in lone]:
+    if unestimated := [number for number, row in enumerate(rows) if row.is_padding or number in lone]:
         # They still need the other fields that veRL writes, and it refuses a batch without a single token.
-        calls.insert(0, (NO_BASELINE, aside if lone else [*aside, real[0]]))
+        calls.insert(0, (NO_BASELINE, unestimated if lone else [*unestimated, real[0]]))
     penalised: dict[int, float] = {}
     for name, part in calls:
         penalised.update(zip(part, estimate(name, part), strict=True))
 
     replaced = dict.fromkeys([*sorted(lone), *(number for own in flat for number in own)], 0.0)
     games = [number for number in real if rows[number].game]
-    against_earlier = running.advantages([rows[number] for number in games], [penalised[number] for number in games])
-    return replaced | {number: each for number, each in zip(games, against_earlier, strict=True) if number in lone}
+    running_advantages = running.advantages([rows[number] for number in games], [penalised[number] for number in games])
+    return replaced | {number: each for number, each in zip(games, running_advantages, strict=True) if number in lone}
 
 
 def _compared_within(row: Row, estimator: str) -> Hashable | None:

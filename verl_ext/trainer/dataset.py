@@ -1,4 +1,4 @@
-"""The data sets that veRL's trainers load through `data.custom_cls`."""
+"""These are the data sets that veRL's trainers load through `data.custom_cls`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from verl_ext.trainer.micro_batches import IMAGES
 
 
 def tell_of_mix(config: DictConfig) -> None:
-    """`CaseRows` is given the `data` section of the config, and no other."""
+    """Copy the task mix's weights and abilities into `data`, the only config section that `CaseRows` is given."""
     if isinstance(env := make_env(config), Mix):
         mix = {
             name: {"weight": config.env.tasks[name].weight, "abilities": task.abilities}
@@ -30,7 +30,7 @@ def tell_of_mix(config: DictConfig) -> None:
 
 
 class CaseRows(Dataset[dict[str, Any]]):
-    """Rows as they are: the environment writes the prompts. Unlike veRL's own, it leaves no copy in a cache folder."""
+    """The RL data set: raw rows, since the environment writes the prompts. Unlike veRL's, it caches no copy on disk."""
 
     def __init__(self, data_files: Any, config: DictConfig, max_samples: int = -1, **_: Any) -> None:
         rows = [case_columns(row) for row in stored_rows(file_list(data_files))]
@@ -49,7 +49,7 @@ class CaseRows(Dataset[dict[str, Any]]):
 
 
 def render_dialogue(renderer: Renderer, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-    """The ids that RL would see had the model said these replies, and which of them are trained on."""
+    """Return a dialogue's token ids as RL would see them had the model given these replies, and the loss mask."""
     first_reply = next(position for position, turn in enumerate(turns) if turn.role == "assistant")
     ids = renderer.opening([Message(turn.role, turn.content, _read(turn)) for turn in turns[:first_reply]])
     trained = [False] * len(ids)

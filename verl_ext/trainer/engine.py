@@ -1,4 +1,4 @@
-"""veRL's FSDP engines, with prefix sharing. `VERL_ENGINE_VENDOR=medrl` selects them."""
+"""These engines add prefix sharing to veRL's FSDP engines. `VERL_ENGINE_VENDOR=medrl` selects them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -28,21 +28,21 @@ from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
 MAX_DISTINCT_SHARE = 0.9
-"""On a CPU, a pack that keeps more of a plain batch's tokens than this does not pay for its masks and copies."""
+"""On a CPU, packing is slower than a plain batch if it keeps more than this share of the tokens."""
 AS_IN_UPDATE = "as_in_update"
-"""Set in a batch, it makes a forward-only pass leave out the rows that an update would, and return no outputs."""
+"""This batch flag makes a forward-only pass skip the rows that an update would skip, and return no outputs."""
 
 
-def _updates(data: TensorDict, forward_only: bool) -> bool:
+def _is_update_pass(data: TensorDict, forward_only: bool) -> bool:
     return not forward_only or tu.get_non_tensor_data(data, AS_IN_UPDATE, False)
 
 
-def _scoring(micro_batch: TensorDict) -> tuple[float, bool]:
+def _scoring_options(micro_batch: TensorDict) -> tuple[float, bool]:
     """Return the temperature, and whether entropies are wanted."""
     return float(micro_batch["temperature"]), tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
 
 
-class _Common(FSDPEngineWithLMHead):
+class _BaseEngine(FSDPEngineWithLMHead):
     def initialize(self) -> None:
         if get_device_name() == "cpu":
             offload_pinning.apply()
@@ -57,16 +57,15 @@ class _Common(FSDPEngineWithLMHead):
         return super()._build_fsdp_module(module)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """The config sets the rate and the decay, not the checkpoint: a resumed run may be longer, or forced."""
+        """Load a checkpoint, but keep the config's learning rate and decay: a resumed run may be longer, or forced."""
         groups = self.optimizer.param_groups
         settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
         schedule = self.lr_scheduler
         rates = list(schedule.base_lrs)
         super().load_checkpoint(*args, **kwargs)
         schedule.base_lrs = rates
-        for group, own, rate, shape in zip(
-            self.optimizer.param_groups, settings, rates, schedule.lr_lambdas, strict=True
-        ):
+        loaded = self.optimizer.param_groups
+        for group, own, rate, shape in zip(loaded, settings, rates, schedule.lr_lambdas, strict=True):
             group.update(own, lr=rate * shape(schedule.last_epoch))
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
@@ -94,24 +93,24 @@ class _Common(FSDPEngineWithLMHead):
 
 
 @EngineRegistry.register(model_type="value_model", **_REGISTRATION)
-class CriticEngine(_Common, FSDPEngineWithValueHead):
+class CriticEngine(_BaseEngine, FSDPEngineWithValueHead):
     def initialize(self) -> None:
         value_model.apply()
         super().initialize()
 
 
 @EngineRegistry.register(model_type="language_model", **_REGISTRATION)
-class SharingEngine(_Common):
-    """With both savings off, which is how it starts, every batch takes veRL's own path."""
+class SharingEngine(_BaseEngine):
+    """The policy's engine can share prefixes and skip rows with no advantage. With both off it takes veRL's path."""
 
     share_prefixes = False
     skip_zero_advantage = False
     chunks_logits = False
     """Whether a pack's logits may be computed in chunks, by the output layer alone."""
     vision_config = VisionConfig()
-    """To be set before `initialize`."""
+    """The settings for images, which must be set before `initialize` is called."""
     vision: VisionForward | None = None
-    """A vision model's."""
+    """The forward pass that handles images, or None for a text model."""
     _packing = False
     _has_advantage = True
 
@@ -139,7 +138,7 @@ class SharingEngine(_Common):
         sequences = micro_batches.scored_sequences(data, self._processing)
         images_before = self.vision.images_computed if self.vision else 0
         rows = list(range(len(data)))
-        if "advantages" in data and _updates(data, forward_only):
+        if "advantages" in data and _is_update_pass(data, forward_only):
             with_advantage = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
             rows = with_advantage if self.skip_zero_advantage else rows
             self._has_advantage = any(self.over_ranks(len(with_advantage)))
@@ -150,15 +149,11 @@ class SharingEngine(_Common):
         limits = micro_batches.limits(data)
         pads = not self.use_remove_padding and limits[1] > 1
         plain = len(keys) * max(map(len, keys), default=0) if pads else needed
+        given = sum(len(sequence.ids) for sequence in sequences)
+        loss_tokens = sum(len(sequence.predictors) for sequence in sequences)
         # Ranks decide together, since they must make the same collective calls.
-        needed, plain, distinct, skipped, given, loss_tokens = self.over_ranks(
-            needed,
-            plain,
-            distinct,
-            len(data) - len(rows),
-            sum(len(sequence.ids) for sequence in sequences),
-            sum(len(sequence.predictors) for sequence in sequences),
-        )
+        totals = self.over_ranks(needed, plain, distinct, len(data) - len(rows), given, loss_tokens)
+        needed, plain, distinct, skipped, given, loss_tokens = totals
         # Only a pack uses the cached features of images, and keeps a GPU's logits within bounds.
         always = self.vision is not None or get_device_name() != "cpu"
         shares = self.share_prefixes and (always or distinct <= MAX_DISTINCT_SHARE * plain)
@@ -172,11 +167,8 @@ class SharingEngine(_Common):
             output = super()._run(data, loss_function, forward_only)
         if not forward_only:
             computed = distinct if shares else needed if skipped else given
-            output["metrics"] |= {
-                "tokens_given": [given],
-                "tokens_computed": [computed],
-                "prefixes_shared": [float(shares)],
-            }
+            counts = {"tokens_given": given, "tokens_computed": computed, "prefixes_shared": float(shares)}
+            output["metrics"] |= {name: [value] for name, value in counts.items()}
             if self.vision and shares:
                 output["metrics"]["images_computed"] = self.over_ranks(self.vision.images_computed - images_before)
         return output
@@ -207,15 +199,12 @@ class SharingEngine(_Common):
         for number in range(count):
             filler = number >= len(plan)
             batch = micro_batches.weightless(data) if filler else tu.index_select_tensor_dict(data, plan[number])
-            with (
-                torch.no_grad()
-                if forward_only
-                else self._gradient_sync_context(is_last_micro_batch=number == count - 1)
-            ):
+            is_last = number == count - 1
+            with torch.no_grad() if forward_only else self._gradient_sync_context(is_last_micro_batch=is_last):
                 loss, output = self.forward_step(batch, loss_function, forward_only)
                 if not forward_only:
                     (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-            if filler or _updates(data, forward_only):
+            if filler or _is_update_pass(data, forward_only):
                 del output["model_output"]
             outputs.append(output)
         # This makes veRL put the outputs back in the order of the rows.
@@ -241,7 +230,7 @@ class SharingEngine(_Common):
             positions = [vision.positions(each.ids, own) for each, own in zip(sequences, images, strict=True)]
             inputs["position_ids"] = vision.position_ids(packed.pack.gather(positions))
         if self.chunks_logits:
-            self._until_scored.enter_context(scoring_head(self.module, packed.targets(*_scoring(micro_batch))))
+            self._until_scored.enter_context(scoring_head(self.module, packed.targets(*_scoring_options(micro_batch))))
         return inputs, packed
 
     def prepare_model_outputs(
@@ -250,8 +239,7 @@ class SharingEngine(_Common):
         if not self._packing:
             return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
         packed: PackedBatch = output_args
-        scores = (
-            packed.spread(output.logits) if self.chunks_logits else packed.scores(output.logits, *_scoring(micro_batch))
-        )
+        logits = output.logits
+        scores = packed.spread(logits) if self.chunks_logits else packed.scores(logits, *_scoring_options(micro_batch))
         offsets = micro_batch["input_ids"].offsets()
         return {name: torch.nested.nested_tensor_from_jagged(values, offsets) for name, values in scores.items()}

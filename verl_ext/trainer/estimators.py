@@ -1,4 +1,4 @@
-"""DoctorAgent-RL's two estimators that veRL lacks. Importing this module registers them."""
+"""Importing this module registers the two advantage estimators of DoctorAgent-RL that veRL lacks."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _EPSILON = 1e-6  # As in veRL's GRPO.
 
 @register_adv_est("brpo")
 def batch_relative(token_level_rewards: Tensor, response_mask: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    """Each trajectory's reward, standardised across the batch. Padding rows have no tokens, and do not count."""
+    """Standardise each trajectory's reward across the batch. Padding rows have no tokens, and do not count."""
     rewards = token_level_rewards.sum(-1)
     real = rewards[response_mask.any(-1).bool()]
     # The mean of equal numbers can miss them by a rounding error, which dividing would blow up.
@@ -21,6 +21,6 @@ def batch_relative(token_level_rewards: Tensor, response_mask: Tensor, **_: Any)
 
 @register_adv_est("apo")
 def absolute(token_level_rewards: Tensor, response_mask: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    """Each trajectory's reward as it is."""
+    """Use each trajectory's reward as its advantage, with no baseline."""
     advantages = token_level_rewards.sum(-1, keepdim=True) * response_mask
     return advantages, advantages

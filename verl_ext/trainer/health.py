@@ -1,4 +1,4 @@
-"""Noticing that training has diverged. veRL skips an update whose gradient is not finite, and goes on."""
+"""Detect that training has diverged. veRL itself skips an update whose gradient is not finite, and goes on."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from typing import Any
 from verl_ext.settings.sections import compute_dtype
 
 _PATIENCE, _PATIENCE_IN_FP16 = 3, 20
-"""Steps in a row. In fp16 the loss scale is found by halving it after each overflow."""
+"""So many skipped steps in a row end the run. fp16 gets more: it finds its loss scale by halving it on overflow."""
 _USUAL_IN_FP16 = 2
-"""So many in a row say nothing against the weights."""
+"""In fp16, so many skipped steps in a row are ordinary overflows, and no sign of divergence."""
 
 
 class Diverged(Exception):
@@ -29,11 +29,11 @@ class UpdateHealth:
 
     @property
     def first_skipped(self) -> int:
-        """The first of the latest steps whose gradients were not."""
+        """The step at which the current streak of non-finite gradients began."""
         return self._skipped[0]
 
     def record(self, step: int, norms: Mapping[str, float]) -> str | None:
-        """Take a step's gradient norms by whose they are, and return a warning if one is not finite."""
+        """Record a step's gradient norms by model (actor, critic), and return a warning if one is not finite."""
         if not (broken := [name for name, norm in norms.items() if not math.isfinite(norm)]):
             self._skipped = []
             return None

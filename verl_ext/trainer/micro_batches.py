@@ -1,4 +1,4 @@
-"""Reading veRL's batches, and cutting them into micro-batches."""
+"""Read veRL's batches, and cut them into micro-batches."""
 
 import sys
 from collections.abc import Sequence
@@ -11,38 +11,33 @@ from verl_ext.models.processing import ImageProcessing
 from verl_ext.trainer.packing import Scored
 
 IMAGES = "multi_modal_inputs"
-"""veRL's name for the field, which it empties in a padding row."""
+"""veRL's name for the batch field that holds images. It empties the field in a padding row."""
 
 
 def images_of(data: TensorDict) -> list[list[bytes]]:
-    """Each row's, as files hold them: a small part of what their pixel values would take."""
+    """Return each row's images as encoded files, which are far smaller than their pixel values."""
     cells = tu.get(data, IMAGES) if IMAGES in data else [{}] * len(data)
     return [list(cell.get("images", ())) for cell in cells]
 
 
 def scored_sequences(data: TensorDict, processing: ImageProcessing | None = None) -> list[Scored]:
-    """`loss_mask` lines up with the end of a sequence: it spans the response in RL, and everything in SFT."""
-    return [
-        Scored(
-            ids,
-            mask.nonzero()[:, 0] + len(ids) - len(mask) - 1,
-            processing.image_keys(ids, images) if processing else {},
-        )
-        for ids, mask, images in zip(
-            data["input_ids"].unbind(), data["loss_mask"].unbind(), images_of(data), strict=True
-        )
-    ]
+    """Return each row with the positions to score. `loss_mask` covers its end: the response in RL, all in SFT."""
+    sequences = []
+    for ids, mask, images in zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), images_of(data), strict=True):
+        predictors = mask.nonzero()[:, 0] + len(ids) - len(mask) - 1
+        sequences.append(Scored(ids, predictors, processing.image_keys(ids, images) if processing else {}))
+    return sequences
 
 
 def limits(data: TensorDict) -> tuple[int, int]:
-    """The most tokens and the most sequences of a micro-batch, by veRL's settings."""
+    """Return the most tokens and the most sequences that veRL's settings allow in a micro-batch."""
     if tu.get_non_tensor_data(data, "use_dynamic_bsz", True):
         return data["max_token_len_per_gpu"], sys.maxsize
     return sys.maxsize, data["micro_batch_size_per_gpu"]
 
 
 def plan_plain(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -> list[list[int]]:
-    """Micro-batches for veRL's padded forward pass, longest first so that lengths within one are alike."""
+    """Group rows into micro-batches for veRL's padded forward pass, longest first so that little is padding."""
     plan: list[list[int]] = []
     for index in sorted(range(len(keys)), key=lambda index: -len(keys[index])):
         if plan and len(plan[-1]) < max_sequences and (len(plan[-1]) + 1) * len(keys[plan[-1][0]]) <= max_tokens:
@@ -53,7 +48,7 @@ def plan_plain(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -
 
 
 def weightless(data: TensorDict) -> TensorDict:
-    """A micro-batch that adds nothing to any loss, for a rank that has fewer than the others."""
+    """Return a micro-batch that adds nothing to any loss, for a rank that has fewer than the others."""
     batch = tu.index_select_tensor_dict(data, [int(data["input_ids"].offsets().diff().argmin())])
     for name in ("loss_mask", "response_mask"):
         if name in batch:

@@ -1,4 +1,4 @@
-"""Old log-probs for half precision, computed in the very micro-batches of the update that divides by them.
+"""Recompute old log-probs in half precision, in the same micro-batches as the update that uses them.
 
 Rounding depends on what is computed together. From differently cut batches, the ratio of new to old probabilities is
 off by more than GSPO's whole clip range before any weight has changed.

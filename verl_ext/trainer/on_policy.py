@@ -1,4 +1,4 @@
-"""veRL's policy loss for a batch that gets a single update."""
+"""Compute veRL's policy loss for a batch that gets a single update, with no separate pass for old log-probs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from verl.utils.metric.utils import Metric
 from verl.workers.utils.padding import response_from_nested
 
 LOG_PROB_GAP = "log_prob_gap_max"
-"""The largest difference between a token's log-prob when sampled and when recomputed, before the update."""
+"""The metric of the largest gap between a token's log-prob when sampled and when recomputed, before the update."""
 
 
 def log_prob_gap(recomputed: Any, data: TensorDict) -> float:
@@ -23,7 +23,7 @@ def take_current_as_old(model_output: dict[str, Any], data: TensorDict) -> None:
 def with_current_as_old(
     loss: Callable[..., Any], model_output: dict[str, Any], data: TensorDict, dp_group: Any = None
 ) -> Any:
-    """The weights have not changed since sampling, so the old log-probs are the current ones, detached.
+    """Return the loss with the current log-probs, detached, as the old ones: the weights are those that sampled.
 
     The sampler's own would not do: they come after top-k and top-p.
     """

@@ -1,4 +1,4 @@
-"""Prefix sharing: sequences packed as a tree, so that each distinct beginning is computed once.
+"""Pack sequences as a tree, so that a prefix that several of them share is computed once.
 
 Only torch and transformers are used, and the same code runs on CPU and CUDA. Sequences are compared by `keys`, which
 are token ids, except that an image's first placeholder has a key made from the image.
@@ -23,13 +23,12 @@ _GPU_BLOCK = 1024
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def _depth_first(keys: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-    """The sequences in sorted order, and how much of each its forerunner has already."""
+    """Return the sequences' indices in sorted order, and the length of prefix that each shares with the one before."""
     order = sorted(range(len(keys)), key=keys.__getitem__)
     return order, [0, *(common_length(keys[a], keys[b]) for a, b in pairwise(order))][: len(order)]
 
@@ -39,7 +38,7 @@ def distinct_tokens(keys: Sequence[list[int]]) -> int:
 
 
 def plan_packs(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -> list[list[int]]:
-    """Divide sequences into packs. Those that share the most are parted last, so a group that fits stays whole."""
+    """Divide sequences into packs. Those that share the most are split last, so a group that fits stays whole."""
     order, shared = _depth_first(keys)
     total = [0]
     for index, common in zip(order, shared, strict=True):
@@ -64,15 +63,15 @@ def plan_packs(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -
 
 
 class Pack:
-    """The distinct tokens of some sequences, depth first. Not a dataclass, which FSDP would take apart."""
+    """A pack holds some sequences' prefix tree, depth first. It is not a dataclass, which FSDP would take apart."""
 
     def __init__(
         self, keys: Sequence[list[int]], device: torch.device, block: int | None = None, two_way: int | None = None
     ) -> None:
-        """Tokens of an unbroken run of the id `two_way` all see each other."""
+        """Build the tree. Within an unbroken run of the token id `two_way`, all tokens attend to each other."""
         self.slots = [torch.empty(0)] * len(keys)
         """For each sequence, where its tokens are in the pack."""
-        self._own: list[tuple[int, int, int]] = []
+        self._segments: list[tuple[int, int, int]] = []
         size, path = 0, torch.empty(0, dtype=torch.long)
         # A token's descendants follow it directly, up to its `end`. Later sequences through it move that on.
         end = torch.empty(sum(map(len, keys)), dtype=torch.long)
@@ -82,16 +81,16 @@ class Pack:
             size += new
             end[path] = size
             self.slots[index] = path.to(device)
-            self._own.append((index, common, len(keys[index])))
+            self._segments.append((index, common, len(keys[index])))
         self.size = size
-        self.positions = torch.cat([torch.arange(start, stop) for _, start, stop in self._own]).to(device)
+        self.positions = torch.cat([torch.arange(start, stop) for _, start, stop in self._segments]).to(device)
 
-        self.keys = [key for index, start, stop in self._own for key in keys[index][start:stop]]
+        self.keys = [key for index, start, stop in self._segments for key in keys[index][start:stop]]
         self._end, self._block, self._two_way = end, block or _BLOCK.get(device.type, _GPU_BLOCK), two_way
 
     @cached_property
     def _images(self) -> Tensor | None:
-        """Each token's image, from 1, if there are any whose tokens all attend to each other."""
+        """Number each token by its image, from 1. Return None unless some image's tokens all attend to each other."""
         if self._two_way is None or not any(marked := [key < 0 or key == self._two_way for key in self.keys]):
             return None
         return run_numbers(torch.tensor(marked))
@@ -102,13 +101,13 @@ class Pack:
 
     @cached_property
     def _varlen(self) -> pack_attention.VarlenAttention:
-        own = (pack_attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._own)
+        own = (pack_attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._segments)
         segments = [segment for segment in own if segment.length]
         return pack_attention.VarlenAttention(segments, self.positions.device, pack_attention.MAX_GATHERED_KEYS)
 
     def gather(self, per_token: Sequence[Tensor]) -> Tensor:
-        """From one tensor a sequence, with its tokens along the first dimension, to one for the pack."""
-        return torch.cat([per_token[index][start:stop] for index, start, stop in self._own])
+        """Merge one tensor per sequence, with tokens along the first dimension, into one in the pack's order."""
+        return torch.cat([per_token[index][start:stop] for index, start, stop in self._segments])
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -120,22 +119,22 @@ class Pack:
 
 @dataclass(frozen=True)
 class Scored:
-    """A sequence, and the positions whose next token is to be scored."""
+    """A sequence to score: its token ids, and the positions whose next token needs a log-prob."""
 
     ids: Tensor
     predictors: Tensor
     image_keys: Mapping[int, int] = field(default_factory=dict)
-    """Below 0, by the position of each image's first placeholder."""
+    """A negative key for each image, by the position of its first placeholder token."""
 
     @property
     def keys(self) -> list[int]:
-        """All that can affect a score; with nothing to score, one token."""
+        """The keys of the tokens that can affect a score, or of the first token if nothing is scored."""
         ids = self.ids[: int(self.predictors[-1]) + 1 if len(self.predictors) else 1].tolist()
         return [self.image_keys.get(place, token) for place, token in enumerate(ids)] if self.image_keys else ids
 
 
 class PackedBatch:
-    """Sequences on their way through a causal language model, with logits only where a score is wanted."""
+    """Turn sequences into one packed input for a causal language model, and its logits into their scores."""
 
     def __init__(self, sequences: Sequence[Scored], block: int | None = None, two_way: int | None = None) -> None:
         self._sequences = sequences
@@ -146,7 +145,7 @@ class PackedBatch:
         self._rows = rows[1:]
 
     def model_inputs(self) -> dict[str, Any]:
-        """For a model inside `tree_attention`."""
+        """Return the inputs for a model inside `tree_attention`. Only scored tokens get logits."""
         return {
             "input_ids": self.pack.gather([sequence.ids for sequence in self._sequences])[None],
             "position_ids": self.pack.positions[None],
@@ -159,7 +158,7 @@ class PackedBatch:
         return Targets(self._rows, labels, temperature, entropy)
 
     def scores(self, logits: Tensor, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
-        """Return what `spread` does, from a model's whole logits."""
+        """Score the targets from a model's full logits, and lay the result out as `spread` does."""
         return self.spread(self.targets(temperature, entropy).from_logits(logits.squeeze(0)))
 
     def spread(self, scores: Tensor) -> dict[str, Tensor]:

@@ -1,11 +1,11 @@
-"""Which rank trains on which trajectory, and in which of a step's updates."""
+"""Decide which rank trains on which trajectory, and in which of a step's updates."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 
 def place(cases: Sequence[int], lengths: Sequence[int], ranks: int, updates: int) -> list[int | None]:
-    """Row numbers in the order in which veRL cuts a batch: by rank, then by update. None asks for a padding row.
+    """Return row numbers in the order in which veRL cuts a batch: by rank, then by update. None is a padding row.
 
     Which rows share an update does not depend on the number of ranks. A case's rows stay on one rank, where they
     can share their prompt, unless that would leave a rank with far more than its share.
@@ -17,8 +17,8 @@ def place(cases: Sequence[int], lengths: Sequence[int], ranks: int, updates: int
     cells: list[list[list[int]]] = [[[] for _ in range(updates)] for _ in range(ranks)]
     for update in range(updates):
         mine = groups[update * len(groups) // updates : (update + 1) * len(groups) // updates]
-        fair = -(-sum(map(len, mine)) // ranks)
-        parts = [group[start : start + fair] for group in mine for start in range(0, len(group), fair)]
+        share = -(-sum(map(len, mine)) // ranks)
+        parts = [group[start : start + share] for group in mine for start in range(0, len(group), share)]
         loads = [0] * ranks
         for load, part in sorted(((sum(lengths[row] for row in part), part) for part in parts), reverse=True):
             lightest = loads.index(min(loads))

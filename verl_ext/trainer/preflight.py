@@ -1,4 +1,4 @@
-"""The checks that need the model's files and veRL. They too come before Ray starts."""
+"""Run the checks that need veRL and the model's files. Like the other checks, they come before Ray starts."""
 
 import copy
 import dataclasses
@@ -38,10 +38,9 @@ _UNSUPPORTED_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_patter
 
 
 def check(config: DictConfig, stage: Stage) -> list[str]:
-    """Raise what keeps the run from starting, and return warnings."""
-    model, data = (
-        (config.sft.model, config.sft.data) if stage == "sft" else (config.actor_rollout_ref.model, config.data)
-    )
+    """Raise an error if the run cannot start, and otherwise return its warnings."""
+    model = config.sft.model if stage == "sft" else config.actor_rollout_ref.model
+    data = config.sft.data if stage == "sft" else config.data
     if model.lora_adapter_path:
         with as_user_error(f"The adapter {model.lora_adapter_path} will not load"):
             _check_adapter(model)
@@ -73,7 +72,7 @@ def _has_images(case: Case) -> bool:
 
 
 def _refuse_unknown_keys(tree: DictConfig, sections: Sequence[str]) -> None:
-    """veRL makes a dataclass of each section that names one, and only in its workers."""
+    """Refuse keys that veRL's config dataclasses lack. veRL itself would fail on them only in its workers."""
 
     def unknown(key: str, section: Any) -> Iterator[str]:
         if isinstance(section, dict) and "_target_" in section:
@@ -90,7 +89,7 @@ def _refuse_unknown_keys(tree: DictConfig, sections: Sequence[str]) -> None:
 
 
 def _checkable_here(config: DictConfig) -> DictConfig:
-    """veRL imports vLLM to check a LoRA rank, and a GPU config may be checked on a machine without it."""
+    """Return a config that veRL can validate even without vLLM, which it would import to check a LoRA rank."""
     if importlib.util.find_spec("vllm") is None:
         config = copy.deepcopy(config)
         config.actor_rollout_ref.rollout.name = "local"

@@ -1,4 +1,4 @@
-"""What the command starts for a run: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
+"""The command starts a run in this process: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from verl_ext.trainer.stopping import Stopped
 
 
 def _end_with_the_command() -> None:
-    """The command holds the other end of stdin. If it is killed outright, nothing else would stop this run."""
+    """Kill the run when the command's end of stdin closes. Nothing else would, if the command is killed outright."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""One RL run, from starting Ray to the last step."""
+"""Carry out one RL run, from starting Ray to the last step."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -29,7 +29,7 @@ from verl_ext.trainer.trainer import Trainer
 
 
 class RankDied(Exception):
-    pass
+    """A rank of the trainer or one of the policy's servers has died."""
 
 
 def run(config: DictConfig, events: Events) -> None:
@@ -64,7 +64,7 @@ def run(config: DictConfig, events: Events) -> None:
 def _start_models(
     config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, restartable: ActorFactory
 ) -> EpisodeRunner:
-    """Every process spends its first seconds importing, so as many as can be are started before any is waited for."""
+    """Start the trainer, served models and scorers, as many at once as possible, since each is slow to import."""
     chosen, scoring = scoring_models(config, "train"), None
     if config.hardware == "cpu":
         served.start_on_cpus()
@@ -77,9 +77,8 @@ def _start_models(
     served.wait_until_ready()
     if chosen and chosen.hosting.gpu:
         [service] = [each for each in trainers_placement(config).services if each.name == SCORERS]
-        scoring = ScoringActors(
-            chosen, list(map(actor_options.on_gpu, actor_options.pools(service, trainer.pool))), restartable
-        )
+        options = list(map(actor_options.on_gpu, actor_options.pools(service, trainer.pool)))
+        scoring = ScoringActors(chosen, options, restartable)
     policy = list(map(backend_for(config).connect, trainer.llm_server_manager.server_handles))
     players = bind_roles(config, env, policy, served.generators())
     return EpisodeRunner(env, players, config.seed, scoring.when_loaded() if scoring else {})

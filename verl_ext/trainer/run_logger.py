@@ -1,4 +1,4 @@
-"""An RL run's account of itself: its files, and what it tells the console."""
+"""Write an RL run's metrics and episodes to its folder, and send its progress to the console."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class RunLogger:
         self._noted: set[str] = set()
         self._step_records: list[Record] = []
         self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, TwoPlayerEnv) else None
-        self._compares_rollouts, self._told_collapse = compares_rollouts, False
+        self._compares_rollouts, self._warned_of_collapse = compares_rollouts, False
         lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
         self._lines = [faults.kept_figures(line) for line in lines if "train/reward" in line]
 
@@ -36,17 +36,17 @@ class RunLogger:
         self._events.send("warning", text=text)
 
     def trained_on(self, records: Sequence[Record], step: int) -> None:
-        self._played(records, step, "train")
+        self._log_episodes(records, step, "train")
         self._step_records += records
 
     def step_ended(self, step: int, metrics: dict[str, Any]) -> None:
-        """Adds the episodes' figures to `metrics`, which veRL then sends to its trackers."""
+        """Log a finished step, and add its episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
         figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
         own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
         metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}
         metrics["perf/episodes_per_second"] = len(records) / metrics["timing_s/step"]
-        append_lines(self._run_dir / METRICS, [{**self._stamp(step), **own, **metrics}])
+        append_lines(self._run_dir / METRICS, [{**self._step_fields(step), **own, **metrics}])
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
         if "val/reward" in metrics:
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
@@ -59,30 +59,29 @@ class RunLogger:
             )
 
     def _new_collapse(self, line: dict[str, Any]) -> list[str]:
-        """Return a warning once for each stretch of flat steps, when it has become long."""
+        """Return a warning, once per stretch, when the rewards within groups have been equal for many steps."""
         self._lines.append(faults.kept_figures(line))
         ongoing = self._compares_rollouts and bool(faults.collapses(self._lines[-faults.FLAT_STEPS :]))
-        is_new, self._told_collapse = ongoing and not self._told_collapse, ongoing
+        is_new, self._warned_of_collapse = ongoing and not self._warned_of_collapse, ongoing
         return faults.collapses(self._lines)[-1:] if is_new else []
 
     def validating(self) -> None:
         self._events.send("validating")
 
     def validated(self, records: Sequence[Record], step: int) -> dict[str, float]:
-        """Returns the metrics for the step's line."""
-        self._played(records, step, "val")
+        """Log a validation's episodes, and return its metrics for the step's line in the metrics log."""
+        self._log_episodes(records, step, "val")
         metrics = {f"val/{name}": value for name, value in step_figures(records, self._env.summarize).items()}
         if "val/reward" not in metrics:
             raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
         if step == 0:
-            append_lines(self._run_dir / METRICS, [{**self._stamp(step), **metrics}])
+            append_lines(self._run_dir / METRICS, [{**self._step_fields(step), **metrics}])
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
         return metrics
 
-    def _played(self, records: Sequence[Record], step: int, split: str) -> None:
-        append_lines(
-            self._run_dir / INTERACTIONS, (r.as_json() | self._stamp(step) | {"split": split} for r in records)
-        )
+    def _log_episodes(self, records: Sequence[Record], step: int, split: str) -> None:
+        fields = self._step_fields(step) | {"split": split}
+        append_lines(self._run_dir / INTERACTIONS, (record.as_json() | fields for record in records))
         if errors := [record.error for record in records if record.status == "failed"]:
             count = f"{len(errors)} of the {len(records)} {split} episodes of step {step} failed"
             allowed = self._env.config.max_failed_share
@@ -90,7 +89,7 @@ class RunLogger:
                 raise TooManyFailures(f"{count} (env.max_failed_share={allowed:g}). The first: {errors[0]}")
             self._events.send("note", text=f"{count} and are left out. The first: {errors[0]}")
 
-    def _stamp(self, step: int) -> dict[str, Any]:
+    def _step_fields(self, step: int) -> dict[str, Any]:
         return {"step": step, "round": step} if self._rounds else {"step": step}
 
     def _headline(self, metrics: dict[str, Any], split: str) -> dict[str, float]:
@@ -99,7 +98,7 @@ class RunLogger:
 
 
 def _flat_share(records: Sequence[Record]) -> float:
-    """The share of comparison groups whose rewards are all the same."""
+    """Return the share of comparison groups whose rewards are all the same."""
     groups: dict[tuple[str, str, str], set[float]] = defaultdict(set)
     for record in records:
         for chat in record.episode.chats:

@@ -1,4 +1,4 @@
-"""Deciding which savings are safe for this model and this config. One that is not stays off, and the run says why."""
+"""Decide which `savings` (skipped computation) are safe for this model and config. The run says why one is off."""
 
 import inspect
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Decision:
 
 
 def decide(config: DictConfig, hf_config: Any) -> Decision:
-    """All that the config alone settles."""
+    """Decide which savings the config allows. `start_sharing` later tests prefix sharing on the model itself."""
     actor, algorithm = config.actor_rollout_ref.actor, config.algorithm
     correction = algorithm.rollout_correction
     loss = actor.policy_loss.loss_mode
@@ -74,7 +74,7 @@ def start_sharing(engine: SharingEngine) -> str | None:
         reason = "the model cannot compute logits at chosen positions"
     if engine.model_config.use_fused_kernels or engine.use_ulysses_sp:
         reason = "fused kernels and sequence parallelism have forward passes of their own"
-    reason = reason or _disagreement(engine)
+    reason = reason or _log_prob_mismatch(engine)
     engine.share_prefixes = reason is None
     if reason:
         return f"savings.share_prefixes is off: {reason}."
@@ -83,12 +83,12 @@ def start_sharing(engine: SharingEngine) -> str | None:
     return None
 
 
-def _disagreement(engine: SharingEngine) -> str | None:
+def _log_prob_mismatch(engine: SharingEngine) -> str | None:
     encode = engine.model_config.tokenizer.encode
     prompt, images = encode("The patient has had a cough for"), list[bytes]()
     if engine.vision:
-        shown, images = engine.vision.processing.probe()
-        prompt += shown
+        image_tokens, images = engine.vision.processing.probe()
+        prompt += image_tokens
     rows = [
         torch.tensor(prompt + encode(reply, add_special_tokens=False))
         for reply in (" two weeks and a fever.", " two days.", " a year, and smokes.")

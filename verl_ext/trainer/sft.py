@@ -1,4 +1,4 @@
-"""One rank of an SFT run, on veRL's SFT trainer."""
+"""Run one rank of an SFT run, on veRL's SFT trainer."""
 
 import math
 import os
@@ -35,7 +35,7 @@ class _Trainer(sft_trainer.SFTTrainer):
         self, config: DictConfig, run_dir: Path, vision_config: VisionConfig, clock: stopping.SaveClock, events: Events
     ) -> None:
         self._events, self._health = events, UpdateHealth(config.engine, "optim.lr")
-        self._run_dir, self._seeing, self._clock, self._stopping = run_dir, vision_config, clock, False
+        self._run_dir, self._vision_config, self._clock, self._stopping = run_dir, vision_config, clock, False
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
         self._step = progress.step
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
@@ -48,7 +48,7 @@ class _Trainer(sft_trainer.SFTTrainer):
             self._build_ckpt_handler()
 
     def _init_engine(self) -> None:
-        self.engine.vision_config = self._seeing
+        self.engine.vision_config = self._vision_config
         super()._init_engine()
         train_batch, self._usual_freq = self.training_client.train_batch, self.save_freq
 
@@ -89,8 +89,8 @@ class _Trainer(sft_trainer.SFTTrainer):
                 dist.barrier()  # Pruning removes the folder into which a checkpoint is saved.
                 save(step)
                 if self.rank == 0:
-                    in_turn = is_last or (self._usual_freq > 0 and step % self._usual_freq == 0)
-                    checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not in_turn))
+                    scheduled = is_last or (self._usual_freq > 0 and step % self._usual_freq == 0)
+                    checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not scheduled))
                 if is_last or self._stopping:
                     self._prune()
                 dist.barrier()
@@ -123,9 +123,8 @@ class _StepLog(Tracker):
             tokens = data["train/global_tokens"] / dist.get_world_size()
             data = data | {"timing_s/step": seconds, "perf/throughput": tokens / seconds}
             self._events.send("step", step=step, seconds=seconds, figures={"loss": data["train/loss"]})
-        line = {
-            name: value for name, value in data.items() if name.startswith(("train/", "val/", "timing_s/", "perf/"))
-        }
+        logged = ("train/", "val/", "timing_s/", "perf/")
+        line = {name: value for name, value in data.items() if name.startswith(logged)}
         append_lines(self._file, [{"step": step, **line}])
         # A validation may follow under the same step, and Weights & Biases takes nothing more for one that is closed.
         super().log(data, step, backend, closes_step="val/loss" in data)
@@ -137,10 +136,8 @@ def run(config: DictConfig, events: Events) -> None:
     # The data set is given this section of the config, and no other.
     OmegaConf.update(config, "sft.data.run", {"env": config.env, "model": config.sft.model}, force_add=True)
     stopping.listen()
-    run_dir = Path(config.run_dir)
-    trainer = _Trainer(
-        config.sft, run_dir, VisionConfig.of(config, sft=True), stopping.SaveClock(config.checkpoint_minutes), events
-    )
+    run_dir, clock = Path(config.run_dir), stopping.SaveClock(config.checkpoint_minutes)
+    trainer = _Trainer(config.sft, run_dir, VisionConfig.of(config, sft=True), clock, events)
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
     tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step))

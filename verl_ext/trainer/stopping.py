@@ -1,4 +1,4 @@
-"""When a run saves out of turn: after SIGTERM, and when its last checkpoint has grown old."""
+"""Tell a run when to save outside its schedule: after SIGTERM, and when its last checkpoint has grown old."""
 
 import asyncio
 import signal
@@ -18,7 +18,7 @@ class Stopped(Exception):
 
 
 def listen() -> None:
-    """Call it after `ray.init`, which sets a handler of its own."""
+    """Treat SIGTERM as a request to stop. Call this after `ray.init`, which sets a handler of its own."""
     signal.signal(signal.SIGTERM, lambda *_: _requested.set())
 
 

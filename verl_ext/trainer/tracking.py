@@ -1,4 +1,4 @@
-"""veRL's trackers, continued when a run resumes, and told nothing secret."""
+"""Extend veRL's experiment trackers, so that they continue when a run resumes and are sent no secrets."""
 
 import numbers
 import traceback
@@ -15,14 +15,14 @@ from verl_ext.trainer import stopping
 
 class Tracker(Tracking):
     def __init__(self, run_dir: Path, done: int, config: Any, **settings: Any) -> None:
-        """`done` is the step after which the run resumes."""
+        """Start the trackers, continuing after step `done` if the run is resumed."""
         super().__init__(config=without_secrets(config), **settings)
         if board := self.logger.get("tensorboard"):
             # TensorBoard then hides what an earlier process wrote from this step on.
             board.writer.close()
             board.writer = type(board.writer)(board.writer.log_dir, purge_step=done and done + 1)
         if done and "wandb" in self.logger:
-            # Its process may have been stopped before this step reached it. It ignores one that it has.
+            # Weights & Biases may have been stopped before it got this step. It ignores a step that it already has.
             lines = (line for line in read_lines(run_dir / METRICS) if line["step"] == done)
             self._send({name: value for line in lines for name, value in line.items() if "/" in name}, done, "wandb")
 
@@ -32,7 +32,7 @@ class Tracker(Tracking):
                 self._send(data, step, name, closes_step)
 
     def _send(self, data: dict[str, Any], step: int, name: str, closes_step: bool = True) -> None:
-        """Nothing stays in a buffer, where a crash would lose it after its step's checkpoint."""
+        """Send numbers to one tracker and flush them, since a crash after the step's checkpoint would lose a buffer."""
         figures = {key: each for key, each in data.items() if isinstance(each, numbers.Real) or hasattr(each, "item")}
         super().log(figures, step, [name])
         if name == "wandb" and closes_step:
@@ -47,7 +47,7 @@ class Tracker(Tracking):
 
 @contextmanager
 def _unless_stopping() -> Iterator[None]:
-    """`ray job stop` also signals a tracker's own process, whose end must not cost the checkpoint."""
+    """Tolerate a tracker's errors while stopping, to reach the checkpoint: `ray job stop` signals its process too."""
     try:
         yield
     except Exception:

@@ -1,4 +1,4 @@
-"""veRL's synchronous PPO trainer, with environments for its data and rewards. The loop is veRL's own."""
+"""Extend veRL's synchronous PPO trainer to take its data and rewards from environments. The loop is veRL's own."""
 
 import math
 import time
@@ -46,9 +46,8 @@ class Trainer(PPOTrainerSync):
         load_balancer.apply()
         backend_for(config).register()
         # Workers are given this section of the config, and no other.
-        OmegaConf.update(
-            config, "actor_rollout_ref.vision_config", VisionConfig.of(config).model_dump(), force_add=True
-        )
+        vision_config = VisionConfig.of(config).model_dump()
+        OmegaConf.update(config, "actor_rollout_ref.vision_config", vision_config, force_add=True)
         tell_of_mix(config)
         super().__init__(config)
         self._run_logger, self._served = run_logger, served
@@ -72,7 +71,7 @@ class Trainer(PPOTrainerSync):
         return self.resource_pool_manager.resource_pool_dict["global_pool"]
 
     def vital_actors(self) -> dict[str, Any]:
-        """Those that exist so far. The policy's servers hold weights that only an update can give them."""
+        """Return the actors so far whose death ends the run. Only an update can give the policy's servers weights."""
         ranks = self.actor_rollout_wg.workers if hasattr(self, "actor_rollout_wg") else []
         servers = self.llm_server_manager.server_handles if hasattr(self, "llm_server_manager") else []
         found = {f"Rank {rank} of the trainer": worker for rank, worker in enumerate(ranks)}
@@ -81,12 +80,11 @@ class Trainer(PPOTrainerSync):
     def train(self, runner: EpisodeRunner) -> None:
         self._validation = Validation(self.config, runner, self._run_logger, self.train_dataset, self.val_dataset)
         rollouts = self.config.actor_rollout_ref.rollout.n
+        loop = AgentLoop(runner, rollouts, lambda records: self._run_logger.trained_on(records, self.global_steps))
         try:
-            self.fit(
-                AgentLoop(runner, rollouts, lambda records: self._run_logger.trained_on(records, self.global_steps))
-            )
+            self.fit(loop)
         except stopping.Stopped:
-            # It comes only between steps or while episodes are played, so all is as the last step left it.
+            # A stop comes only between steps or while episodes are played, so all is as the last step left it.
             self.global_steps = self._last_whole_step
             if self._saves and self.global_steps > self._progress.step:
                 self.on_sample_end()
@@ -113,12 +111,12 @@ class Trainer(PPOTrainerSync):
         self._served.wake()
 
     def _commit(self) -> None:
-        """Only when the step is in the logs and with the trackers."""
+        """Commit the last whole step's checkpoint, if any. Call this only once the logs and trackers have the step."""
         if checkpoints.is_saved(self._run_dir, step := self._last_whole_step):
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
             self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
-            in_turn = step % self.config.trainer.save_freq == 0 or step == self.total_training_steps
-            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not in_turn))
+            scheduled = step % self.config.trainer.save_freq == 0 or step == self.total_training_steps
+            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not scheduled))
             self._clock.saved()
 
     def _prune(self) -> None:
@@ -146,7 +144,7 @@ class Trainer(PPOTrainerSync):
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
         if self.global_steps:
-            # The data loader's saved state can give a later epoch another order than an unbroken run's. This cannot.
+            # Replay the data loader: its saved state can give a later epoch another order than an unbroken run's.
             self._init_dataloader()
             for _ in range(self.global_steps):
                 self._fetch_one_gen_batch()
@@ -201,26 +199,21 @@ class Trainer(PPOTrainerSync):
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
-        verls, algorithm, chosen = (
-            super()._compute_advantage,
-            self.config.algorithm,
-            self.config.algorithm.adv_estimator,
-        )
+        compute, algorithm = super()._compute_advantage, self.config.algorithm
+        chosen = algorithm.adv_estimator
 
         def verls_step(estimator: str, part: KVBatchMeta, found: dict[str, float]) -> KVBatchMeta:
             algorithm.adv_estimator = estimator
             try:
-                return verls(part, found)
+                return compute(part, found)
             finally:
                 algorithm.adv_estimator = chosen
 
         batch, found = write_advantages(batch, chosen, verls_step, self._running)
         metrics |= {f"train/running_baseline/{cell}": value for cell, value in self._running.values.items()}
-        # Against the stand-in, veRL's off-policy figures would be a perfect score that nothing had earned.
-        stand_in = self._savings.skip_old_log_probs
-        metrics.update(
-            {name: value for name, value in found.items() if not (stand_in and name.startswith("rollout_corr/"))}
-        )
+        if self._savings.skip_old_log_probs:  # The off-policy metrics compared the sampler's log-probs to a copy.
+            found = {name: value for name, value in found.items() if not name.startswith("rollout_corr/")}
+        metrics |= found
         batch.extra_info["num_mini_batch"] = self._updates
         return batch
 
@@ -238,7 +231,7 @@ class Trainer(PPOTrainerSync):
             raise failure
 
     def _validate(self) -> dict[str, float]:
-        """Without TransferQueue, through which veRL would score only the last chat of each episode."""
+        """Validate and keep the best checkpoint. Via TransferQueue, veRL would score only an episode's last chat."""
         step, progress = self.global_steps, self._progress
         summary, metrics, shown = self._validation.run(step)
         if shown:

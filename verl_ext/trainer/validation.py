@@ -1,4 +1,4 @@
-"""Validation in training: what `medrl eval` reports, on the policy as it is now."""
+"""Validate the current policy during training, with the metrics that `medrl eval` reports."""
 
 import asyncio
 from functools import cached_property
@@ -20,7 +20,7 @@ from verl_ext.trainer.run_logger import RunLogger
 
 
 def _as_text(record: Record) -> str:
-    """Indented, which keeps TensorBoard from reading it as Markdown."""
+    """Return an episode as text, indented so that TensorBoard does not read it as Markdown."""
     turns = (f"{chat.role} / {turn.role}: {turn.content}" for chat in record.episode.chats for turn in chat.messages)
     return "\n\n" + "\n".join(f"    {line}" for turn in turns for line in turn.splitlines())
 
@@ -32,7 +32,7 @@ class Validation:
         self._config, self._runner, self._run_logger, self._train, self._val = config, runner, run_logger, train, val
 
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
-        """The summary, the metrics for the step's line, and the episodes that the user wants the trackers to show."""
+        """Play the validation cases, and return the summary, the step's metrics and the episodes for the trackers."""
         cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
         self._run_logger.validating()
         records = [record for group in asyncio.run(self._runner.play_all(cases, rollouts, None)) for record in group]

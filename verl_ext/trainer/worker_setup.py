@@ -1,4 +1,4 @@
-"""Runs first in every Ray worker of a run, as its `worker_process_setup_hook`."""
+"""Prepare each Ray worker of a run before anything else runs in it, as its `worker_process_setup_hook`."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""veRL's Ray workers, extended. Importing this module registers MedRL's engines."""
+"""Extend veRL's Ray workers. Importing this module registers MedRL's engines."""
 
 from functools import partial
 from typing import Any
@@ -22,7 +22,8 @@ queue_namespace.apply()
 
 
 def join_process_group() -> None:
-    """On a CPU veRL would ask for `cpu:gloo,cpu:gloo`, which torch rejects. It leaves an existing group alone."""
+    """Join the process group before veRL does: on a CPU it would ask for `cpu:gloo,cpu:gloo`, which torch rejects."""
+    # veRL leaves an existing group alone.
     initialize_global_process_group_ray(backend="gloo" if get_device_name() == "cpu" else None)
 
 
@@ -37,7 +38,7 @@ class ModelWorker(TrainingWorker):
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
     def train_mini_batch(self, data: TensorDict) -> TensorDict:
-        """The number of updates is fixed, not their size: episodes give any number of trajectories."""
+        """Train in a fixed number of mini-batches, not a fixed size, since episodes give any number of trajectories."""
         tu.pop(data, key="mini_batch_size")
         if self.recomputes_old_log_probs:
             old_log_probs.recompute(self, data)
@@ -54,7 +55,7 @@ class PolicyWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:
-        """Returns notes on those that this model turns out not to allow."""
+        """Turn the savings on, and return notes on those that this model turns out not to allow."""
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
         if self.actor.engine.vision and isinstance(self.rollout, LocalRollout):
             self.rollout.see_as(self.actor.engine.vision, savings.image_cache_gb)
