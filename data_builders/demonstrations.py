@@ -30,17 +30,18 @@ class _ScoringReached(Exception):
 def demonstrations(env: Env[Any], cases: Sequence[Case], notes: list[str]) -> Iterator[list[list[Turn]]]:
     """Yield each case's dialogues. Why a case has none is added to `notes`."""
     oracle = next((each for each in env.strategies(cases) if each.kind == "oracle"), None)
-    reason = None if oracle else "the task has no strategy of kind oracle"
+    reasons = set() if oracle else {"the task has no strategy of kind oracle"}
     with asyncio.Runner() as runner:
         for case in cases:
             try:
                 dialogues = runner.run(_play(env, case, oracle)) if oracle else []
             except _CannotDemonstrate as error:
-                dialogues, reason = [], str(error)
+                dialogues = []
+                reasons.add(str(error))
             except Exception as error:
                 raise UserError(f"The oracle failed on case {case.id}: {type(error).__name__}: {error}") from error
             yield dialogues
-    notes += [f"There are no SFT dialogues where {reason}."] * bool(reason)
+    notes += [f"There are no SFT dialogues where {reason}." for reason in sorted(reasons)]
 
 
 async def _play(env: Env[Any], case: Case, oracle: Strategy) -> list[list[Turn]]:

@@ -65,34 +65,37 @@ def dataset_from_table(
 ) -> Dataset:
     fields, stated, cases = _fields(env), Spool[StatedSplit](), []
     required = [name for name, field in fields.items() if field.is_required()]
-    # A label of the task's own may be None or NA. And a field of its own may be called split or study.
-    reader = reader.keeping(str(label) for field in fields.values() for label in _labels(field.annotation))
-    own = set(map(column_key, fields))
+    own = set(map(column_key, fields))  # A field of the task's own may be called split or study.
     grouping = [name for name in GROUPING if name == "patient" or own.isdisjoint(usual_keys(name))]
     shows_images, folders, pending = issubclass(env.case_type, ImageCase), [*image_dirs, path.parent], []
-    rows = reader.rows(path, [*["image"] * shows_images, *required], ["id", *grouping, *fields.keys() - required])
-    for number, row in enumerate(rows, 1):
-        name = row.text("id") or f"row-{number}"
-        patient = (row.patient if "study" in grouping else row.text("patient")) or name
+    optional = ["id", *grouping, *(name for name in fields if name not in required)]
+
+    def add(row: Row, given: dict[str, Any], default_patient: str) -> None:
+        patient = (row.patient if "study" in grouping else row.text("patient")) or default_patient
+        cases.append(env.case_type.model_validate(given | {"patient": patient}))
         if "split" in grouping and row.split:
             stated.append(StatedSplit(row.place, patient, row.split))
+
+    rows = _keeping_labels(reader, env).rows(path, [*["image"] * shows_images, *required], optional)
+    for number, row in enumerate(rows, 1):
         with row.parsing():
-            given = {"id": name, "patient": patient, **_field_values(row, env)}
+            given = {"id": row.text("id") or f"row-{number}", **_field_values(row, env)}
             if shows_images:
                 pending.append((row, given, [find_image(each, folders) for each in _image_names(row)]))
             else:
-                cases.append(env.case_type.model_validate(given))
+                add(row, given, given["id"])
     image_store.load({file: row.place for row, _, files in pending for file in files})
     for row, given, files in pending:
         with image_store.row(row.place), row.parsing():
             images = [image_store.picture(file, row.place) for file in files]
-            cases.append(env.case_type.model_validate(given | {"images": images}))
+            # Several questions about the same images belong in one split.
+            add(row, given | {"images": images}, "+".join(sorted(image.digest for image in images)) or given["id"])
     return replace(dataset_of(env, cases, [path], image_store), stated=stated)
 
 
 def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -> list[Unlabelled]:
     """Read the cases to predict. Each has only the fields that its row gives, so `opening` must not read a label."""
-    adapters = _field_adapters(env.case_type)
+    adapters, request = _field_adapters(env.case_type), replace(request, reader=_keeping_labels(request.reader, env))
 
     def case_of(row: Row, usual: dict[str, Any], _: Any = None) -> Case:
         given = {name: adapters[name].validate_python(value) for name, value in _field_values(row, env).items()}
@@ -104,7 +107,7 @@ def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -
         return case
 
     if issubclass(env.case_type, ImageCase):
-        return image_cases(request, image_store, case_of, list(_fields(env)))
+        return image_cases(request, image_store, case_of, list(_fields(env)), names=_image_names)
     found = []
     for number, row in enumerate(request.reader.rows(request.path, [], ["id", *_fields(env)]), 1):
         with row.parsing():
@@ -125,17 +128,22 @@ def _field_adapters(case_type: type[Case]) -> dict[str, TypeAdapter[Any]]:
     return {name: TypeAdapter(field.rebuild_annotation()) for name, field in fields if name not in excluded}
 
 
-def _field_values(row: Row, env: Env[Any]) -> dict[str, Any]:
-    kinds = _field_adapters(env.case_type).items()
-    return {name: _value(row, name, kind) for name, kind in kinds if row.get(name) not in ("", None)}
-
-
 def _image_names(row: Row) -> list[str]:
     """Return the row's image paths. The cell holds one path, a list of them, or several separated by `;`."""
     cell = row.get("image")
     if isinstance(cell, str):
         cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
     return [name for name in map(as_text, cell if isinstance(cell, list) else [cell]) if name]
+
+
+def _field_values(row: Row, env: Env[Any]) -> dict[str, Any]:
+    kinds = _field_adapters(env.case_type).items()
+    return {name: _value(row, name, kind) for name, kind in kinds if row.get(name) not in ("", None)}
+
+
+def _keeping_labels(reader: Reader, env: Env[Any]) -> Reader:
+    """Return a reader for which the task's own labels, such as None or NA, are not missing values."""
+    return reader.keeping(str(label) for field in _fields(env).values() for label in _labels(field.annotation))
 
 
 def _labels(kind: Any) -> Iterator[Any]:

@@ -39,20 +39,25 @@ def image_cases(
     case_of: Callable[[Row, dict[str, Any], dict[str, Any]], Case],
     columns: Sequence[str] = (),
     shown: Callable[[_Images], _Images] | None = None,
+    names: Callable[[Row], list[str]] | None = None,
 ) -> list[Unlabelled]:
     """Read a table, an image or a folder of images. `case_of` takes a row, the usual fields, and the origin to add to.
 
-    With `shown`, the rows of a study form one case, and `shown` chooses among their images.
+    With `shown`, the rows of a study form one case, and `shown` chooses among their images. With `names`, a table's
+    row may name several images.
     """
     if request.path.is_file() and request.path.name.lower().endswith((*SUFFIXES, ".csv.gz")):
         rows = list(request.reader.rows(request.path, ["image"], ["id", "patient", "study", *columns]))
     else:
-        rows = [row for _, row in _files(request.path, is_image, "image")]
+        rows, names = [row for _, row in _files(request.path, is_image, "image")], None
     studies: dict[object, _Images] = {}
     for number, row in enumerate(rows):
         key = (row.text("patient"), row.text("study")) if shown and row.text("study") else number
-        path = find_image(row.text("image"), [*request.image_dirs, _base(request.path)])
-        studies.setdefault(key, []).append((row, path))
+        with row.parsing():
+            singles = [Row(row.place, {**row.cells, "image": name}) for name in names(row)] if names else []
+        for single in singles or [row]:
+            path = find_image(single.text("image"), [*request.image_dirs, _base(request.path)])
+            studies.setdefault(key, []).append((single, path))
     image_store.load({path: row.place for images in studies.values() for row, path in images})
     found = []
     for images in studies.values():

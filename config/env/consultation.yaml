@@ -10,7 +10,7 @@ env:
     not_one_question: -2.0
     repeated_question: -2.0
     unanswered: 0.0  # Below 0, a weak doctor learns to stop asking before it learns what to ask.
-    answered: 0.0  # For any answer. Above 0, stalling pays.
+    answered: 0.0  # For any answer. Above 0, stalling is rewarded.
     new_fact: 1.0  # For an answer that tells a fact of the case for the first time,
     max_paid_facts: 2  # up to this many, so that asking is worth less than being right.
     out_of_turns: -5.0

@@ -1,7 +1,7 @@
 # @package _global_
 env:
   name: selfplay
-  mix:  # Weights. Keep notes with and without errors even, or one verdict for all pays.
+  mix:  # Weights. Keep notes with and without errors even, or always giving one verdict wins.
     error: 0.4  # The injector is asked for an error.
     harmless: 0.4  # The injector is asked for an edit that keeps the meaning.
     real: 0.2  # The assessor reads a labelled note as it is.
@@ -16,7 +16,7 @@ env:
     filters: []  # Your own, each FILE.py:function or package.module:function.
   prompts: null  # A folder of templates that replace the built-in ones.
   rewards:
-    win: 1.0  # The loser pays it.
+    win: 1.0  # The loser gets its negative.
     format: 0.1  # Outside the sum, for a usable reply with its reasoning and answer in their tags.
     rejected: -1.5  # For each attempt that the filter rejects. It must be below a loss.
     sentence: 0.0  # For naming the wrong sentence.

@@ -17,14 +17,14 @@ from envs.core.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)
-class Division:
+class FoldSettings:
     folds_of: Mapping[str, Sequence[str]]
     """This maps each split to its folds."""
     folds: int = 5
     """This many folds are made if the input has none."""
     allow_shared_patients: bool = False
 
-    def for_input(self, labelled: Sequence[Labelled]) -> "Division":
+    def for_input(self, labelled: Sequence[Labelled]) -> "FoldSettings":
         """Return a copy in which input folds named train, val or test go to that split, unless options name them."""
         folds = sorted({each.fold for each in labelled} - {""})
         named = set(chain(*self.folds_of.values()))
@@ -51,7 +51,7 @@ def build(
     labelled: Sequence[Labelled],
     files: list[Path],
     classes: Sequence[str],
-    division: Division,
+    division: FoldSettings,
     mix: Mix,
     image_store: ImageStore,
     wording: Wording,
@@ -145,7 +145,7 @@ def _deduplicated(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]
     return list(found.values())
 
 
-def _require_folds(labelled: Sequence[Labelled], division: Division) -> None:
+def _require_folds(labelled: Sequence[Labelled], division: FoldSettings) -> None:
     present = {each.fold for each in labelled} - {""}
     if present and (bare := next((each for each in labelled if not each.fold), None)):
         raise UserError(f"{bare.place}: it has no fold, and other rows have. Fill it in, or use --new_folds.")

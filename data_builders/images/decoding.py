@@ -49,7 +49,7 @@ def as_png(image: Image.Image, max_size: int | None = None) -> bytes:
     return stream.getvalue()
 
 
-def in_plain_form(data: bytes) -> bytes:
+def as_png_or_jpeg(data: bytes) -> bytes:
     """Return the image as an upright 8-bit PNG or JPEG. Bytes that already are one are returned unchanged."""
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 
-from data_builders.images.decoding import in_plain_form
+from data_builders.images.decoding import as_png_or_jpeg
 from data_builders.images.files import find_image
 from data_builders.images.pixels import BadImage
 from envs.core import Case
@@ -30,7 +30,7 @@ class _InParquet(Picture):
 
     def read(self) -> bytes:
         cell = _cell(self.file, self.version, self.row)[self.place].as_py()
-        return in_plain_form(cell["bytes"] if isinstance(cell, dict) else cell)
+        return as_png_or_jpeg(cell["bytes"] if isinstance(cell, dict) else cell)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class _InFile(Picture):
 
     def read(self) -> bytes:
         try:
-            return in_plain_form(self.path.read_bytes())
+            return as_png_or_jpeg(self.path.read_bytes())
         except OSError as error:
             raise BadImage(f"({self.path}) cannot be read: {error.strerror}") from None
 

@@ -60,7 +60,7 @@ def _balance_warnings(cases: Sequence[NoteCase], mix: Mix) -> Iterator[str]:
         unedited = sum(case.clean is None for case in cases)
         cause = f" {unedited} error note(s) have no correction, and so play only real games." if unedited else ""
         yield (
-            f"{fmean(shares):.0%} of the games will have an error, so one verdict for all notes pays.{cause} "
+            f"{fmean(shares):.0%} of the games will have an error, which rewards always giving one verdict.{cause} "
             "Move weight between env.mix.error and env.mix.harmless, or even out the notes' labels."
         )
 

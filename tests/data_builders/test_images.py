@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 from pydicom.uid import JPEGExtended12Bit, RLELossless
 
-from data_builders.images.decoding import as_png, decode, in_plain_form
+from data_builders.images.decoding import as_png, as_png_or_jpeg, decode
 from data_builders.images.pixels import BadImage
 from tests.images import PATIENT_NAME, dicom, encoded
 
@@ -39,7 +39,7 @@ def test_exif_turns_the_image_upright_and_is_dropped():
     exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Artist: PATIENT_NAME})
     lying = np.zeros((16, 32), dtype=np.uint8)
     lying[:, :16] = 255
-    stored = in_plain_form(encoded(lying, "JPEG", exif=exif))
+    stored = as_png_or_jpeg(encoded(lying, "JPEG", exif=exif))
     upright = np.asarray(Image.open(io.BytesIO(stored)))
     assert (upright.shape, upright[4, 8], upright[28, 8]) == ((32, 16), 255, 0)
     assert PATIENT_NAME.encode() not in stored
@@ -165,7 +165,7 @@ AWKWARD = {
     "gzip": lambda: gzip.compress(dicom(RAMP)),
     "JPEG 2000": lambda: encoded(np.uint8(STRETCHED), "JPEG2000"),
     "NaN": lambda: encoded(np.float32([[np.nan, 0, 1], [np.inf, 3, 4]]), "TIFF"),
-    "16-bit colour": lambda: in_plain_form(_png_of_16_bit_colour(RAMP)),
+    "16-bit colour": lambda: as_png_or_jpeg(_png_of_16_bit_colour(RAMP)),
     "white is zero": lambda: encoded(65535 - RAMP, "TIFF", tiffinfo={ExifTags.Base.PhotometricInterpretation: 0}),
     "thumbnail": _tiff_with_thumbnail,
 }

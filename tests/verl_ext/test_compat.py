@@ -31,6 +31,8 @@ def source(module, name):
             "from verl.utils.model import load_valuehead_model",
         ),
         ("verl.workers.engine.fsdp.transformer_impl", "_build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)"),
+        ("verl.workers.engine.fsdp.transformer_impl", "prepare_model_outputs", "= logprobs_from_logits("),
+        ("verl.utils.torch_functional", "logprobs_from_logits_v2", "for row_logits, row_labels in zip("),
         ("verl.workers.rollout.base", "get_rollout_class", "_ROLLOUT_REGISTRY[rollout_name, mode]"),
         ("verl.trainer.ppo.v1.trainer_base", "_setup", "LLMServerManager.create("),
         ("verl.workers.rollout.llm_server", "create", "_init_global_load_balancer()"),
@@ -59,6 +61,16 @@ def test_the_patched_behaviour_is_still_there(module, name, behaviour):
 )
 def test_verl_still_sends_weights_to_vllm_as_the_patch_expects(file, behaviour):
     assert behaviour in VLLM_SERVER.with_name(file).read_text()
+
+
+def test_vectorised_log_probs_equal_verls():
+    import torch
+    from verl.utils.torch_functional import logprobs_from_logits_v2
+
+    from verl_ext.compat.vectorised_log_probs import _log_probs
+
+    logits, labels = torch.randn(3, 700, 11), torch.randint(11, (3, 700))
+    torch.testing.assert_close(_log_probs(logits, labels), logprobs_from_logits_v2(logits, labels))
 
 
 def test_switching_attention_reaches_every_layer():

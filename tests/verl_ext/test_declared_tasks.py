@@ -107,6 +107,17 @@ def test_a_table_of_images_is_built_played_and_predicted(succeed, api):
     assert [line["reward"] for line in read_lines(Path("run/interactions.jsonl"))] == [1]
     succeed("predict", "env.name=scans.py:Sides", policy(api), "--data_path", "scans", "--output", "out.jsonl")
     assert [line["answer"] for line in read_lines(Path("out.jsonl"))] == ["right"] * 20
+    succeed("predict", "env.name=scans.py:Sides", policy(api), "--data_path", "t.csv", "--output", "pairs.jsonl")
+    assert [(line["answer"], len(line["images"])) for line in read_lines(Path("pairs.jsonl"))] == [("left", 2)] * 10
+
+
+def test_questions_about_one_image_share_a_split(succeed):
+    names = [images.put(Path(f"scans/{n}.png")) for n in range(10)]
+    Path("t.csv").write_text("\n".join(["image,side", *(f"{name},left" for name in names * 5)]))
+    succeed("data", "cases", "env.name=scans.py:Sides", "--data_path", "t.csv", "--output_dir", "d")
+    for split, count in (("train", 8), ("val", 1), ("test", 1)):
+        shown = [row["images"][0]["bytes"] for row in images.rows(Path("d"), split)]
+        assert (len(shown), len(set(shown))) == (5 * count, count)
 
 
 @pytest.mark.stack
@@ -120,7 +131,9 @@ def test_it_trains_with_its_scorer_in_an_actor_and_its_history_out_of_the_loss(t
 
 def test_the_framework_names_no_task():
     tasks = "|".join(rf'"{name}"' for name in BUILT_IN)
-    names = re.compile(rf"{tasks}|assessor|injector|referee|radgraph\b|chexbert|ReportConfig|true_boxes|vcf", re.IGNORECASE)
+    names = re.compile(
+        rf"{tasks}|assessor|injector|referee|radgraph\b|chexbert|ReportConfig|true_boxes|vcf", re.IGNORECASE
+    )
     folders = [
         ROOT / "envs/core",
         *(each for each in (ROOT / "verl_ext").iterdir() if each.name not in ("tasks", "compat", "gpu_check")),

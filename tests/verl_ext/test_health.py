@@ -9,7 +9,7 @@ def failures(norms, precision="bf16"):
     health = UpdateHealth({"mixed_precision": {"param_dtype": precision}}, "optim.lr")
     for step, norm in enumerate(norms, 1):
         warning = health.record(step, {"actor": 1.0, "critic": norm})
-        assert (warning is None) == (norm == 1) and (health.is_sound == (norm == 1) or precision == "fp16")
+        assert (warning is None) == (norm == 1) and (health.is_healthy == (norm == 1) or precision == "fp16")
         if failure := health.failure(is_last_step=step == len(norms)):
             return step, str(failure)
     return None

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
 from tests import tiny
-from verl_ext.cli.finalize import what_is_left
+from verl_ext.cli.finalize import describe_checkpoints
 from verl_ext.runs import checkpoints
 from verl_ext.runs.checkpoints import Progress
 from verl_ext.runs.run_folder import append_lines, read_lines
@@ -194,7 +194,7 @@ def test_a_damaged_file_is_named_and_an_earlier_checkpoint_offered(train, tmp_pa
     harm(optimiser := next(latest.rglob("optim_*")))
     status, printed = train("trainer.total_training_steps=12")
     assert (status, str(optimiser) in printed, "to go on after step 4" in printed) == (2, True, True), printed
-    assert ("not whole" in what_is_left(tmp_path / "run")) == (harm is cut_short)  # That reads no file through.
+    assert ("not whole" in describe_checkpoints(tmp_path / "run")) == (harm is cut_short)  # That reads no file through.
     assert checkpoints.find_weights(tmp_path / "run") == latest / "actor"  # An export needs no optimiser.
 
     harm(weights := next(latest.rglob("model_*")))

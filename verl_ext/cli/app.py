@@ -101,7 +101,7 @@ def audit(
         bool, typer.Option("--with_models", help="Ask the served and API roles, instead of their scripts.")
     ] = False,
 ) -> None:
-    """Play scripted tricks against the reward. Exits with 1 if one pays."""
+    """Play scripted tricks against the reward. Exits with 1 if one is rewarded."""
     from verl_ext.cli.audit import run_audit
 
     if not run_audit(overrides or [], with_models):
@@ -113,7 +113,7 @@ def play(
     overrides: options.Overrides = None,
     case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
 ) -> None:
-    """Take the policy's seat for one episode."""
+    """Play the policy's role yourself for one episode."""
     from verl_ext.cli.play import play_by_hand
 
     play_by_hand(overrides or [], case)

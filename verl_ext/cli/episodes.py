@@ -13,7 +13,7 @@ from envs.core.episode import Scorer
 from envs.core.errors import RunFailed, UserError
 from verl_ext.cli.machines import review_machines
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
-from verl_ext.planning.environment import NO_REPORTS, ON_LOOPBACK
+from verl_ext.planning.environment import NO_TELEMETRY, ON_LOOPBACK
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.scorers import scoring_models
@@ -30,7 +30,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    os.environ.update(NO_REPORTS | ON_LOOPBACK)
+    os.environ.update(NO_TELEMETRY | ON_LOOPBACK)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         yield Path(temporary)

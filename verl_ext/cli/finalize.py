@@ -45,7 +45,7 @@ def disk_is_full(folder: Path) -> bool:
     return False
 
 
-def what_is_left(folder: Path) -> str:
+def describe_checkpoints(folder: Path) -> str:
     """Remove any half-written checkpoint, which frees a full disk, and describe the checkpoints that remain."""
     checkpoints.discard_unfinished(folder)
     diverged = sorted(folder.glob("checkpoints/diverged_step_*"))

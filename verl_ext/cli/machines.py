@@ -12,6 +12,7 @@ from envs.core.errors import UserError
 from verl_ext.planning.hardware import cluster_address, nodes_for, survey
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.scheduling import working
+from verl_ext.planning.scorers import scoring_models
 from verl_ext.startup import quick_imports
 
 _USUAL_CARD_GB = 80
@@ -79,9 +80,11 @@ def _run_dir(plan: Plan) -> Path:
 
 
 def _unshared_paths(plan: Plan, address: str) -> Iterator[str]:
-    """Yield the paths that some node cannot see. Data, prompts and users' code are exempt: the driver reads them."""
+    """Yield the paths that some node cannot see. Only the driver reads data, prompts and code without scorers."""
     config, run_dir = plan.config, _run_dir(plan)
     paths = {key: Path(OmegaConf.select(config, key), "config.json") for key in plan.models} | plan.scorer_files
+    if scorers := scoring_models(config, plan.stage):
+        paths |= scorers.task_files()
     for key in ("tokenizer_path", "hf_config_path", "lora_adapter_path"):
         if Path(given := config.actor_rollout_ref.model[key] or "").is_absolute():
             paths[f"actor_rollout_ref.model.{key}"] = Path(given)

@@ -11,7 +11,7 @@ from envs.core import Case, Env
 from envs.core.errors import RunFailed, UserError
 from envs.core.mix import Mix
 from verl_ext.cli.episodes import open_runner, print_plan, scratch_folder
-from verl_ext.evaluation.prediction import Predicting, as_line
+from verl_ext.evaluation.prediction import PredictionEnv, as_line
 from verl_ext.planning.build import make_plan
 from verl_ext.registry import find_task
 from verl_ext.reporting.console import EvaluationDisplay, printable
@@ -41,7 +41,7 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
         task = find_task(plan.env.config.name)
         lines = failed = unreadable = 0
         with open_runner(plan, scratch) as runner, EvaluationDisplay() as display:
-            runner = replace(runner, env=Predicting(plan.env))
+            runner = replace(runner, env=PredictionEnv(plan.env))
 
             async def answer_all() -> None:
                 nonlocal lines, failed, unreadable

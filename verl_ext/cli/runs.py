@@ -12,13 +12,13 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
 from verl_ext.cli.episodes import load_scorers
-from verl_ext.cli.finalize import disk_is_full, warn_of_faults, what_is_left, write_run_report
+from verl_ext.cli.finalize import describe_checkpoints, disk_is_full, warn_of_faults, write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.environment import NO_REPORTS, platform_variables, process_variables
+from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, process_variables
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.hardware import core_count
 from verl_ext.planning.plan import Plan
@@ -29,7 +29,7 @@ from verl_ext.startup import quick_imports
 
 
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
-    os.environ.update(NO_REPORTS)
+    os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         runs = runs_of(arguments, stage, multirun)
         scratches = [Path(temporary, str(number)) for number in range(len(runs))]
@@ -59,12 +59,12 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
                 supervise(plan.stage, scratch / "config.yaml", environments, folder, display.show)
         except RunFailed as error:
             cause = f"The disk of {folder} is full, or its quota used up." if disk_is_full(folder) else error
-            left = what_is_left(folder)
+            left = describe_checkpoints(folder)
             if cause is error and (folder / METRICS).exists():
                 write_run_report(folder)
             raise RunFailed(f"{cause}\n{left}") from None
         except RunStopped:
-            raise RunStopped(what_is_left(folder)) from None
+            raise RunStopped(describe_checkpoints(folder)) from None
         write_run_report(folder)
         warn_of_faults(folder)
     print(f"Done. Results are in {folder}")
@@ -88,7 +88,7 @@ def _print_plan(plan: Plan) -> None:
 
 
 def check_run(arguments: Sequence[str], stage: Stage) -> None:
-    os.environ.update(NO_REPORTS)
+    os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
         name_folders([plan], multirun=False)

@@ -34,7 +34,7 @@ class Watchdog:
         self._stopped.set()
         self._thread.join()
 
-    def last_look(self) -> str | None:
+    def check_now(self) -> str | None:
         """Stop watching, and return which actor died, if one did. That may be the cause of an error just raised."""
         self.stop()
         self._pings.clear()  # They may have been answered just before the death.

@@ -8,7 +8,7 @@ from envs.core.record import Record
 from verl_ext.task import Task
 
 
-class Predicting(Env[Case]):
+class PredictionEnv(Env[Case]):
     """This environment wraps one that has `predict`, so that an episode logs a prediction and is not rewarded."""
 
     def __init__(self, task: Any) -> None:

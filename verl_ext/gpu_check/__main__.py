@@ -16,7 +16,7 @@ from typing import Any
 from tabulate import tabulate
 
 from verl_ext.gpu_check.common import Result
-from verl_ext.planning.environment import NO_REPORTS
+from verl_ext.planning.environment import NO_TELEMETRY
 from verl_ext.planning.hardware import this_machine
 from verl_ext.runs.run_folder import read_lines, write_json
 
@@ -34,7 +34,7 @@ PARTS = {
 def _variables(tiny: bool) -> dict[str, str]:
     """Return a part's environment: the first visible GPU, and a path on which Ray finds this code even uninstalled."""
     paths = [Path(__file__).parents[2], *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
-    return os.environ | NO_REPORTS | {
+    return os.environ | NO_TELEMETRY | {
         "CUDA_VISIBLE_DEVICES": "" if tiny else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "PYTHONPATH": os.pathsep.join(str(path.resolve()) for path in paths),
         "HF_HUB_OFFLINE": "1",

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from data_builders.images.decoding import as_png, decode, in_plain_form
+from data_builders.images.decoding import as_png, as_png_or_jpeg, decode
 from envs.core.imaging import Size, size_of
 from verl_ext.models.families import FAMILIES, Family, family_of
 
@@ -66,7 +66,7 @@ class ImageProcessing:
         self._footprint = lru_cache(maxsize=4096)(self._measure)
 
     def footprint(self, image: bytes) -> Footprint:
-        return self._footprint(size_of(in_plain_form(image)))
+        return self._footprint(size_of(as_png_or_jpeg(image)))
 
     def expand(self, rendered: str, images: Sequence[bytes]) -> str:
         """Return a chat template's text with each image's placeholders in place of its marker."""

@@ -15,7 +15,7 @@ from verl_ext.planning.compose import compose_config, overridden, preset
 from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
 from verl_ext.planning.models import resolve_evaluation_models, resolve_training_models
 from verl_ext.planning.modes import resolve_attention, resolve_length, resolve_optimisers, resolve_repeatable
-from verl_ext.planning.own_code import anchor_env
+from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
@@ -78,14 +78,14 @@ def make_plan(
 def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str]:
     """Make the environment, and check who plays its roles. Return the roles for which scripts will stand in."""
     config = plan.config
-    anchor_env(config)
+    make_paths_absolute(config)
     if plan.stage == "play":
         config.env.deadline = _HUMAN_DEADLINE_SECONDS
     env = plan.env = make_env(config)
     bind_default_roles(config, env)
     if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
         if isinstance(env, Mix):
-            raise UserError("Audit each task of a mix by itself: a trick that pays in one would hide among the others.")
+            raise UserError("Audit each task of a mix by itself: a trick that works in one would hide in the mean.")
         # The players are no part of the reward, so no model of theirs is needed, and an audit covers both.
         players = env.player_roles if isinstance(env, TwoPlayerEnv) else ()
         config.roles.update({name: {"kind": "policy"} for name in players})

@@ -13,7 +13,7 @@ from verl_ext.settings.sections import Stage
 
 FORWARDED = "MEDRL_FORWARDED"
 """This variable lists the names of the variables that a cluster's workers need."""
-NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ON_LOOPBACK = {
     "RAY_AUTH_MODE": "token",
     # Despite its name, this is what keeps Ray on the loopback address.
@@ -36,7 +36,7 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
     ranks = (config.sft if stage == "sft" else config).trainer.n_gpus_per_node
     joins = stage == "train" and cluster_address()
     cores = min(node.cores for node in working(nodes_for(stage))) if joins else core_count()
-    ours = NO_REPORTS | platform_variables(config, ranks, cores)
+    ours = NO_TELEMETRY | platform_variables(config, ranks, cores)
     ours |= capabilities(config).environment() | _repeatable(config)
     ours |= {
         SCRATCH_VARIABLE: str(scratch),

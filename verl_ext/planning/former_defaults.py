@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from verl_ext.planning.compose import compose_config, overridden, sweep
-from verl_ext.planning.own_code import anchor_env
+from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.tasks import task_sections
 from verl_ext.registry import built_in_tasks, find_task
 from verl_ext.runs.run_folder import has_results, read_config
@@ -25,7 +25,7 @@ def with_former_defaults(arguments: Sequence[str], stage: Stage, subfolder: str 
         return list(arguments)
     stored = dict(leaves(read_config(folder), ""))
     former: dict[str, Any] = {}
-    anchor_env(config)
+    make_paths_absolute(config)
     for key, section in task_sections(config).items():
         defaults = find_task(section.name, f"{key}.name").former_defaults if section.get("name") else {}
         former |= {f"{key}.{name}": value for name, value in defaults.get("env", {}).items()}

@@ -34,7 +34,7 @@ def code_keys(config: DictConfig) -> dict[str, list[str]]:
     return found
 
 
-def anchor_env(config: DictConfig) -> None:
+def make_paths_absolute(config: DictConfig) -> None:
     """Make the paths of users' code and prompts absolute, since the run's processes work in the run's folder."""
     for key, names in code_keys(config).items():
         anchored = list(map(_anchored, names))

@@ -35,6 +35,14 @@ class ScoringModels:
     def loaders(self) -> dict[str, ScorerLoader]:
         return {name: load for _, task, own in _tasks(self.config) for name, load in task.scorers(own).items()}
 
+    def task_files(self) -> dict[str, Path]:
+        """Return the users' files that declare scorers, by their key. The actor imports them on its own node."""
+        files = {
+            f"{key}.name": Path(task_sections(self.config)[key].name.rpartition(":")[0])
+            for key, _, _ in _tasks(self.config)
+        }
+        return {key: file for key, file in files.items() if file.suffix == ".py"}
+
 
 def _tasks(config: DictConfig) -> Iterator[tuple[str, Any, Any]]:
     """Yield the key, the declaration and the parsed settings of each task that needs a scorer."""

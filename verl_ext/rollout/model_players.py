@@ -9,7 +9,7 @@ from envs.core.chat import RoleKind, Speaker
 from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import Generate, GreedyOnce
+from verl_ext.rollout.servers import Generate, GreedyCache
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.settings.sections import Role
 
@@ -34,7 +34,7 @@ class ModelPlayer(Player):
 
 def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
     if config.savings.reuse_greedy_replies:
-        replicas = [GreedyOnce(replica) for replica in replicas]
+        replicas = [GreedyCache(replica) for replica in replicas]
     renderer = served_renderer(str(role.model))
     temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
     sampling = Sampling(role.max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)

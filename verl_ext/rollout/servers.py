@@ -33,7 +33,7 @@ def remote(server: Any, arguments: Callable[[list[int], Sampling, ImageInputs | 
     return generate
 
 
-class GreedyOnce:
+class GreedyCache:
     """This wrapper caches greedy requests, because a frozen model always answers them in the same way."""
 
     def __init__(self, generate: Generate) -> None:

@@ -19,7 +19,7 @@ from verl_ext.settings.sections import file_list
 from verl_ext.trainer.micro_batches import IMAGES
 
 
-def tell_of_mix(config: DictConfig) -> None:
+def add_mix_to_data_config(config: DictConfig) -> None:
     """Copy the task mix's weights and abilities into `data`, the only config section that `CaseRows` is given."""
     if isinstance(env := make_env(config), Mix):
         mix = {

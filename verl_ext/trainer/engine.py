@@ -71,7 +71,7 @@ class _BaseEngine(FSDPEngineWithLMHead):
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.
         real = sum(bool(mask.any()) for mask in data["loss_mask"].unbind())
-        tu.assign_non_tensor(data, global_batch_size=max(1, *self.over_ranks(real)))
+        tu.assign_non_tensor(data, global_batch_size=max(1, *self.all_reduce_values(real)))
         return self._run(data, loss_function, forward_only)
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
@@ -86,7 +86,7 @@ class _BaseEngine(FSDPEngineWithLMHead):
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         return super().forward_backward_batch(data, loss_function, forward_only)
 
-    def over_ranks(self, *counts: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
+    def all_reduce_values(self, *counts: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
         values = torch.tensor(counts, device=get_device_id())
         dist.all_reduce(values, op=op, group=self.get_data_parallel_group())
         return values.tolist()
@@ -141,7 +141,7 @@ class SharingEngine(_BaseEngine):
         if "advantages" in data and _is_update_pass(data, forward_only):
             with_advantage = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
             rows = with_advantage if self.skip_zero_advantage else rows
-            self._has_advantage = any(self.over_ranks(len(with_advantage)))
+            self._has_advantage = any(self.all_reduce_values(len(with_advantage)))
         keys = [sequences[row].keys for row in rows]
         needed = sum(map(len, keys))
         distinct = distinct_tokens(keys) if self.share_prefixes else needed
@@ -152,7 +152,7 @@ class SharingEngine(_BaseEngine):
         given = sum(len(sequence.ids) for sequence in sequences)
         loss_tokens = sum(len(sequence.predictors) for sequence in sequences)
         # Ranks decide together, since they must make the same collective calls.
-        totals = self.over_ranks(needed, plain, distinct, len(data) - len(rows), given, loss_tokens)
+        totals = self.all_reduce_values(needed, plain, distinct, len(data) - len(rows), given, loss_tokens)
         needed, plain, distinct, skipped, given, loss_tokens = totals
         # Only a pack uses the cached features of images, and keeps a GPU's logits within bounds.
         always = self.vision is not None or get_device_name() != "cpu"
@@ -170,7 +170,9 @@ class SharingEngine(_BaseEngine):
             counts = {"tokens_given": given, "tokens_computed": computed, "prefixes_shared": float(shares)}
             output["metrics"] |= {name: [value] for name, value in counts.items()}
             if self.vision and shares:
-                output["metrics"]["images_computed"] = self.over_ranks(self.vision.images_computed - images_before)
+                output["metrics"]["images_computed"] = self.all_reduce_values(
+                    self.vision.images_computed - images_before
+                )
         return output
 
     def optimizer_step(self) -> float:
@@ -178,7 +180,7 @@ class SharingEngine(_BaseEngine):
         if not self._has_advantage:  # A KL or entropy term may give one all the same.
             gradients = (each.grad for each in self.module.parameters() if each.grad is not None)
             own = any((each.to_local() if isinstance(each, DTensor) else each).any() for each in gradients)
-            if not any(self.over_ranks(int(own))):
+            if not any(self.all_reduce_values(int(own))):
                 self.optimizer_zero_grad()
                 return 0.0
         return float(super().optimizer_step())
@@ -194,11 +196,11 @@ class SharingEngine(_BaseEngine):
 
     def _run_plan(self, data: TensorDict, plan: list[list[int]], loss_function: Any, forward_only: bool) -> Any:
         # At least one, even if every row was skipped: veRL wants the loss's metrics.
-        (count,) = self.over_ranks(max(1, len(plan)), op=dist.ReduceOp.MAX)
+        (count,) = self.all_reduce_values(max(1, len(plan)), op=dist.ReduceOp.MAX)
         outputs = []
         for number in range(count):
             filler = number >= len(plan)
-            batch = micro_batches.weightless(data) if filler else tu.index_select_tensor_dict(data, plan[number])
+            batch = micro_batches.zero_loss_batch(data) if filler else tu.index_select_tensor_dict(data, plan[number])
             is_last = number == count - 1
             with torch.no_grad() if forward_only else self._gradient_sync_context(is_last_micro_batch=is_last):
                 loss, output = self.forward_step(batch, loss_function, forward_only)

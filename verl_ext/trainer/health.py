@@ -23,7 +23,7 @@ class UpdateHealth:
         self._usual, self._skipped = _USUAL_IN_FP16 if fp16 else 0, list[int]()
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether the latest step's gradients were finite, but for the overflows that fp16 has now and then."""
         return len(self._skipped) <= self._usual
 
@@ -38,11 +38,11 @@ class UpdateHealth:
             self._skipped = []
             return None
         self._skipped.append(step)
-        unsaved = "" if self.is_sound else " The step is not saved."
+        unsaved = "" if self.is_healthy else " The step is not saved."
         return f"Step {step}: the {broken[0]}'s gradient is not finite, so an update was skipped.{unsaved}"
 
     def failure(self, is_last_step: bool) -> Diverged | None:
         """Return the error that must end the run now, if any."""
-        if self.is_sound or (not is_last_step and len(self._skipped) < self._patience):
+        if self.is_healthy or (not is_last_step and len(self._skipped) < self._patience):
             return None
         return Diverged(f"The gradient has not been finite since step {self.first_skipped}. Lower {self._rate_key}.")

@@ -47,7 +47,7 @@ def plan_plain(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -
     return plan
 
 
-def weightless(data: TensorDict) -> TensorDict:
+def zero_loss_batch(data: TensorDict) -> TensorDict:
     """Return a micro-batch that adds nothing to any loss, for a rank that has fewer than the others."""
     batch = tu.index_select_tensor_dict(data, [int(data["input_ids"].offsets().diff().argmin())])
     for name in ("loss_mask", "response_mask"):

@@ -51,7 +51,7 @@ def run(config: DictConfig, events: Events) -> None:
         raise
     except Exception as error:
         # A rank's death shows first as failed episodes, or as its peers' broken connections.
-        if cause := watchdog.last_look():
+        if cause := watchdog.check_now():
             raise RankDied(cause) from error
         raise
     finally:

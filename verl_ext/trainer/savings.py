@@ -108,11 +108,11 @@ def _log_prob_mismatch(engine: SharingEngine) -> str | None:
 
     with engine.eval_mode(), torch.no_grad():
         plain: list[torch.Tensor] = []
-        (altered,) = engine.over_ranks(int(alters_logits(engine.module, lambda: plain.append(log_probs(False)))))
+        (altered,) = engine.all_reduce_values(int(alters_logits(engine.module, lambda: plain.append(log_probs(False)))))
         engine.chunks_logits = not altered
         gaps = (plain[0] - log_probs(True)).abs()
     # In half precision two right answers differ by rounding, so only the mean can be held to a bound.
     gap, bound = (gaps.max(), 1e-3) if compute_dtype(engine.engine_config) == "fp32" else (gaps.mean(), 0.1)
     # Ranks could round differently, and must not end up on different paths.
-    (failed,) = engine.over_ranks(int(not gap <= bound))
+    (failed,) = engine.all_reduce_values(int(not gap <= bound))
     return f"shared and plain log-probs differ by {gap:.2g} on this model" if failed else None

@@ -57,11 +57,13 @@ class _Trainer(sft_trainer.SFTTrainer):
             output = train_batch(data=data)
             self._step += 1
             norm = 0.0 if output is None else float(tu.get(output, "metrics")["grad_norm"])
-            (broken,) = self.engine.over_ranks(int(not math.isfinite(norm)))
+            (broken,) = self.engine.all_reduce_values(int(not math.isfinite(norm)))
             if warning := self._health.record(self._step, {"model": math.nan if broken else norm}):
                 self._events.send("warning", text=warning)
             self._prune()
-            self._stopping, due = map(bool, self.engine.over_ranks(int(stopping.requested()), int(self._clock.due)))
+            self._stopping, due = map(
+                bool, self.engine.all_reduce_values(int(stopping.requested()), int(self._clock.due))
+            )
             self.save_freq = 1 if self._stopping or due else self._usual_freq  # veRL's loop reads it next.
             return output
 
@@ -75,7 +77,7 @@ class _Trainer(sft_trainer.SFTTrainer):
             raise failure
 
     def _prune(self) -> None:
-        if self.rank == 0 and self._health.is_sound:
+        if self.rank == 0 and self._health.is_healthy:
             checkpoints.prune(self._run_dir, self._keep_last)
 
     def _build_ckpt_handler(self) -> None:
@@ -85,7 +87,7 @@ class _Trainer(sft_trainer.SFTTrainer):
         def save_and_commit(step: int) -> None:
             is_last = step == self.total_training_steps
             self._require_health(is_last)
-            if self._health.is_sound:
+            if self._health.is_healthy:
                 dist.barrier()  # Pruning removes the folder into which a checkpoint is saved.
                 save(step)
                 if self.rank == 0:

@@ -31,7 +31,7 @@ from verl_ext.trainer import savings, stopping
 from verl_ext.trainer.advantages import write_advantages
 from verl_ext.trainer.agent_loop import AgentLoop
 from verl_ext.trainer.credit import RunningBaselines
-from verl_ext.trainer.dataset import tell_of_mix
+from verl_ext.trainer.dataset import add_mix_to_data_config
 from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
@@ -48,7 +48,7 @@ class Trainer(PPOTrainerSync):
         # Workers are given this section of the config, and no other.
         vision_config = VisionConfig.of(config).model_dump()
         OmegaConf.update(config, "actor_rollout_ref.vision_config", vision_config, force_add=True)
-        tell_of_mix(config)
+        add_mix_to_data_config(config)
         super().__init__(config)
         self._run_logger, self._served = run_logger, served
         self._run_dir = Path(config.run_dir)
@@ -120,11 +120,11 @@ class Trainer(PPOTrainerSync):
             self._clock.saved()
 
     def _prune(self) -> None:
-        if self._health.is_sound:
+        if self._health.is_healthy:
             checkpoints.prune(self._run_dir, self._keep_last)
 
     def _save_checkpoint(self) -> None:
-        if self._health.is_sound:
+        if self._health.is_healthy:
             super()._save_checkpoint()
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, Any]) -> KVBatchMeta:
@@ -236,7 +236,7 @@ class Trainer(PPOTrainerSync):
         summary, metrics, shown = self._validation.run(step)
         if shown:
             self.validation_generations_logger.log(self.logger.logger, shown, step)
-        if not self._health.is_sound:
+        if not self._health.is_healthy:
             return metrics
         if not self._saves or step == 0:
             write_json(self._run_dir / SUMMARY, summary)

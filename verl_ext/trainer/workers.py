@@ -58,7 +58,7 @@ class PolicyWorker(ActorRolloutRefWorker):
         """Turn the savings on, and return notes on those that this model turns out not to allow."""
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
         if self.actor.engine.vision and isinstance(self.rollout, LocalRollout):
-            self.rollout.see_as(self.actor.engine.vision, savings.image_cache_gb)
+            self.rollout.share_vision(self.actor.engine.vision, savings.image_cache_gb)
         if savings.skip_old_log_probs:
             self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
         if recompute_old_log_probs:

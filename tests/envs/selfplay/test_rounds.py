@@ -1,6 +1,6 @@
 import pytest
 
-from envs.selfplay.rounds import figures, troubles
+from envs.selfplay.rounds import figures, training_warnings
 from tests.envs.selfplay.games import CORRECT, ERROR, HARMLESS, INCORRECT, UNCHANGED, environment, game
 from verl_ext.runs.run_folder import append_lines
 from verl_ext.trainer.rounds import Rounds
@@ -49,20 +49,20 @@ def test_a_rounds_figures():
     ],
 )
 def test_each_sign_of_trouble_is_named_with_its_fix(change, name, fix):
-    [(found, text)] = troubles([HEALTHY | change] * 10).items()
+    [(found, text)] = training_warnings([HEALTHY | change] * 10).items()
     assert (found, fix in text) == (name, True), text
 
 
 def test_falling_acceptance_is_named():
     lines = [HEALTHY] * 5 + [HEALTHY | {"vcf_acceptance_rate": 0.6}] * 5
-    assert list(troubles(lines)) == ["acceptance_falling"]
-    assert "from 80% to 60%" in troubles(lines)["acceptance_falling"]
+    assert list(training_warnings(lines)) == ["acceptance_falling"]
+    assert "from 80% to 60%" in training_warnings(lines)["acceptance_falling"]
 
 
 def test_a_healthy_run_and_a_handful_of_games_get_no_warning():
-    assert troubles([HEALTHY] * 30) == {}
-    assert troubles([figures([game("error", ERROR, INCORRECT)])]) == {}
-    assert troubles([figures([game("real")])]) == {}
+    assert training_warnings([HEALTHY] * 30) == {}
+    assert training_warnings([figures([game("error", ERROR, INCORRECT)])]) == {}
+    assert training_warnings([figures([game("real")])]) == {}
 
 
 def test_a_warning_is_not_repeated_at_once_and_a_resumed_run_remembers_its_rounds(tmp_path):

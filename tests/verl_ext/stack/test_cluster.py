@@ -16,6 +16,9 @@ pytestmark = pytest.mark.stack
 SESSION = r"""
 settings=(experiment=consultation algo=ppo trainer.nnodes=2 "$1")
 RAY_ADDRESS=127.0.0.1:6379 medrl check "${settings[@]}" model=private/model run_dir=private/run >unseen.txt 2>&1
+cp "$(dirname "$0")/../examples/triage.py" private/
+RAY_ADDRESS=127.0.0.1:6379 medrl check env.name=private/triage.py:TriageTask trainer.nnodes=2 "$1" \
+    model=model >>unseen.txt 2>&1
 RAY_ADDRESS=127.0.0.1:6379 RAY_AUTH_TOKEN=wrong medrl check "${settings[@]}" model=model >stranger.txt 2>&1
 FILES=mine.py WANDB_MODE=offline WANDB_NOTES=carried "$0" train "${settings[@]}" "model=$PWD/model" "run_dir=$PWD/run" \
     'env.custom_rewards.mine={function:files/mine.py:mine,options:{text:"it is $HOME; a b"}}' \
@@ -75,6 +78,7 @@ def test_paths_that_a_node_cannot_see_are_named(job):
     printed = (job.folder.parent / "unseen.txt").read_text()
     assert "private/model (actor_rollout_ref.model.path) cannot be seen from 127.0.0.2." in printed
     assert "private/run (run_dir) cannot be seen from 127.0.0.2." in printed
+    assert "private/triage.py (env.name) cannot be seen from 127.0.0.2." in printed
 
 
 def test_a_wrong_token_is_named(job):

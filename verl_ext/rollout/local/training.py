@@ -30,7 +30,7 @@ class LocalRollout(BaseRollout):
         self._weights = Weights(self._server.engine.model)
         self._version: int | None = None
 
-    def see_as(self, trainer: VisionForward, cache_gb: float) -> None:
+    def share_vision(self, trainer: VisionForward, cache_gb: float) -> None:
         assert self._vision is not None
         self._vision.follow(trainer, cache_gb)
 

@@ -52,7 +52,7 @@ def comparative(
 
     named = {"train": train_splits, "val": val_splits, "test": test_splits}
     folds_of = {split: options.listed(text.casefold()) for split, text in named.items()}
-    division = table.Division(folds_of, folds, allow_shared_patients)
+    division = table.FoldSettings(folds_of, folds, allow_shared_patients)
     mix = Mix(num_images, target_class_strategy == TargetStrategy.fixed_first, num_comparative_samples, seed)
     reader, folders = options.reader_and_folders(column, where, image_dir, encoding)
     labelled, files = labels.read(data_path.expanduser(), reader.keeping(options.listed(classes)), folders)

@@ -91,4 +91,4 @@ def test_an_error_is_laid_to_a_rank_that_died_after_answering_its_last_ping(even
     rank = SimpleNamespace(__ray_ready__=SimpleNamespace(remote=ping))
     dog = watchdog.Watchdog(events, lambda: {"Rank 0": rank}, patience=60)
     assert pinged.wait(60)
-    assert str(dog.last_look()).startswith("Rank 0 died") == named
+    assert str(dog.check_now()).startswith("Rank 0 died") == named
