@@ -138,9 +138,10 @@ def test_self_play_shows_an_accepted_edit_and_what_a_rejected_game_cost(medrl, t
     header, *attempts = rows(page, "#episode")
     assert (header[0], len(attempts)) == ("reason", 3) and "{" not in page.locator("#episode .facts").last.inner_text()
 
-    rewrite(
-        tmp_path / "interactions.jsonl", [line for line in lines if line["vcf_passed"] and line["stop"] == "assessed"]
-    )
+    accepted = [line for line in lines if line["vcf_passed"] and line["stop"] == "assessed"]
+    for chat in (chat for line in accepted for chat in line["chats"] if chat["role"] != "referee"):
+        chat["kind"] = "policy"  # As in training. An audit scripts one of the two players.
+    rewrite(tmp_path / "interactions.jsonl", accepted)
     medrl("report", tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.locator("ins").count() > 0

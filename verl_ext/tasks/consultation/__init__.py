@@ -1,6 +1,6 @@
 """The declaration of the consultation task."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from verl_ext.cli.data_options import table_source
 from verl_ext.task import Display, SampleRequest, Task
@@ -36,3 +36,8 @@ class ConsultationTask(Task):
         from data_builders.consultation.sample import build
 
         return build(request.cases, request.easy, request.shares, request.env.wording)
+
+    def unlabelled(self, env: Any, request: Any, image_store: Any) -> NoReturn:
+        from envs.core.errors import UserError
+
+        raise UserError("`medrl predict` cannot hold a consultation, which needs a patient. Use `medrl eval`.")

@@ -1,0 +1,1 @@
+"""This package reads and writes a run's folder: its config, logs, episodes and checkpoints."""
