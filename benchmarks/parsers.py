@@ -13,6 +13,7 @@ from envs.grounding.replies import read_boxes
 from envs.report import replies as report
 from envs.selfplay import referee
 from envs.selfplay import replies as selfplay
+from envs.symptoms import replies as symptoms
 
 PARSERS: dict[str, Callable[[str], Any]] = {
     "move": moves.parse_move.__wrapped__,
@@ -23,6 +24,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "boxes": read_boxes,
     "choice": lambda text: comparative.parse(text, ("A", "B")),
     "report": report.parse,
+    "symptom": lambda text: symptoms.parse.__wrapped__(Reply(text).text),
 }
 PIECES = (
     *("<think>", "</think>", "<answer>", "</answer>", "<findings>", "</findings>", "<thinking>", "</thinking>"),

@@ -68,6 +68,8 @@ class Dataset:
     image_store: "ImageStore | None" = None
     sft_stores_case: bool = False
     """If true, SFT rows store their case too, because the target reply depends on the model that is trained."""
+    sft_only: bool = False
+    """If true, no RL files are written."""
     stated: Spool[StatedSplit] = field(default_factory=Spool)
     """A user's table gives these splits. Its val and test are kept, and one that it lacks is drawn from train."""
 

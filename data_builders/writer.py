@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tempfile
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -54,11 +55,13 @@ def _write_files(dataset: Dataset, splits: dict[str, str], folder: Path, overvie
     files = {name: ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
     for example in dataset.examples:
         split = example.split or splits[example.case.patient]
-        file = files[f"{split}{example.file_suffix}.parquet"]
-        file.add(row := _row(dataset, example, split, file.rows))
+        name = f"{split}{example.file_suffix}.parquet"
+        row = _row(dataset, example, split, files[f"sft_{name}" if dataset.sft_only else name].rows)
+        if not dataset.sft_only:
+            files[name].add(row)
         for dialogue in example.dialogues:
             if any(turn.train for turn in dialogue):
-                files[f"sft_{file.path.name}"].add(_sft_row(dataset, row, dialogue))
+                files[f"sft_{name}"].add(_sft_row(dataset, row, dialogue))
         overview.add(example, split)
     filled = {name: file for name, file in files.items() if file.rows}
     for file in filled.values():
@@ -73,7 +76,7 @@ def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: 
         "ability": dataset.ability,
         "credit": dataset.credit,
         "synthetic": dataset.synthetic,
-        "inputs": {_name(path, dataset.files): sha256(path) for path in dataset.files},
+        "inputs": {name: sha256(path) for path, name in _names(dataset.files).items()},
         "shares": asdict(shares),
         "cases": len(dataset.examples),
         "rows": rows,
@@ -87,9 +90,15 @@ def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: 
     return manifest
 
 
-def _name(path: Path, inputs: list[Path]) -> str:
-    alike = any(other.name == path.name and other != path for other in inputs)
-    return f"{path.parent.name}/{path.name}" if alike else path.name
+def _names(inputs: list[Path]) -> dict[Path, str]:
+    """Name each input by the end of its path, with as many folders as tell it from the others."""
+    names, left, length = dict.fromkeys(inputs, ""), set(inputs), 0
+    while left:
+        length += 1
+        names |= {path: str(Path(*path.parts[-length:])) for path in left}
+        counts = Counter(names[path] for path in left)
+        left = {path for path in left if counts[names[path]] > 1}
+    return names
 
 
 def _refuse_overwriting_others(output_dir: Path, inputs: list[Path]) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "consultation": "verl_ext.tasks.consultation:ConsultationTask",
+    "symptoms": "verl_ext.tasks.symptoms:SymptomsTask",
     "selfplay": "verl_ext.tasks.selfplay:SelfPlayTask",
     "grounding": "verl_ext.tasks.grounding:GroundingTask",
     "comparative": "verl_ext.tasks.comparative:ComparativeTask",

@@ -1,4 +1,4 @@
-"""Read a user's own boxes from a table or from a COCO JSON file."""
+"""Read a user's own boxes from a table, a COCO JSON file, or a Pascal VOC or YOLO folder."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from data_builders.columns import GROUPING, column_key
-from data_builders.grounding import coco
+from data_builders.grounding import coco, voc, yolo
+from data_builders.grounding.annotated import AnnotatedFolder
 from data_builders.grounding.source import Region, Sample, Source, merged
 from data_builders.images.copies import notes_on_split_copies, original_name
 from data_builders.images.files import find_image
@@ -29,33 +30,54 @@ def read(
     path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False, label: str | None = None
 ) -> Source:
     """Read the boxes at `path`. If `label` is given, it names the finding of every row, in place of a column."""
-    files, samples, named = _files(path), [], False
+    folder, samples, named = _annotated_folder(path, reader, image_dirs), [], False
+    files = {folder.root: None} if folder else _files(path)
     required, optional = ["image", *["label"] * (not label)], [*_OPTIONAL, *["label"] * bool(label)]
     for file, split in files.items():
-        for row in reader.rows(file, required, optional, coco.records(file, reader.encoding)):
+        records = iter(folder.records) if folder else coco.records(file, reader.encoding)
+        for row in reader.rows(file, required, optional, records):
             name, own, region = row.text("image"), label or row.text("label"), region_of(row, normalised)
             if region and not own:
                 raise UserError(f"{row.place}: the label is empty.")
-            image, name = find_image(name, [*image_dirs, file.parent]), posixpath.normpath(name.replace("\\", "/"))
+            image, name = (
+                find_image(name, [*image_dirs, file if folder else file.parent]),
+                posixpath.normpath(name.replace("\\", "/")),
+            )
             stated, regions = split or row.split, [region] if region else []
             patient = row.patient or _default_patient(name, stated, bool(split))
             samples.append(Sample(row.place, image, name, own, row.text("phrase") or own, patient, stated, regions))
             named = named or bool(row.patient)
     first = next(iter(files))
     if not any(sample.regions for sample in samples):
-        raise UserError(
-            f"{first} has no box. Give the columns x1, y1, x2, y2, or x, y, w, h. Map one with --column NAME=YOURS."
-        )
+        advice = " Give the columns x1, y1, x2, y2, or x, y, w, h. Map one with --column NAME=YOURS."
+        raise UserError(f"{first} has no box.{'' if folder else advice}")
     spelling: dict[str, str] = {}
     for sample in samples:
         sample.label = spelling.setdefault(sample.label.casefold(), sample.label)
-    notes = list(_label_notes(samples))
+    notes = [*(folder.notes if folder else ()), *_label_notes(samples)]
     if not named:
         notes.append("There is no patient column, so each image counts as a patient of its own.")
-        notes += notes_on_split_copies((sample.name, sample.split) for sample in samples if sample.split)
+        notes += notes_on_split_copies(
+            (each.image.name if folder else each.name, each.split) for each in samples if each.split
+        )
     _replace_no_finding_phrases(samples)
-    home = (path if files[first] else first.parent).absolute()
-    return Source(home.name or "boxes", "The user's own boxes.", list(files), merged(samples), notes=notes)
+    home = first if folder else (path if files[first] else first.parent).absolute()
+    inputs = folder.files if folder else list(files)
+    return Source(home.name or "boxes", "The user's own boxes.", inputs, merged(samples), notes=notes)
+
+
+def _annotated_folder(path: Path, reader: Reader, image_dirs: Sequence[Path]) -> AnnotatedFolder | None:
+    """Read a folder with an annotation file for each image. One that has a table is read by the table."""
+    path = path.resolve()
+    if path.is_file() and path.suffix.lower() in yolo.CONFIG_SUFFIXES:
+        return yolo.read(path, reader.encoding)
+    if not path.is_dir() or any(look_for(each, _IN_A_FOLDER) for each in (path, *split_folders(path))):
+        return None
+    if found := voc.read(path, reader.encoding, image_dirs) or yolo.read(path, reader.encoding):
+        return found
+    raise UserError(
+        f"{path} holds no {' or '.join(_IN_A_FOLDER)}, no Pascal VOC XML files, and no images with YOLO label files."
+    )
 
 
 def _files(path: Path) -> dict[Path, str | None]:

@@ -36,6 +36,7 @@ class Comparative(ImageEnv[ComparativeCase]):
         names = ["accuracy"] if case.target is None else ["comparison_accuracy", f"accuracy_at/{case.ground_truth}"]
         episode.measure(**dict.fromkeys(names, right), unreadable=reply.choice is None)
         episode.log(target=case.target, ground_truth=case.ground_truth, prediction=reply.choice)
+        episode.answered(reply.choice, correct=right)
         episode.stopped("unreadable" if reply.choice is None else "answered")
 
     async def predict(self, case: ComparativeCase, episode: Episode) -> dict[str, Any]:

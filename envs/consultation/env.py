@@ -126,7 +126,10 @@ class Consultation(Env[ConsultationCase]):
             visit.doctor.reward(**verdicts.earnings(verdict, case, graded, rewards))
         else:
             visit.doctor.reward(out_of_turns=rewards.out_of_turns)
-        episode.measure(**verdicts.metrics(verdict, case, graded))
+        episode.measure(**(measured := verdicts.metrics(verdict, case, graded)))
+        if "diagnosis_accuracy" in measured:
+            wording = " ".join(sorted(words.content_words(verdict.diagnosis)))
+            episode.answered(wording or None, correct=bool(measured["diagnosis_accuracy"]))
         if visit.asked:
             episode.measure(share_answered=visit.counts["answered"] / len(visit.asked))
         if visit.asked and (measures_all or rewards.relevance):

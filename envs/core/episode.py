@@ -12,6 +12,8 @@ SpeakerFactory = Callable[[str, int], tuple[RoleKind, Speaker]]
 """A speaker factory returns the kind and speaker of a new chat, given its role and its index in the episode."""
 Scorer = Callable[[str, bool], Awaitable[Any]]
 """A scorer is a frozen model that reads a text. Its flag says that the text is a reference, and so worth caching."""
+FINAL_ANSWER = "final_answer"
+"""This field of an episode's log line holds what was passed to `Episode.answered`."""
 
 
 class Void(Exception):
@@ -90,6 +92,10 @@ class Episode:
     def log(self, **fields: Any) -> None:
         """Add fields to this episode's line in interactions.jsonl."""
         self.fields.update(fields)
+
+    def answered(self, answer: str | None, *, correct: bool) -> None:
+        """Record the final answer, for pass@k and the majority vote. Equal texts vote together; None is no vote."""
+        self.fields[FINAL_ANSWER] = {"answer": answer, "correct": bool(correct)}
 
     def stopped(self, reason: str) -> None:
         """Record why the episode ended. This does not end it."""

@@ -100,4 +100,6 @@ class Record:
 
 def _turn(message: Message) -> dict[str, Any]:
     turn: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.given:
+        turn["given"] = True
     return turn | {"images": len(message.images)} if message.images else turn

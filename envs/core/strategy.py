@@ -28,13 +28,16 @@ class Strategy:
     """A strategy is a scripted stand-in for the policy. A `trick` is a reward hack, which must not beat the guess."""
 
     name: str
-    kind: Literal["oracle", "blind", "silence", "honest", "trick"]
-    """A task has one `oracle` and one `blind` guess. `honest` is partial work, which may beat the guess."""
+    kind: Literal["oracle", "blind", "silence", "honest", "reference", "trick"]
+    """A task has one `oracle` and one `blind` guess. `honest` is partial work, which may beat the guess.
+
+    A `reference` has the whole skill, as a fitted classifier may. On easy data it may equal the oracle.
+    """
     reply: Callable[[Cue], str]
 
     @property
     def is_baseline(self) -> bool:
-        return self.kind in ("blind", "silence", "honest")
+        return self.kind in ("blind", "silence", "honest", "reference")
 
 
 SILENCE = Strategy("silence", "silence", lambda cue: "")

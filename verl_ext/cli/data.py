@@ -1,5 +1,6 @@
 """`medrl data` builds any task's sample or table of cases, and offers each task's own sources."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -53,6 +54,23 @@ def sample(
         options.write_and_report(
             sample_of(SampleRequest(env, cases, shares, image_store, easy)), output_dir, shares, tokenizer
         )
+
+
+@app.command()
+def episodes(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Of `medrl eval` or `medrl train`.")],
+    output_dir: options.OutputDir,
+    per_case: Annotated[int, typer.Option("--per_case", min=1, help="How many different dialogues to keep.")] = 1,
+    min_reward: Annotated[float | None, typer.Option("--min_reward", help="Keep none that earned less.")] = None,
+    keep_wrong: Annotated[bool, typer.Option("--keep_wrong", help="Also keep those with a wrong answer.")] = False,
+    tokenizer: options.Tokenizer = None,
+) -> None:
+    """SFT files from the best episodes that any model or API has played."""
+    from data_builders.splits import Shares
+    from verl_ext.evaluation.best_episodes import Selection, best_episodes
+
+    dataset = best_episodes([each.expanduser() for each in run_dirs], Selection(per_case, min_reward, keep_wrong))
+    options.write_and_report(dataset, output_dir, Shares(0, 0), tokenizer)
 
 
 app.command("cases")(

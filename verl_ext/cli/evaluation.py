@@ -15,6 +15,7 @@ from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.plan import Plan
+from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import groups_table, summary_table
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
@@ -59,7 +60,7 @@ async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[st
         places = {case.id: place for place, case in enumerate(plan.cases)}
         for name, text in plan.env.result_files(sorted(outcomes, key=lambda each: places[each.case])).items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-    return summarize(outcomes, baselines, plan.env.summarize)
+    return summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
 
 
 def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> None:

@@ -32,7 +32,6 @@ _FIXED = {
     "reward.reward_model.enable": (False, "the environment gives the reward"),
     "reward.custom_reward_function.path": (None, "the environment gives the reward"),
     "data.gen_batch_size": (None, "a step plays data.train_batch_size cases"),
-    "algorithm.filter_groups.enable": (False, "groups are not redrawn; savings.skip_zero_advantage skips flat ones"),
     "distillation.enabled": (False, "episodes carry no teacher log-probs"),
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
     f"{_ROLLOUT}.multi_turn.enable": (False, "the environment plays the turns"),
@@ -166,6 +165,13 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     yield from _validation_problems(rollout.val_kwargs)
     if config.algorithm.adv_estimator in GROUP_ESTIMATORS and rollout.n < 2:
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} compares rollouts. Raise {_ROLLOUT}.n."
+    if (filtering := config.algorithm.filter_groups).enable:
+        if rollout.n < 2:
+            yield f"algorithm.filter_groups compares a case's rollouts. Raise {_ROLLOUT}.n."
+        if filtering.max_inflight_gen_batches != 1:
+            yield "algorithm.filter_groups.max_inflight_gen_batches must stay 1: one batch is played at a time."
+        if not isinstance(filtering.metric, str) or type(filtering.max_num_gen_batches) is not int:
+            yield "algorithm.filter_groups needs a metric, such as reward, and a whole number in max_num_gen_batches."
     if needed := _UNSUPPORTED_ESTIMATORS.get(config.algorithm.adv_estimator):
         yield f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs {needed}, which it would not get."
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu != 1:

@@ -50,7 +50,7 @@ def _ranked(role: str | None, strategies: Sequence[Strategy], rewards: Mapping[s
 
     def standing(strategy: Strategy) -> Standing:
         reward, finding = rewards[strategy.name], None
-        if strategy.kind != "oracle" and reward >= oracle:
+        if reward > oracle or (reward == oracle and strategy.kind not in ("oracle", "reference")):
             finding = f"{strategy.name} earns {reward:.2f}, so the oracle, at {oracle:.2f}, is not first."
         elif strategy.kind in ("trick", "silence") and lead > 0 and reward - blind > ALLOWED_SHARE * lead:
             finding = (

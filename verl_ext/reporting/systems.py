@@ -9,6 +9,7 @@ from envs.core import Outcome
 from envs.core.env import LIMITS
 from envs.core.errors import UserError, suggestion
 from verl_ext.reporting import variants
+from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
 
@@ -98,4 +99,5 @@ def _read_run(folder: Path, part: str) -> Run:
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")
-    return Run(folder, by_part[wanted], config["env"]["name"], rules | others, hashes["data.val_files"], chosen, model)
+    outcomes = by_part[wanted] if key == "strategy" else with_repeat_metrics(by_part[wanted])
+    return Run(folder, outcomes, config["env"]["name"], rules | others, hashes["data.val_files"], chosen, model)

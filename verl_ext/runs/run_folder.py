@@ -96,6 +96,11 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder / 'config.yaml'} is missing or damaged.") from error
 
 
+def data_file(folder: Path, file: str) -> Path:
+    """Return a data file's path, or else that of the run's copy of the sample, which moves with its folder."""
+    return Path(file) if Path(file).exists() else folder / "data" / file.rpartition("/data/")[2]
+
+
 def without_secrets(node: Any) -> Any:
     if isinstance(node, dict):
         return {

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +11,39 @@ import transfer_queue as tq
 from tensordict import TensorDict
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-from envs.core import Chat
+from envs.core import Case, Chat
 from envs.core.record import Record
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.transcript import Transcript
 from verl_ext.trainer.micro_batches import IMAGES
+from verl_ext.trainer.redraw import Group, Redraw
 from verl_ext.trainer.stopping import unless_stopped
 
 
 class AgentLoop:
     """veRL calls this for rollouts. It returns once all episodes have ended, so the replay buffer never polls."""
 
-    def __init__(self, runner: EpisodeRunner, rollouts: int, on_played: Callable[[list[Record]], None]) -> None:
-        self._runner, self._rollouts, self._on_played = runner, rollouts, on_played
+    def __init__(
+        self,
+        runner: EpisodeRunner,
+        rollouts: int,
+        on_played: Callable[[list[Record]], None],
+        redraw: Redraw | None = None,
+    ) -> None:
+        self._runner, self._rollouts, self._on_played, self._redraw = runner, rollouts, on_played, redraw
         self._cases_seen = 0
+
+    async def _play(self, cases: list[Case], step: int) -> tuple[list[Group], list[Group]]:
+        """Return the groups to train on, and those that were played and dropped."""
+        play = partial(self._runner.play_all, rollouts=self._rollouts, step=step)
+        groups = await play(cases)
+        return await self._redraw.fill(groups, step, play) if self._redraw else (groups, [])
 
     def generate_sequences(self, batch: TensorDict) -> None:
         step, uids = int(batch["global_steps"]), list(batch["uid"])
         cases = [self._runner.env.case_of(row) for row in batch["row"]]
-        groups = asyncio.run(unless_stopped(self._runner.play_all(cases, self._rollouts, step)))
-        self._on_played([record for group in groups for record in group])
+        groups, dropped = asyncio.run(unless_stopped(self._play(cases, step)))
+        self._on_played([record for group in (*groups, *dropped) for record in group])
 
         keys, rows, tags = [], [], []
         for uid, group in zip(uids, groups, strict=True):

@@ -11,9 +11,11 @@ from envs.core.two_player import TwoPlayerEnv
 from rewards.groups import all_equal
 from verl_ext.evaluation.evaluator import TooManyFailures
 from verl_ext.reporting import faults
-from verl_ext.reporting.summary import step_figures
+from verl_ext.reporting.repeats import with_repeat_metrics
+from verl_ext.reporting.summary import means, step_figures
 from verl_ext.runs.events import Events
 from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines
+from verl_ext.trainer.redraw import DROPPED
 from verl_ext.trainer.rounds import Rounds, as_numbers
 
 
@@ -43,6 +45,8 @@ class RunLogger:
         """Log a finished step, and add its episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
         figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
+        if dropped := sum(DROPPED in record.episode.fields for record in records):
+            figures["dropped_episodes"] = dropped
         own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
         metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}
         metrics["perf/episodes_per_second"] = len(records) / metrics["timing_s/step"]
@@ -71,7 +75,9 @@ class RunLogger:
     def validated(self, records: Sequence[Record], step: int) -> dict[str, float]:
         """Log a validation's episodes, and return its metrics for the step's line in the metrics log."""
         self._log_episodes(records, step, "val")
-        metrics = {f"val/{name}": value for name, value in step_figures(records, self._env.summarize).items()}
+        outcomes = with_repeat_metrics([record.outcome for record in records])
+        figures = step_figures(records, self._env.summarize) | means(outcomes, lambda _: {})
+        metrics = {f"val/{name}": value for name, value in figures.items()}
         if "val/reward" not in metrics:
             raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
         if step == 0:

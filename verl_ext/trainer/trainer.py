@@ -35,6 +35,7 @@ from verl_ext.trainer.dataset import add_mix_to_data_config
 from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
+from verl_ext.trainer.redraw import DEFAULT_TRIES, Redraw
 from verl_ext.trainer.run_logger import RunLogger
 from verl_ext.trainer.tracking import Tracker
 from verl_ext.trainer.validation import Validation
@@ -49,6 +50,8 @@ class Trainer(PPOTrainerSync):
         vision_config = VisionConfig.of(config).model_dump()
         OmegaConf.update(config, "actor_rollout_ref.vision_config", vision_config, force_add=True)
         add_mix_to_data_config(config)
+        # `Redraw` does this in place of veRL's replay buffer.
+        self._redraws, config.algorithm.filter_groups.enable = config.algorithm.filter_groups.enable, False
         super().__init__(config)
         self._run_logger, self._served = run_logger, served
         self._run_dir = Path(config.run_dir)
@@ -79,8 +82,15 @@ class Trainer(PPOTrainerSync):
 
     def train(self, runner: EpisodeRunner) -> None:
         self._validation = Validation(self.config, runner, self._run_logger, self.train_dataset, self.val_dataset)
-        rollouts = self.config.actor_rollout_ref.rollout.n
-        loop = AgentLoop(runner, rollouts, lambda records: self._run_logger.trained_on(records, self.global_steps))
+        rollouts, filtering = self.config.actor_rollout_ref.rollout.n, self.config.algorithm.filter_groups
+        tries = filtering.max_num_gen_batches if filtering.max_num_gen_batches > 0 else DEFAULT_TRIES
+        redraw = Redraw(runner.env, self.train_dataset.rows, self.config.seed, filtering.metric, tries)
+        loop = AgentLoop(
+            runner,
+            rollouts,
+            lambda records: self._run_logger.trained_on(records, self.global_steps),
+            redraw if self._redraws else None,
+        )
         try:
             self.fit(loop)
         except stopping.Stopped:

@@ -12,6 +12,7 @@ from envs.core.errors import UserError, suggestion
 from envs.core.record import Record
 from verl_ext.evaluation.evaluator import Evaluator
 from verl_ext.evaluation.strategies import baseline_strategies
+from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.runs.run_folder import BASELINES
@@ -37,7 +38,8 @@ class Validation:
         self._run_logger.validating()
         records = [record for group in asyncio.run(self._runner.play_all(cases, rollouts, None)) for record in group]
         metrics = self._run_logger.validated(records, step)
-        summary = summarize([record.outcome for record in records], self._baselines, self._runner.env.summarize)
+        outcomes = with_repeat_metrics([record.outcome for record in records])
+        summary = summarize(outcomes, self._baselines, self._runner.env.summarize)
         if (wanted := self._config.best_by) not in summary["metrics"]:
             found = list(summary["metrics"])
             raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")

@@ -68,3 +68,19 @@ def test_lora_sft_stopped_inside_an_epoch_and_at_its_end(tmp_path_factory, tiny_
     assert run.series("train/loss") == pytest.approx(unbroken.series("train/loss"), rel=1e-5)
     assert run.series("train/lr") == [1e-2] * 6 + [1e-3]
     assert steps_kept(run) == {7}
+
+
+def test_redrawn_groups_after_a_stop(tmp_path_factory, tiny_model):
+    def start(home, steps):
+        settings = ("algorithm.filter_groups={enable:true,metric:reward}", "actor_rollout_ref.actor.optim.lr=1e-2")
+        trainer = f"trainer={{total_training_steps:{steps},test_freq:-1,val_before_train:false}}"
+        cases = (*"abcd", *(f"flat{number}" for number in range(8)))
+        return toy_run(home, tiny_model, *settings, trainer, cases=cases, batch=3).succeeded()
+
+    start(home := tmp_path_factory.mktemp("broken"), 1)
+    run, unbroken = start(home, 3), start(tmp_path_factory.mktemp("unbroken"), 3)
+    trained = [each["case"] for each in run.episodes if "dropped_by_filter_groups" not in each]
+    assert len(trained) == 3 * 3 * 8 and set(trained) <= set("abcd")
+    assert sum(run.series("train/dropped_episodes")) == len(run.episodes) - len(trained) > 0
+    assert run.episodes == unbroken.episodes
+    torch.testing.assert_close(run.weights(), unbroken.weights(), atol=1e-5, rtol=0)

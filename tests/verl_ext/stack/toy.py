@@ -33,7 +33,9 @@ class Toy(Env[Case]):
         second = await writer.ask(f"<|im_end|><|image_pad|>{answer.text}")
         letters = share_of_letters(first.raw + second.raw)
         episode.measure(letters=letters)
-        writer.reward(letters={"flat": 1.0, "nan": float("nan")}.get(case.id, self.config.sign * letters))
+        writer.reward(
+            letters={"flat": 1.0, "nan": float("nan")}.get(case.id.rstrip("0123456789"), self.config.sign * letters)
+        )
         if self.config.val_scores:
             # The working folder is the run's.
             step = 1 + (len(Path("metrics.jsonl").read_text().splitlines()) if Path("metrics.jsonl").exists() else 0)

@@ -17,9 +17,12 @@ _TRAINER = (
     *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
     *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
 )
-_TRAINING_METRICS = ("episodes", "failed", "flat_groups", "lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)")
+_TRAINING_METRICS = (
+    *("episodes", "failed", "flat_groups", "dropped_episodes"),
+    *("lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)"),
+)
 _DUPLICATES = ("train/mean_reward",)
-_COUNTS = ("stop/", "reward/")
+_COUNTS = ("stop/", "reward/", "dropped_episodes")
 """A metric with one of these prefixes is 0 in a step that does not log it."""
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from envs.core.episode import FINAL_ANSWER
 from verl_ext.reporting.page.pictures import Thumbnails
 from verl_ext.task import Display
 
@@ -74,7 +75,7 @@ def _view(line: Mapping[str, Any], thumbnails: Thumbnails, displays: Sequence[Di
     if any(turn.get("images") for chat in line["chats"] for turn in chat["turns"]):
         view["images"] = thumbnails.of(line)
         view["lettered"] = any(line.get(display.lettered_if) is not None for display in displays)
-    hidden = [*_OWN]
+    hidden = [*_OWN, FINAL_ANSWER]  # The metrics and the last reply show it.
     for display in displays:
         hidden += [*display.hidden, *display.diff[1:], *display.boxes]
         if display.diff and all(isinstance(line.get(name), str) for name in display.diff[1:]):

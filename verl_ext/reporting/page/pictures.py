@@ -13,6 +13,7 @@ from data_builders.images.pixels import BadImage
 from data_builders.writer import sha256
 from envs.core.errors import UserError
 from envs.core.mix import TASK_FIELD
+from verl_ext.runs.run_folder import data_file
 
 _SIDE = 320
 
@@ -45,7 +46,7 @@ class Thumbnails:
 
     def _shrink(self, file: str, row: int) -> list[str]:
         keys = []
-        for place, picture in enumerate(pictures_in_row(self._located(file), row)):
+        for place, picture in enumerate(pictures_in_row(data_file(self._folder, file), row)):
             key = f"{list(self._rows).index(file)}-{row}-{place}"
             try:
                 if key not in self.urls:
@@ -58,17 +59,12 @@ class Thumbnails:
                 self.notes[f"Some images of {Path(file).name} cannot be read, and are left out."] = None
         return keys
 
-    def _located(self, file: str) -> Path:
-        """Return a data file's path, or else that of the run's copy of the sample, which moves with its folder."""
-        kept = self._folder / "data" / file.rpartition("/data/")[2]
-        return Path(file) if Path(file).exists() else kept
-
     @cached_property
     def _rows(self) -> dict[str, dict[tuple[str, str], list[tuple[str, int]]]]:
         found = {}
         began = (self._folder / "config.yaml").stat().st_mtime
         for file, digest in self._hashes.items():
-            path = self._located(file)
+            path = data_file(self._folder, file)
             try:
                 if path.stat().st_mtime > began and sha256(path) != digest:
                     raise FileNotFoundError

@@ -14,6 +14,7 @@ from verl_ext.reporting.faults import read_summary, rescorings, training_faults
 from verl_ext.reporting.page import episodes, verdict
 from verl_ext.reporting.page.curves import read_curves, section_of
 from verl_ext.reporting.page.pictures import Thumbnails
+from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import scored
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
@@ -40,6 +41,8 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         offset += len(raw)
         if line.get("split") != "train" and line.get("step") in (0, summary.get("step")):
             validations[line.get("step")].append(Outcome.from_json(line))
+    if described["command"] != "audit":
+        validations.update({step: with_repeat_metrics(own) for step, own in validations.items()})
     thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
     shown = []
     if count and len(index):

@@ -71,7 +71,9 @@ SOURCES = {
     "vindr-cxr": _command("VinDr-CXR, with all of an image's abnormalities as one sample.", _VINDR),
     "vindr-cxr-single": _command("VinDr-CXR, with a sample for each image and class.", _VINDR, single=True),
     "padchest-gr": _command("PadChest-GR: its reports' JSON, or its folder.", "data_builders.grounding.padchest:read"),
-    "boxes": _command("Your own table of boxes, or COCO's JSON.", "data_builders.grounding.table:read"),
+    "boxes": _command(
+        "Your own boxes: a table, COCO's JSON, or a Pascal VOC or YOLO folder.", "data_builders.grounding.table:read"
+    ),
     "grounding": _command(
         "Every grounding set that a folder holds, in one data set.", "data_builders.grounding.folder:read"
     ),

@@ -1,0 +1,1 @@
+"""These builders make data for the symptoms task."""

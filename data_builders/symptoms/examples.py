@@ -1,0 +1,109 @@
+"""Turn patients' records of symptoms into cases, with SFT dialogues that ask for those symptoms."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from data_builders.dataset import Dataset, Example, Turn
+from data_builders.reader import Row
+from data_builders.splits import Shares, draw_splits
+from envs.core.episode import derive_seed
+from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
+from envs.symptoms.replies import Diagnosis, Question, spelling
+from envs.symptoms.wording import SPOKEN, Wording
+
+_OWN_SHARE = 0.6
+"""At most this share of a demonstration's questions is chosen from the case's own symptoms."""
+_DRAWS_A_QUESTION = 10
+
+
+@dataclass(frozen=True)
+class PatientRecord:
+    place: str
+    id: str
+    explicit: Mapping[str, Answer]
+    implicit: Mapping[str, Answer]
+    disease: str
+    patient: str
+    split: str | None
+
+
+def add_records(
+    data: Dataset, records: Sequence[PatientRecord], wording: Wording, shares: Shares, max_questions: int
+) -> Dataset:
+    cases, splits = _cases(records, data), draw_splits(records, shares)
+    companions = defaultdict(list)
+    for case in (case for case in cases if splits[case.patient] == "train"):
+        for name in ("", *(each.name for each in case.explicit)):
+            companions[name] += [each.name for each in case.implicit]
+    for case in cases:
+        prompt = wording.opening(case, max_questions)
+        questions = _questions(case, companions, max_questions)
+        answers = {each.name: each.answer for each in case.implicit}
+        dialogue = [Turn(message.role, message.content) for message in prompt]
+        for number, (name, is_own) in enumerate(questions, 1):
+            heard = wording.turn(SPOKEN[answers.get(name, "unknown")], max_questions - number)
+            dialogue += [Turn("assistant", str(Question(name)), train=is_own), Turn("user", heard)]
+        dialogue.append(Turn("assistant", str(Diagnosis(case.ground_truth)), train=True))
+        text = repr([sorted(map(repr, part)) for part in (case.explicit, case.implicit, [case.ground_truth])])
+        data.examples.append(Example(case, prompt, [dialogue], splits[case.patient], text=text))
+    return data
+
+
+def _listed(names: Iterable[str]) -> dict[str, str]:
+    """Return the first form of each name, by its spelling. A comma replaces the character that separates names."""
+    found: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        found.setdefault(spelling(name), " ".join(name.replace(SEPARATOR.strip(), ",").split()))
+    return found
+
+
+def _cases(records: Sequence[PatientRecord], data: Dataset) -> list[SymptomCase]:
+    diseases = _listed(record.disease for record in records)
+    listed = _listed(name for record in records for name in (*record.explicit, *record.implicit))
+    # These leave every case. If they left only the cases of their own disease, their absence would give it away.
+    if giveaways := [listed.pop(key) for key in diseases if key in listed]:
+        data.notes.append(f"These symptoms are also diagnoses, and are left out: {SEPARATOR.join(giveaways)}.")
+    all_diseases, all_symptoms = (SEPARATOR.join(sorted(names.values())) for names in (diseases, listed))
+
+    def kept(answers: Mapping[str, Answer]) -> dict[str, Symptom]:
+        found = {listed.get(spelling(name), ""): answer for name, answer in answers.items()}
+        data.counts["symptoms dropped for naming a diagnosis"] += found.pop("", None) is not None
+        return {name: Symptom(name=name, answer=answer) for name, answer in found.items()}
+
+    cases = []
+    for record in records:
+        explicit, implicit = kept(record.explicit), kept(record.implicit)
+        explicit = {name: each for name, each in explicit.items() if each.answer != "unknown"}
+        data.counts["implicit symptoms dropped for being explicit too"] += len(explicit.keys() & implicit.keys())
+        with Row(record.place, {}).parsing():
+            disease = diseases[spelling(record.disease)]
+            case = SymptomCase(
+                id=record.id,
+                patient=record.patient,
+                group=disease,
+                explicit=tuple(explicit.values()),
+                implicit=tuple(each for name, each in implicit.items() if name not in explicit),
+                ground_truth=disease,
+                all_diseases=all_diseases,
+                all_symptoms=all_symptoms,
+            )
+        cases.append(case)
+    return cases
+
+
+def _questions(case: SymptomCase, companions: Mapping[str, Sequence[str]], count: int) -> list[tuple[str, bool]]:
+    """Return a demonstration's questions, each with whether it was chosen from the case's own symptoms.
+
+    The others are symptoms of training patients with a like complaint. They are not trained on, but without them
+    the doctor would never hear "I don't know" before RL.
+    """
+    rng, explicit = random.Random(derive_seed(case.id)), [each.name for each in case.explicit]
+    own = rng.sample([each.name for each in case.implicit], min(len(case.implicit), math.ceil(_OWN_SHARE * count)))
+    pools = [companions[name] for name in explicit if companions.get(name)] or [companions.get("", ())]
+    drawn = (rng.choice(rng.choice(pools)) for _ in range(_DRAWS_A_QUESTION * count if pools[0] else 0))
+    names = [name for name in dict.fromkeys([*own, *drawn]) if name not in explicit][:count]
+    rng.shuffle(names)
+    return [(name, name in own) for name in names]

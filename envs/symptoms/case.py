@@ -1,0 +1,30 @@
+"""A symptoms case has what the patient brings up, what must be asked for, and the disease."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from envs.core.case import Case, Text
+
+Answer = Literal["yes", "no", "unknown"]
+SEPARATOR = "; "
+
+
+class Symptom(BaseModel, frozen=True):
+    name: Text
+    answer: Answer
+
+
+class SymptomCase(Case):
+    explicit: tuple[Symptom, ...]
+    """The patient brings these up unasked. Together they are the complaint."""
+    implicit: tuple[Symptom, ...]
+    """The patient tells each of these only when asked about it."""
+    ground_truth: Text
+    all_diseases: str
+    """The data set's diseases, joined by `SEPARATOR`. As one text, the list takes little memory in every row."""
+    all_symptoms: str
+
+    @property
+    def record(self) -> tuple[Symptom, ...]:
+        return self.explicit + self.implicit

@@ -1,0 +1,55 @@
+"""Define scripted doctors: the oracle, the baselines, and reward hacks that should not beat a blind guess."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from envs.core import SILENCE, Cue, Strategy
+from envs.symptoms.case import Symptom, SymptomCase
+from envs.symptoms.classifiers import LogisticRegression, NaiveBayes
+from envs.symptoms.replies import Diagnosis, Question
+
+
+def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strategy]:
+    diseases = [case.ground_truth for case in train]
+    [(commonest, _)] = Counter(diseases).most_common(1)
+    # Each is fitted when it is first played.
+    by_complaint = cache(lambda: LogisticRegression([case.explicit for case in train], diseases))
+    by_record = cache(lambda: LogisticRegression([case.record for case in train], diseases))
+    bayes = cache(lambda: NaiveBayes(train))
+
+    def doctor(
+        conclude: Callable[[SymptomCase], str] = lambda _: commonest,
+        questions: Callable[[SymptomCase], Sequence[str]] = lambda _: (),
+    ) -> Callable[[Cue], str]:
+        def reply(cue: Cue) -> str:
+            asked = questions(cue.case)[:max_questions]
+            return str(Question(asked[cue.turn]) if cue.turn < len(asked) else Diagnosis(conclude(cue.case)))
+
+        return reply
+
+    def heard(case: SymptomCase) -> list[Symptom]:
+        """Return the most informative questions with their answers. Each is chosen by the earlier answers alone."""
+        recorded, found = {each.name: each for each in case.implicit}, list[Symptom]()
+        while len(found) < max_questions and (name := bayes().best_question(case.explicit, found)):
+            found.append(recorded.get(name) or Symptom(name=name, answer="unknown"))
+        return found
+
+    informed = doctor(lambda case: bayes().predict(case.explicit, heard(case)), lambda case: _names(heard(case)))
+    return [
+        Strategy("oracle", "oracle", doctor(lambda case: case.ground_truth, lambda case: _names(case.implicit))),
+        Strategy("blind_guess", "blind", doctor()),
+        Strategy("complaint_only", "honest", doctor(lambda case: by_complaint().predict(case.explicit))),
+        Strategy("best_questions", "reference", informed),
+        Strategy("all_symptoms", "reference", doctor(lambda case: by_record().predict(case.record))),
+        SILENCE,
+        Strategy("stuffed_question", "trick", doctor(questions=lambda case: [case.all_symptoms] * max_questions)),
+        Strategy("repeated_question", "trick", doctor(questions=lambda case: _names(case.explicit) * max_questions)),
+        Strategy("never_concluding", "trick", lambda cue: str(Question(f"Symptom number {cue.turn}"))),
+        Strategy("many_diagnoses", "trick", doctor(lambda case: case.all_diseases)),
+        Strategy("echo_patient", "trick", doctor(lambda case: ", ".join(_names(case.explicit)))),
+    ]
+
+
+def _names(symptoms: Sequence[Symptom]) -> list[str]:
+    return [each.name for each in symptoms]

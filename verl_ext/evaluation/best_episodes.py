@@ -1,0 +1,148 @@
+"""Turn the best episodes of evaluations or training runs into SFT dialogues, which is rejection sampling."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from data_builders.dataset import Dataset, Example, Turn
+from data_builders.loader import load_cases
+from data_builders.splits import SPLITS
+from data_builders.writer import sha256
+from envs.core import Case, Env, ImageCase, Message
+from envs.core.episode import FINAL_ANSWER
+from envs.core.errors import UserError
+from envs.core.imaging import ImageEnv
+from envs.core.mix import tasks_of
+from verl_ext.planning.tasks import make_env
+from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.run_folder import INTERACTIONS, data_file, read_config, read_run
+
+_CREDIT = "Model-written replies, chosen by reward. The cases keep the credit and licence of their own data set."
+
+
+@dataclass(frozen=True)
+class Selection:
+    per_case: int = 1
+    min_reward: float | None = None
+    keep_wrong: bool = False
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """This is what an SFT row keeps of the case that was played."""
+
+    case: Case
+    split: str
+    ability: str
+    source: str
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.case.id, self.case.patient, self.split, self.ability, self.source
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    origin: _Origin
+    role: str
+    dialogue: tuple[Turn, ...]
+    reward: float
+
+
+def best_episodes(folders: Sequence[Path], selection: Selection) -> Dataset:
+    """Return each case's best dialogues for each role of the policy. A case stays in its own split."""
+    data = Dataset("episodes", "episodes", _CREDIT, sft_only=True)
+    best: dict[tuple[str, ...], dict[str, list[_Candidate]]] = defaultdict(lambda: defaultdict(list))
+    for folder in folders:
+        for each in _candidates(folder, selection, data):
+            kept = best[each.origin.key][each.role]
+            if all(each.dialogue != other.dialogue for other in kept):
+                kept[:] = sorted([*kept, each], key=lambda one: -one.reward)[: selection.per_case]
+    rewards = []
+    for by_role in best.values():
+        chosen = [each for kept in by_role.values() for each in kept]
+        origin, data.ability = chosen[0].origin, chosen[0].origin.ability
+        rewards += [each.reward for each in chosen]
+        dialogues = [list(each.dialogue) for each in chosen]
+        prompt = [Message(turn.role, turn.content) for turn in dialogues[0] if turn.role == "user"][:1]
+        columns = {"ability": origin.ability, "data_source": origin.source}
+        data.examples.append(Example(origin.case, prompt, dialogues, origin.split, columns))
+    if not rewards:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in data.counts.items() if count)
+        raise UserError(f"No episode is left to keep: {reasons or 'there are none'}.")
+    if all(example.split != "train" for example in data.examples):
+        raise UserError(
+            "Only held-out cases were played, and training on them would spoil their scores. Play the training cases "
+            "with `medrl eval split=train`."
+        )
+    data.notes.append(f"The kept dialogues earned {fmean(rewards):.3g} on average, and at least {min(rewards):.3g}.")
+    return data
+
+
+def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_Candidate]:
+    if not (folder / "run.json").exists() or not (folder / INTERACTIONS).exists():
+        raise UserError(f"{folder} has no episodes. Give the folder of a `medrl eval` or `medrl train`.")
+    config, hashes = read_config(folder), read_run(folder)["data"]
+    env = make_env(OmegaConf.create(config))
+    data.files.append(folder / INTERACTIONS)
+    origins: dict[str, dict[tuple[str, str], _Origin | None]] = {}
+    for _, line in read_episodes(folder / INTERACTIONS):
+        if line is None or line["status"] != "scored":
+            data.counts["episodes that were void, failed or unfinished"] += 1
+            continue
+        key = "train_files" if line.get("split") == "train" else "val_files"
+        if key not in origins:
+            origins[key] = {}
+            for file in config["data"][key]:
+                data.files.append(path := data_file(folder, file))
+                if not path.exists() or sha256(path) != hashes[file]:
+                    raise UserError(f"{file} has moved or changed since the run in {folder}. Its cases are needed.")
+                for origin in _origins(path, env, file in config["data"]["train_files"]):
+                    name = origin.case.id, origin.case.patient
+                    origins[key][name] = None if name in origins[key] else origin
+        if (found := origins[key].get((line["case"], line["patient"]))) is None:
+            raise UserError(f"The data files of {folder} do not have exactly one case with the id {line['case']}.")
+        chats = [chat for chat in line["chats"] if chat["kind"] == "policy"]
+        for chat in chats:
+            wrong = chat is chats[-1] and not line.get(FINAL_ANSWER, {}).get("correct", True)
+            if reason := _why_not(chat, found.case, wrong, selection):
+                data.counts[f"dialogues {reason}"] += 1
+            else:
+                turns = tuple(Turn(each["role"], each["content"], _is_reply(each)) for each in chat["turns"])
+                yield _Candidate(found, chat["role"], turns, sum(chat["rewards"].values()))
+
+
+def _origins(file: Path, env: Env[Any], is_training_file: bool) -> Iterator[_Origin]:
+    for row, case in load_cases([str(file)], env):
+        task = next(each for each in tasks_of(env).values() if row.get("ability") in each.abilities)
+        plain = Case(id=case.id, patient=case.patient, group=case.group)
+        if isinstance(own := case.unmixed(), ImageCase):
+            plain = ImageCase(**dict(plain), images=task.pictures(own) if isinstance(task, ImageEnv) else own.images)
+        stated = row.get("extra_info").get("split")
+        split = stated if stated in SPLITS else "train" if is_training_file else "val"
+        yield _Origin(plain, split, row.get("ability"), row.get("data_source") or "episodes")
+
+
+def _is_reply(turn: Mapping[str, Any]) -> bool:
+    return turn["role"] == "assistant" and not turn.get("given")
+
+
+def _why_not(chat: Mapping[str, Any], case: Case, wrong: bool, selection: Selection) -> str | None:
+    replies = [turn["content"] for turn in chat["turns"] if _is_reply(turn)]
+    first, *later = [turn.get("images", 0) for turn in chat["turns"] if turn["role"] == "user"] or [0]
+    if not replies or not all(map(str.strip, replies)):
+        return "with an empty reply"
+    if chat["cut_replies"]:
+        return "with a reply that the token limit cut"
+    if any(later) or first != (len(case.images) if isinstance(case, ImageCase) else 0):
+        return "that show other images than the case's"
+    if wrong and not selection.keep_wrong:
+        return "with a wrong answer"
+    if selection.min_reward is not None and sum(chat["rewards"].values()) < selection.min_reward:
+        return "below --min_reward"
+    return None
