@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxproc
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench results constraints
 
 install: $(VENV)/.installed
 
@@ -74,6 +74,10 @@ faults: install
 # `make bench PARTS="W1 start"` measures only those, and keeps the other results.
 bench: install .venv-trl/.installed
 	$(BIN)/python -m benchmarks.speed --data $(MEDRL_DATA) --trl_python .venv-trl/bin/python $(PARTS)
+
+# `make results PARTS=symcat SEED=1` reruns a learning result. SPLIT=val scores on validation, for tuning.
+results: install
+	$(BIN)/python -m benchmarks.learning --data $(MEDRL_DATA) --seed $(or $(SEED),1) --split $(or $(SPLIT),test) $(PARTS)
 
 constraints: install
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
