@@ -37,7 +37,7 @@ def read(root: Path, encoding: str | None, image_dirs: Sequence[Path]) -> Annota
         whole = _parsed(file, encoding)
         image = {"image": _image_name(file, whole, found, image_dirs), **_canvas(whole)}
         objects = {f"{place}, object {n}": _box(each, file, n) for n, each in enumerate(whole.findall("object"), 1)}
-        for split in listed.get(file.stem) or [found.split_of(file)]:
+        for split in listed.get(file.stem) or [found.split_of(file) or ""]:
             found.records += [
                 (at, image | box | {"split": split}) for at, box in (objects or {place: {"label": None}}).items()
             ]
@@ -51,7 +51,7 @@ def read(root: Path, encoding: str | None, image_dirs: Sequence[Path]) -> Annota
 
 def _listed_splits(folder: Path, encoding: str | None, read: list[Path]) -> dict[str, list[str]]:
     """Return the splits that list each image, by its name without a suffix. `trainval` fills in for train."""
-    splits, trainval = defaultdict(list), []
+    splits, trainval = defaultdict[str, list[str]](list), list[str]()
     for file in sorted(folder.glob("*.txt")):
         if (split := as_split(file.stem)) or file.stem == "trainval":
             read.append(file)

@@ -19,7 +19,7 @@ _OWN_SHARE = 0.6
 _DRAWS_A_QUESTION = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class PatientRecord:
     place: str
     id: str
@@ -34,7 +34,7 @@ def add_records(
     data: Dataset, records: Sequence[PatientRecord], wording: Wording, shares: Shares, max_questions: int
 ) -> Dataset:
     cases, splits = _cases(records, data), draw_splits(records, shares)
-    companions = defaultdict(list)
+    companions = defaultdict[str, list[str]](list)
     for case in (case for case in cases if splits[case.patient] == "train"):
         for name in ("", *(each.name for each in case.explicit)):
             companions[name] += [each.name for each in case.implicit]

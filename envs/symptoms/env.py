@@ -93,8 +93,8 @@ class Symptoms(Env[SymptomCase]):
             return self.wording.turn("", questions_left, "repeated" if question else "malformed")
         if name:
             visit.known.add(name)
-        answer = next((each.answer for each in visit.case.implicit if each.name == name), "unknown")
-        return self.wording.turn(SPOKEN[answer], questions_left)
+        answers = {each.name: each.answer for each in visit.case.implicit}
+        return self.wording.turn(SPOKEN[answers.get(name or "", "unknown")], questions_left)
 
     def opening(self, case: SymptomCase) -> list[Message]:
         return self.wording.opening(case, self.config.max_questions)
