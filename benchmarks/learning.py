@@ -8,6 +8,7 @@ import json
 import math
 import random
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -87,8 +88,8 @@ def run_part(recipe: Recipe, raw: Path, home: Path, seed: int, split: str) -> di
     train = f"data.train_files={data / 'train.parquet'}"
     medrl("data", *words(recipe.data), "--output_dir", data)
     sft("warm", recipe.model)
-    if not (start := home / "warm-start").exists():
-        medrl("export", home / "warm", start)
+    shutil.rmtree(start := home / "warm-start", ignore_errors=True)  # It may be an earlier recipe's.
+    medrl("export", home / "warm", start)
     given = (f"model={start}", train, f"data.val_files={data / 'val.parquet'}")
     medrl("train", *task, *words(recipe.rl), *given, f"run_dir={home / 'rl'}")
     steps = math.ceil(sum(step_seconds(home / "rl")) / fmean(step_seconds(home / "warm")))

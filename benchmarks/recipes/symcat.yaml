@@ -6,7 +6,7 @@ data: symptoms --data_path {raw}/symcat --where group_id=6 --prompts {recipes}/s
 task: experiment=symptoms env.prompts={recipes}/short_symptoms roles.doctor.max_tokens=20
 sft: >
   data.train_batch_size=8 data.val_max_samples=64 optim.lr=3e-4 optim.lr_warmup_steps=8 optim.lr_scheduler_type=cosine
-  checkpoint.save_contents=[model] trainer.total_training_steps=200
+  trainer.total_training_steps=200
 rl: >
   data.train_batch_size=8 actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.optim.lr=1e-5
   algorithm.filter_groups={enable:true,metric:accuracy,max_num_gen_batches:2}

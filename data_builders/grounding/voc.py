@@ -15,6 +15,8 @@ from envs.core.errors import UserError
 
 _XML_FOLDERS, _IMAGE_FOLDERS = ("annotations", "labels", "xmls"), ("JPEGImages", "images", "Images")
 _CORNERS = {"xmin": "x1", "ymin": "y1", "xmax": "x2", "ymax": "y2"}
+_FLAGS = ("difficult", "truncated")
+_NOTHING = {"label": None} | dict.fromkeys(_FLAGS, "0")
 
 
 def read(root: Path, encoding: str | None, image_dirs: Sequence[Path]) -> AnnotatedFolder | None:
@@ -39,7 +41,7 @@ def read(root: Path, encoding: str | None, image_dirs: Sequence[Path]) -> Annota
         objects = {f"{place}, object {n}": _box(each, file, n) for n, each in enumerate(whole.findall("object"), 1)}
         for split in listed.get(file.stem) or [found.split_of(file) or ""]:
             found.records += [
-                (at, image | box | {"split": split}) for at, box in (objects or {place: {"label": None}}).items()
+                (at, image | box | {"split": split}) for at, box in (objects or {place: _NOTHING}).items()
             ]
         found.files.append(file)
     found.note("XML file(s) are in no list of ImageSets/Main, and are left out", unlisted)
@@ -94,5 +96,5 @@ def _box(element: ElementTree.Element, file: Path, number: int) -> dict[str, Any
     corners = {ours: element.findtext(f"bndbox/{theirs}", "").strip() for theirs, ours in _CORNERS.items()}
     if not all(corners.values()):
         raise UserError(f"{file}, object {number}: it needs a bndbox with {', '.join(_CORNERS)}.")
-    flags = {name: element.findtext(name) or "0" for name in ("difficult", "truncated")}
+    flags = {name: element.findtext(name) or "0" for name in _FLAGS}
     return {"label": element.findtext("name"), **corners, **flags}

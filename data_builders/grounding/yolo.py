@@ -24,28 +24,34 @@ def read(path: Path, encoding: str | None) -> AnnotatedFolder | None:
     """Return a record for each box and for each image without any, or None if `path` is no YOLO folder or config."""
     file = path if path.is_file() else look_for(path, _CONFIGS)
     config = _config(file, encoding) if file else {}
-    if file and "names" in config:
-        found, names = AnnotatedFolder(file.parent, files=[file]), _names(config["names"], file)
-    elif path.is_file():
-        raise UserError(f"{path} is no YOLO config: it does not list its classes under `names`.")
+    if file and config.keys() & {"names", "train"}:
+        found, names = AnnotatedFolder(file.parent, files=[file]), _names(config.get("names", []), file)
+    elif file and (file == path or file.name in _CONFIGS):
+        raise UserError(f"{file} is no YOLO config: it has neither `names` nor `train`.")
     else:
         found, names, config = AnnotatedFolder(path), {}, {}
         if file := look_for(path, _CLASS_LISTS):
             found.files.append(file)
             names = _names(read_text(file, encoding).rstrip().splitlines(), file)
     entries = {split: entry for key, entry in config.items() if (split := as_split(key)) and entry not in ("", "null")}
+    lists = (file.parent if file else path).glob("*.txt")  # Darknet keeps train.txt and valid.txt beside its classes.
+    entries = entries or {split: str(each) for each in sorted(lists) if (split := as_split(each.stem))}
     images = list(_listed_images(found, entries, str(config.get("path", "")), encoding) if entries else _all(found))
     labels = {image: _label_file(image) for image, _ in images}
     if not any(labels.values()):
         if config:
             raise UserError(f"No image of {file} has a label file, such as labels/NAME.txt for images/NAME.jpg.")
         return None
+    labelled = {split for image, split in images if labels[image]}
+    unlabelled = [found.name_of(image) for image, split in images if split and split not in labelled]
+    found.note("image(s) are in a split that has no label file at all, and are left out", unlabelled)
+    images = [(image, split) for image, split in images if not split or split in labelled]
     for image, split in images:
         own, label = {"image": found.name_of(image), "split": split}, labels[image]
         boxes = list(_boxes(label, found.name_of(label), names, "kpt_shape" in config, encoding)) if label else []
         found.records += [(place, own | box) for place, box in boxes or [(found.name_of(image), {"label": None})]]
     used = dict.fromkeys(filter(None, labels.values()))
-    bare = [found.name_of(image) for image, label in labels.items() if label is None]
+    bare = [found.name_of(image) for image, _ in images if labels[image] is None]
     found.note("image(s) have no label file, which in YOLO means that they show nothing", bare)
     beside = {each for folder in {label.parent for label in used} for each in folder.glob("[!.]*.txt")}
     unused = sorted(map(found.name_of, beside - used.keys() - set(found.files)))
@@ -102,11 +108,12 @@ def _listed_images(
 
 
 def _located(entry: str, home: Path, base: str) -> Path:
-    """Find a path of a config. It often starts on another machine, so its end is first looked for in `home`."""
+    """Find a path of a config. It often starts on another machine, and then its end is looked for in `home`."""
     given = Path(entry.replace("\\", "/"))
     parts = [part for part in given.parts if part not in ("/", "..")]
     ends = [home.joinpath(*parts[start:]) for start in range(max(1, len(parts) - 1))]
-    return Path(os.path.normpath(next((end for end in ends if end.exists()), home / base / given)))
+    places = [home / base / given, home / given, *ends]
+    return Path(os.path.normpath(next((place for place in places if place.exists()), places[0])))
 
 
 def _label_file(image: Path) -> Path | None:

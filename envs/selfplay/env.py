@@ -134,7 +134,8 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
             assessor.reward(**self._bonuses(verdict, truth))
         episode.stopped("assessed" if verdict else "unreadable")
         episode.log(ground_truth=verdict_word(truth.has_error), assessor_won=won, **assessment.fields(verdict))
-        episode.answered(verdict_word(verdict.has_error) if verdict else None, correct=won)
+        if assessor.kind == "policy":
+            episode.answered(verdict_word(verdict.has_error) if verdict else None, correct=won)
         episode.measure(**assessment.metrics(verdict, truth, with_corrections=not episode.training))
         if episode.training:
             episode.measure(**{f"assessor_win_rate/{game}": won})

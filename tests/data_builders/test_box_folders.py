@@ -83,6 +83,7 @@ def test_an_image_without_objects_teaches_that_a_finding_is_absent(build, tmp_pa
         put(tmp_path / f"in/{name}.jpg")
         put(tmp_path / f"in/{name}.xml", xml(*labels))
     assert build("--where", "label!=dust")[1] == [("train", "cell", [BOX]), ("train", "cell", [])]
+    assert len(build("--where", "difficult=0")[1]) == 3
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ def test_an_image_without_objects_teaches_that_a_finding_is_absent(build, tmp_pa
         ),
         ("train: train.txt\nval: val.txt\ntest: test.txt\nnames:\n- no\n- cell", "{kind}"),
         (None, "{kind}/{split}"),
+        (None, "obj"),
     ],
 )
 def test_yolo_keeps_its_splits(build, tmp_path, config, layout):
@@ -103,7 +105,8 @@ def test_yolo_keeps_its_splits(build, tmp_path, config, layout):
     for name, split in SPLITS.items():
         image = put(home / layout.format(split=split, kind="images") / f"{name}.jpg")
         put(home / layout.format(split=split, kind="labels") / f"{name}.txt", f"1 {YOLO_BOX}\r\n\r\n")
-        put(home / f"{split}.txt", f"D:\\mine\\{image.relative_to(home)}\n")
+        if "{split}" not in layout:
+            put(home / f"{split}.txt", f"D:\\mine\\{image.relative_to(home)}\n")
     assert build()[1] == ONE_IN_EACH
     assert build(path=home / "data.yaml" if config else home)[1] == ONE_IN_EACH
 
@@ -147,6 +150,23 @@ def test_a_bad_yolo_line_is_named(attempt, yolo, line, cause):
     yolo(line)
     status, printed = attempt()
     assert (status, "a.txt, line 1" in printed, cause in printed) == (2, True, True), printed
+
+
+def test_a_path_that_exists_is_taken_as_written_and_an_unlabelled_split_is_left_out(build, yolo, tmp_path):
+    yolo(f"0 {YOLO_BOX}", f"train: images/a\nval: {tmp_path}/other/images/a\ntest: blind\nnames: [cell]")
+    for home, name in (("in", "mine"), ("other", "theirs")):
+        put(tmp_path / home / f"images/a/{name}.jpg")
+        put(tmp_path / home / f"labels/a/{name}.txt", f"0 {YOLO_BOX}")
+    put(tmp_path / "in/blind/c.jpg")
+    printed, built = build()
+    assert (built, "no label file at all" in printed) == (ONE_IN_EACH[:2], True)
+    assert rows(tmp_path / "out", "val")[0]["extra_info"]["image_path"].endswith("theirs.jpg")
+
+
+def test_an_empty_config_is_not_passed_over(attempt, yolo):
+    yolo(f"0 {YOLO_BOX}", config="")
+    status, printed = attempt()
+    assert (status, "data.yaml is no YOLO config" in printed) == (2, True), printed
 
 
 @pytest.mark.parametrize(

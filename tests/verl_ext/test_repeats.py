@@ -91,6 +91,9 @@ def test_episodes_that_must_not_be_taught_are_refused(evaluate, api, medrl, tmp_
 
     evaluate("test")
     assert "Only held-out cases were played" in refusal("test", "--keep_wrong")
+    medrl("data", "sample", "--task", "symptoms", "--cases", 9, "--output_dir", "other")
+    evaluate("val", "data.val_files=other/train.parquet")
+    assert "Only held-out cases were played" in refusal("val", "--keep_wrong")
     api.answer = lambda _: said("Diagnosis: Asthma", "length")
     evaluate("train")
     assert "192 dialogues with a reply that the token limit cut" in refusal("train")
@@ -106,7 +109,7 @@ def test_an_image_tasks_episodes_keep_their_images_and_the_models_own_reply(api,
     api.answer = lambda _: "It is at [0.1, 0.1, 0.9, 0.9]."
     policy = (f"policy.url={api.url}", "policy.model=reader", "split=train", "run_dir=run")
     medrl("eval", "experiment=grounding", "data.train_files=data/train.parquet", *policy)
-    status, printed = medrl("data", "episodes", "run", "--output_dir", "best")
+    status, printed = medrl("data", "episodes", "run", "--keep_wrong", "--output_dir", "best")
     assert status == 0, printed
     images = {row["extra_info"]["sample_id"]: row["images"][0]["bytes"] for row in rows(tmp_path / "data", "train")}
     dialogues = load_dialogues(["best/sft_train.parquet"], env_of("experiment=grounding"))
@@ -114,3 +117,13 @@ def test_an_image_tasks_episodes_keep_their_images_and_the_models_own_reply(api,
     for row, (request, reply) in dialogues:
         assert [picture.read() for picture in request.images] == [images[row.get("extra_info")["sample_id"]]]
         assert reply.content == "It is at [0.1, 0.1, 0.9, 0.9]."
+
+
+def test_replies_that_earned_nothing_are_not_taught(api, medrl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    api.answer = lambda _: "No idea."
+    policy = (f"policy.url={api.url}", "policy.model=reader", "split=train", "data.val_max_samples=3", "run_dir=run")
+    medrl("data", "sample", "--task", "grounding", "--cases", 10, "--output_dir", "data")
+    medrl("eval", "experiment=grounding", "data.train_files=data/train.parquet", *policy)
+    status, printed = medrl("data", "episodes", "run", "--output_dir", "best")
+    assert (status, "3 dialogues that earned nothing" in printed) == (2, True), printed

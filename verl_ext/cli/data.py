@@ -62,7 +62,7 @@ def episodes(
     output_dir: options.OutputDir,
     per_case: Annotated[int, typer.Option("--per_case", min=1, help="How many different dialogues to keep.")] = 1,
     min_reward: Annotated[float | None, typer.Option("--min_reward", help="Keep none that earned less.")] = None,
-    keep_wrong: Annotated[bool, typer.Option("--keep_wrong", help="Also keep those with a wrong answer.")] = False,
+    keep_wrong: Annotated[bool, typer.Option("--keep_wrong", help="Also keep wrong or unrewarded ones.")] = False,
     tokenizer: options.Tokenizer = None,
 ) -> None:
     """SFT files from the best episodes that any model or API has played."""

@@ -11,7 +11,6 @@ from omegaconf import OmegaConf
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.loader import load_cases
-from data_builders.splits import SPLITS
 from data_builders.writer import sha256
 from envs.core import Case, Env, ImageCase, Message
 from envs.core.episode import FINAL_ANSWER
@@ -109,8 +108,8 @@ def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_
             raise UserError(f"The data files of {folder} do not have exactly one case with the id {line['case']}.")
         chats = [chat for chat in line["chats"] if chat["kind"] == "policy"]
         for chat in chats:
-            wrong = chat is chats[-1] and not line.get(FINAL_ANSWER, {}).get("correct", True)
-            if reason := _why_not(chat, found.case, wrong, selection):
+            answer = line.get(FINAL_ANSWER) if chat is chats[-1] else None
+            if reason := _why_not(chat, found.case, answer and answer["correct"], selection):
                 data.counts[f"dialogues {reason}"] += 1
             else:
                 turns = tuple(Turn(each["role"], each["content"], _is_reply(each)) for each in chat["turns"])
@@ -124,7 +123,7 @@ def _origins(file: Path, env: Env[Any], is_training_file: bool) -> Iterator[_Ori
         if isinstance(own := case.unmixed(), ImageCase):
             plain = ImageCase(**dict(plain), images=task.pictures(own) if isinstance(task, ImageEnv) else own.images)
         stated = row.get("extra_info").get("split")
-        split = stated if stated in SPLITS else "train" if is_training_file else "val"
+        split = stated if stated in ("val", "test") else "train" if is_training_file else "val"
         yield _Origin(plain, split, row.get("ability"), row.get("data_source") or "episodes")
 
 
@@ -132,7 +131,9 @@ def _is_reply(turn: Mapping[str, Any]) -> bool:
     return turn["role"] == "assistant" and not turn.get("given")
 
 
-def _why_not(chat: Mapping[str, Any], case: Case, wrong: bool, selection: Selection) -> str | None:
+def _why_not(chat: Mapping[str, Any], case: Case, correct: bool | None, selection: Selection) -> str | None:
+    """Return why a chat is not to be taught. `correct` is None if it gave no answer that is right or wrong."""
+    reward = sum(chat["rewards"].values())
     replies = [turn["content"] for turn in chat["turns"] if _is_reply(turn)]
     first, *later = [turn.get("images", 0) for turn in chat["turns"] if turn["role"] == "user"] or [0]
     if not replies or not all(map(str.strip, replies)):
@@ -141,8 +142,8 @@ def _why_not(chat: Mapping[str, Any], case: Case, wrong: bool, selection: Select
         return "with a reply that the token limit cut"
     if any(later) or first != (len(case.images) if isinstance(case, ImageCase) else 0):
         return "that show other images than the case's"
-    if wrong and not selection.keep_wrong:
-        return "with a wrong answer"
-    if selection.min_reward is not None and sum(chat["rewards"].values()) < selection.min_reward:
+    if not selection.keep_wrong and not (reward > 0 if correct is None else correct):
+        return "that earned nothing" if correct is None else "with a wrong answer"
+    if selection.min_reward is not None and reward < selection.min_reward:
         return "below --min_reward"
     return None
