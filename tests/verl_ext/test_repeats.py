@@ -15,6 +15,8 @@ from tests.images import manifest, rows
 from tests.mock_api import said
 from verl_ext.reporting.repeats import expected_best, majority_correct
 
+pytestmark = pytest.mark.slow
+
 ANSWERS = ["Diagnosis: Asthma", "Diagnosis: Asthma", "Diagnosis: Migraine", "I give up."]
 
 

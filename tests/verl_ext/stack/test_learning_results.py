@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import subprocess
 import sys
 from statistics import fmean
@@ -19,7 +20,7 @@ from verl_ext.planning.compose import compose_config
 def test_a_recipes_keys_exist(file):
     recipe = learning.read_recipe(file)
     for stage, own in (("sft", recipe.sft), ("train", recipe.rl)):
-        assert compose_config(f"{recipe.task} {own}".replace("{recipes}", ".").split(), stage)[1] == []
+        assert compose_config(shlex.split(f"{recipe.task} {own}".replace("{recipes}", ".")), stage)[1] == []
 
 
 def test_other_parts_and_seeds_are_kept(tmp_path):
