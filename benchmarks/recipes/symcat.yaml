@@ -8,7 +8,7 @@ task: experiment=symptoms env.prompts={recipes}/short_symptoms roles.doctor.max_
 sft: >
   "model.custom_chat_template='{% for m in messages %}{{ m.content }}{% if m.role == \"assistant\" %}<|im_end|>{% else
   %}<|im_start|>{% endif %}{% endfor %}'"
-  data.train_batch_size=8 data.val_max_samples=64 optim.lr=3e-4 optim.lr_warmup_steps=8 optim.lr_scheduler_type=cosine
+  data.train_batch_size=8 data.val_max_samples=64 optim.lr=5e-4 optim.lr_warmup_steps=8 optim.lr_scheduler_type=cosine
   trainer.total_training_steps=400
 rl: >
   data.train_batch_size=8 actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.optim.lr=2e-5
