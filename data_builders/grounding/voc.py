@@ -59,7 +59,10 @@ def _listed_splits(folder: Path, encoding: str | None, read: list[Path]) -> dict
             read.append(file)
             lines = [Path(line.strip().replace("\\", "/")) for line in read_text(file, encoding).splitlines()]
             for name in dict.fromkeys(line.stem if is_image(line) else line.name for line in lines if line.name):
-                (splits[name] if split else trainval).append(split or name)
+                if split:
+                    splits[name].append(split)
+                else:
+                    trainval.append(name)
     for name in (name for name in trainval if not {"train", "val"} & set(splits[name])):
         splits[name].append("train")
     return dict(splits)

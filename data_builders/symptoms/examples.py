@@ -41,10 +41,9 @@ def add_records(
     for case in cases:
         prompt = wording.opening(case, max_questions)
         questions = _questions(case, companions, max_questions)
-        answers = {each.name: each.answer for each in case.implicit}
         dialogue = [Turn(message.role, message.content) for message in prompt]
         for number, (name, is_own) in enumerate(questions, 1):
-            heard = wording.turn(SPOKEN[answers.get(name, "unknown")], max_questions - number)
+            heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
             dialogue += [Turn("assistant", str(Question(name)), train=is_own), Turn("user", heard)]
         dialogue.append(Turn("assistant", str(Diagnosis(case.ground_truth)), train=True))
         text = repr([sorted(map(repr, part)) for part in (case.explicit, case.implicit, [case.ground_truth])])

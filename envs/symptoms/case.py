@@ -28,3 +28,8 @@ class SymptomCase(Case):
     @property
     def record(self) -> tuple[Symptom, ...]:
         return self.explicit + self.implicit
+
+    def answer_to(self, symptom: str | None) -> Answer:
+        """Return what the patient says when asked about a symptom. None is a question that names no listed one."""
+        answers: dict[str | None, Answer] = {each.name: each.answer for each in self.implicit}
+        return answers.get(symptom, "unknown")

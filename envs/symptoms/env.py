@@ -93,8 +93,7 @@ class Symptoms(Env[SymptomCase]):
             return self.wording.turn("", questions_left, "repeated" if question else "malformed")
         if name:
             visit.known.add(name)
-        answers = {each.name: each.answer for each in visit.case.implicit}
-        return self.wording.turn(SPOKEN[answers.get(name or "", "unknown")], questions_left)
+        return self.wording.turn(SPOKEN[visit.case.answer_to(name)], questions_left)
 
     def opening(self, case: SymptomCase) -> list[Message]:
         return self.wording.opening(case, self.config.max_questions)

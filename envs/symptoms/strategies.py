@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from envs.core import SILENCE, Cue, Strategy
 from envs.symptoms.case import Symptom, SymptomCase
@@ -28,11 +28,12 @@ def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strateg
 
         return reply
 
+    @lru_cache(maxsize=4096)  # Every turn of a case asks for it.
     def heard(case: SymptomCase) -> list[Symptom]:
         """Return the most informative questions with their answers. Each is chosen by the earlier answers alone."""
-        recorded, found = {each.name: each for each in case.implicit}, list[Symptom]()
+        found: list[Symptom] = []
         while len(found) < max_questions and (name := bayes().best_question(case.explicit, found)):
-            found.append(recorded.get(name) or Symptom(name=name, answer="unknown"))
+            found.append(Symptom(name=name, answer=case.answer_to(name)))
         return found
 
     informed = doctor(lambda case: bayes().predict(case.explicit, heard(case)), lambda case: _names(heard(case)))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -89,22 +90,26 @@ def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_
     config, hashes = read_config(folder), read_run(folder)["data"]
     env = make_env(OmegaConf.create(config))
     data.files.append(folder / INTERACTIONS)
-    origins: dict[str, dict[tuple[str, str], _Origin | None]] = {}
+
+    @cache
+    def origins_in(key: str) -> dict[tuple[str, str], _Origin | None]:
+        """Return the cases of the run's `data.KEY` by id and patient, with None where several share both."""
+        origins: dict[tuple[str, str], _Origin | None] = {}
+        for file in config["data"][key]:
+            data.files.append(path := data_file(folder, file))
+            if not path.exists() or sha256(path) != hashes[file]:
+                raise UserError(f"{file} has moved or changed since the run in {folder}. Its cases are needed.")
+            for origin in _origins(path, env, file in config["data"]["train_files"]):
+                name = origin.case.id, origin.case.patient
+                origins[name] = None if name in origins else origin
+        return origins
+
     for _, line in read_episodes(folder / INTERACTIONS):
         if line is None or line["status"] != "scored":
             data.counts["episodes that were void, failed or unfinished"] += 1
             continue
         key = "train_files" if line.get("split") == "train" else "val_files"
-        if key not in origins:
-            origins[key] = {}
-            for file in config["data"][key]:
-                data.files.append(path := data_file(folder, file))
-                if not path.exists() or sha256(path) != hashes[file]:
-                    raise UserError(f"{file} has moved or changed since the run in {folder}. Its cases are needed.")
-                for origin in _origins(path, env, file in config["data"]["train_files"]):
-                    name = origin.case.id, origin.case.patient
-                    origins[key][name] = None if name in origins[key] else origin
-        if (found := origins[key].get((line["case"], line["patient"]))) is None:
+        if (found := origins_in(key).get((line["case"], line["patient"]))) is None:
             raise UserError(f"The data files of {folder} do not have exactly one case with the id {line['case']}.")
         chats = [chat for chat in line["chats"] if chat["kind"] == "policy"]
         for chat in chats:
