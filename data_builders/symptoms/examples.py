@@ -1,22 +1,15 @@
-"""Turn patients' records of symptoms into cases, with SFT dialogues that ask for those symptoms."""
+"""Turn patients' records of symptoms into cases, with SFT dialogues that ask for symptoms."""
 
-import math
-import random
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.reader import Row
 from data_builders.splits import Shares, draw_splits
-from envs.core.episode import derive_seed
+from data_builders.symptoms.teachers import Teacher, own_symptoms
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
 from envs.symptoms.replies import Diagnosis, Question, spelling
 from envs.symptoms.wording import SPOKEN, Wording
-
-_OWN_SHARE = 0.6
-"""At most this share of a demonstration's questions is chosen from the case's own symptoms."""
-_DRAWS_A_QUESTION = 10
 
 
 @dataclass
@@ -31,20 +24,21 @@ class PatientRecord:
 
 
 def add_records(
-    data: Dataset, records: Sequence[PatientRecord], wording: Wording, shares: Shares, max_questions: int
+    data: Dataset,
+    records: Sequence[PatientRecord],
+    wording: Wording,
+    shares: Shares,
+    max_questions: int,
+    teacher: Teacher = own_symptoms,
 ) -> Dataset:
     cases, splits = _cases(records, data), draw_splits(records, shares)
-    companions = defaultdict[str, list[str]](list)
-    for case in (case for case in cases if splits[case.patient] == "train"):
-        for name in ("", *(each.name for each in case.explicit)):
-            companions[name] += [each.name for each in case.implicit]
+    questions = teacher([case for case in cases if splits[case.patient] == "train"], max_questions)
     for case in cases:
         prompt = wording.opening(case, max_questions)
-        questions = _questions(case, companions, max_questions)
         dialogue = [Turn(message.role, message.content) for message in prompt]
-        for number, (name, is_own) in enumerate(questions, 1):
+        for number, (name, trained) in enumerate(questions(case), 1):
             heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
-            dialogue += [Turn("assistant", str(Question(name)), train=is_own), Turn("user", heard)]
+            dialogue += [Turn("assistant", str(Question(name)), train=trained), Turn("user", heard)]
         dialogue.append(Turn("assistant", str(Diagnosis(case.ground_truth)), train=True))
         text = repr([sorted(map(repr, part)) for part in (case.explicit, case.implicit, [case.ground_truth])])
         data.examples.append(Example(case, prompt, [dialogue], splits[case.patient], text=text))
@@ -91,18 +85,3 @@ def _cases(records: Sequence[PatientRecord], data: Dataset) -> list[SymptomCase]
             )
         cases.append(case)
     return cases
-
-
-def _questions(case: SymptomCase, companions: Mapping[str, Sequence[str]], count: int) -> list[tuple[str, bool]]:
-    """Return a demonstration's questions, each with whether it was chosen from the case's own symptoms.
-
-    The others are symptoms of training patients with a like complaint. They are not trained on, but without them
-    the doctor would never hear "I don't know" before RL.
-    """
-    rng, explicit = random.Random(derive_seed(case.id)), [each.name for each in case.explicit]
-    own = rng.sample([each.name for each in case.implicit], min(len(case.implicit), math.ceil(_OWN_SHARE * count)))
-    pools = [companions[name] for name in explicit if companions.get(name)] or [companions.get("", ())]
-    drawn = (rng.choice(rng.choice(pools)) for _ in range(_DRAWS_A_QUESTION * count if pools[0] else 0))
-    names = [name for name in dict.fromkeys([*own, *drawn]) if name not in explicit][:count]
-    rng.shuffle(names)
-    return [(name, name in own) for name in names]

@@ -13,6 +13,7 @@ from data_builders.decoding import refuse_larger
 from data_builders.reader import Reader, Row, as_text
 from data_builders.splits import Shares, as_split
 from data_builders.symptoms.examples import PatientRecord, add_records
+from data_builders.symptoms.teachers import Teacher, own_symptoms
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
 from envs.symptoms.replies import spelling
@@ -38,7 +39,9 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {f'{module}.{name}'[:80]!r}, and only plain data is read")
 
 
-def build(path: Path, reader: Reader, wording: Wording, shares: Shares, max_questions: int) -> Dataset:
+def build(
+    path: Path, reader: Reader, wording: Wording, shares: Shares, max_questions: int, teacher: Teacher = own_symptoms
+) -> Dataset:
     files, records = _files(path), []
     name = (path if path.is_dir() else path.parent).resolve().name or "symptoms"
     for file in files:
@@ -52,7 +55,7 @@ def build(path: Path, reader: Reader, wording: Wording, shares: Shares, max_ques
                 patient = own if row.has("pid") and not row.has("patient_id") else row.patient or own
                 records.append(PatientRecord(row.place, own, *answers, row.text("diagnosis"), patient, row.split))
     credit = "The user's own copy of a set of symptoms. docs/symptoms.md credits the makers of GMD-12, SymCat and Dxy."
-    return add_records(Dataset(name, "symptoms", credit, files), records, wording, shares, max_questions)
+    return add_records(Dataset(name, "symptoms", credit, files), records, wording, shares, max_questions, teacher)
 
 
 def _split_of(file: Path) -> str | None:

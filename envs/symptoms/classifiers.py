@@ -77,6 +77,13 @@ class NaiveBayes:
     def predict(self, complaint: Sequence[Symptom], heard: Sequence[Symptom]) -> str:
         return str(self._diseases[self._posterior(complaint, heard).argmax()])
 
+    def consult(self, case: SymptomCase, max_questions: int) -> list[Symptom]:
+        """Return the most informative questions with their answers. Each is chosen by the earlier answers alone."""
+        heard: list[Symptom] = []
+        while len(heard) < max_questions and (name := self.best_question(case.explicit, heard)):
+            heard.append(Symptom(name=name, answer=case.answer_to(name)))
+        return heard
+
     def best_question(self, complaint: Sequence[Symptom], heard: Sequence[Symptom]) -> str | None:
         """Return the symptom, not known yet, whose answer leaves the least expected entropy."""
         joint = self._asked * self._posterior(complaint, heard) + 1e-300

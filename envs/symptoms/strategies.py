@@ -30,11 +30,7 @@ def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strateg
 
     @lru_cache(maxsize=4096)  # Every turn of a case asks for it.
     def heard(case: SymptomCase) -> list[Symptom]:
-        """Return the most informative questions with their answers. Each is chosen by the earlier answers alone."""
-        found: list[Symptom] = []
-        while len(found) < max_questions and (name := bayes().best_question(case.explicit, found)):
-            found.append(Symptom(name=name, answer=case.answer_to(name)))
-        return found
+        return bayes().consult(case, max_questions)
 
     informed = doctor(lambda case: bayes().predict(case.explicit, heard(case)), lambda case: _names(heard(case)))
     return [

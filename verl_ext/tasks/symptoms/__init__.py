@@ -1,5 +1,6 @@
 """The declaration of the symptoms task, with its `medrl data` command."""
 
+from enum import StrEnum
 from typing import Annotated, Any, ClassVar, NoReturn
 
 import typer
@@ -8,12 +9,21 @@ from verl_ext.cli import data_options as options
 from verl_ext.task import SampleRequest, Task
 
 
+class TeacherName(StrEnum):
+    own_symptoms = "own_symptoms"
+    best_questions = "best_questions"
+
+
 def symptoms(
     data_path: options.FileOrFolder,
     output_dir: options.OutputDir,
     max_questions: Annotated[
         int, typer.Option("--max_questions", min=0, help="In an SFT dialogue: the env.max_questions of your runs.")
     ] = 5,
+    teacher: Annotated[
+        TeacherName,
+        typer.Option(help="What SFT dialogues ask: the case's own symptoms, or a Bayesian script's choice."),
+    ] = TeacherName.own_symptoms,
     column: options.Columns = None,
     where: options.Where = None,
     encoding: options.Encoding = None,
@@ -25,11 +35,12 @@ def symptoms(
 ) -> None:
     """Symptoms and diagnoses in the layout of GMD-12, SymCat or Dxy, for experiment=symptoms."""
     from data_builders.splits import Shares
+    from data_builders.symptoms import teachers
     from data_builders.symptoms.files import build
     from envs.symptoms.wording import Wording
 
     shares, (reader, _) = Shares(val_share, test_share, seed), options.reader_and_folders(column, where, None, encoding)
-    dataset = build(data_path.expanduser(), reader, Wording(prompts), shares, max_questions)
+    dataset = build(data_path.expanduser(), reader, Wording(prompts), shares, max_questions, getattr(teachers, teacher))
     options.write_and_report(dataset, output_dir, shares, tokenizer)
 
 
