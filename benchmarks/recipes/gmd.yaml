@@ -1,2 +1,2 @@
 extends: symcat
-data: symptoms --data_path {raw}/gmd --prompts {recipes}/short_symptoms
+data: symptoms --data_path {raw}/gmd --teacher best_questions --prompts {recipes}/short_symptoms

@@ -13,5 +13,5 @@ sft: >
   data.train_batch_size=12 data.val_max_samples=128 optim.lr=3e-3 optim.lr_warmup_steps=8 optim.lr_scheduler_type=cosine
   trainer.total_training_steps=500
 rl: >
-  data.train_batch_size=8 actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.optim.lr=2e-5
-  trainer.total_training_steps=28 trainer.test_freq=14 best_by=accuracy
+  data.train_batch_size=16 actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.optim.lr=2e-5
+  trainer.total_training_steps=30 trainer.test_freq=10 best_by=accuracy
