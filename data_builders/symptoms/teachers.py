@@ -32,7 +32,7 @@ def own_symptoms(train: Sequence[SymptomCase], count: int) -> Questions:
     def questions(case: SymptomCase) -> list[tuple[str, bool]]:
         rng, explicit = random.Random(derive_seed(case.id)), [each.name for each in case.explicit]
         own = rng.sample([each.name for each in case.implicit], min(len(case.implicit), math.ceil(_OWN_SHARE * count)))
-        pools = [companions[name] for name in explicit if companions.get(name)] or [companions.get("", ())]
+        pools = [companions[name] for name in explicit if companions.get(name)] or [companions.get("", [])]
         drawn = (rng.choice(rng.choice(pools)) for _ in range(_DRAWS_A_QUESTION * count if pools[0] else 0))
         names = [name for name in dict.fromkeys([*own, *drawn]) if name not in explicit][:count]
         rng.shuffle(names)

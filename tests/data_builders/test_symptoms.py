@@ -66,6 +66,22 @@ def test_a_demonstration_teaches_the_cases_own_symptoms_and_draws_no_other_from_
     assert heard == {"Wheezing?": (True, "Yes."), "Fever?": (False, "I don't know.")}
 
 
+def test_the_bayesian_teacher_asks_what_tells_the_diseases_apart_whatever_the_case_holds(build, tmp_path):
+    # Every patient aches, and only those with flu have a fever.
+    flu, cold = (
+        ({"Cough": True}, {"Aches": True} | more, name) for more, name in (({"Fever": True}, "Flu"), ({}, "Cold"))
+    )
+    (tmp_path / "train.pk").write_bytes(pickle.dumps([as_gmd(*each) for each in (flu, cold) * 10]))
+    status, printed = build(tmp_path / "train.pk", "--teacher", "best_questions", "--max_questions", 1)
+    assert status == 0, printed
+    dialogues = [row["messages"][2:] for row in rows(tmp_path / "out", "sft_train", "sft_val", "sft_test")]
+    assert {tuple(turn["content"].splitlines()[0] for turn in turns) for turns in dialogues} == {
+        ("Fever?", "Yes.", "Diagnosis: Flu"),
+        ("Fever?", "I don't know.", "Diagnosis: Cold"),
+    }
+    assert all(turns[0]["train"] for turns in dialogues)
+
+
 def test_a_diagnosis_among_the_symptoms_is_left_out_of_every_case(build, tmp_path):
     patients = [({"Cough": True, "flu": True}, {"Asthma": False}, "Flu"), *PATIENTS[1:]]
     _, printed = build(write_layout("dxy", tmp_path / "in", patients))
