@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from data_builders.weighting import weighted
+from envs.core.loading import load
 from tests import images
 from verl_ext import api as medrl_api
 from verl_ext.runs.run_folder import read_lines
@@ -16,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 BANDIT, COUNTDOWN, LAKE = (
     f"{EXAMPLES}/{name}" for name in ("bandit.py:Bandit", "countdown.py:Countdown", "frozen_lake.py:FrozenLake")
 )
+SOKOBAN = f"{EXAMPLES}/sokoban.py:Sokoban"
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +35,22 @@ def test_an_example_is_short_and_passes_the_audit(medrl, name):
     status, printed = medrl("audit", f"env.name={name}", "run_dir=run")
     assert (status, "passes the audit" in printed) == (0, True), printed
     assert summary()["baselines"]["oracle"]["reward"] > 0.8
+
+
+def test_every_sokoban_level_is_solved_by_the_oracle_and_few_by_chance(medrl):
+    status, printed = medrl("audit", f"env.name={SOKOBAN}", "run_dir=run")
+    assert (status, "passes the audit" in printed) == (0, True), printed
+    solved = {name: means["solved"] for name, means in summary()["baselines"].items()}
+    assert (solved["oracle"], solved["silence"], solved["random_moves"] < 0.3) == (1, 0, True)
+
+
+def test_sokobans_box_is_pushed_and_stops_at_a_wall():
+    level = load(f"{EXAMPLES}/sokoban.py:Level", "level")(id="a", patient="a", walls=[10], target=15, start=(7, 8))
+    assert level.view(level.start).splitlines()[1:3] == ["# P X _ # #", "# _ _ O _ #"]
+    pushed = level.moved(level.start, "right")
+    assert (pushed, level.moved(pushed, "right"), level.moved(pushed, "up")) == ((8, 9), (8, 9), (8, 9))
+    assert level.solution() == [], "a box against the top wall cannot be pushed down"
+    assert level.model_copy(update={"start": (7, 14)}).solution() == ["down", "right"]
 
 
 @pytest.mark.slow
