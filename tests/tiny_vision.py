@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from verl_ext.compat import siglip_names
 
-FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
+FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "llava_onevision")
 _TEXT = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -92,8 +92,29 @@ def _smol(_):
     return processor, {"model_type": "llama"}, _SIGLIP | {"image_size": 32, "patch_size": 8}, own
 
 
+def _llava(_):
+    tokenizer, template = _tokenizer("<image>", "<image>", "<video>")
+    # Images of different shapes get different numbers of tiles.
+    grids = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32], [64, 64], [96, 32]]}
+    images = hf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, **grids)
+    every_patch = {"vision_feature_select_strategy": "full"}
+    processor = hf.LlavaOnevisionProcessor(
+        images, tokenizer, hf.LlavaOnevisionVideoProcessor(), 4, chat_template=template, **every_patch
+    )
+    ids = {f"{name}_token_index": tokenizer.convert_tokens_to_ids(f"<{name}>") for name in ("image", "video")}
+    tower = _SIGLIP | {
+        "model_type": "siglip_vision_model",
+        "image_size": 32,
+        "patch_size": 16,
+        "vision_use_head": False,
+    }
+    return processor, {"model_type": "qwen2"}, tower, ids | grids | every_patch
+
+
 def save(folder, kind, **text_changes):
-    processor, text, tower, own = {"gemma3": _gemma, "idefics3": _smol}.get(kind, _qwen)(kind)
+    processor, text, tower, own = {"gemma3": _gemma, "idefics3": _smol, "llava_onevision": _llava}.get(kind, _qwen)(
+        kind
+    )
     text = _TEXT | text | text_changes | {"vocab_size": len(processor.tokenizer)}
     config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **own)
     torch.manual_seed(0)

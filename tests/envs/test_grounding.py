@@ -60,6 +60,7 @@ def test_medgemma_is_shown_the_square_that_its_boxes_refer_to():
 
 def test_the_convention_follows_a_models_type_or_name():
     names = ["qwen2_5_vl", "Qwen/Qwen3-VL-8B-Instruct", "google/medgemma-1.5-4b-it", "gemma3", "idefics3"]
+    assert native_to("llava_onevision") == "radvlm"
     assert list(map(native_to, names)) == ["qwen2_5_vl", "qwen3_vl", "medgemma", "medgemma", "radvlm"]
 
 

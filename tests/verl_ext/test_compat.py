@@ -104,3 +104,12 @@ def test_a_served_model_on_a_gpu_gets_its_real_weights(tiny_model):
     rollout, model = map(omega_conf_to_dataclass, replica_settings(config, *services(config, "train")))
     assert (rollout.name, rollout.load_format, rollout.tensor_model_parallel_size) == ("vllm", "auto", 1)
     assert (rollout.max_model_len, model.path) == (8192, str(tiny_model))
+
+
+def test_verl_still_wraps_an_embedding_inside_a_wrapped_block(vision_model):
+    from transformers import AutoModelForImageTextToText
+    from verl.utils.fsdp_utils import _select_fsdp2_wrap_targets
+
+    model = AutoModelForImageTextToText.from_pretrained(vision_model("llava_onevision"))
+    block = model.model.vision_tower.embeddings
+    assert {block, block.position_embedding} <= set(_select_fsdp2_wrap_targets(model, model._no_split_modules))

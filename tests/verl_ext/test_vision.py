@@ -109,12 +109,16 @@ def test_the_prompt_is_what_the_models_own_processor_makes(vision_model, kind, s
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "image"}, {"type": "text", "text": QUESTION}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     opened = [Image.open(io.BytesIO(each)) for each in (WIDE, TALL)]
-    expected = processor(text=[text], images=[opened], return_tensors="pt")
+    # vLLM gives LLaVA-OneVision's processor a flat list, whose images it tiles one by one.
+    expected = processor(text=[text], images=opened if kind == "llava_onevision" else [opened], return_tensors="pt")
+    pixels = expected["pixel_values"]
+    if kind == "llava_onevision":
+        pixels = pixels[pixels.flatten(2).any(2)]  # Without the tiles that only pad the batch.
 
     messages = [Message("user", QUESTION, (WIDE, TALL))]
     assert renderer.opening(messages) == expected["input_ids"][0].tolist()
     assert renderer.opening(messages, expand=False) == processor.tokenizer.encode(text)
-    assert processing.pixel_inputs([WIDE, TALL], "cpu")["pixel_values"].equal(expected["pixel_values"])
+    assert processing.pixel_inputs([WIDE, TALL], "cpu")["pixel_values"].equal(pixels)
 
 
 @every_family
@@ -147,9 +151,8 @@ def test_shared_and_plain_gradients_agree_and_an_image_is_computed_once(vision_m
         assert engine.vision.images_computed == 3 * (1 if frozen else passes)
     assert expected.abs().max() > 1e-2
     assert output["metrics"]["tokens_computed"][0] < 0.7 * output["metrics"]["tokens_given"][0]
-    tower = [
-        w for name in engine.vision.processing.family.tower for w in getattr(engine.module.model, name).parameters()
-    ]
+    parts = engine.vision.processing.family.tower
+    tower = [weights for name, weights in engine.module.model.named_parameters() if name.split(".")[0] in parts]
     assert {weights.requires_grad for weights in tower} == {not frozen}
 
 

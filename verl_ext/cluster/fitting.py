@@ -17,7 +17,7 @@ from verl_ext.models.hub import local_folder
 from verl_ext.planning import rules
 from verl_ext.planning.placement import Service, place, services
 from verl_ext.planning.plan import Plan
-from verl_ext.planning.vision import keep_lora_off_tower
+from verl_ext.planning.vision import fit_lora_to_family
 from verl_ext.runs import run_folder
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import roles
@@ -151,6 +151,6 @@ def _apply(plan: Plan, settings: Settings) -> None:
             plan.models[key], value = value, str(local_folder(value))
         OmegaConf.update(plan.tree, key, value, force_add=True)
     if any(key.endswith("lora_rank") for key in settings):
-        keep_lora_off_tower(plan)
+        fit_lora_to_family(plan)
     if plan.placement.services:
         plan.placement = place(services(plan.config, plan.stage), plan.placement.policy_gpus)

@@ -1,4 +1,4 @@
-"""Restore for vLLM the level that transformers dropped from Gemma 3's vision weight names. veRL does not."""
+"""Restore for vLLM the level that transformers dropped from the names of SigLIP's weights. veRL does not."""
 
 import re
 

@@ -10,7 +10,7 @@ from typing import Any
 class Family:
     name: str
     tower: tuple[str, ...]
-    """These modules turn pixels into the language model's embeddings. The projector is one of them."""
+    """These modules and parameters turn pixels into the language model's embeddings. They include the projector."""
     settings: tuple[str, ...]
     """`data.mm_processor_kwargs` may hold these keys."""
     language_model: str = "language_model"
@@ -22,6 +22,8 @@ class Family:
     """If true, a token has a position in time, height and width, instead of a single one."""
     image_axis: int = 0
     """The pixel values of several images are concatenated along this dimension."""
+    varying_tiles: bool = False
+    """If true, images differ in their number of tiles, and the tower takes all tiles along one dimension."""
     two_way: bool = False
     """If true, attention within an image is bidirectional."""
 
@@ -49,6 +51,9 @@ FAMILIES = {
         ("do_image_splitting", "do_resize", "size", "max_image_size", "image_seq_len"),
         language_model="text_model",
         image_axis=1,
+    ),
+    "llava_onevision": Family(
+        "LLaVA-OneVision", ("vision_tower", "multi_modal_projector", "image_newline"), (), varying_tiles=True
     ),
 }
 """The keys are the `model_type` in a model's config.json."""

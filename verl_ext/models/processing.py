@@ -17,7 +17,7 @@ from data_builders.images.decoding import as_png, as_png_or_jpeg, decode
 from envs.core.imaging import Size, size_of
 from verl_ext.models.families import FAMILIES, Family, family_of
 
-_PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+_PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes")
 PixelCache = LRUCache[int, dict[str, Tensor]]
 
 
@@ -102,6 +102,8 @@ class ImageProcessing:
             return cache[key]
         inputs = self._process([decode(image).convert("RGB")])
         pixels = {name: inputs[name] for name in _PIXEL_INPUTS if name in inputs}
+        if self.family.varying_tiles:
+            pixels["pixel_values"] = pixels["pixel_values"].flatten(0, 1)
         if cache is not None and cache.getsizeof(pixels) <= cache.maxsize:
             cache[key] = pixels
         return pixels

@@ -64,12 +64,12 @@ def resolve_vision(plan: Plan) -> None:
                 f"data.mm_processor_kwargs={{do_image_splitting:true,do_resize:true}}, or {NAME_KEY}=local."
             )
     if model.lora_rank and plan.stage != "eval":
-        keep_lora_off_tower(plan)
+        fit_lora_to_family(plan)
     limits = _pixel_limits(processor | given) if family.grid_positions else None
     _resolve_env(plan, Viewer(described["model_type"], limits))
 
 
-def keep_lora_off_tower(plan: Plan) -> None:
+def fit_lora_to_family(plan: Plan) -> None:
     sft, rl = plan.config.sft, plan.config.actor_rollout_ref
     model, trained = (sft.model, sft) if plan.stage == "sft" else (rl.model, rl.actor)
     if family := family_of(model.path):
@@ -77,6 +77,10 @@ def keep_lora_off_tower(plan: Plan) -> None:
             plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
         towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
         model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
+        backend = capabilities(plan.config)
+        if plan.stage == "train" and stored_settings(model.path)["model_type"] in backend.merged_lora_only:
+            model.lora.merge = True
+            plan.notes.append(f"For {family.name}, {backend.title} takes no adapter, and is sent the merged weights.")
 
 
 def _resolve_env(plan: Plan, viewer: Viewer) -> None:

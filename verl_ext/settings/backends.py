@@ -24,6 +24,8 @@ class Capabilities:
     """Whether a server takes `gpu_memory_utilization` of its GPU as it starts, instead of what it needs."""
     unsplit_images: bool = True
     """Whether the back end takes a SmolVLM image as a single tile."""
+    merged_lora_only: tuple[str, ...] = ()
+    """The back end takes no adapter for these model types, so the trainer sends it the merged weights."""
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def environment(self) -> dict[str, str]:
@@ -41,6 +43,7 @@ BACKENDS = {
         quantization=True,
         reserves_memory=True,
         unsplit_images=False,
+        merged_lora_only=("llava_onevision",),
         variables={
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork of a process that has used torch's threads can hang.
             "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It is compiled at its first use, with nvcc.

@@ -15,7 +15,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from verl_ext.compat import offload_pinning, value_model, vision_forwards
+from verl_ext.compat import nested_embeddings, offload_pinning, value_model, vision_forwards
 from verl_ext.cpu.cores import flush_denormals
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
@@ -126,6 +126,7 @@ class SharingEngine(_BaseEngine):
         model.processor = processing.processor  # It goes into checkpoints, with its settings.
         with vision_forwards.kept():
             module = super()._build_module()
+        nested_embeddings.unwrap_holders(module)
         frozen, alone = self.vision_config.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
         # The tower's blocks are FSDP units, so with several ranks each has to run it in every pass.
         cache_gb = self.vision_config.cache_gb if frozen and alone else 0
