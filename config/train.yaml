@@ -43,7 +43,7 @@ env:
   deadline: 1800  # Seconds from an episode's start, after which it counts as failed.
   max_failed_share: 0.25  # The run stops when more of a step's episodes fail.
   max_concurrent: 1024  # Episodes in play at once.
-  custom_rewards: {}  # Your own parts, as NAME: {function, weight, role, options}. See docs/configuration.md.
+  custom_rewards: {}  # Your own parts, as NAME: {function, weight, role, judge, options}. See docs/configuration.md.
 
 roles: {}
 

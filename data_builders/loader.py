@@ -38,8 +38,8 @@ def stored_rows(files: Sequence[str]) -> Iterator[Row]:
 
 def case_columns(row: Row) -> dict[str, Any]:
     """Return the columns of a row that `Case.from_row` needs."""
-    more = ("images", "prompt", "data_source") if row.get("images") else ()
-    return {name: row.get(name) for name in ("ability", "reward_model", "extra_info", *more)}
+    more = ("images", "prompt") if row.get("images") else ()
+    return {name: row.get(name) for name in ("ability", "data_source", "reward_model", "extra_info", *more)}
 
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
@@ -48,7 +48,9 @@ def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> lis
     for row in _rows(files, ["ability", "reward_model", "extra_info"], "train.parquet or val.parquet"):
         if row.get("ability") not in env.abilities:
             played = ", ".join(task.ability for task in tasks_of(env).values())
-            raise UserError(f"{row.place}: its ability is {row.get('ability')}, but this run plays {played}.")
+            raise UserError(
+                f"{row.place}: its ability is {row.get('ability')}, but this run plays {played}.{_builder_for(row)}"
+            )
         with row.parsing():
             case = env.case_of(case_columns(row))
         if verify and isinstance(case.unmixed(), ImageCase):
@@ -125,11 +127,20 @@ def _verify(row: Row) -> Iterator[str]:
             raise UserError(f"{row.place}: image {number} {error}.") from error
 
 
+def _builder_for(row: Row) -> str:
+    """Return a sentence that names the builder for a row of DoctorAgent-RL's, or an empty string for any other row."""
+    known = row.get("reward_model")
+    if isinstance(known, dict) and {"patient_information", "enhanced_description"} & known.keys():
+        return " This is a file of DoctorAgent-RL's: convert it with `medrl data mtmeddialog --data_path FILE`."
+    return ""
+
+
 def _rows(files: Sequence[str], columns: list[str], usual: str) -> Iterator[Row]:
     for file in files:
         for row in stored_rows([file]):
             if missing := [name for name in columns if row.get(name) is None]:
-                raise UserError(f"{row.place}: no {', '.join(missing)}. Give the {usual} that `medrl data` writes.")
+                advice = f"Give the {usual} that `medrl data` writes.{_builder_for(row)}"
+                raise UserError(f"{row.place}: no {', '.join(missing)}. {advice}")
             with row.parsing():
                 newer = (row.get("extra_info") or {}).get("format_version", FORMAT_VERSION) > FORMAT_VERSION
             if newer:

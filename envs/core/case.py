@@ -2,14 +2,24 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, PrivateAttr, StringConstraints
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 NESTED_FIELDS = "nested_fields_json"
 """This field holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
 AnyCase = TypeVar("AnyCase", bound="Case")
+
+
+@dataclass(frozen=True)
+class _RowFields:
+    """These are the parts of a case's row that veRL's reward functions take. They leave equal cases equal."""
+
+    data_source: str | None = field(default=None, compare=False)
+    ground_truth: Any = field(default=None, compare=False)
+    extra_info: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 class Case(BaseModel):
@@ -22,6 +32,7 @@ class Case(BaseModel):
     """Splits and confidence intervals never divide a patient."""
     group: str | None = None
     """Results are also reported by group, such as a disease category."""
+    _row_fields: _RowFields = PrivateAttr(default_factory=_RowFields)
 
     @classmethod
     def from_row(cls: type[AnyCase], row: Mapping[str, Any]) -> AnyCase:
@@ -30,7 +41,9 @@ class Case(BaseModel):
         identity = {"id": sample_id, "patient": info.get("patient") or sample_id, "group": info.get("group")}
         fields = dict(row.get("reward_model") or {})
         fields |= json.loads(fields.pop(NESTED_FIELDS, None) or "{}")
-        return cls.model_validate({**fields, **identity, **cls.fields_beside_reward_model(row)})
+        case = cls.model_validate({**fields, **identity, **cls.fields_beside_reward_model(row)})
+        case._row_fields = _RowFields(row.get("data_source"), fields.get("ground_truth"), dict(info))
+        return case
 
     @classmethod
     def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,6 +52,10 @@ class Case(BaseModel):
     def unmixed(self) -> "Case":
         """Return the case as its own task defines it, without the wrapper that a run with several tasks adds."""
         return self
+
+    def row_fields(self) -> dict[str, Any]:
+        """Return a copy of the `data_source`, `ground_truth` and `extra_info` of the case's row."""
+        return asdict(self._row_fields)
 
     def task_fields(self) -> dict[str, Any]:
         return self.model_dump(exclude=set(Case.model_fields))

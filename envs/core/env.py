@@ -24,6 +24,7 @@ class CustomReward(Settings):
     function: str
     weight: float = 1.0
     role: str | None = None
+    judge: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
 
 

@@ -15,6 +15,7 @@ from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.tasks import try_custom_rewards
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import groups_table, summary_table
@@ -24,6 +25,7 @@ from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_jso
 def check_eval(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
         plan = make_plan(arguments, "eval", scratch / "data")
+        try_custom_rewards(plan.config, plan.env, plan.first_cases)
         name_folders([plan], multirun=False)
         check_models(plan, scratch)
         review_machines(plan)

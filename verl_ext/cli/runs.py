@@ -22,6 +22,7 @@ from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, proc
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.hardware import core_count
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.tasks import try_custom_rewards
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.runs.run_folder import METRICS, read_run
 from verl_ext.settings.sections import Stage, roles
@@ -91,6 +92,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
+        try_custom_rewards(plan.config, plan.env, plan.first_cases)
         name_folders([plan], multirun=False)
         review_machines(plan)
         lacking = require_machines(plan)

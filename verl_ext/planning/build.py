@@ -19,7 +19,7 @@ from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
-from verl_ext.planning.tasks import bind_default_roles, data_warnings, make_env
+from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import resolve_vision
 from verl_ext.registry import find_task
@@ -35,13 +35,15 @@ def make_plan(
     sample_dir: Path,
     stand_ins: bool = False,
     unlabelled: Callable[[Env[Any]], Sequence[Case]] | None = None,
+    person: str | None = None,
 ) -> Plan:
     """Return the plan, or raise all that is wrong with it. Paths become absolute, since a run works in its own folder.
 
     With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored.
+    `person` is a role that the user plays, and that so needs neither a model nor a script.
     """
     config, problems = compose_config(arguments, stage)
-    plan = Plan(stage, config, overridden(arguments), preset(arguments, stage))
+    plan = Plan(stage, config, overridden(arguments), preset(arguments, stage), person)
     plan.notes += () if plan.trains else keep_to_usable_backend(config)
     with collecting(problems):
         OmegaConf.to_container(config, resolve=True)
@@ -79,10 +81,12 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str
     """Make the environment, and check who plays its roles. Return the roles for which scripts will stand in."""
     config = plan.config
     make_paths_absolute(config)
-    if plan.stage == "play":
+    if plan.stage == "play" or plan.person:
         config.env.deadline = _HUMAN_DEADLINE_SECONDS
     env = plan.env = make_env(config)
     bind_default_roles(config, env)
+    if plan.person:
+        _bind_person(plan, plan.person)
     if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
         if isinstance(env, Mix):
             raise UserError("Audit each task of a mix by itself: a trick that works in one would hide in the mean.")
@@ -93,8 +97,16 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str
     if plan.stage != "sft":
         with collecting(problems):
             played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
-            problems += rules.role_problems(config, env, played)
+            problems += rules.role_problems(config, env, played, plan.person)
     return scripted
+
+
+def _bind_person(plan: Plan, name: str) -> None:
+    if name not in plan.env.roles:
+        raise UserError(f"--role {name} is no role of this task, which has: {', '.join(plan.env.roles)}.")
+    if [each for each, role in roles(plan.config).items() if role.kind == "policy"] == [name]:
+        raise UserError(f"The {name} is the policy's only role. Leave out --role to play it.")
+    OmegaConf.update(plan.config, f"roles.{name}", {"kind": "scripted"}, merge=False, force_add=True)
 
 
 def _resolve_models_and_machines(plan: Plan) -> None:
@@ -128,7 +140,7 @@ def _without_scoring(plan: Plan) -> None:
 def _stand_ins(plan: Plan) -> list[str]:
     replaced = [name for name, role in plan.config.roles.items() if role and role.get("kind") in ("served", "api")]
     for name in replaced:
-        if name not in plan.env.scripted_roles and name in plan.env.roles:
+        if name not in plan.env.scripted_roles and name in {*plan.env.roles, *judge_roles(plan.env)}:
             raise UserError(f"This task has no script for the {name}. Add --with_models.")
     return replaced
 

@@ -19,7 +19,7 @@ from envs.core.mix import Mix, cases_of, tasks_of
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.planning.own_code import absolute
 from verl_ext.planning.plan import Plan, collecting
-from verl_ext.planning.tasks import data_warnings
+from verl_ext.planning.tasks import data_warnings, first_cases
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import require_images
 from verl_ext.registry import find_task
@@ -59,6 +59,7 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
         plan.warnings += data_warnings(env, cases["train_files"])
+        plan.first_cases = first_cases(env, cases["train_files"])
         review_two_player(plan, env, cases["train_files"], evaluated)
         if isinstance(env, Mix):
             _resolve_mix(plan, env, cases["train_files"])
@@ -97,6 +98,7 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
     if plan.stage != "audit":
         require_images(everything, played)
     plan.cases = at_most(everything, data.val_max_samples)
+    plan.first_cases = first_cases(plan.env, plan.cases)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)
     if twice := [name for name, count in Counter(case.id for case in plan.cases).items() if count > 1]:
@@ -105,7 +107,7 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
         return
     if not train and plan.stage == "audit":
         raise UserError("The blind guess is fitted on training cases. Set data.train_files.")
-    if not train and plan.stage == "eval":
+    if not train and plan.stage == "eval" and not plan.person:
         plan.notes.append("There are no baselines, since they are fitted on data.train_files, which is not set.")
 
 

@@ -25,6 +25,8 @@ class Plan:
     """The keys that the command line sets."""
     preset: list[str] = field(default_factory=list)
     """The keys that the experiment's file sets."""
+    person: str | None = None
+    """The role that the user plays opposite the policy, in `medrl play`."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
@@ -44,6 +46,8 @@ class Plan:
     """The cases that an evaluation plays."""
     train: Sequence[Case] = ()
     """The training cases on which an evaluation's scripted strategies are fitted."""
+    first_cases: dict[str, Case] = field(default_factory=dict)
+    """Each task's first case, on which `medrl check` tries the custom rewards."""
     source: str = ""
     """A description for the user of where `cases` come from."""
 
@@ -77,6 +81,8 @@ class Plan:
         return [*self.layout, *notes, *(f"Warning: {warning}" for warning in self.warnings)]
 
     def describe_role(self, name: str, policy: str = "policy") -> str:
+        if name == self.person:
+            return f"{name}: you"
         role = roles(self.config)[name]
         model = f"{role.model} at {role.url}" if role.kind == "api" else self.models.get(f"roles.{name}.model")
         return " ".join(filter(None, [f"{name}:", policy if role.kind == "policy" else role.kind, model]))

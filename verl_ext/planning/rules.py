@@ -8,6 +8,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from envs.core import Env
 from envs.core.errors import suggestion
+from verl_ext.planning.other_trainers import KEYS, PAGE
+from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.backends import backend_problems
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
 
@@ -30,7 +32,10 @@ _FIXED = {
     "split": (None, "it chooses the cases of `medrl eval`, `audit` and `play`"),
     "trainer.validation_data_dir": (None, "validation episodes are in interactions.jsonl"),
     "reward.reward_model.enable": (False, "the environment gives the reward"),
-    "reward.custom_reward_function.path": (None, "the environment gives the reward"),
+    **{
+        key: (None, f"the environment gives the reward. To add yours, write for example {ours}. See {PAGE}")
+        for key, ours in KEYS["RadVLM"].items()
+    },
     "data.gen_batch_size": (None, "a step plays data.train_batch_size cases"),
     "distillation.enabled": (False, "episodes carry no teacher log-probs"),
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
@@ -121,6 +126,8 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     for key, (value, reason) in _FIXED.items():
         if OmegaConf.select(config, key) != value:
             yield f"{key} must stay {value}: {reason}."
+    if config.reward_model.enable:  # veRL's earlier name for reward.reward_model.enable.
+        yield "reward_model.enable must stay off: the environment gives the reward."
     yield from _output_problems(config)
     if bad_counts := _not_counts(config, _RL_COUNTS):
         yield from bad_counts
@@ -235,17 +242,21 @@ def _endpoint_problems(key: str, endpoint: Endpoint) -> Iterator[str]:
         yield f"{key}.params cannot set stream or messages."
 
 
-def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role]) -> Iterator[str]:
+def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role], person: str | None) -> Iterator[str]:
     for name in env.required_roles():
         if name not in roles:
             yield f"Nobody plays the {name}. Add +roles.{name}.kind=policy, served, api or scripted."
     for name, role in config.roles.items():
         if name not in roles and name not in env.required_roles() and (role.get("model") or role.get("url")):
             yield f"roles.{name} has a model, but no kind. Set roles.{name}.kind to served or api."
+    judges = judge_roles(env)
+    for name in sorted(judges):
+        if name not in roles or roles[name].kind == "policy":
+            yield f"A custom reward's judge is the {name}. Set +roles.{name}.kind to served or api, and its model."
     for name, role in roles.items():
-        if name not in env.roles:
+        if name not in env.roles and name not in judges:
             yield f"roles.{name} is no role of this task, which has: {', '.join(env.roles)}."
-        elif role.kind == "scripted" and name not in env.scripted_roles:
+        elif role.kind == "scripted" and name not in (*env.scripted_roles, person):
             yield f"This task has no script for the {name}. Set roles.{name}.kind to policy or served."
         elif role.kind == "policy" and role.temperature is not None:
             yield (
