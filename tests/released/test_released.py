@@ -1,5 +1,6 @@
 """What a released MedRL stored still loads, resumes, evaluates, exports and reports. write.sh made the archives."""
 
+import hashlib
 import json
 import tarfile
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.images import rows
 from tests.verl_ext.stack.runs import Run
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.former_defaults import with_former_defaults
@@ -83,3 +85,35 @@ def test_runs_are_exported_evaluated_compared_and_reported(home, medrl):
     succeed("compare", "rl:0", "rl", "eval")
     succeed("report", "sft", "rl", "eval", "audit")
     assert "Step 2 was kept" in Path("report.html").read_text()
+
+
+def test_a_model_card_has_the_data_and_the_scores_and_no_case_text_or_path(home, medrl):
+    for run in ("rl", "sft"):
+        assert medrl("export", run, f"{run}-model")[0] == 0
+    card, summary = Path("rl-model/README.md").read_text(), json.loads(Path("rl/summary.json").read_text())
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in card.splitlines()]
+    train = Path("data/consultation/train.parquet")
+    assert ["training", "sample (synthetic)", "train.parquet", hashlib.sha256(train.read_bytes()).hexdigest()] in cells
+    assert ["Base model", "model"] in cells and ["Task", "consultation"] in cells and "For research only" in card
+    header, reward = (next(row for row in cells if row[:1] == [name]) for name in ("metric", "reward"))
+    assert float(reward[1].split()[0]) == pytest.approx(summary["metrics"]["reward"]["mean"], abs=1e-3)
+    blind = summary["baselines"]["blind_guess"]["reward"]
+    assert float(reward[header.index("blind_guess")]) == pytest.approx(blind, abs=1e-3)
+    known = [row["reward_model"] for row in rows(train.parent)]
+    secrets = [
+        str(home),
+        *(each["complaint"] for each in known),
+        *(each["ground_truth"]["diagnosis"] for each in known),
+    ]
+    assert [text for text in secrets if text in card] == []
+    assert "kept no scores" in Path("sft-model/README.md").read_text()
+
+
+def test_a_run_without_lora_has_no_adapter_to_export(home, medrl):
+    status, printed = medrl("export", "sft", "adapter", "--adapter")
+    assert (status, "trained without LoRA" in printed, Path("adapter").exists()) == (2, True, False), printed
+
+
+def test_a_person_is_the_patient_of_a_trained_doctor(home, medrl):
+    status, printed = medrl("play", *TASK, *PLAY, "hardware=cpu", "model=rl", "--role", "patient")
+    assert (status, "doctor: rl; patient: you" in printed, "The episode ended" in printed) == (0, True, True), printed

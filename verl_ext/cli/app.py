@@ -13,6 +13,7 @@ import typer
 
 from verl_ext.cli import data
 from verl_ext.cli import data_options as options
+from verl_ext.planning.other_trainers import translation
 from verl_ext.registry import built_in_tasks
 
 app = typer.Typer(
@@ -112,11 +113,12 @@ def audit(
 def play(
     overrides: options.Overrides = None,
     case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
+    role: Annotated[str | None, typer.Option(help="Play this role, such as the patient, opposite the model.")] = None,
 ) -> None:
-    """Play the policy's role yourself for one episode."""
+    """Play one episode yourself: in the policy's place, or opposite it."""
     from verl_ext.cli.play import play_by_hand
 
-    play_by_hand(overrides or [], case)
+    play_by_hand(overrides or [], case, role)
 
 
 @app.command()
@@ -192,10 +194,12 @@ def export(
     out_dir: Path,
     dtype: Annotated[Precision, typer.Option(help="float32 keeps the trained weights exactly.")] = Precision.float32,
     trust_remote_code: Annotated[bool, typer.Option("--trust_remote_code", help="Run the model's own code.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapter, for PEFT or vLLM.")] = False,
 ) -> None:
-    """Write a plain Hugging Face folder, with any LoRA adapter merged."""
+    """Write a plain Hugging Face folder, with any LoRA adapter merged, and a model card."""
     from envs.core.errors import UserError
     from verl_ext.cli.finalize import warn_of_faults
+    from verl_ext.reporting.model_card import model_card, starting_model
     from verl_ext.runs.checkpoints import find_weights, run_of, step_of
     from verl_ext.startup import quick_imports
 
@@ -207,9 +211,14 @@ def export(
 
         from verl_ext.models import export as exporting
     logging.disable_progress_bar()
-    exporting.export(weights, out_dir.resolve(), dtype.value, trust_remote_code)
+    run, card = run_of(weights), model_card(weights, adapter)
+    if adapter:
+        base = starting_model(run) if run else None
+        exporting.export_adapter(weights, out_dir.resolve(), dtype.value, trust_remote_code, card, base)
+    else:
+        exporting.export(weights, out_dir.resolve(), dtype.value, trust_remote_code, card)
     print(f"Exported {weights} to {out_dir}")
-    if run := run_of(weights):
+    if run:
         warn_of_faults(run, step_of(weights))
 
 
@@ -227,12 +236,25 @@ def _refuse_name_clashes() -> None:
             sys.exit(2)
 
 
+def _refuse_other_trainers_flags() -> None:
+    """Name our override for a flag of ms-swift's, of which Typer would only say that it does not exist."""
+    command, *arguments = sys.argv[1:] or [""]
+    flags = (each.partition("=")[0] for each in arguments if each.startswith("--"))
+    if command in ("train", "sft", "check") and (
+        found := [t for f in flags if (t := translation(f, command == "sft"))]
+    ):
+        from envs.core.errors import UserError
+
+        raise UserError(*found)
+
+
 def main() -> None:
     _refuse_name_clashes()
     # In place of Python's own handler, and of no other, asyncio puts one that cancels its tasks in good order.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
+        _refuse_other_trainers_flags()
         app(prog_name="medrl")
     except Exception as error:
         from envs.core.errors import RunFailed, UserError

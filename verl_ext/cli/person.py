@@ -1,4 +1,4 @@
-"""Let a person at the terminal reply in the policy's place, for `medrl play`."""
+"""Let a person at the terminal reply in a role's place, for `medrl play`."""
 
 import hashlib
 import signal
@@ -17,10 +17,10 @@ from verl_ext.rollout.players import ChatContext, Player
 
 
 class Person(Player):
-    kind: RoleKind = "policy"
+    """A person of the kind `policy` has their replies put into the task's format, and is rewarded."""
 
-    def __init__(self, env: Env[Any], scratch: Path) -> None:
-        self._env, self._scratch = env, scratch
+    def __init__(self, env: Env[Any], scratch: Path, kind: RoleKind) -> None:
+        self._env, self._scratch, self.kind = env, scratch, kind
 
     def _saved(self, image: bytes) -> Path:
         file = self._scratch / f"{hashlib.sha256(image).hexdigest()[:8]}.png"
@@ -36,7 +36,8 @@ class Person(Player):
             # asyncio's handler would wait for the end of the line.
             usual = signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
-                return self._env.typed(input(f"\n{context.role}> "))
+                text = input(f"\n{context.role}> ")
+                return self._env.typed(text) if self.kind == "policy" else text
             except (EOFError, KeyboardInterrupt):
                 context.episode.void("you left")
             finally:

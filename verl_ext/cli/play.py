@@ -1,8 +1,9 @@
-"""`medrl play` runs one episode in which the user writes the policy's replies."""
+"""`medrl play` runs one episode in which the user writes the replies of the policy, or of another role."""
 
 import asyncio
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from envs.core.errors import RunFailed, UserError, suggestion
 from verl_ext.cli.episodes import open_runner, print_plan, scratch_folder
@@ -12,16 +13,18 @@ from verl_ext.reporting.console import printable
 from verl_ext.rollout.runner import RolloutRequest
 
 
-def play_by_hand(arguments: Sequence[str], case_id: str | None) -> None:
+def play_by_hand(arguments: Sequence[str], case_id: str | None, role: str | None = None) -> None:
     with scratch_folder() as scratch:
-        plan = make_plan(arguments, "play", scratch / "data")
+        plan = make_plan(arguments, "eval" if role else "play", scratch / "data", person=role)
         cases = {case.id: case for case in plan.cases}
         if case_id is not None and case_id not in cases:
             raise UserError(f"There is no case {case_id} in {plan.source}.{suggestion(case_id, cases)}")
         case = cases[case_id] if case_id is not None else random.choice(plan.cases)
-        print_plan(plan, "you")
+        print_plan(plan, plan.policy_name if role else "you")
         print(printable(f"This is case {case.id}. Type each reply on one line. Ctrl-D leaves."))
-        with open_runner(plan, scratch, Person(plan.env, scratch)) as runner:
+        person = Person(plan.env, scratch, "scripted" if role else "policy")
+        with open_runner(plan, scratch, None if role else person) as opened:
+            runner = replace(opened, players={**opened.players, role: person}) if role else opened
             requests, records = [RolloutRequest(0, case, 0)], []
 
             async def play() -> None:

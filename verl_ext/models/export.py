@@ -1,4 +1,4 @@
-"""Convert veRL's sharded checkpoint to a plain Hugging Face folder.
+"""Convert veRL's sharded checkpoint to a plain Hugging Face folder, or to a PEFT adapter.
 
 veRL's own merger rounds to bf16 and leaves a LoRA adapter beside an unchanged base model.
 """
@@ -8,61 +8,96 @@ import logging
 import pickle
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig
 
 from envs.core.errors import UserError
 from verl_ext.compat import siglip_names
+from verl_ext.models.families import FAMILIES
 from verl_ext.models.hub import ORIGIN
 from verl_ext.models.processing import auto_class
 from verl_ext.runs.checkpoints import trained_from
 
 
-def export(weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False) -> None:
-    try:
-        model = _assemble(weights, trust_remote_code)
-    except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"The checkpoint {weights} will not load: {' '.join(str(error).split())[:400]}") from error
+def export(
+    weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False, card: str | None = None
+) -> None:
+    """Write the whole model, with any adapter merged, and with `card` as its README.md."""
+    model = _assemble(weights, trust_remote_code)
+    model = model.merge_and_unload() if isinstance(model, PeftModel) else model
+    with _staged(weights, out_dir, card) as staging:
+        state = model.to(getattr(torch, dtype)).state_dict()
+        model.save_pretrained(staging, state_dict={siglip_names.for_vllm(name): each for name, each in state.items()})
+        if base := trained_from(weights):
+            (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
+
+
+def export_adapter(
+    weights: Path, out_dir: Path, dtype: str, trust_remote_code: bool, card: str, base: str | None
+) -> None:
+    """Write the LoRA adapter alone, as PEFT does. `base` is the model that it applies to."""
+    model = _assemble(weights, trust_remote_code)
+    if not isinstance(model, PeftModel):
+        raise UserError(f"{weights} was trained without LoRA, and has no adapter. Leave out --adapter.")
+    # PEFT would take the name of the checkpoint's own folder.
+    model.active_peft_config.base_model_name_or_path = model.get_base_model().name_or_path = base
+    with _staged(weights, out_dir, card) as staging:
+        state = {name: each.to(getattr(torch, dtype)) for name, each in model.state_dict().items() if ".lora_" in name}
+        model.save_pretrained(str(staging), state_dict=state, save_embedding_layers=False)
+
+
+@contextmanager
+def _staged(weights: Path, out_dir: Path, card: str | None) -> Iterator[Path]:
+    """Yield a folder for the weights, add the other files, and move it to `out_dir` once it is whole."""
     try:
         out_dir.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".exporting-") as scratch:
-            staging = Path(scratch, "model")
-            state = model.to(getattr(torch, dtype)).state_dict()
-            renamed = {siglip_names.for_vllm(name): each for name, each in state.items()}
-            model.save_pretrained(staging, state_dict=renamed)
+            yield (staging := Path(scratch, "model"))
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
-            if base := trained_from(weights):
-                (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
+            if card:
+                (staging / "README.md").write_text(card, encoding="utf-8")
             for file in staging.glob("*.safetensors"):  # The library makes them private, whatever the umask.
-                shutil.copymode(staging / "config.json", file)
+                shutil.copymode(next(staging.glob("*config.json")), file)
             staging.replace(out_dir)
     except OSError as error:
         raise UserError(f"Cannot write to {out_dir}: {error}") from error
 
 
 def _assemble(weights: Path, trust_remote_code: bool) -> Any:
-    state = full_state(weights)
-    config = AutoConfig.from_pretrained(weights / "huggingface", trust_remote_code=trust_remote_code)
-    adapted = [name.removeprefix("base_model.model.").partition(".lora_")[0] for name in state if ".lora_" in name]
-    with init_empty_weights(include_buffers=False):
-        model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        if adapted:
-            lora = json.loads((weights / "lora_train_meta.json").read_text())
-            adapter = LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=adapted)
-            model = get_peft_model(model, adapter)
-    model.load_state_dict(state, strict=True, assign=True)
+    """Return the checkpoint's model, with any adapter still apart."""
+    try:
+        state = full_state(weights)
+        config = AutoConfig.from_pretrained(weights / "huggingface", trust_remote_code=trust_remote_code)
+        with init_empty_weights(include_buffers=False):
+            model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = _with_adapter(model, weights, state)
+        model.load_state_dict(state, strict=True, assign=True)
+    except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"The checkpoint {weights} will not load: {' '.join(str(error).split())[:400]}") from error
     # Loading has untied the embeddings. They stay apart only where an adapter is about to change one of them.
     if not any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
         model.tie_weights()
-    return model.merge_and_unload() if adapted else model
+    return model
+
+
+def _with_adapter(model: Any, weights: Path, names: Iterable[str]) -> Any:
+    adapted = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names if ".lora_" in name}
+    if not adapted:
+        return model
+    lora = json.loads((weights / "lora_train_meta.json").read_text())
+    task = None if model.config.model_type in FAMILIES else "CAUSAL_LM"  # PEFT has no task for vision models.
+    adapter = LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=sorted(adapted), task_type=task)
+    return get_peft_model(model, adapter)
 
 
 def full_state(weights: Path) -> dict[str, torch.Tensor]:

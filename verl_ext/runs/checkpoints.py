@@ -79,6 +79,12 @@ def _progress(run: Path, step: int) -> Progress:
         raise UserError(f"{file} is damaged. Move its folder away, and an earlier checkpoint is used.") from error
 
 
+def validation_of(run: Path, step: int | None) -> dict[str, Any] | None:
+    """Return the summary of a checkpoint's validation. Only a checkpoint that was the best so far has one."""
+    summary = _progress(run, step).summary if step is not None and step in _committed(run) else None
+    return summary if summary and summary["step"] == step else None
+
+
 def commit(run: Path, progress: Progress) -> None:
     """Record the run's progress in the checkpoint that veRL has saved, and move it out of the hidden folder."""
     logs = [run / name for name in _LOGS if (run / name).exists()]

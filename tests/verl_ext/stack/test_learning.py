@@ -5,7 +5,7 @@ from statistics import mean
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
@@ -117,3 +117,9 @@ def test_an_exported_lora_run_gives_the_adapted_models_logits(flipped_lora_run, 
     assert (exported.dtype, exported.config.tie_word_embeddings) == (torch.float32, True)
     torch.testing.assert_close(exported(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
     assert (exported(ids).logits - tiny.model()(ids).logits).abs().max() > 0.1
+
+    assert medrl("export", flipped_lora_run.folder, tmp_path / "adapter", "--adapter")[0] == 0
+    by_peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(by_peft(ids).logits, exported(ids).logits, atol=1e-4, rtol=0)
+    assert [file.name for file in (tmp_path / "adapter").glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert "library_name: peft" in (tmp_path / "adapter/README.md").read_text()

@@ -3,6 +3,8 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from peft import AutoPeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -54,6 +56,11 @@ def test_gspo_with_lora_on_smolvlm_keeps_the_tower_and_the_processors_settings(m
     assert changed_parts(medrl, run, start, "idefics3") == (False, True)
     assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting is False
 
+    assert medrl("export", run.folder, tmp_path / "adapter", "--adapter")[0] == 0
+    merged = AutoModelForImageTextToText.from_pretrained(run.folder / "model").state_dict()
+    by_peft = AutoPeftModel.from_pretrained(tmp_path / "adapter").merge_and_unload().state_dict()
+    torch.testing.assert_close(by_peft, merged)
+
 
 def test_qwen_trains_its_tower_on_two_ranks_of_which_one_has_no_image(medrl, vision_model, tmp_path):
     start, actor = vision_model("qwen3_vl"), "{freeze_vision_tower:false,ppo_mini_batch_size:2,use_kl_loss:true}"
@@ -64,7 +71,7 @@ def test_qwen_trains_its_tower_on_two_ranks_of_which_one_has_no_image(medrl, vis
     assert changed_parts(medrl, run, start, "qwen3_vl") == (True, True)
 
 
-@pytest.mark.parametrize(("kind", "frozen"), [("gemma3", True), ("qwen2_5_vl", False)])
+@pytest.mark.parametrize(("kind", "frozen"), [("gemma3", True), ("qwen2_5_vl", False), ("llava_onevision", False)])
 def test_sft_on_the_sample_then_export_and_eval(medrl, vision_model, tmp_path, kind, frozen):
     start = vision_model(kind)
     settings = (
@@ -78,7 +85,7 @@ def test_sft_on_the_sample_then_export_and_eval(medrl, vision_model, tmp_path, k
     assert losses[-1] < 0.9 * losses[0]
     assert changed_parts(medrl, run, start, kind) == (not frozen, True)
     published_name = (
-        "vision_tower.vision_model.post_layernorm.weight" if kind == "gemma3" else "visual.merger.ln_q.weight"
+        "visual.merger.ln_q.weight" if "qwen" in kind else "vision_tower.vision_model.post_layernorm.weight"
     )
     assert published_name in load_file(run.folder / "model/model.safetensors")
     settings = (
