@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from verl_ext.planning.hardware import nodes_for
+from verl_ext.planning.other_trainers import translation
 from verl_ext.planning.scheduling import size_by_hardware
 from verl_ext.planning.tasks import fill_in_tasks, make_env
 from verl_ext.registry import BUILT_IN
@@ -190,6 +191,8 @@ def _apply(config: DictConfig, override: Override, stage: Stage, adds: bool = Fa
         if name not in values and not adds:
             if name in ("api_key", "key"):
                 return f"{typed}: keys come from the environment. Export OPENAI_API_KEY, or set api_key_env."
+            if translated := translation(typed, stage == "sft"):
+                return translated
             return f"Unknown key {typed}.{_nearest(config, key, typed)} To add a key on purpose, write +{typed}=..."
         if override.is_delete():
             with open_dict(section):
