@@ -1,32 +1,24 @@
 """Load users' own reward functions (`env.custom_rewards`), and add their values to any task's reward."""
 
-import asyncio
 import inspect
 import math
 import numbers
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 from envs.core.blocking import CallThread
 from envs.core.case import Case
-from envs.core.chat import BadReward, Chat, Message, require_finite
+from envs.core.chat import BadReward, Chat, require_finite
 from envs.core.env import CustomReward, Env
 from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.loading import load
 from envs.core.reward_signatures import SIGNATURES, Call, adapted
-from envs.core.scripted import ScriptedSpeaker
 
 _THREAD = CallThread()
 _PATIENCE = 0.1
 """The share of an episode's deadline for which one call may keep the others waiting."""
-_TRIAL_REPLY = "I do not know."
-
-
-class _JudgeAsked(Exception):
-    """A trial call has come as far as its judge, which `medrl check` does not start."""
 
 
 def check(env: Env[Any]) -> None:
@@ -38,42 +30,27 @@ def check(env: Env[Any]) -> None:
             raise UserError(f"env.custom_rewards.{name}.role: this task's roles are {', '.join(env.roles)}.")
 
 
-def try_once(name: str, reward: CustomReward, case: Case, opening: list[Message], role: str, deadline: float) -> None:
-    """Call a reward on a case's first prompt and a fixed reply, and raise a `UserError` if it gives no number."""
-
-    async def judge(*_: Any, **__: Any) -> str:
-        raise _JudgeAsked
-
-    messages = [*opening, Message("assistant", _TRIAL_REPLY)]
-    chat = Chat(case.id, reward.role or role, "policy", ScriptedSpeaker(lambda _: _TRIAL_REPLY), messages=messages)
-    try:
-        with suppress(_JudgeAsked):
-            asyncio.run(asyncio.wait_for(_score(name, reward, case, chat, judge, deadline), deadline))
-    except Exception as error:
-        raise UserError(
-            f'env.custom_rewards.{name} fails on case {case.id} with the reply "{_TRIAL_REPLY}": '
-            f"{type(error).__name__}: {error}"
-        ) from error
+def rewarded_chats(reward: CustomReward, episode: Episode) -> list[Chat]:
+    replied = (chat for chat in episode.chats if chat.kind == "policy" and chat.has_replied)
+    return [chat for chat in replied if reward.role in (None, chat.role)]
 
 
 async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
     """Add the rewards to each chat in which the policy has replied."""
-    replied = [chat for chat in episode.chats if chat.kind == "policy" and chat.has_replied]
     for name, reward in rewards.items():
-        for chat in replied:
-            if reward.role in (None, chat.role):
-                if name in chat.rewards:
-                    raise BadReward(f"env.custom_rewards.{name} has the name of one of the task's own parts")
-                value, metrics = await _score(name, reward, case, chat, partial(_ask, episode, reward.judge), deadline)
-                chat.reward(**{name: reward.weight * value})
-                episode.measure(**metrics)
+        for chat in rewarded_chats(reward, episode):
+            if name in chat.rewards:
+                raise BadReward(f"env.custom_rewards.{name} has the name of one of the task's own parts")
+            value, metrics = await score(name, reward, case, chat, partial(_ask, episode, reward.judge), deadline)
+            chat.reward(**{name: reward.weight * value})
+            episode.measure(**metrics)
 
 
 async def _ask(episode: Episode, role: Any, text: str, system: str | None = None) -> str:
     return (await episode.chat(role, system=system).ask(text)).text
 
 
-async def _score(
+async def score(
     name: str, reward: CustomReward, case: Case, chat: Chat, judge: Callable[..., Awaitable[str]], deadline: float
 ) -> tuple[float, dict[str, float]]:
     """Return a reward's value before weighting, and the other numbers of a dict that it returns, as metrics."""
@@ -86,11 +63,11 @@ async def _score(
     given = result if isinstance(result, Mapping) and "score" in result else {"score": result}
     # NumPy's and torch's scalars.
     values = {key: each.item() if getattr(each, "shape", None) == () else each for key, each in given.items()}
-    if not isinstance(score := values.pop("score"), numbers.Real):
-        raise BadReward(f"env.custom_rewards.{name} gave a {type(score).__name__}, and no number or dict with a score")
+    if not isinstance(value := values.pop("score"), numbers.Real):
+        raise BadReward(f"env.custom_rewards.{name} gave a {type(value).__name__}, and no number or dict with a score")
     others = {f"{name}_{key}": float(each) for key, each in values.items() if isinstance(each, numbers.Real)}
     metrics = {key: each for key, each in others.items() if math.isfinite(each)}
-    return require_finite(case.id, "reward part", {name: float(score)})[name], metrics
+    return require_finite(case.id, "reward part", {name: float(value)})[name], metrics
 
 
 @cache
@@ -107,12 +84,12 @@ def _build(key: str, reward: CustomReward) -> Call:
     if not callable(found):
         raise UserError(f"{key}: {reward.function} is no function or class.")
     try:
-        score, options = (found(**reward.options), {}) if isinstance(found, type) else (found, reward.options)
-        call = adapted(score, options | ({"judge": None} if reward.judge else {}))
+        function, options = (found(**reward.options), {}) if isinstance(found, type) else (found, reward.options)
+        call = adapted(function, options | ({"judge": None} if reward.judge else {}))
     except Exception as error:
         raise UserError(
             f"{key}: {reward.function} must take {SIGNATURES}, and its options: {type(error).__name__}: {error}"
         ) from error
-    if reward.judge and not any(map(inspect.iscoroutinefunction, (score, type(score).__call__))):
+    if reward.judge and not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise UserError(f"{key}: {reward.function} has a judge, so it must be `async`, and `await judge(text)`.")
     return lambda case, chat, more: call(case, chat, options | dict(more))

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from verl_ext.planning.compose import compose_config
-from verl_ext.planning.other_trainers import KEYS
-from verl_ext.planning.rules import rl_problems
+from verl_ext.planning.other_trainers import known_keys
+from verl_ext.planning.rules import rl_warnings
 
+KEYS = known_keys()
 PAGE = Path(__file__).parents[2] / "docs/coming-from.md"
 
 
@@ -20,7 +21,7 @@ def test_the_page_and_the_errors_name_the_same_overrides_and_those_exist(trainer
     [experiment] = re.findall(r"experiment=\w+", section)
     assert compose_config([experiment, *KEYS[trainer].values()])[1] == []
     config, problems = compose_config([experiment, *(f"{key}=1" for key in KEYS[trainer])])
-    problems += rl_problems(config)  # veRL has some of the keys too, and MedRL would ignore them.
+    problems += rl_warnings(config)  # veRL has some of the keys too, and MedRL would ignore them.
     assert [re.search(r"for example (\S+)\. See", problem)[1] for problem in problems] == list(KEYS[trainer].values())
 
 
@@ -29,7 +30,8 @@ def test_the_page_and_the_errors_name_the_same_overrides_and_those_exist(trainer
     [
         (["train", "--num_generations", "8"], "for example actor_rollout_ref.rollout.n=8"),
         (["sft", "--learning_rate=1e-4"], "for example optim.lr=1e-6"),
-        (["train", "reward_model.enable=true"], "the environment gives the reward"),
+        (["check", "--sft", "--lora_rank", "8"], "For `medrl sft`, write for example model.lora_rank=8"),
+        (["eval", "temperature=1"], "For `medrl train`"),
         (["sft", "lora_rank=8"], "for example model.lora_rank=8"),
         (["train", "worker.actor.padding_free=true"], "belongs to Comparative-R1 (EasyR1)"),
     ],
@@ -44,3 +46,8 @@ def test_doctoragents_own_file_names_its_builder(medrl, real_data):
     for command in (["check"], ["check", "--sft"]):
         status, printed = medrl(*command, "experiment=consultation", f"data.train_files={file}")
         assert (status, "`medrl data mtmeddialog --data_path FILE`" in printed) == (2, True), printed
+
+
+def test_verls_earlier_switch_for_a_reward_model_is_not_ignored_in_silence():
+    config, _ = compose_config(["experiment=consultation", "reward_model.enable=true"])
+    assert [warning.split()[0] for warning in rl_warnings(config)] == ["reward_model.enable"]

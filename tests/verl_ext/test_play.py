@@ -25,3 +25,10 @@ def test_the_doctor_hears_what_the_person_types_and_the_person_its_question(medr
 def test_a_role_that_cannot_be_played_opposite_the_policy_is_refused(medrl, role, complaint):
     status, printed = medrl("play", "experiment=consultation", "--role", role)
     assert (status, complaint in printed) == (2, True), printed
+
+
+def test_a_role_that_gets_no_turn_is_named(medrl, api):
+    status, printed = medrl(
+        "play", "experiment=selfplay", f"policy.url={api.url}", "policy.model=m", "--role", "injector"
+    )
+    assert (status, "The injector had no turn" in printed) == (2, True), printed

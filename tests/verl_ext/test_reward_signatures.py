@@ -33,6 +33,10 @@ class Curv:
 def misspelt(case, chat):
     return len(case.diagnosis)
 
+def of_the_episode(case, chat):
+    record(turns=len(chat.messages))
+    return chat.rewards["invalid"]
+
 def no_score(solution_str):
     return {"reward": 1}
 
@@ -125,6 +129,7 @@ CHECK_EVAL = ("check", "--eval", "policy.url=http://127.0.0.1:1/v1", "policy.mod
         ([f"{OWN}.function=mine.py:graded"], "'judge'"),
         ([f"{OWN}={{function:mine.py:graded,judge:grader}}"], "Set +roles.grader.kind to served or api"),
         ([f"{OWN}={{function:mine.py:graded,judge:doctor}}"], "Set +roles.doctor.kind to served or api"),
+        ([f"{OWN}={{function:mine.py:graded,judge:grader}}", "+roles.grader.kind=scripted"], "to served or api"),
         ([f"{OWN}={{function:mine.py:blocking,judge:grader}}", UNREACHED], "must be `async`"),
     ],
 )
@@ -142,6 +147,17 @@ def test_the_check_calls_a_reward_once_for_each_task_of_a_mix(medrl):
     status, printed = medrl(*CHECK_EVAL, "env.tasks={symptoms:1,selfplay:1}", f"{OWN}.function=mine.py:compute_score")
     assert status == 0, printed
     assert [type(call["truth"]) for call in read_lines(Path("calls.jsonl"))] == [str, dict]
+
+
+def test_the_check_gives_a_reward_a_whole_episode_with_the_tasks_own_rewards(medrl):
+    status, printed = medrl(*CHECK_EVAL, "experiment=symptoms", f"{OWN}.function=mine.py:of_the_episode")
+    assert (status, read_lines(Path("calls.jsonl"))) == (0, [{"turns": 1 + 2 * 6}]), printed
+
+
+def test_a_referee_that_an_evaluation_would_not_need_stays_as_a_rewards_judge(evaluate, api):
+    referee = f'roles.referee={{kind:api,url:"{api.url}",model:grader}}'
+    status, printed = evaluate("selfplay", f"{OWN}={{function:mine.py:graded,judge:referee}}", referee)
+    assert (status, rewards()) == (0, {7}), printed
 
 
 def test_the_check_asks_no_judge_and_the_audit_has_no_script_for_one(medrl):

@@ -239,10 +239,9 @@ def _refuse_name_clashes() -> None:
 def _refuse_other_trainers_flags() -> None:
     """Name our override for a flag of ms-swift's, of which Typer would only say that it does not exist."""
     command, *arguments = sys.argv[1:] or [""]
+    sft = command == "sft" or "--sft" in arguments
     flags = (each.partition("=")[0] for each in arguments if each.startswith("--"))
-    if command in ("train", "sft", "check") and (
-        found := [t for f in flags if (t := translation(f, command == "sft"))]
-    ):
+    if command in ("train", "sft", "check") and (found := [t for f in flags if (t := translation(f, sft))]):
         from envs.core.errors import UserError
 
         raise UserError(*found)

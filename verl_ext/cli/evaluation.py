@@ -10,12 +10,12 @@ from verl_ext.cli.episodes import check_models, load_scorers, open_evaluator, op
 from verl_ext.cli.finalize import write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.machines import require_machines, review_machines
+from verl_ext.cli.reward_trial import try_custom_rewards
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.plan import Plan
-from verl_ext.planning.tasks import try_custom_rewards
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import groups_table, summary_table
@@ -25,12 +25,11 @@ from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_jso
 def check_eval(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
         plan = make_plan(arguments, "eval", scratch / "data")
-        try_custom_rewards(plan.config, plan.env, plan.first_cases)
         name_folders([plan], multirun=False)
         check_models(plan, scratch)
         review_machines(plan)
         lacking = require_machines(plan)
-        load_scorers(plan, only_to_check=True)
+        try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
     print_plan(plan, plan.policy_name)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))
 

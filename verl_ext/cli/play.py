@@ -34,4 +34,6 @@ def play_by_hand(arguments: Sequence[str], case_id: str | None, role: str | None
             asyncio.run(play())
     if records[0].status == "failed":
         raise RunFailed(str(records[0].error))
+    if role and all(chat.role != role for chat in records[0].episode.chats):
+        raise UserError(f"The {role} had no turn in this episode, which follows the rules of `medrl eval`.")
     show_result(records[0])

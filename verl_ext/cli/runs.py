@@ -15,6 +15,7 @@ from verl_ext.cli.episodes import load_scorers
 from verl_ext.cli.finalize import describe_checkpoints, disk_is_full, warn_of_faults, write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.machines import require_machines, review_machines
+from verl_ext.cli.reward_trial import try_custom_rewards
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.planning.build import make_plan
@@ -22,7 +23,6 @@ from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, proc
 from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.hardware import core_count
 from verl_ext.planning.plan import Plan
-from verl_ext.planning.tasks import try_custom_rewards
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.runs.run_folder import METRICS, read_run
 from verl_ext.settings.sections import Stage, roles
@@ -92,7 +92,6 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
-        try_custom_rewards(plan.config, plan.env, plan.first_cases)
         name_folders([plan], multirun=False)
         review_machines(plan)
         lacking = require_machines(plan)
@@ -102,6 +101,6 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
             with quick_imports():
                 from verl_ext.trainer import preflight
             plan.warnings += preflight.check(plan.config, stage)
-        load_scorers(plan, only_to_check=True)
+        try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
     _print_plan(plan)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))

@@ -140,7 +140,7 @@ def _without_scoring(plan: Plan) -> None:
 def _stand_ins(plan: Plan) -> list[str]:
     replaced = [name for name, role in plan.config.roles.items() if role and role.get("kind") in ("served", "api")]
     for name in replaced:
-        if name not in plan.env.scripted_roles and name in {*plan.env.roles, *judge_roles(plan.env)}:
+        if (name not in plan.env.scripted_roles and name in plan.env.roles) or name in judge_roles(plan.env):
             raise UserError(f"This task has no script for the {name}. Add --with_models.")
     return replaced
 

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from envs.core import Env
 from envs.core.errors import suggestion
-from verl_ext.planning.other_trainers import KEYS, PAGE
+from verl_ext.planning.other_trainers import translation
 from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.backends import backend_problems
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
@@ -32,10 +32,7 @@ _FIXED = {
     "split": (None, "it chooses the cases of `medrl eval`, `audit` and `play`"),
     "trainer.validation_data_dir": (None, "validation episodes are in interactions.jsonl"),
     "reward.reward_model.enable": (False, "the environment gives the reward"),
-    **{
-        key: (None, f"the environment gives the reward. To add yours, write for example {ours}. See {PAGE}")
-        for key, ours in KEYS["RadVLM"].items()
-    },
+    "reward.custom_reward_function.path": (None, "the environment gives the reward; env.custom_rewards adds yours"),
     "data.gen_batch_size": (None, "a step plays data.train_batch_size cases"),
     "distillation.enabled": (False, "episodes carry no teacher log-probs"),
     f"{_ROLLOUT}.calculate_log_probs": (True, "the sampler's log-probs are checked against the trainer's"),
@@ -126,8 +123,6 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
     for key, (value, reason) in _FIXED.items():
         if OmegaConf.select(config, key) != value:
             yield f"{key} must stay {value}: {reason}."
-    if config.reward_model.enable:  # veRL's earlier name for reward.reward_model.enable.
-        yield "reward_model.enable must stay off: the environment gives the reward."
     yield from _output_problems(config)
     if bad_counts := _not_counts(config, _RL_COUNTS):
         yield from bad_counts
@@ -196,6 +191,11 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
 
 def rl_warnings(config: DictConfig) -> Iterator[str]:
     actor = config.actor_rollout_ref.actor
+    # veRL's config still has these two earlier names.
+    if config.custom_reward_function.path:
+        yield f"Your reward function is not used. {translation('custom_reward_function.path')}"
+    if config.reward_model.enable:
+        yield "reward_model.enable has no effect: the environment gives the reward."
     one_update = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
     if actor.policy_loss.loss_mode == "gspo" and one_update:
         yield f"With one update a batch, GSPO clips nothing and is GRPO. Lower {_ACTOR}.ppo_mini_batch_size."
@@ -251,7 +251,7 @@ def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role], per
             yield f"roles.{name} has a model, but no kind. Set roles.{name}.kind to served or api."
     judges = judge_roles(env)
     for name in sorted(judges):
-        if name not in roles or roles[name].kind == "policy":
+        if name not in roles or roles[name].kind not in ("served", "api"):
             yield f"A custom reward's judge is the {name}. Set +roles.{name}.kind to served or api, and its model."
     for name, role in roles.items():
         if name not in env.roles and name not in judges:

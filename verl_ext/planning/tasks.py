@@ -1,7 +1,7 @@
 """Build the environment that a config describes, which may be a mix of several tasks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
 from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
 from verl_ext.registry import BUILT_IN, MIX, find_task
-from verl_ext.settings.sections import parsed, roles, section
+from verl_ext.settings.sections import parsed, section
 
 _CASES_TO_REVIEW = 200
 
@@ -33,17 +33,6 @@ def judge_roles(env: Env[Any]) -> set[str]:
 def first_cases(env: Env[Any], cases: Sequence[Case]) -> dict[str, Case]:
     """Return the first case of each task that has one, by its key in `tasks_of`."""
     return {key: case for key in tasks_of(env) for case in cases_of(key, cases)[:1]}
-
-
-def try_custom_rewards(config: DictConfig, env: Env[Any], cases: Mapping[str, Case]) -> None:
-    """Call each custom reward once on each of the `first_cases` that it would score."""
-    policy_roles = [name for name, role in roles(config).items() if role.kind == "policy"]
-    for key, case in cases.items():
-        task = tasks_of(env)[key]
-        role = next((name for name in task.roles if name in policy_roles), policy_roles[0])
-        for name, reward in (env.config.custom_rewards | task.config.custom_rewards).items():
-            if reward.role is None or reward.role in task.roles:
-                custom_rewards.try_once(name, reward, case, task.opening(case), role, env.config.deadline)
 
 
 def make_env(config: DictConfig) -> Env[Any]:

@@ -8,6 +8,7 @@ from envs.core.errors import UserError
 from envs.core.mix import cases_of, tasks_of
 from envs.core.two_player import Setup, TwoPlayerEnv
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.sections import roles
 
 
@@ -28,5 +29,5 @@ def _review(plan: Plan, env: TwoPlayerEnv[Any], trained_on: Sequence[Case], eval
     if review.problems:
         raise UserError(*review.problems)
     plan.warnings += review.warnings
-    for name in set(review.idle_roles) & set(kinds):
+    for name in set(review.idle_roles) & set(kinds) - judge_roles(plan.env):
         plan.config.roles[name].kind = None

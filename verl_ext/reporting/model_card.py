@@ -31,7 +31,7 @@ def model_card(weights: Path, adapter: bool) -> str:
         "Base model": _without_folders(base),
         "This run started from": _without_folders(start),
         "Task": _task(config["env"]),
-        "Training": "SFT" if described["command"] == "sft" else f"RL ({config['algo']})",
+        "Training": "SFT" if described["command"] == "sft" else _algorithm(config),
         "Step": step,
         "MedRL": described["versions"]["medrl"],
     }
@@ -48,7 +48,7 @@ def model_card(weights: Path, adapter: bool) -> str:
             "## Data",
             Table(["use", "data set", "file", "SHA-256"], files).render("markdown"),
             "## Scores",
-            _scores(validation_of(run, step), described),
+            _scores(validation_of(run, step)),
         ],
     )
 
@@ -68,6 +68,10 @@ def _without_folders(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
+def _algorithm(config: dict[str, Any]) -> str:
+    return f"RL (algo={config['algo']}, adv_estimator={config['algorithm']['adv_estimator']})"
+
+
 def _task(env: dict[str, Any]) -> str:
     tasks = env["tasks"].values() if env["name"] == "mix" else [env]
     return ", ".join(_without_folders(task["name"]) for task in tasks)
@@ -82,12 +86,10 @@ def _data_set(file: Path) -> str:
         return "not known"
 
 
-def _scores(summary: dict[str, Any] | None, described: dict[str, Any]) -> str:
+def _scores(summary: dict[str, Any] | None) -> str:
     if summary is None:
         return "The run kept no scores for these weights. `medrl eval` gives them, beside their baselines."
-    private = [f"/{name}/" for display in described.get("displays", ()) for name in display["private_metrics"]]
-    shown = {name: each for name, each in summary["metrics"].items() if not any(p in f"/{name}" for p in private)}
-    table = summary_table(summary | {"metrics": shown}, ["reward"]).render("markdown")
+    table = summary_table(summary, ["reward"]).render("markdown")
     return (
         f"These are from {summary['episodes']} validation episodes, of which {summary['failed']} failed, beside "
         f"scripted baselines. They chose this checkpoint, so they may flatter it.\n\n{table}"
