@@ -35,7 +35,7 @@ test-fast: install
 # vLLM needs older releases of a few packages than constraints.txt names, so it has an environment of its own.
 .venv-gpu/.installed: pyproject.toml setup.py Makefile | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-gpu
-	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu]" pytest pytest-xdist hypothesis
+	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python --compile-bytecode --editable ".[gpu,qlora]" pytest pytest-xdist hypothesis
 	touch $@
 
 # vLLM's real engine, on CPUs. Two files run side by side, in about 16 GB.

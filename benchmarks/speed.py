@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, image_builder, note_filter, parsers, report_rules, scale, scenarios
+from benchmarks import evaluation, image_builder, note_filter, parsers, qlora, report_rules, scale, scenarios
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import WORKLOADS, Workload, images, prompts
@@ -41,6 +41,8 @@ _PARTS = (
     "report_rows",
     "report",
     "rules",
+    "qlora_memory",
+    "qlora_learning",
 )
 
 
@@ -117,6 +119,8 @@ def main() -> None:
         "consultation_rows",
         "note_rows",
         "report_rows",
+        "qlora_memory",
+        "qlora_learning",
         *with_images,
     } and not (medec.is_file() and (arguments.data / "mtmeddialog").is_dir()):
         parser.error(f"{arguments.data} lacks medec/*.csv or mtmeddialog/. Set MEDRL_DATA; see docs/performance.md")
@@ -142,6 +146,8 @@ def main() -> None:
                     "note_rows": lambda out: scale.builder("notes", arguments.rows, out),
                     "report_rows": lambda out: scale.builder("reports", arguments.rows, out, "--text_only"),
                     "report": lambda out: scale.report(arguments.data / "mtmeddialog", out),
+                    "qlora_memory": qlora.memory,
+                    "qlora_learning": qlora.learning,
                 }[part](folder)
                 print("  " + "  ".join(f"{name} {value:.2f}" for name, value in result.items()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -15,6 +15,7 @@ seed: 0
 split: null  # What eval, audit and play take: train, val or test. docs/evaluation.md has the defaults.
 best_by: reward  # The validation metric whose highest value picks the best checkpoint.
 baseline_decay: 0.95  # Of the running baseline, for a self-play chat that has no other to be compared with.
+qlora: false  # Trains LoRA on a base that is frozen in 4 bits, in SFT and RL. See docs/clusters.md.
 repeatable: false  # Makes a run the same each time, and slower. See docs/runs.md.
 checkpoint_minutes: 15  # A step that ends this long after the last checkpoint saves one too. 0 turns that off.
 resource_timeout: 300  # Seconds that a run waits for a cluster's resources.
@@ -70,6 +71,8 @@ actor_rollout_ref:
     use_remove_padding: false  # On GPUs, this and flash attention are turned on where flash-attn is installed.
     override_config:
       attn_implementation: sdpa
+    lora:
+      qlora: ${qlora}
   actor:
     strategy: fsdp2
     ppo_mini_batch_size: ${data.train_batch_size}
@@ -119,6 +122,8 @@ sft:
     use_remove_padding: false
     override_config:
       attn_implementation: sdpa
+    lora:
+      qlora: ${qlora}
   engine:
     strategy: fsdp2
     seed: ${seed}

@@ -16,6 +16,17 @@ def test_text(tmp_path, overrides):
     assert {line["seeded"] for line in runs.engine_log(tmp_path) if line["event"] == "generate"} == {False}
 
 
+def test_qlora_on_text(tmp_path):
+    runs.assert_sampler_follows_trainer(runs.text_run(tmp_path, runs.text_model(tmp_path / "model"), "qlora=true"))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llava_onevision"], ids=["adapter apart", "adapter merged"])
+def test_qlora_on_images(tmp_path, kind):
+    runs.assert_sampler_follows_trainer(
+        runs.image_run(tmp_path, runs.vision_model(tmp_path / "model", kind), "qlora=true")
+    )
+
+
 @weights
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_images(tmp_path, kind, overrides):

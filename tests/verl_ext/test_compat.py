@@ -30,6 +30,7 @@ def source(module, name):
             "_build_module",
             "from verl.utils.model import load_valuehead_model",
         ),
+        ("verl.workers.engine.fsdp.transformer_impl", "_build_module", "model import get_hf_auto_model_class"),
         ("verl.workers.engine.fsdp.transformer_impl", "_build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)"),
         ("verl.workers.engine.fsdp.transformer_impl", "prepare_model_outputs", "= logprobs_from_logits("),
         ("verl.utils.torch_functional", "logprobs_from_logits_v2", "for row_logits, row_labels in zip("),

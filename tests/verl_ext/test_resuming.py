@@ -123,6 +123,17 @@ def test_a_key_that_a_later_release_adds_is_no_change(train, tmp_path):
     assert train()[0] == 0
 
 
+def test_qlora_is_a_change_to_a_run_whose_config_lacks_the_key(train, medrl, tiny_model, tmp_path):
+    sft = ("sft", "experiment=consultation", f"model={tiny_model}", "run_dir=sft", "model.lora_rank=2")
+    assert medrl(*sft)[0] == 0
+    config = OmegaConf.load(tmp_path / "sft/config.yaml")
+    del config.qlora, config.sft.model.lora.qlora
+    OmegaConf.save(config, tmp_path / "sft/config.yaml")
+    status, printed = medrl(*sft, "qlora=true", "--force")
+    assert (status, "qlora was False" in printed) == (2, True), printed
+    assert medrl(*sft)[0] == 0
+
+
 def test_a_run_from_before_the_running_baselines_goes_on(train, tmp_path):
     config = OmegaConf.load(tmp_path / "run/config.yaml")
     del config.baseline_decay

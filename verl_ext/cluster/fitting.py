@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from verl_ext.cluster import memory
 from verl_ext.models.hub import local_folder
 from verl_ext.planning import rules
+from verl_ext.planning.lora import default_lora
 from verl_ext.planning.placement import Service, place, services
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.vision import fit_lora_to_family
@@ -26,8 +27,6 @@ Settings = dict[str, Any]
 """Settings map config keys, as the run's command takes them, to values."""
 _USABLE = 0.92
 """A run may fill this share of a GPU's memory. The rest is left for what the estimate misses."""
-_LORA_RATE, _MAX_LORA_RATE = 10, 3e-4
-"""An adapter is trained at this many times the learning rate of all weights, up to a limit."""
 _REQUESTS, _LOCAL_CACHE_GB = 128, 1.5
 _SAMPLING_BYTES = 32
 """vLLM reserves this many bytes for each request and each token of the vocabulary, to sort the logits in."""
@@ -78,14 +77,10 @@ def _fallbacks(plan: Plan, card_gb: float) -> Iterator[Settings]:
     yield {}
     if plan.stage not in ("train", "sft"):
         return
-    small, prefix = plan.config.small_gpu, "" if plan.stage == "sft" else "actor_rollout_ref."
-    optim, lora = "optim" if plan.stage == "sft" else f"{prefix}actor.optim", Settings()
+    small = plan.config.small_gpu
     frozen = (plan.config.sft if plan.stage == "sft" else plan.config.actor_rollout_ref.actor).freeze_vision_tower
     wants_tower = not frozen and any(key.endswith("freeze_vision_tower") for key in plan.set_keys)
-    rank = f"{prefix}model.lora_rank"
-    if not (OmegaConf.select(plan.tree, rank) or rank in plan.set_keys or wants_tower):
-        rate = float(f"{min(OmegaConf.select(plan.tree, optim).lr * _LORA_RATE, _MAX_LORA_RATE):g}")
-        lora = _unset(plan, {rank: small.lora_rank, f"{prefix}model.lora_alpha": small.lora_rank, f"{optim}.lr": rate})
+    if lora := {} if wants_tower else default_lora(plan):
         yield lora
     if plan.stage == "train":
         by_default = (key for key, name in plan.models.items() if name == plan.base_model)

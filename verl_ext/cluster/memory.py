@@ -8,11 +8,13 @@ from omegaconf import DictConfig
 
 from verl_ext.models.checks import served_length
 from verl_ext.models.logits import LOGITS_AT_ONCE
+from verl_ext.models.quantized import BYTES_A_WEIGHT
 from verl_ext.models.size import Size
 from verl_ext.planning.placement import Service, policy_service, same_servers
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.rules import has_critic, scaled_by_micro_batch
 from verl_ext.settings.backends import capabilities
+from verl_ext.settings.sections import uses_qlora
 
 GB = 2**30
 PROCESS_GB = 1.0
@@ -82,7 +84,7 @@ def estimate(plan: Plan, card_gb: float) -> Estimate:
         if trainer.state > card_gb:
             found.problems.append(
                 f"The trainer's weights, gradients and optimiser take {trainer.state:.0f} GB of each {card_gb:.0f} GB "
-                "GPU. Use more GPUs, LoRA or a smaller model."
+                "GPU. Use more GPUs, LoRA, qlora=true or a smaller model."
             )
     for service in servers(plan):
         found.problems += _server_problems(plan.config, service, card_gb)
@@ -126,10 +128,12 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
         size = Size.of(model.path, model.trust_remote_code)
         each = (4 if "32" in fsdp.model_dtype else 2) / (min(fsdp.fsdp_size, gpus) if fsdp.fsdp_size > 0 else gpus)
         adapter = model.lora_rank * size.lora_parameters
-        weights = each * (size.parameters + adapter)
+        packed_count = size.linear_parameters * uses_qlora(model)
+        weights = each * (size.parameters - packed_count + adapter)
         gradients = each * (adapter or size.parameters - frozen_tower * size.tower_parameters)
         if fsdp.offload_policy:
             host, weights, gradients = host + weights + 3 * gradients, 0, 0
+        weights += BYTES_A_WEIGHT * packed_count  # Every rank has them all.
         stays = weights * (not fsdp.param_offload) + 2 * gradients * (not fsdp.optimizer_offload)
         resident, loaded = resident + stays, max(loaded, weights + 3 * gradients - stays)
         host += weights + 2 * gradients - stays
@@ -166,7 +170,8 @@ def server_load(plan: Plan, service: Service, card_gb: float) -> Load:
         return Load([], service.share, share, PROCESS_GB if sleeps else share, weights * kept)
     rollout, local = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.engine_kwargs.local
     width = 4 if rollout.dtype in ("float32", "float") else 2
-    weights = size.parameters * width / GB
+    packed_count = size.linear_parameters * (is_policy and plan.stage == "train" and config.qlora)
+    weights = ((size.parameters - packed_count) * width + packed_count * BYTES_A_WEIGHT) / GB
     requests = min(rollout.max_num_seqs, config.env.max_concurrent)
     requests = min(requests, config.data.train_batch_size * rollout.n) if plan.stage == "train" else requests
     awake = weights + local.cache_gb + requests * (1 + local.draft_tokens) * size.vocabulary * width / GB

@@ -25,6 +25,7 @@ PARTS = {
     ("text", "model"): 0.05,
     ("text", "update"): 0.15,
     ("text", "training"): 0.2,
+    ("text", "qlora"): 0.15,
     ("vision", "model"): 0.05,
     ("vision", "update"): 0.1,
     ("vision", "training"): 0.2,
@@ -59,7 +60,7 @@ def run_part(kind: str, part: str, folder: Path, tiny: bool, seconds: float, log
         results = read_lines(file) if file.exists() else []
         if cause:
             results.append(asdict(Result("the rest", "failed", cause)))
-        if part == "training" and (train_log := folder / f"{kind}-run/train.log").exists():
+        if (train_log := folder / f"{kind}-{part}/train.log").exists():
             with train_log.open(errors="replace") as text:
                 shutil.copyfileobj(text, output)
     return [{"part": f"{kind} {part}", **result} for result in results]

@@ -30,6 +30,7 @@ class Setup:
     kind: Kind
     tiny: bool
     """Whether the models are tiny, and run on the CPU."""
+    qlora: bool = False
 
     @property
     def model(self) -> Path:
@@ -38,7 +39,7 @@ class Setup:
     def overrides(self) -> list[str]:
         hardware = ["hardware=cpu", _BF16_ON_CPU] if self.tiny else ["hardware=gpu", "small_gpu.roles.patient=null"]
         return [
-            *(f"experiment={_EXPERIMENTS[self.kind]}", *hardware, f"model='{self.model}'"),
+            *(f"experiment={_EXPERIMENTS[self.kind]}", *hardware, f"model='{self.model}'", f"qlora={self.qlora}"),
             *("actor_rollout_ref.rollout={name:local,n:4}", f"data.train_batch_size={2 if self.tiny else 16}"),
             *(["data={max_prompt_length:1536,max_response_length:512}"] if self.kind == "text" else []),
         ]

@@ -1,10 +1,11 @@
 """Run one part of the GPU check in its own process: `python -m verl_ext.gpu_check.part PART KIND FOLDER [tiny]`."""
 
+import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,18 @@ def _training(setup: Setup) -> Iterator[Result]:
     yield from train(setup)
 
 
+def _qlora(setup: Setup) -> Iterator[Result]:
+    if importlib.util.find_spec("bitsandbytes"):
+        yield from _training(replace(setup, qlora=True))
+    else:
+        yield Result("RL steps", "not judged", "bitsandbytes is not installed")
+
+
 def main(part: str, kind: Any, folder: str, tiny: str = "") -> None:
     """Run a part, and append each result to a file at once, so that it outlives a later failure."""
     setup, file = Setup(Path(folder), kind, bool(tiny)), Path(folder, f"{kind}-{part}.jsonl")
     try:
-        for result in {"model": _model, "update": _update, "training": _training}[part](setup):
+        for result in {"model": _model, "update": _update, "training": _training, "qlora": _qlora}[part](setup):
             append_lines(file, [asdict(result)])
     except Exception as error:
         traceback.print_exc()

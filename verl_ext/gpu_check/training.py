@@ -13,7 +13,8 @@ _STEPS, _MAX_GAP = 2, 0.5
 
 
 def train(setup: Setup) -> Iterator[Result]:
-    folder, tokens = setup.folder / f"{setup.kind}-run", 8 if setup.tiny else 32
+    folder = setup.folder / f"{setup.kind}-{'qlora' if setup.qlora else 'training'}"
+    tokens = 8 if setup.tiny else 32
     task = [f"roles.reader.max_tokens={tokens}"]
     if setup.kind == "text":
         task = [f"env={{name:'{random_task.__file__}:Greeted',max_turns:2}}"]

@@ -24,6 +24,7 @@ from verl_ext.compat import siglip_names
 from verl_ext.models.families import FAMILIES
 from verl_ext.models.hub import ORIGIN
 from verl_ext.models.processing import auto_class
+from verl_ext.models.quantized import Dequantized
 from verl_ext.runs.checkpoints import trained_from
 
 
@@ -31,20 +32,21 @@ def export(
     weights: Path, out_dir: Path, dtype: str = "float32", trust_remote_code: bool = False, card: str | None = None
 ) -> None:
     """Write the whole model, with any adapter merged, and with `card` as its README.md."""
-    model = _assemble(weights, trust_remote_code)
+    model, qlora = _assemble(weights, trust_remote_code)
     model = model.merge_and_unload() if isinstance(model, PeftModel) else model
     with _staged(weights, out_dir, card) as staging:
         state = model.to(getattr(torch, dtype)).state_dict()
         model.save_pretrained(staging, state_dict={siglip_names.for_vllm(name): each for name, each in state.items()})
         if base := trained_from(weights):
-            (staging / ORIGIN).write_text(json.dumps({"format_version": 1, "base_model": base}))
+            origin = {"format_version": 1, "base_model": base} | ({"qlora": True} if qlora else {})
+            (staging / ORIGIN).write_text(json.dumps(origin))
 
 
 def export_adapter(
     weights: Path, out_dir: Path, dtype: str, trust_remote_code: bool, card: str, base: str | None
 ) -> None:
     """Write the LoRA adapter alone, as PEFT does. `base` is the model that it applies to."""
-    model = _assemble(weights, trust_remote_code)
+    model, _ = _assemble(weights, trust_remote_code)
     if not isinstance(model, PeftModel):
         raise UserError(f"{weights} was trained without LoRA, and has no adapter. Leave out --adapter.")
     # PEFT would take the name of the checkpoint's own folder.
@@ -73,21 +75,21 @@ def _staged(weights: Path, out_dir: Path, card: str | None) -> Iterator[Path]:
         raise UserError(f"Cannot write to {out_dir}: {error}") from error
 
 
-def _assemble(weights: Path, trust_remote_code: bool) -> Any:
-    """Return the checkpoint's model, with any adapter still apart."""
+def _assemble(weights: Path, trust_remote_code: bool) -> tuple[Any, bool]:
+    """Return the checkpoint's model with any adapter still apart, and whether it was held in 4 bits."""
     try:
-        state = full_state(weights)
+        state = Dequantized(full_state(weights))
         config = AutoConfig.from_pretrained(weights / "huggingface", trust_remote_code=trust_remote_code)
         with init_empty_weights(include_buffers=False):
             model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
             model = _with_adapter(model, weights, state)
-        model.load_state_dict(state, strict=True, assign=True)
+        model.load_state_dict(dict(state), strict=True, assign=True)
     except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"The checkpoint {weights} will not load: {' '.join(str(error).split())[:400]}") from error
     # Loading has untied the embeddings. They stay apart only where an adapter is about to change one of them.
     if not any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
         model.tie_weights()
-    return model
+    return model, state.was_quantized
 
 
 def _with_adapter(model: Any, weights: Path, names: Iterable[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from envs.core.errors import UserError
 
@@ -29,9 +30,13 @@ def local_folder(name: str) -> Path:
 def base_model(name: str) -> str:
     """Return the base model that MedRL trained this one from, or the model itself if MedRL did not export it."""
     folder = local_folder(name)
-    if (folder / ORIGIN).exists():
-        return str(json.loads((folder / ORIGIN).read_text())["base_model"])
-    return str(folder) if Path(name).expanduser().exists() else name
+    return str(origin_of(folder).get("base_model", folder if Path(name).expanduser().exists() else name))
+
+
+def origin_of(folder: Path | str) -> dict[str, Any]:
+    """Return what an export says of its training. It is empty for a model that MedRL did not export."""
+    file = Path(folder, ORIGIN)
+    return dict(json.loads(file.read_text())) if file.exists() else {}
 
 
 def _file_problem(folder: Path) -> str | None:

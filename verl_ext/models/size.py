@@ -19,6 +19,8 @@ class Size:
     parameters: int
     tower_parameters: int
     """This many of the parameters belong to the vision tower."""
+    linear_parameters: int
+    """This many belong to the language model's linear layers, without its output layer."""
     lora_parameters: int
     """A LoRA adapter of rank 1 on all the language model's linear layers has this many parameters."""
     stored_bytes: int
@@ -51,11 +53,13 @@ class Size:
         towers = set(family.tower) if (family := FAMILIES.get(config.model_type)) else set()
         language = [shape for name, shape in shapes.items() if not towers & set(name.split("."))]
         cached = (getattr(text, "num_key_value_heads", 0) or heads) * (getattr(text, "head_dim", 0) or width // heads)
+        linear = [shape for shape in language if len(shape) == 2 and text.vocab_size not in shape]
         parameters = sum(map(math.prod, shapes.values()))
         return cls(
             parameters=parameters,
             tower_parameters=parameters - sum(map(math.prod, language)),
-            lora_parameters=sum(sum(shape) for shape in language if len(shape) == 2 and text.vocab_size not in shape),
+            linear_parameters=sum(map(math.prod, linear)),
+            lora_parameters=sum(map(sum, linear)),
             stored_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
             width=width,

@@ -13,6 +13,7 @@ from envs.core.two_player import TwoPlayerEnv
 from verl_ext.planning import rules
 from verl_ext.planning.compose import compose_config, overridden, preset
 from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
+from verl_ext.planning.lora import resolve_qlora
 from verl_ext.planning.models import resolve_evaluation_models, resolve_training_models
 from verl_ext.planning.modes import resolve_attention, resolve_length, resolve_optimisers, resolve_repeatable
 from verl_ext.planning.own_code import make_paths_absolute
@@ -117,6 +118,8 @@ def _resolve_models_and_machines(plan: Plan) -> None:
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     (resolve_training_models if plan.trains else resolve_evaluation_models)(plan)
+    if plan.trains:
+        resolve_qlora(plan)
     if plan.trains or plan.stage == "eval":
         resolve_vision(plan)
     plan.scorer_files = fetch_scorers(config, plan.stage)

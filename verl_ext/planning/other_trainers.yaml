@@ -48,6 +48,8 @@ CURV (ms-swift):
   num_train_epochs: trainer.total_epochs=1
   train_type: actor_rollout_ref.model.lora_rank=8
   lora_rank: actor_rollout_ref.model.lora_rank=8
+  quant_bits: qlora=true
+  quant_method: qlora=true
   freeze_vit: actor_rollout_ref.actor.freeze_vision_tower=true
   reward_funcs: env.rewards.coherence_cxr=0.34
   reward_weights: env.rewards.coherence_cxr=0.34

@@ -37,6 +37,11 @@ def resolve_placement(plan: Plan) -> None:
         raise UserError(*problems)
     if config.hardware == "gpu" or (plan.stage == "train" and (cluster_address() or shape[0] > 1)):
         plan.machine_problems += _shortages(plan, nodes, shape)
+    plan.machine_problems += [
+        f'bitsandbytes is not installed on {node.address}. Run `pip install ".[qlora]"` in the checkout.'
+        for node in working(nodes)
+        if plan.trains and config.qlora and "bitsandbytes" not in node.packages
+    ]
 
 
 def _unsupported(wanted: Sequence[Service], backend: Capabilities) -> Iterator[str]:

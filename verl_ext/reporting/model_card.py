@@ -15,6 +15,7 @@ _USE = (
     "**For research only.** This model is no medical device, has not been clinically validated, and must not be used "
     "to care for patients. Its weights may reproduce the data that it was trained on."
 )
+_QLORA = "QLoRA: trained on the language model's linear layers in 4-bit NF4, without double quantisation"
 
 
 def model_card(weights: Path, adapter: bool) -> str:
@@ -32,6 +33,7 @@ def model_card(weights: Path, adapter: bool) -> str:
         "This run started from": _without_folders(start),
         "Task": _task(config["env"]),
         "Training": "SFT" if described["command"] == "sft" else _algorithm(config),
+        **({"Quantisation": _QLORA} if config.get("qlora") else {}),
         "Step": step,
         "MedRL": described["versions"]["medrl"],
     }

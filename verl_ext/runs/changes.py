@@ -45,7 +45,7 @@ _EPISODE_SELECTION = _keys(r"data\.(train_files|val_max_samples)", r"actor_rollo
 # These give the checkpoint's tensors their shapes, and their number.
 _CHECKPOINT_SHAPE = _keys(
     r"trainer\.(nnodes|n_gpus_per_node)",
-    r".*\b(lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
+    r".*\b(qlora|lora_rank|target_modules|strategy|fsdp_size|optim\.optimizer)",
     r"critic\.enable",
     r".*\bfreeze_vision_tower",  # A frozen tower has no state in the optimiser.
 )
@@ -67,6 +67,7 @@ def since(
 ) -> list[Change]:
     old = _settings(read_config(folder), stage, read_run(folder)["fingerprints"])
     new = _settings(without_secrets(OmegaConf.to_container(config, resolve=True)), stage, fingerprints)
+    old.setdefault("model.lora.qlora" if stage == "sft" else "qlora", False)  # An earlier release had none.
     found = []
     for key in dict.fromkeys([*new, *old]):
         before, after = old.get(key), new.get(key)

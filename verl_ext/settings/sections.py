@@ -149,6 +149,11 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
 
 
+def uses_qlora(model_config: Any) -> bool:
+    """Return whether the model of this `model` section of veRL's is held in 4 bits."""
+    return bool(model_config.lora.get("qlora"))
+
+
 def compute_dtype(engine_config: Any) -> str:
     """Return `fp32`, `fp16` or `bf16`: what an FSDP engine of veRL's computes in. Its config need not say."""
     given = str((engine_config.get("mixed_precision") or {}).get("param_dtype", "bf16"))

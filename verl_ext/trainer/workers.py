@@ -13,7 +13,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from verl_ext.compat import queue_namespace
 from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
-from verl_ext.settings.sections import Savings, VisionConfig, section
+from verl_ext.settings.sections import Savings, VisionConfig, section, uses_qlora
 from verl_ext.trainer import old_log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
@@ -52,6 +52,13 @@ class PolicyWorker(ActorRolloutRefWorker):
         self.actor_worker_cls = self.ref_worker_cls = partial(
             ModelWorker, vision_config=section(config, "vision_config", VisionConfig)
         )
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def init_model(self) -> None:
+        super().init_model()
+        if uses_qlora(self.config.model):
+            # vLLM has read the base unrounded, so the first update must send it. The local engine rounds it itself.
+            self.base_sync_done = isinstance(self.rollout, LocalRollout)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:

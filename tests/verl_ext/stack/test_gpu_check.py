@@ -29,6 +29,7 @@ def test_every_part_passes_without_a_network(tmp_path):
         assert found[f"{kind} update", "shared against plain gradients"]["figures"]["error"] > 1e-4  # It is bf16.
         assert found[f"{kind} training", "RL steps"]["figures"]["steps"] == 2
         assert found[f"{kind} training", "peak memory of the trainer"]["status"] == "not judged"
+    assert found["text qlora", "RL steps"]["status"] == "ok"
 
 
 def test_it_goes_on_past_parts_that_fail(tmp_path):

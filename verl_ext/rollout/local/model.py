@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, obstacle
 from verl_ext.models.processing import auto_class
+from verl_ext.models.quantized import load_quantized
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
@@ -21,9 +22,15 @@ from verl_ext.rollout.sampling import Sampling
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 
 
-def load_model(folder: str, trust_remote_code: bool = False, device: str = "cpu", dtype: str = "float32") -> Any:
+def load_model(
+    folder: str, trust_remote_code: bool = False, device: str = "cpu", dtype: str = "float32", quantized: bool = False
+) -> Any:
     kind = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
-    model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+    if quantized:
+        wanted = None if dtype == "auto" else getattr(torch, dtype)
+        model = load_quantized(kind, folder, wanted, device, trust_remote_code=trust_remote_code)
+    else:
+        model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
     if device == "cpu":
         use_fastest_kernels(model)
     avoid_cudnn_attention()
@@ -81,7 +88,7 @@ class Weights:
     def load_adapter(self, weights: Iterable[tuple[str, Tensor]], scale: float) -> None:
         """Take a LoRA adapter in place of the last one.
 
-        In fp32 it is merged into the base weights. Half precision would round most of it away, so there it stays apart.
+        In fp32 it is merged into the base weights. Fewer bits would round most of it away, so there it stays apart.
         """
         adapter = {name: tensor.detach() for name, tensor in weights}
         targets = {name: f"{match[1]}.weight" for name in adapter if (match := _LORA_A.fullmatch(name))}
@@ -89,9 +96,10 @@ class Weights:
             raise ValueError("The local engine takes LoRA adapters on the model's linear layers, and nothing else")
         while self._adapter_hooks:
             self._adapter_hooks.pop().remove()
+        dtype = next(self._model.parameters()).dtype
         for name, target in targets.items():
             base = self._base.setdefault(target, self._state[target].data)
-            up, down = adapter[name.replace("lora_A", "lora_B")].to(base), adapter[name].to(base)
+            up, down = (adapter[name.replace("lora_A", side)].to(base.device, dtype) for side in ("lora_B", "lora_A"))
             if base.dtype == torch.float32:
                 self._state[target].data = torch.addmm(base, up, down, alpha=scale)
             else:

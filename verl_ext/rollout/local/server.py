@@ -52,8 +52,10 @@ class LocalServer:
         vision_config: VisionConfig | None = None,
         device: str = "cpu",
         dtype: str = "float32",
+        quantized: bool = False,
     ) -> None:
-        model, vision_config = load_model(folder, trust_remote_code, device, dtype), vision_config or VisionConfig()
+        model = load_model(folder, trust_remote_code, device, dtype, quantized)
+        vision_config = vision_config or VisionConfig()
         processing = processing_of(folder, vision_config.processor_kwargs)
         vision = VisionForward(model, processing, frozen=True, cache_gb=vision_config.cache_gb) if processing else None
         max_slots = int(limits.cache_gb * 2**30 / verified_bytes_per_slot(model, vision))

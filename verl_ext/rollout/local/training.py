@@ -16,15 +16,16 @@ from verl_ext.compat import rollout_registry
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.model import Weights
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
+from verl_ext.settings.sections import uses_qlora
 
 
 class LocalRollout(BaseRollout):
     def __init__(self, config: Any, model_config: Any, device_mesh: Any) -> None:
         super().__init__(config, model_config, device_mesh)
         limits = EngineLimits.from_rollout(self.config)
-        model = self.model_config
+        model, device = self.model_config, get_device_name()
         self._server = LocalServer(
-            model.local_path, limits, model.trust_remote_code, device=get_device_name(), dtype=self.config.dtype
+            model.local_path, limits, model.trust_remote_code, None, device, self.config.dtype, uses_qlora(model)
         )
         self._vision = self._server.engine.vision
         self._weights = Weights(self._server.engine.model)

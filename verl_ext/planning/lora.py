@@ -1,0 +1,54 @@
+"""Choose an adapter's settings where the user has given none, and check those of QLoRA."""
+
+import re
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from envs.core.errors import UserError
+from verl_ext.models.hub import origin_of
+from verl_ext.planning.plan import Plan
+
+_RATE_FACTOR, _MAX_RATE = 10, 3e-4
+"""An adapter is trained at this many times the learning rate of all weights, up to a limit."""
+
+
+def _prefix(plan: Plan) -> str:
+    return "" if plan.stage == "sft" else "actor_rollout_ref."
+
+
+def default_lora(plan: Plan) -> dict[str, Any]:
+    """Return the settings that turn LoRA on, or none if the user has decided on it."""
+    model, rank = f"{_prefix(plan)}model", plan.config.small_gpu.lora_rank
+    if OmegaConf.select(plan.tree, f"{model}.lora_rank") or f"{model}.lora_rank" in plan.set_keys:
+        return {}
+    rate_key = "optim.lr" if plan.stage == "sft" else "actor_rollout_ref.actor.optim.lr"
+    rate = float(f"{min(OmegaConf.select(plan.tree, rate_key) * _RATE_FACTOR, _MAX_RATE):g}")
+    settings = {f"{model}.lora_rank": rank, f"{model}.lora_alpha": rank, rate_key: rate}
+    return {key: value for key, value in settings.items() if key not in plan.set_keys}
+
+
+def resolve_qlora(plan: Plan) -> None:
+    config, key = plan.config, f"{_prefix(plan)}model"
+    if not config.qlora:
+        return
+    for name, value in (chosen := default_lora(plan)).items():
+        OmegaConf.update(plan.tree, name, value)
+    if chosen:
+        plan.notes.append(f"For QLoRA: {' '.join(f'{name}={value}' for name, value in chosen.items())}")
+    model = OmegaConf.select(plan.tree, key)
+    engine = config.sft.engine if plan.stage == "sft" else config.actor_rollout_ref.actor
+    problems = {
+        f"qlora=true trains an adapter. Raise {key}.lora_rank above 0.": not model.lora_rank,
+        "qlora=true needs strategy=fsdp2.": engine.strategy != "fsdp2",
+        "qlora=true takes no LoRA on the embeddings or the output layer. Leave them out of target_modules.": re.search(
+            "lm_head|embed", str(model.target_modules)
+        ),
+    }
+    if found := [problem for problem, holds in problems.items() if holds]:
+        raise UserError(*found)
+    if origin_of(model.path).get("qlora"):
+        plan.warnings.append(
+            "This model is the merged export of a QLoRA run, and rounding it to 4 bits again undoes much of what that "
+            f"run learned. Use `medrl export --adapter`, and give that as {key}.lora_adapter_path on the same base."
+        )
