@@ -1,11 +1,13 @@
 import json
 import math
+import time
 
 import numpy as np
 import pytest
 
 from envs.core import Case, Env, Episode, Outcome
 from envs.core.record import Record
+from verl_ext.reporting import console
 from verl_ext.reporting.bootstrap import corpus_intervals, interval
 from verl_ext.reporting.console import RunDisplay
 from verl_ext.reporting.summary import step_figures, summarize
@@ -56,6 +58,17 @@ def test_text_cannot_steer_the_terminal(capsys):
     with RunDisplay(1) as display:
         display.show({"kind": "note", "text": "[bold]a\x1b[2J"})
     assert capsys.readouterr().out == "Note: [bold]a\\x1b[2J\n"
+
+
+def test_a_piped_console_says_what_a_silent_run_is_doing(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_MAX_SILENCE_SECONDS", 0.02)
+    printed, deadline = "", time.monotonic() + 30
+    with RunDisplay(1) as display:
+        display.show({"kind": "validating"})
+        while printed.count("validating") < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+            printed += capsys.readouterr().out
+    assert printed.count("Still running after 0 min (validating).\n") >= 2
 
 
 def test_a_metric_that_is_no_mean_gets_an_interval_over_patients_and_a_paired_difference():

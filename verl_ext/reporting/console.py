@@ -1,6 +1,7 @@
 """Show a run's progress on the console: a progress bar, and a line for each step."""
 
 import re
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _QUIET_SECONDS = 10
+_MAX_SILENCE_SECONDS = 55.0
+"""A console that has no progress bar gets a line at least this often, so that a log shows that the run is alive."""
 
 
 def printable(text: str) -> str:
@@ -26,19 +29,34 @@ class _Display:
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
         self._task = self._progress.add_task("starting", total=total)
+        self._said_at = time.monotonic()
+        self._closed = threading.Event()
+        self._heartbeat = threading.Thread(target=self._break_silences, daemon=True)
 
     def __enter__(self) -> Self:
         self._progress.start()
+        if self._progress.disable:
+            self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
         self._progress.live.stop()
 
     def note(self, text: str) -> None:
         self._say(f"Note: {text}")
 
     def _say(self, text: str) -> None:
+        self._said_at = time.monotonic()
         self._progress.console.print(printable(text))
+
+    def _break_silences(self) -> None:
+        while not self._closed.wait(self._said_at + _MAX_SILENCE_SECONDS - time.monotonic()):
+            if time.monotonic() >= self._said_at + _MAX_SILENCE_SECONDS:
+                (task,) = self._progress.tasks
+                self._say(f"Still running after {(task.elapsed or 0) / 60:.0f} min ({task.description}).")
 
 
 class EvaluationDisplay(_Display):
@@ -46,12 +64,10 @@ class EvaluationDisplay(_Display):
 
     def __init__(self) -> None:
         super().__init__(None)
-        self._said_at = time.monotonic()
 
     def advance(self, title: str, done: int, total: int) -> None:
         self._progress.update(self._task, description=title, completed=done, total=total)
         if self._progress.disable and total and (done == total or time.monotonic() > self._said_at + _QUIET_SECONDS):
-            self._said_at = time.monotonic()
             self._say(f"{title} {done}/{total}")
 
 
