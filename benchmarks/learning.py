@@ -48,9 +48,11 @@ class Recipe:
 
 
 def read_recipe(file: Path) -> Recipe:
-    """Read a recipe. One that `extends` another replaces some of its fields."""
+    """Read a recipe. One that `extends` another replaces some of its fields, and with `FIELD+` adds to them."""
     own = yaml.safe_load(file.read_text())
     base = vars(read_recipe(file.with_stem(own.pop("extends")))) if "extends" in own else {}
+    for key in [key for key in own if key.endswith("+")]:
+        own[key[:-1]] = f"{base[key[:-1]]} {own.pop(key)}"
     return Recipe(**base | own)
 
 

@@ -23,6 +23,14 @@ def test_a_recipes_keys_exist(file):
         assert compose_config(shlex.split(f"{recipe.task} {own}".replace("{recipes}", ".")), stage)[1] == []
 
 
+def test_a_recipe_replaces_some_fields_of_its_base_and_adds_to_others(tmp_path):
+    base = learning.read_recipe(learning.RECIPES / "symcat.yaml")
+    (tmp_path / "base.yaml").write_text(yaml.safe_dump(vars(base)))
+    (tmp_path / "own.yaml").write_text("{extends: base, data: other, rl+: seed=3}")
+    found = learning.read_recipe(tmp_path / "own.yaml")
+    assert (found.data, found.rl, found.sft) == ("other", f"{base.rl} seed=3", base.sft)
+
+
 def test_other_parts_and_seeds_are_kept(tmp_path):
     for part, seed, score in (("a", 1, 0.1), ("b", 1, 0.2), ("a", 2, 0.3)):
         learning.record(tmp_path / "learning.json", part, seed, {"rl": score})
