@@ -29,7 +29,7 @@ def memory(folder: Path) -> dict[str, float]:
 
 def learning(folder: Path) -> dict[str, float]:
     """Return SFT's first and last losses on one rank and on two. Each run is stopped halfway, and resumed."""
-    result = {}
+    result: dict[str, float] = {}
     for ranks in (1, 2):
         run = folder / str(ranks)
         settings = (f"model={MODEL}", "qlora=true", "optim.lr=2e-3", "data.train_batch_size=2", f"run_dir={run}")

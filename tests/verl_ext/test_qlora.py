@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from envs.core.errors import UserError
@@ -18,6 +19,7 @@ from verl_ext.models.quantized import Dequantized, NF4Linear, load_quantized
 from verl_ext.planning import hardware
 from verl_ext.planning.build import make_plan
 from verl_ext.rollout.local.model import load_model
+from verl_ext.trainer import preflight
 
 pytestmark = pytest.mark.slow
 IDS = torch.arange(10, 40).view(2, 15)
@@ -95,11 +97,38 @@ def test_one_setting_is_enough_and_the_users_own_are_kept(plan):
         (["qlora=nf4"], "takes true or false"),
         (["qlora=true", "model.lora_rank=0"], "Raise model.lora_rank"),
         (["qlora=true", "model.target_modules=[q_proj,lm_head]"], "no LoRA on the embeddings"),
+        (["model.lora.qlora=true"], "Set qlora instead"),
     ],
 )
 def test_a_mistake_is_named(plan, overrides, message):
     with pytest.raises(UserError, match=message):
         plan(*overrides, stage="sft")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kind": "gpt2"}, "is a Conv1D"),
+        ({"kind": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 1}, "quantises plain linear layers"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised already"),
+    ],
+)
+def test_a_model_that_cannot_be_quantised_is_refused(plan, tmp_path, changes, message):
+    planned = plan("qlora=true", f"model={tiny.save(tmp_path / 'model', **changes)}", stage="sft")
+    with pytest.raises(UserError, match=message):
+        preflight.check(planned.config, "sft")
+
+
+@pytest.mark.parametrize("kl", [False, True])
+def test_kl_that_would_undo_a_loaded_adapter_gets_a_warning(plan, tmp_path, kl):
+    get_peft_model(tiny.model(), LoraConfig(r=2, target_modules="all-linear")).save_pretrained(tmp_path / "adapter")
+    model = f"actor_rollout_ref.model={{lora_rank:2,lora_adapter_path:{tmp_path / 'adapter'}}}"
+    planned = plan("qlora=true", model, f"actor_rollout_ref.actor.use_kl_loss={kl}", "algorithm.use_kl_in_reward=false")
+    assert ("without any adapter" in " ".join(preflight.check(planned.config, "train"))) == kl
+
+
+def test_an_evaluation_says_that_it_does_not_quantise(plan):
+    assert "A model is run as it was saved" in " ".join(plan("qlora=true", stage="eval").notes)
 
 
 def test_a_machine_without_bitsandbytes_is_named(medrl, tiny_model, monkeypatch):

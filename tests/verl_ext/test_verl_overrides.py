@@ -15,7 +15,8 @@ OVERRIDES = {
     "rollout.vllm.training.VllmServer": {"_get_worker_extension_cls"},
     "trainer.engine._BaseEngine": {"_build_fsdp_module"},
     "trainer.engine.SharingEngine": {"_build_module"},
-    "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_init_engine"},
+    "trainer.qlora.QLoraEngine": {"_build_module"},
+    "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_get_lora_train_meta", "_init_engine"},
     "trainer.trainer.Trainer": {
         "_balance_batch",
         "_compute_advantage",

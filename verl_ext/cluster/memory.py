@@ -139,7 +139,8 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
         host += weights + 2 * gradients - stays
         # Adam's step, which comes when the activations are gone, takes as much again as the gradients.
         packed = shares and not (size.has_dropout or model.use_fused_kernels or fsdp.ulysses_sequence_parallel_size > 1)
-        working = max(working, gradients, _activations(size, model, tokens, packed))
+        reloaded = BYTES_A_WEIGHT * packed_count  # veRL holds a second copy while it broadcasts or resumes them.
+        working = max(working, gradients, reloaded, _activations(size, model, tokens, packed))
     policy = trained[0][0]
     if plan.stage == "train" and (actor.use_kl_loss or config.algorithm.use_kl_in_reward) and not policy.lora_rank:
         host += 4 * Size.of(policy.path, policy.trust_remote_code).parameters / gpus  # The reference model.

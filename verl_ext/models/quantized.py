@@ -55,13 +55,30 @@ def load_quantized(kind: Any, folder: str, dtype: torch.dtype | None, device: st
     trainer and a sampler get the same 4 bits, whatever each computes in.
     """
     model = kind.from_pretrained(folder, dtype="auto", **options)
-    tower = set(family.tower) if (family := FAMILIES.get(model.config.model_type)) else set()
-    for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and layer is not model.get_output_embeddings() and not tower & {*name.split(".")}:
+    for layer in _language_layers(model).values():
+        if type(layer) is nn.Linear:
             _quantize(layer, device)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype=dtype, copy=True)  # Or it would keep the whole file mapped.
     return model
+
+
+def obstacle(model: Any) -> str | None:
+    """Return why QLoRA cannot quantise the model, or None if it can."""
+    for name, layer in _language_layers(model).items():
+        if type(layer) is not nn.Linear and any(each.dim() > 1 for each in layer.parameters(recurse=False)):
+            return f"qlora=true quantises plain linear layers, and its {name} is a {type(layer).__name__}"
+    return None
+
+
+def _language_layers(model: Any) -> dict[str, nn.Module]:
+    """Return the model's modules, without its vision tower, embeddings and output layer."""
+    tower = set(family.tower) if (family := FAMILIES.get(model.config.model_type)) else set()
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if not (tower & {*name.split(".")} or isinstance(layer, nn.Embedding) or layer is model.get_output_embeddings())
+    }
 
 
 def _quantize(layer: nn.Linear, device: str | int) -> None:

@@ -118,8 +118,7 @@ def _resolve_models_and_machines(plan: Plan) -> None:
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     (resolve_training_models if plan.trains else resolve_evaluation_models)(plan)
-    if plan.trains:
-        resolve_qlora(plan)
+    resolve_qlora(plan)
     if plan.trains or plan.stage == "eval":
         resolve_vision(plan)
     plan.scorer_files = fetch_scorers(config, plan.stage)

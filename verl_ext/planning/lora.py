@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from envs.core.errors import UserError
 from verl_ext.models.hub import origin_of
 from verl_ext.planning.plan import Plan
+from verl_ext.settings.sections import uses_qlora
 
 _RATE_FACTOR, _MAX_RATE = 10, 3e-4
 """An adapter is trained at this many times the learning rate of all weights, up to a limit."""
@@ -30,6 +31,11 @@ def default_lora(plan: Plan) -> dict[str, Any]:
 
 def resolve_qlora(plan: Plan) -> None:
     config, key = plan.config, f"{_prefix(plan)}model"
+    if not plan.trains:
+        plan.notes += ["qlora=true is for training. A model is run as it was saved."] * config.qlora
+        return
+    if uses_qlora(OmegaConf.select(plan.tree, key)) != config.qlora:
+        raise UserError(f"{key}.lora.qlora follows qlora. Set qlora instead.")
     if not config.qlora:
         return
     for name, value in (chosen := default_lora(plan)).items():

@@ -10,6 +10,7 @@ from typing import Any
 
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
+from transformers import AutoConfig
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
@@ -19,6 +20,7 @@ from data_builders.loader import load_cases, load_dialogues
 from envs.core import Case, Env
 from envs.core.errors import UserError, suggestion
 from envs.core.imaging import Picture
+from verl_ext.models import quantized
 from verl_ext.models.checks import (
     SMALLER_IMAGES,
     as_user_error,
@@ -31,7 +33,7 @@ from verl_ext.models.families import family_of
 from verl_ext.models.renderers import policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.backends import backend_for
-from verl_ext.settings.sections import Stage, file_list
+from verl_ext.settings.sections import Stage, file_list, uses_qlora
 from verl_ext.trainer.dataset import render_dialogue
 
 _UNSUPPORTED_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
@@ -44,6 +46,8 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
     if model.lora_adapter_path:
         with as_user_error(f"The adapter {model.lora_adapter_path} will not load"):
             _check_adapter(model)
+    if uses_qlora(model):
+        _check_qlora(model)
     files = list(dict.fromkeys([*file_list(data.train_files), *file_list(data.val_files)]))
     if stage == "sft":
         _refuse_unknown_keys(config.sft, ("model", "engine", "optim", "checkpoint"))
@@ -63,6 +67,11 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
         get_policy_loss_fn(config.actor_rollout_ref.actor.policy_loss.loss_mode)
         omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
         validate_config(_checkable_here(config), need_reference_policy(config), need_critic(config))
+    if model.lora_adapter_path and need_reference_policy(config):
+        return [
+            "The KL term's reference is the base model without any adapter, so it pulls the policy away from what "
+            f"{model.lora_adapter_path} has learned. Turn KL off, or start from a merged export."
+        ]
     return []
 
 
@@ -127,6 +136,14 @@ def _check_sft(sft: DictConfig, files: list[str], env: Env[Any]) -> list[str]:
             if len(empty) == len(rows):
                 raise UserError(warnings[-1])
     return warnings
+
+
+def _check_qlora(model: DictConfig) -> None:
+    with as_user_error(f"The model {model.path} will not load"):
+        hf_config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
+        if getattr(hf_config, "quantization_config", None):
+            raise ValueError("it is quantised already. Give qlora=true the original model")
+        check_weights(model.path, model.trust_remote_code, quantized.obstacle)
 
 
 def _check_adapter(model: DictConfig) -> None:

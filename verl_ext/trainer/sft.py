@@ -80,6 +80,9 @@ class _Trainer(sft_trainer.SFTTrainer):
         if self.rank == 0 and self._health.is_healthy:
             checkpoints.prune(self._run_dir, self._keep_last)
 
+    def _get_lora_train_meta(self) -> None:
+        """Keep the rank and alpha that the engine saves. veRL would write the config's over a loaded adapter's."""
+
     def _build_ckpt_handler(self) -> None:
         super()._build_ckpt_handler()
         save = self.ckpt_handler.save_checkpoint

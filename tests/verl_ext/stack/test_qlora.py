@@ -5,7 +5,7 @@ from statistics import mean
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests import tiny
@@ -50,6 +50,15 @@ def test_sft_resumes_and_both_exports_give_the_trained_models_logits(tmp_path_fa
     torch.testing.assert_close(merged(IDS).logits, trained(IDS).logits, atol=1e-4, rtol=0)
     assert json.loads((home / "merged/medrl.json").read_text())["qlora"]
     assert "4-bit NF4" in (home / "adapter/README.md").read_text()
+
+
+def test_sft_from_an_adapter_exports_it_at_the_alpha_that_it_was_trained_with(tmp_path, tiny_model, medrl):
+    adapter = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear", task_type="CAUSAL_LM")
+    get_peft_model(tiny.model(), adapter).save_pretrained(tmp_path / "start")
+    settings = (f"model.lora_adapter_path={tmp_path / 'start'}", "model.lora_rank=2", "trainer.total_training_steps=1")
+    run = Run(tmp_path, "sft", "experiment=consultation", f"model={tiny_model}", "qlora=true", *settings).succeeded()
+    assert medrl("export", run.folder, tmp_path / "adapter", "--adapter")[0] == 0
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["lora_alpha"] == 6
 
 
 def test_a_vision_model(vision_model, tmp_path, medrl):
