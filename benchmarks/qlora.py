@@ -8,7 +8,7 @@ from benchmarks.trainers import MEDRL
 from benchmarks.workloads import MODEL
 from verl_ext.runs.run_folder import METRICS, read_lines
 
-_SFT = (*MEDRL, "sft", "experiment=symptoms", "hardware=cpu", "model.lora_rank=16", "data.val_files=null")
+_SFT = (*MEDRL, "sft", "experiment=symptoms", "hardware=cpu", "model.lora_rank=16", "data.val_max_samples=2")
 _LARGE = (
     "model=HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "engine.model_dtype=bf16",
@@ -36,6 +36,6 @@ def learning(folder: Path) -> dict[str, float]:
         for steps in (_STEPS // 2, _STEPS):
             trainer = f"trainer={{n_gpus_per_node:{ranks},total_training_steps:{steps}}}"
             peak_memory_gb([*_SFT, *settings, trainer], folder / "sft.log")
-        losses = [line["train/loss"] for line in read_lines(run / METRICS)]
+        losses = [line["train/loss"] for line in read_lines(run / METRICS) if "train/loss" in line]
         result |= {f"first_loss_{ranks}": losses[0], f"last_loss_{ranks}": fmean(losses[-2:])}
     return result

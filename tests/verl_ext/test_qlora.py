@@ -18,6 +18,7 @@ from verl_ext.models.processing import auto_class
 from verl_ext.models.quantized import Dequantized, NF4Linear, load_quantized
 from verl_ext.planning import hardware
 from verl_ext.planning.build import make_plan
+from verl_ext.planning.environment import platform_variables
 from verl_ext.rollout.local.model import load_model
 from verl_ext.trainer import preflight
 
@@ -125,6 +126,18 @@ def test_kl_that_would_undo_a_loaded_adapter_gets_a_warning(plan, tmp_path, kl):
     model = f"actor_rollout_ref.model={{lora_rank:2,lora_adapter_path:{tmp_path / 'adapter'}}}"
     planned = plan("qlora=true", model, f"actor_rollout_ref.actor.use_kl_loss={kl}", "algorithm.use_kl_in_reward=false")
     assert ("without any adapter" in " ".join(preflight.check(planned.config, "train"))) == kl
+
+
+@pytest.mark.parametrize("qlora", [False, True])
+def test_only_qlora_gives_freed_memory_back(plan, qlora):
+    variables = platform_variables(plan(f"qlora={qlora}", "hardware=cpu").config, ranks=1, cores=2)
+    assert ("MALLOC_TRIM_THRESHOLD_" in variables) != qlora
+
+
+def test_a_layer_quantised_in_pieces_gets_the_same_bits(tiny_model, monkeypatch):
+    whole = load_model(tiny_model, quantized=True).state_dict()
+    monkeypatch.setattr("verl_ext.models.quantized._PIECE", 3 * 64)
+    torch.testing.assert_close(load_model(tiny_model, quantized=True).state_dict(), whole, atol=0, rtol=0)
 
 
 def test_an_evaluation_says_that_it_does_not_quantise(plan):

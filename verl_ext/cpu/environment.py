@@ -19,12 +19,12 @@ def logical_gpus(ranks: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(str(1000 + rank) for rank in range(ranks))}
 
 
-def cpu_variables(ranks: int, cores: int) -> dict[str, str]:
+def cpu_variables(ranks: int, cores: int, keep_freed_memory: bool = True) -> dict[str, str]:
     return {
         "VERL_PLATFORM": "cpu",
         "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.platform",
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
         "RAY_worker_niceness": "0",  # Or Ray's housekeeping holds up the threads that do the arithmetic.
         CORES_VARIABLE: str(cores),
-        **ALLOCATOR,
+        **(ALLOCATOR if keep_freed_memory else {}),
     }

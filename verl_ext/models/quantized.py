@@ -3,6 +3,7 @@
 The packed weights are buffers, which FSDP leaves whole on every rank, and which checkpoints keep.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -16,6 +17,8 @@ from verl_ext.models.families import FAMILIES
 
 _BLOCK = 64
 """This many weights share a scale."""
+_PIECE = 4096 * _BLOCK
+"""This many are quantised at once. On a CPU bitsandbytes needs many times their size to do it."""
 _SCALES = "_scales"
 BYTES_A_WEIGHT = 0.5 + 4 / _BLOCK
 
@@ -82,11 +85,18 @@ def _language_layers(model: Any) -> dict[str, nn.Module]:
 
 
 def _quantize(layer: nn.Linear, device: str | int) -> None:
-    weight = layer.weight.data if layer.weight.is_meta else layer.weight.data.to(device)
-    packed, state = _bitsandbytes().functional.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+    weights = layer.weight.data.flatten()
+    device = "meta" if weights.is_meta else device
+    packed = torch.empty(len(weights) // 2, dtype=torch.uint8, device=device)
+    scales = torch.empty(math.ceil(len(weights) / _BLOCK), dtype=torch.float32, device=device)
+    pieces = zip(weights.split(_PIECE), packed.split(_PIECE // 2), scales.split(_PIECE // _BLOCK), strict=True)
+    for piece, its_bits, its_scales in pieces:
+        bits, state = _bitsandbytes().functional.quantize_4bit(piece.to(device), blocksize=_BLOCK, quant_type="nf4")
+        its_bits.copy_(bits.flatten())
+        its_scales.copy_(state.absmax)
     del layer.weight
     layer.register_buffer("weight", packed.view(layer.out_features, layer.in_features // 2))
-    layer.register_buffer(f"weight{_SCALES}", state.absmax.view(torch.int32))
+    layer.register_buffer(f"weight{_SCALES}", scales.view(torch.int32))
     layer.__class__ = NF4Linear
 
 

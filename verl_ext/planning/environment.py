@@ -28,7 +28,9 @@ _WANDB_METRICS_ONLY = {"WANDB_CONSOLE": "off", "WANDB_DISABLE_CODE": "true", "WA
 
 
 def platform_variables(config: DictConfig, ranks: int, cores: int) -> dict[str, str]:
-    return {"VERL_ENGINE_VENDOR": "medrl"} | (cpu_variables(ranks, cores) if computes_on_cpu(config) else {})
+    # QLoRA unpacks every layer in every pass. A heap that never shrinks fragments, and takes back what the 4 bits save.
+    on_cpu = cpu_variables(ranks, cores, keep_freed_memory=not config.qlora) if computes_on_cpu(config) else {}
+    return {"VERL_ENGINE_VENDOR": "medrl"} | on_cpu
 
 
 def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: str) -> list[dict[str, str]]:
