@@ -2,10 +2,10 @@ metric: map50
 baseline: blind_guess  # The mean box of the training split.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: boxes --data_path {raw}/bccd --where label=WBC --prompts {recipes}/short_grounding
-task: experiment=grounding env.prompts={recipes}/short_grounding roles.reader.max_tokens=56
+task: experiment=grounding env.prompts={recipes}/short_grounding roles.reader.max_tokens=32
 sft: >
   data.mm_processor_kwargs={max_image_size:{longest_edge:256}} data.train_batch_size=8 optim.lr=3e-4
   optim.lr_warmup_steps=10 optim.lr_scheduler_type=cosine
   trainer.total_training_steps=200
 rl: >
-  data.train_batch_size=8 actor_rollout_ref.actor.optim.lr=3e-5 trainer.total_training_steps=30 trainer.test_freq=10
+  data.train_batch_size=8 actor_rollout_ref.actor.optim.lr=3e-5 trainer.total_training_steps=12 trainer.test_freq=12
