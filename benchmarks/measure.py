@@ -1,6 +1,7 @@
 """Running a command while watching its memory, and timing the machine itself."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -42,3 +43,12 @@ def peak_memory_gb(command: Sequence[str], log: Path, environment: Mapping[str, 
     if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
     return peak / 1e9
+
+
+def largest_process_gb(command: Sequence[str], log: Path) -> float:
+    """Run `command`, and return the peak resident memory of its largest process. The kernel misses no brief peak."""
+    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
+    return usage.ru_maxrss * 1024 / 1e9

@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.measure import peak_memory_gb
+from benchmarks.measure import largest_process_gb
 from benchmarks.trainers import MEDRL
 from benchmarks.workloads import MODEL
 from verl_ext.runs.run_folder import METRICS, read_lines
@@ -20,9 +20,9 @@ _STEPS = 10
 
 
 def memory(folder: Path) -> dict[str, float]:
-    """Return the peak GB of a whole SFT run of one step, with its loading and its checkpoint."""
+    """Return the trainer's peak GB in a whole SFT run of one step, with its loading and its checkpoint."""
     return {
-        name: peak_memory_gb([*_SFT, *_LARGE, f"qlora={on}", f"run_dir={folder / name}"], folder / f"{name}.log")
+        name: largest_process_gb([*_SFT, *_LARGE, f"qlora={on}", f"run_dir={folder / name}"], folder / f"{name}.log")
         for name, on in (("lora", False), ("qlora", True))
     }
 
@@ -35,7 +35,7 @@ def learning(folder: Path) -> dict[str, float]:
         settings = (f"model={MODEL}", "qlora=true", "optim.lr=2e-3", "data.train_batch_size=2", f"run_dir={run}")
         for steps in (_STEPS // 2, _STEPS):
             trainer = f"trainer={{n_gpus_per_node:{ranks},total_training_steps:{steps}}}"
-            peak_memory_gb([*_SFT, *settings, trainer], folder / "sft.log")
+            largest_process_gb([*_SFT, *settings, trainer], folder / "sft.log")
         losses = [line["train/loss"] for line in read_lines(run / METRICS) if "train/loss" in line]
         result |= {f"first_loss_{ranks}": losses[0], f"last_loss_{ranks}": fmean(losses[-2:])}
     return result
