@@ -15,7 +15,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_ext.runs.checkpoints import latest, step_folder
+from verl_ext.runs.checkpoints import find_weights, latest, step_folder
 from verl_ext.runs.run_folder import read_lines
 
 HERE = Path(__file__).parent
@@ -108,7 +108,7 @@ class Run:
         """Of its last checkpoint."""
         from verl_ext.models.export import full_state
 
-        return full_state(step_folder(self.folder, latest(self.folder).step) / "actor")
+        return full_state(find_weights(step_folder(self.folder, latest(self.folder).step)))
 
     def succeeded(self):
         assert self.watch().process.returncode == 0, self.console

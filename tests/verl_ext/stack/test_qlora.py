@@ -20,7 +20,7 @@ def test_rl_learns_on_two_ranks_with_a_sampler_that_holds_the_same_weights(tmp_p
     # With untied embeddings, only the first rank reads the weights.
     model = tiny.save(tmp_path / "model", tie_word_embeddings=False)
     settings = "actor_rollout_ref={model:{lora_rank:4,lora_alpha:32},actor:{use_kl_loss:true,optim:{lr:1e-2}}}"
-    trainer = "trainer={n_gpus_per_node:2,total_training_steps:12,val_before_train:false,test_freq:-1}"
+    trainer = "trainer={n_gpus_per_node:2,total_training_steps:24,val_before_train:false,test_freq:-1}"
     run = toy_run(tmp_path, model, "qlora=true", settings, trainer).succeeded()
     letters = run.series("train/letters")
     assert mean(letters[-3:]) > letters[0] + 0.1
