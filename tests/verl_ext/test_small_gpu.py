@@ -95,7 +95,7 @@ def test_what_the_user_has_set_stands(plan):
     assert (own.config.actor_rollout_ref.actor.optim.lr, own.placement.services[0].share) == (3e-6, 0.3)
     assert own.config.actor_rollout_ref.model.lora_rank == 32
     for insisting in ("actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.freeze_vision_tower=false"):
-        with pytest.raises(Exception, match="Use more GPUs, LoRA or a smaller model"):
+        with pytest.raises(Exception, match="Use more GPUs, LoRA, qlora=true or a smaller model"):
             plan("grounding", 24, insisting)
 
 
