@@ -15,7 +15,7 @@ OVERRIDES = {
     "rollout.vllm.training.VllmServer": {"_get_worker_extension_cls"},
     "trainer.engine._BaseEngine": {"_build_fsdp_module"},
     "trainer.engine.SharingEngine": {"_build_module"},
-    "trainer.qlora.QLoraEngine": {"_build_module"},
+    "trainer.lora.LoraEngine": {"_build_module", "_merged_lora_per_tensor_param"},
     "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_get_lora_train_meta", "_init_engine"},
     "trainer.trainer.Trainer": {
         "_balance_batch",

@@ -24,8 +24,8 @@ from verl_ext.models.processing import ImageProcessing, image_key, processing_of
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer import micro_batches
+from verl_ext.trainer.lora import LoraEngine
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
-from verl_ext.trainer.qlora import QLoraEngine
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
 MAX_DISTINCT_SHARE = 0.9
@@ -101,7 +101,7 @@ class CriticEngine(_BaseEngine, FSDPEngineWithValueHead):
 
 
 @EngineRegistry.register(model_type="language_model", **_REGISTRATION)
-class SharingEngine(_BaseEngine, QLoraEngine):
+class SharingEngine(_BaseEngine, LoraEngine):
     """The policy's engine can share prefixes and skip rows with no advantage. With both off it takes veRL's path."""
 
     share_prefixes = False

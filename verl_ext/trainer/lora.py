@@ -1,4 +1,4 @@
-"""Make veRL's engine train an adapter on a 4-bit model, and give vLLM that model's weights."""
+"""Extend veRL's LoRA: train an adapter on a 4-bit model, and give vLLM the weights that the trainer computes with."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from verl.utils.device import get_device_id
+from verl.utils.fsdp_utils import merged_lora_context, normalize_peft_param_name, offload_fsdp_model_to_cpu
 from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
@@ -16,9 +17,7 @@ from verl_ext.models.quantized import Dequantized, load_quantized
 from verl_ext.settings.sections import uses_qlora
 
 
-class QLoraEngine(FSDPEngineWithLMHead):
-    """Without `qlora=true` this engine is veRL's own."""
-
+class LoraEngine(FSDPEngineWithLMHead):
     def _build_module(self) -> Any:
         load = partial(load_quantized, device=get_device_id())
         with model_loader.replaced_by(load) if uses_qlora(self.model_config) else nullcontext():
@@ -30,6 +29,15 @@ class QLoraEngine(FSDPEngineWithLMHead):
         if not uses_qlora(self.model_config) or (base_sync_done and not merged):
             return super().get_per_tensor_param(layered_summon, base_sync_done, **options)
         return self._unpacked(merged), None if merged else self.module.peft_config["default"].to_dict()
+
+    def _merged_lora_per_tensor_param(self) -> Iterator[tuple[str, Tensor]]:
+        """Keep the weights' precision. veRL rounds them to bf16, which is too coarse for a sampler in fp16 or fp32."""
+        with merged_lora_context(self.module, backup_adapters=True):
+            state = convert_weight_keys(normalize_peft_param_name(self.module.state_dict()), self.module)
+            for name, weight in Dequantized(state, get_device_id()).items():
+                yield name, weight.clone()  # It may be sent after the merge is undone.
+        if self._is_offload_param:
+            offload_fsdp_model_to_cpu(self.module)
 
     def _unpacked(self, merged: bool) -> Iterator[tuple[str, Tensor]]:
         state, adapter = Dequantized(self.module.state_dict(), get_device_id()), self.module.peft_config["default"]
