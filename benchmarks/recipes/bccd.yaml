@@ -4,8 +4,8 @@ model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: boxes --data_path {raw}/bccd --where label=WBC --prompts {recipes}/short_grounding
 task: experiment=grounding env.prompts={recipes}/short_grounding roles.reader.max_tokens=32
 sft: >
-  data.mm_processor_kwargs={max_image_size:{longest_edge:256}} data.train_batch_size=8 optim.lr=3e-4
+  env.sft_decimals=1 data.train_batch_size=8 optim.lr=3e-4
   optim.lr_warmup_steps=10 optim.lr_scheduler_type=cosine
-  trainer.total_training_steps=200
+  trainer.total_training_steps=300
 rl: >
   data.train_batch_size=8 actor_rollout_ref.actor.optim.lr=3e-5 trainer.total_training_steps=12 trainer.test_freq=12

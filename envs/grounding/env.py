@@ -23,6 +23,7 @@ class GroundingConfig(EnvConfig):
     pixels: tuple[int, int] | None
     iou_threshold: float = Field(ge=0, le=1)
     prompts: Path | None
+    sft_decimals: int | None = Field(default=None, ge=1)
 
 
 class Grounding(ImageEnv[GroundingCase]):
@@ -82,7 +83,14 @@ class Grounding(ImageEnv[GroundingCase]):
         return found
 
     def demonstration(self, case: GroundingCase) -> str:
-        return self._write(case.ground_truth, case)
+        return self._write([self._taught(box) for box in case.ground_truth], case)
+
+    def _taught(self, box: Box) -> Box:
+        """Return the box as SFT teaches it. One that rounding would leave without an area stays as it is."""
+        if self.config.sft_decimals is None:
+            return box
+        x1, y1, x2, y2 = (round(value, self.config.sft_decimals) for value in box)
+        return (x1, y1, x2, y2) if x1 < x2 and y1 < y2 else box
 
     def _score(self, boxes: Sequence[Box], truths: Sequence[Box]) -> float:
         return soft_f1(boxes, truths, self.config.iou_threshold)

@@ -36,6 +36,14 @@ def test_each_convention_on_an_image_of_200_by_100(name, written):
     assert answered(env, case(), env.demonstration(case())).reward == 1
 
 
+def test_sft_can_teach_rounded_boxes_while_the_reward_uses_the_true_ones():
+    large, thin = (0.12, 0.26, 0.54, 0.58), (0.71, 0.2, 0.74, 0.6)
+    env = env_of("experiment=grounding", "env.sft_decimals=1")
+    assert env.demonstration(case(large, thin)) == "[0.10, 0.30, 0.50, 0.60] and [0.71, 0.20, 0.74, 0.60]"
+    assert answered(env, case(large), env.demonstration(case(large))).reward < 0.8
+    assert answered(env, case(large), ENV.demonstration(case(large))).reward == pytest.approx(1)
+
+
 @given(
     st.sampled_from(["radvlm", "qwen2_5_vl", "qwen3_vl", "medgemma"]),
     sizes,
