@@ -40,8 +40,7 @@ def peak_memory_gb(command: Sequence[str], log: Path, environment: Mapping[str, 
                 usage = [each.memory_info() for each in [process, *process.children(recursive=True)]]
                 peak = max(peak, sum(one.rss - one.shared for one in usage) + max(one.shared for one in usage))
             time.sleep(_SAMPLE_SECONDS)
-    if process.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
+    _require_success(process.returncode, command, log)
     return peak / 1e9
 
 
@@ -49,6 +48,10 @@ def largest_process_gb(command: Sequence[str], log: Path) -> float:
     """Run `command`, and return the peak resident memory of its largest process. The kernel misses no brief peak."""
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         _, status, usage = os.wait4(process.pid, 0)
+    _require_success(status, command, log)
+    return usage.ru_maxrss * 1024 / 1e9
+
+
+def _require_success(status: int, command: Sequence[str], log: Path) -> None:
     if status:
         raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
-    return usage.ru_maxrss * 1024 / 1e9
