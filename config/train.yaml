@@ -82,6 +82,8 @@ actor_rollout_ref:
   rollout:
     load_format: auto
     tensor_model_parallel_size: 1
+    agent:
+      num_workers: 1  # Processes that play episodes. With 1 it is the driver.
 
 critic:
   strategy: fsdp2

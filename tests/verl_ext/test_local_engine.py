@@ -211,10 +211,11 @@ def test_a_model_whose_attention_the_engine_would_get_wrong_is_refused():
 
 def test_weights_load_strictly():
     weights, state = Weights(tiny.model()), tiny.model(seed=1).state_dict()
-    with pytest.raises(ValueError, match=r"sent base_model\.model"):
-        weights.load((f"base_model.model.{name}", tensor) for name, tensor in state.items())
-    with pytest.raises(ValueError, match="did not send"):
-        weights.load(list(state.items())[1:])
+    with pytest.raises(ValueError, match=r"sent base_model\.model"), weights.loading() as take:
+        take("base_model.model.lm_head.weight", state["lm_head.weight"])
+    with pytest.raises(ValueError, match="did not send"), weights.loading() as take:
+        for name, tensor in list(state.items())[1:]:
+            take(name, tensor)
 
 
 def test_each_adapter_replaces_the_last(tiny_model):

@@ -18,6 +18,7 @@ from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.cli.reward_trial import try_custom_rewards
 from verl_ext.cli.supervisor import RunStopped, supervise
 from verl_ext.cpu.environment import logical_gpus
+from verl_ext.planning import asynchronous
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, process_variables
 from verl_ext.planning.former_defaults import runs_of
@@ -25,7 +26,7 @@ from verl_ext.planning.hardware import core_count
 from verl_ext.planning.plan import Plan
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.runs.run_folder import METRICS, read_run
-from verl_ext.settings.sections import Stage, roles
+from verl_ext.settings.sections import Stage, episode_workers, roles
 from verl_ext.startup import quick_imports
 
 
@@ -82,6 +83,9 @@ def _print_plan(plan: Plan) -> None:
         batch = f"{tree.data.train_batch_size} cases x {rollouts} rollouts, {config.algorithm.adv_estimator}"
         role_lines = [plan.describe_role(name) for name in roles(config)]
         lines.append(f"Roles: {'; '.join(role_lines)} (rollout back end: {config.actor_rollout_ref.rollout.name})")
+        lines += asynchronous.describe(config)
+        if (workers := episode_workers(config)) > 1:
+            lines.append(f"Episodes: played by {workers} workers on this node")
     lines.append(
         f"Training: {tree.trainer.total_training_steps} steps of {batch}, from {plan.rows['train_files']} rows"
     )

@@ -87,7 +87,9 @@ def _fallbacks(plan: Plan, card_gb: float) -> Iterator[Settings]:
         smaller = {f"roles.{role}.model": model for role, model in small.roles.items() if model}
         if served := _unset(plan, {key: smaller[key] for key in by_default if key in smaller}):
             # It may have to be downloaded, so the run must at least fit without any served model.
-            alone = replace(_changed(plan, lora), placement=place([], plan.placement.policy_gpus))
+            alone = replace(
+                _changed(plan, lora), placement=place([], plan.placement.policy_gpus, plan.placement.sampler)
+            )
             if _can_fit(alone, card_gb):
                 yield lora | served
 
@@ -148,4 +150,4 @@ def _apply(plan: Plan, settings: Settings) -> None:
     if any(key.endswith("lora_rank") for key in settings):
         fit_lora_to_family(plan)
     if plan.placement.services:
-        plan.placement = place(services(plan.config, plan.stage), plan.placement.policy_gpus)
+        plan.placement = place(services(plan.config, plan.stage), plan.placement.policy_gpus, plan.placement.sampler)

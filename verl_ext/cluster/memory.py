@@ -1,7 +1,7 @@
 """Estimate the memory use of each GPU and of the host from the models' sizes. docs/clusters.md has the method."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from omegaconf import DictConfig
@@ -14,7 +14,7 @@ from verl_ext.planning.placement import Service, policy_service, same_servers
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.rules import has_critic, scaled_by_micro_batch
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.sections import uses_qlora
+from verl_ext.settings.sections import is_asynchronous, uses_qlora
 
 GB = 2**30
 PROCESS_GB = 1.0
@@ -69,7 +69,8 @@ def servers(plan: Plan) -> list[Service]:
     """Return the services that the plan runs beside the trainer, the policy's sampler first."""
     if plan.stage != "train" and not plan.local_policy:
         return list(plan.placement.services)
-    policy = policy_service(plan.config, plan.placement.policy_gpus)
+    shared = replace(policy_service(plan.config, plan.placement.policy_gpus), sleeps=plan.stage == "train")
+    policy = plan.placement.sampler or shared
     apart = (each for each in plan.placement.services if plan.stage == "train" or not same_servers(each, policy))
     return [policy, *apart]
 
@@ -164,19 +165,21 @@ def server_load(plan: Plan, service: Service, card_gb: float) -> Load:
     if service.model is None:
         return Load(shares=service.share, sampling=share, training=share)
     size, is_policy = size_of(config, service), service.key == POLICY
-    sleeps, weights = plan.stage == "train" and not service.own, _weights_gb(size, service)
+    sleeps, weights = service.sleeps, _weights_gb(size, service)
     if capabilities(config).reserves_memory:
         # Asleep, vLLM drops the weights that an update will replace, and moves any others to the host.
         kept = sleeps and (not is_policy or bool(config.actor_rollout_ref.model.lora_rank))
         return Load([], service.share, share, PROCESS_GB if sleeps else share, weights * kept)
     rollout, local = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.engine_kwargs.local
     width = 4 if rollout.dtype in ("float32", "float") else 2
-    packed_count = size.linear_parameters * (is_policy and plan.stage == "train" and config.qlora)
+    in_trainer = is_policy and sleeps
+    packed_count = size.linear_parameters * (in_trainer and config.qlora)
     weights = ((size.parameters - packed_count) * width + packed_count * BYTES_A_WEIGHT) / GB
     requests = min(rollout.max_num_seqs, config.env.max_concurrent)
-    requests = min(requests, config.data.train_batch_size * rollout.n) if plan.stage == "train" else requests
+    if plan.stage == "train" and not is_asynchronous(config):
+        requests = min(requests, config.data.train_batch_size * rollout.n)
     awake = weights + local.cache_gb + requests * (1 + local.draft_tokens) * size.vocabulary * width / GB
-    if is_policy and plan.stage == "train":  # It is in the trainer's process, and keeps its weights.
+    if in_trainer:  # It keeps its weights.
         return Load(sampling=awake, training=weights)
     return Load(sampling=awake + PROCESS_GB, training=PROCESS_GB + awake * (not sleeps), host=weights * sleeps)
 

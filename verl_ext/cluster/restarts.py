@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import ray
 
@@ -17,6 +17,21 @@ _DEATHS_IN_A_ROW = 3
 _SECONDS_TO_FREE_MEMORY = 5
 
 
+class Reachable(Protocol):
+    """A reachable server answers a request even if it has to be restarted first."""
+
+    async def ask(self, request: Callable[[Any], Awaitable[Answer]]) -> Answer: ...
+
+
+class Death(NamedTuple):
+    """Another process has found a server dead."""
+
+    number: int
+    """The server had been restarted so many times."""
+    had_answered: bool
+    cause: str
+
+
 class RestartableActor:
     def __init__(self, name: str, start: Callable[[], Any], events: Events, patience: float) -> None:
         """Start the server with `start`, which cleans up after the previous server and returns a ready one.
@@ -25,6 +40,7 @@ class RestartableActor:
         """
         self._name, self._start, self._events, self._patience = name, start, events, patience
         self._thread, self._deaths = ThreadPoolExecutor(1), 0
+        self._number, self._lock = 0, threading.RLock()
         self._startup: Future[Any] = self._thread.submit(self._start_at_first)
 
     def wait_until_ready(self) -> None:
@@ -38,13 +54,26 @@ class RestartableActor:
             try:
                 answer = await request(server)
             except ray.exceptions.RayError as error:
-                if not _is_death(error):
+                if not is_death(error):
                     raise
-                if startup is self._startup:
-                    self._startup = self._thread.submit(self._restart, error)
+                self._replace(startup, error)
             else:
                 self._deaths = 0
                 return answer
+
+    def lend(self, death: Death | None = None) -> tuple[int, Any]:
+        """Return the running server and its number, for another process. If `death` is of this one, restart it."""
+        with self._lock:
+            if death and death.number == self._number:
+                self._deaths *= not death.had_answered
+                self._replace(self._startup, RuntimeError(death.cause))
+            number, startup = self._number, self._startup
+        return number, startup.result()
+
+    def _replace(self, dead: Future[Any], cause: Exception) -> None:
+        with self._lock:
+            if dead is self._startup:
+                self._number, self._startup = self._number + 1, self._thread.submit(self._restart, cause)
 
     def _start_at_first(self) -> Any:
         began = time.monotonic()
@@ -72,10 +101,38 @@ class RestartableActor:
         raise cause
 
 
+class BorrowedActor:
+    """This is another process's `RestartableActor`. `report` tells that process of a death, and it calls `replace`."""
+
+    def __init__(self, number: int, server: Any, report: Callable[[Death], None]) -> None:
+        self._report, self._alive = report, asyncio.Event()
+        self.replace(number, server)
+
+    def replace(self, number: int, server: Any) -> None:
+        self._number, self._server, self._has_answered = number, server, False
+        self._alive.set()
+
+    async def ask(self, request: Callable[[Any], Awaitable[Answer]]) -> Answer:
+        while True:
+            await self._alive.wait()
+            number = self._number
+            try:
+                answer = await request(self._server)
+            except ray.exceptions.RayError as error:
+                if not is_death(error):
+                    raise
+                if number == self._number and self._alive.is_set():
+                    self._alive.clear()
+                    self._report(Death(number, self._has_answered, str(error)))
+            else:
+                self._has_answered = True
+                return answer
+
+
 ActorFactory = Callable[[str, Callable[[], Any]], RestartableActor]
 
 
-def _is_death(error: Exception) -> bool:
+def is_death(error: Exception) -> bool:
     """Return whether the error means that the server died. vLLM's engine process can die while its actor lives."""
     engine_died = type(getattr(error, "cause", None)).__name__ == "EngineDeadError"
     return engine_died or isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError)

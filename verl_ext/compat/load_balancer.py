@@ -4,7 +4,7 @@ The agent loop sends all of a case's requests to one replica, whose cache then h
 an idle process that takes as long to start as a trainer rank.
 """
 
-from verl.trainer.ppo.v1 import trainer_base
+from verl.trainer.ppo.v1 import trainer_base, trainer_separate_async
 from verl.workers.rollout.llm_server import LLMServerManager
 
 
@@ -14,4 +14,4 @@ class _ManagerWithoutBalancer(LLMServerManager):
 
 
 def apply() -> None:
-    trainer_base.LLMServerManager = _ManagerWithoutBalancer
+    trainer_base.LLMServerManager = trainer_separate_async.LLMServerManager = _ManagerWithoutBalancer

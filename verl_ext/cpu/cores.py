@@ -1,12 +1,14 @@
 """Share the CPU's cores between engines, and keep their arithmetic fast."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor, nn
 
 from verl_ext.cpu.environment import CORES_VARIABLE, REPEATABLE_VARIABLE, SCRATCH_VARIABLE
 
@@ -29,17 +31,32 @@ class CoreShare:
         self._cores = int(os.environ[CORES_VARIABLE])
         self._folder = Path(os.environ[SCRATCH_VARIABLE], "busy")
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._is_busy = False
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         marker, usual = self._folder / f"{os.getpid()}-{id(self)}", torch.get_num_threads()
         marker.touch()
+        self._is_busy = True
         flush_denormals()
         try:
             yield
         finally:
+            self._is_busy = False
             marker.unlink()
             torch.set_num_threads(usual)
+
+    def follow(self, layers: Iterable[Any]) -> None:
+        """Take a share anew after each of these layers' passes, forward and backward, since an update is long."""
+
+        def after_forward(_: nn.Module, __: Any, output: Any) -> None:
+            if self._is_busy:
+                self.take_share()
+                if isinstance(output, Tensor) and output.requires_grad:
+                    output.register_hook(lambda _: self.take_share())
+
+        for layer in layers:
+            layer.register_forward_hook(after_forward)
 
     def take_share(self) -> None:
         if REPEATABLE_VARIABLE in os.environ:

@@ -3,6 +3,8 @@
 CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
 REPEATABLE_VARIABLE = "MEDRL_REPEATABLE"
+OVERLAP_VARIABLE = "MEDRL_OVERLAP"
+"""This is set where engines may sample while the trainer computes."""
 
 # By default glibc gives every large tensor fresh pages from the kernel, and faulting them in takes a third of a step.
 # These keep freed memory in one heap, for all threads, on huge pages.

@@ -61,8 +61,12 @@ class VisionForward:
 
     def follow(self, trainer: "VisionForward", cache_gb: float) -> None:
         """Make a sampler in the trainer's process use the trainer's image processing, and its feature cache if any."""
-        self.processing, self.frozen = trainer.processing, trainer.frozen
-        self.cache = trainer.cache if trainer.cache.maxsize else _feature_cache(cache_gb)
+        self.configure(trainer.processing, trainer.frozen, cache_gb)
+        if trainer.cache.maxsize:
+            self.cache = trainer.cache
+
+    def configure(self, processing: ImageProcessing, frozen: bool, cache_gb: float) -> None:
+        self.processing, self.frozen, self.cache = processing, frozen, _feature_cache(cache_gb)
 
     def forget(self) -> None:
         self.cache.clear()

@@ -11,6 +11,7 @@ from envs.core.errors import UserError
 from envs.core.mix import Mix
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.planning import rules
+from verl_ext.planning.asynchronous import resolve_asynchronous
 from verl_ext.planning.compose import compose_config, overridden, preset
 from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
 from verl_ext.planning.lora import resolve_qlora
@@ -52,6 +53,7 @@ def make_plan(
         if not plan.trains:
             policy_endpoint(config)
         problems += rules.common_problems(config)
+        problems += resolve_asynchronous(plan) if stage == "train" else ()
         if plan.trains:
             problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
         else:

@@ -5,11 +5,18 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from verl_ext.cpu.environment import REPEATABLE_VARIABLE, SCRATCH_VARIABLE, cpu_variables, logical_gpus
+from verl_ext.cpu.environment import (
+    OVERLAP_VARIABLE,
+    REPEATABLE_VARIABLE,
+    SCRATCH_VARIABLE,
+    cpu_variables,
+    logical_gpus,
+)
 from verl_ext.planning.hardware import cluster_address, computes_on_cpu, core_count, nodes_for
+from verl_ext.planning.placement import trainers_placement
 from verl_ext.planning.scheduling import working
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.sections import Stage
+from verl_ext.settings.sections import Stage, is_asynchronous
 
 FORWARDED = "MEDRL_FORWARDED"
 """This variable lists the names of the variables that a cluster's workers need."""
@@ -40,6 +47,7 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
     cores = min(node.cores for node in working(nodes_for(stage))) if joins else core_count()
     ours = NO_TELEMETRY | platform_variables(config, ranks, cores)
     ours |= capabilities(config).environment() | _repeatable(config)
+    ours |= {OVERLAP_VARIABLE: "1"} if stage == "train" and is_asynchronous(config) else {}
     ours |= {
         SCRATCH_VARIABLE: str(scratch),
         "HF_HUB_OFFLINE": "1",  # The command has fetched every model already.
@@ -53,7 +61,8 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
     common["RAY_COLOR_PREFIX"] = "0"
     if joins:
         return [common | {FORWARDED: " ".join(ours)}]
-    common |= ON_LOOPBACK | _NO_IDLE_WORKERS | (logical_gpus(ranks) if config.hardware == "cpu" else {})
+    gpus = trainers_placement(config).gpus if stage == "train" else ranks
+    common |= ON_LOOPBACK | _NO_IDLE_WORKERS | (logical_gpus(gpus) if config.hardware == "cpu" else {})
     # torch's usual meeting point is a TCP store, which listens on every interface.
     common["DIST_INIT_METHOD"] = f"file://{scratch}/rendezvous"
     if stage == "train":

@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 from envs.core.errors import UserError
 
 CARD_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-PACKAGES = ("verl_ext", "verl", "vllm", "flash_attn", "torchao", "bitsandbytes")
+PACKAGES = ("verl_ext", "verl", "vllm", "flash_attn", "torchao", "bitsandbytes", "cupy")
 _SURVEY_SECONDS = 120
 
 

@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 
 from envs.core.errors import UserError
 from verl_ext.planning.scorers import scoring_models
-from verl_ext.settings.sections import Role, roles
+from verl_ext.settings.sections import Role, has_own_sampler, is_asynchronous, roles
 
 SCORERS = "the scorers"
-_OWN_SHARE = 0.85
+OWN_SHARE = 0.85
 _VERLS_SLOTS = 3
 
 
@@ -33,6 +33,8 @@ class Service:
     quantization: str | None = None
     gpus: tuple[range, ...] = ()
     """The GPUs of each replica. The policy's GPUs are numbered first."""
+    sleeps: bool = False
+    """Whether its servers leave their memory to the trainer during each update."""
 
     @property
     def own_gpus(self) -> int:
@@ -43,10 +45,17 @@ class Service:
 class Placement:
     policy_gpus: int
     services: tuple[Service, ...]
+    sampler: Service | None = None
+    """The policy's sampler, if it has GPUs of its own."""
+
+    @property
+    def apart(self) -> list[Service]:
+        """Return the services that have GPUs of their own."""
+        return [each for each in (self.sampler, *self.services) if each and each.own]
 
     @property
     def gpus(self) -> int:
-        return self.policy_gpus + sum(service.own_gpus for service in self.services)
+        return self.policy_gpus + sum(service.own_gpus for service in self.apart)
 
     @property
     def slots(self) -> int:
@@ -65,9 +74,11 @@ def services(config: DictConfig, stage: str) -> list[Service]:
             by_model.setdefault(str(role.model), {})[name] = role
     usual_size = 1 if stage == "train" else config.actor_rollout_ref.rollout.tensor_model_parallel_size
     found = [_served(config, model, sharing, usual_size) for model, sharing in by_model.items()]
+    if stage == "train" and not is_asynchronous(config):  # Or else episodes need them during updates too.
+        found = [replace(service, sleeps=not service.own) for service in found]
     if (models := scoring_models(config, stage)) and (chosen := models.hosting).gpu:
         own = chosen.placement == "own" if chosen.placement else stage == "train"
-        share = chosen.gpu_memory_utilization or (_OWN_SHARE if own else 0.05)
+        share = chosen.gpu_memory_utilization or (OWN_SHARE if own else 0.05)
         found.append(Service(SCORERS, "env.scorers", None, own, chosen.replicas if stage == "train" else 1, 1, share))
     return found
 
@@ -89,15 +100,24 @@ def _served(config: DictConfig, model: str, sharing: dict[str, Role], usual_size
         own,
         agreed("replicas"),
         agreed("tensor_parallel_size") or usual_size,
-        max(shares, default=_OWN_SHARE if own else config.served_memory_share),
+        max(shares, default=OWN_SHARE if own else config.served_memory_share),
         agreed("quantization"),
     )
 
 
-def place(wanted: list[Service], policy_gpus: int) -> Placement:
+def own_sampler(config: DictConfig, stage: str) -> Service | None:
+    """Return the policy's sampler if it runs apart from the trainer."""
+    if stage != "train" or not has_own_sampler(config):
+        return None
+    rollout = config.actor_rollout_ref.rollout
+    replicas = rollout.nnodes * rollout.n_gpus_per_node // rollout.tensor_model_parallel_size
+    return replace(policy_service(config, 1), name="the policy's sampler", own=True, replicas=replicas)
+
+
+def place(wanted: list[Service], policy_gpus: int, sampler: Service | None = None) -> Placement:
     """Assign GPUs to each service. Those that share the policy's GPUs take them in turn, to spread the load."""
     placed, next_own, next_shared = [], policy_gpus, 0
-    for service in wanted:
+    for service in filter(None, (sampler, *wanted)):
         size = service.tensor_parallel
         if service.own:
             starts = list(range(next_own, next_own + service.own_gpus, size))
@@ -107,7 +127,7 @@ def place(wanted: list[Service], policy_gpus: int) -> Placement:
             starts = [(first + number) % room * size for number in range(service.replicas or room)]
             next_shared = starts[-1] + size
         placed.append(replace(service, gpus=tuple(range(start, start + size) for start in starts)))
-    return Placement(policy_gpus, tuple(placed))
+    return Placement(policy_gpus, tuple(placed[1:]), placed[0]) if sampler else Placement(policy_gpus, tuple(placed))
 
 
 def policy_service(config: DictConfig, gpus: int) -> Service:
@@ -124,7 +144,7 @@ def same_servers(service: Service, policy: Service) -> bool:
 
 def trainers_placement(config: DictConfig) -> Placement:
     wanted = services(config, "train") if config.hardware == "gpu" else []
-    return place(wanted, config.trainer.nnodes * config.trainer.n_gpus_per_node)
+    return place(wanted, config.trainer.nnodes * config.trainer.n_gpus_per_node, own_sampler(config, "train"))
 
 
 def sharing_problems(placement: Placement, per_node: int) -> Iterator[str]:

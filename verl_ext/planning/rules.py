@@ -11,7 +11,7 @@ from envs.core.errors import suggestion
 from verl_ext.planning.other_trainers import translation
 from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.backends import backend_problems
-from verl_ext.settings.sections import Endpoint, Role, policy_endpoint
+from verl_ext.settings.sections import Endpoint, Role, has_own_sampler, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _LENGTHS = ("data.max_prompt_length", "data.max_response_length")
@@ -20,13 +20,13 @@ _RL_COUNTS = (
     *("trainer.nnodes", "trainer.n_gpus_per_node", "trainer.total_epochs"),
     *(f"{_ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "ppo_max_token_len_per_gpu")),
     *(f"{_ROLLOUT}.{name}" for name in ("n", "val_kwargs.n", "tensor_model_parallel_size", "max_num_seqs")),
+    f"{_ROLLOUT}.agent.num_workers",
 )
 _SFT_COUNTS = ("data.train_batch_size", "data.max_length", "trainer.n_gpus_per_node", "trainer.total_epochs")
 _EVALUATION_COUNTS = (*_LENGTHS, f"{_ROLLOUT}.val_kwargs.n", f"{_ROLLOUT}.max_num_seqs")
 # Keys of veRL's that MedRL's trainer would otherwise ignore or get wrong, with the value that they must keep.
 _FIXED = {
     "trainer.use_v1": (True, "MedRL extends the v1 trainer"),
-    "trainer.v1.trainer_mode": ("sync", "MedRL extends the synchronous trainer"),
     "trainer.val_only": (False, "`medrl eval` plays without training"),
     "policy.url": (None, "a model behind an API can be evaluated, but not trained"),
     "split": (None, "it chooses the cases of `medrl eval`, `audit` and `play`"),
@@ -140,7 +140,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
             f"{actor.ppo_mini_batch_size}. Set the mini-batch to one of {divisors}."
         )
     parallel = rollout.tensor_model_parallel_size
-    if rollout.name != "local" and ranks % parallel:
+    if rollout.name != "local" and not has_own_sampler(config) and ranks % parallel:
         yield (
             f"{_ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {ranks} GPU(s) of "
             f"trainer.n_gpus_per_node. Set it to a divisor of {ranks}."
@@ -151,7 +151,7 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         yield f"torchao takes its method from {_ROLLOUT}.quantization_config_file. Set it, or use fp8."
     if actor.strategy not in ("fsdp2", *(["fsdp"] if config.hardware == "gpu" else [])):
         yield f"{_ACTOR}.strategy={actor.strategy} does not run on hardware={config.hardware}. Set it to fsdp2."
-    if rollout.name == "local" and (model.lora.merge or "dummy" in rollout.load_format):
+    if rollout.name == "local" and not has_own_sampler(config) and (model.lora.merge or "dummy" in rollout.load_format):
         yield (
             "The local engine loads the base model and applies LoRA itself. Leave "
             f"actor_rollout_ref.model.lora.merge=false and {_ROLLOUT}.load_format=auto."

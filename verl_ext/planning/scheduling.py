@@ -7,13 +7,15 @@ from omegaconf import DictConfig
 
 from envs.core.errors import UserError
 from verl_ext.planning.hardware import Node, cluster_address, nodes_for
-from verl_ext.planning.placement import Placement, Service, place, services, sharing_problems
+from verl_ext.planning.placement import Placement, Service, own_sampler, place, services, sharing_problems
 from verl_ext.planning.plan import Plan
 from verl_ext.runs.run_folder import read_config
 from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
 
 SPARE_CPUS = 3
 """Ray must have so many CPUs spare on each node: for TransferQueue's two actors, and one to start a server."""
+_SAMPLERS_CPUS = 2
+"""veRL reserves so many for each GPU of a sampler that runs apart from the trainer."""
 
 
 def resolve_placement(plan: Plan) -> None:
@@ -32,7 +34,7 @@ def resolve_placement(plan: Plan) -> None:
         shape = trainer.nnodes, trainer.n_gpus_per_node
     else:
         shape = 1, trainer.n_gpus_per_node if plan.stage == "sft" else _evaluations_gpus(plan, nodes[0], wanted)
-    plan.placement = place(wanted, shape[0] * shape[1])
+    plan.placement = place(wanted, shape[0] * shape[1], own_sampler(config, plan.stage))
     if problems := list(sharing_problems(plan.placement, shape[1])):
         raise UserError(*problems)
     if config.hardware == "gpu" or (plan.stage == "train" and (cluster_address() or shape[0] > 1)):
@@ -71,10 +73,13 @@ def _largest_trainer(plan: Plan, nodes: Sequence[Node], wanted: list[Service]) -
     count, size = trainer.nnodes, trainer.n_gpus_per_node
     counts = [count] if "trainer.nnodes" in plan.overridden else range(count, 0, -1)
     sizes = [size] if "trainer.n_gpus_per_node" in plan.overridden else range(size, 0, -1)
-    parallel = [plan.config.actor_rollout_ref.rollout.tensor_model_parallel_size]
+    sampler = own_sampler(plan.config, plan.stage)
+    parallel = [] if sampler else [plan.config.actor_rollout_ref.rollout.tensor_model_parallel_size]
     parallel += [service.tensor_parallel for service in wanted if not service.own]
     shapes = [(count, size) for count in counts for size in sizes if not any(size % each for each in parallel)]
-    fitting = (shape for shape in shapes if _fits(nodes, shape, place(wanted, shape[0] * shape[1]), with_cpus=False))
+    fitting = (
+        shape for shape in shapes if _fits(nodes, shape, place(wanted, shape[0] * shape[1], sampler), with_cpus=False)
+    )
     return max(fitting, key=lambda shape: (shape[0] * shape[1], shape[1]), default=(count, size))
 
 
@@ -92,8 +97,8 @@ def _fits(nodes: Sequence[Node], shape: tuple[int, int], placement: Placement, w
     """Return whether a placement fits. Each trainer group takes its own node, and replicas the tightest fit."""
     room = [[node.gpus, node.cpus - SPARE_CPUS] for node in sorted(nodes, key=lambda node: node.gpus)]
     groups = [(shape[1], placement.slots, True)] * shape[0]
-    replicas = (len(gpus) for service in placement.services if service.own for gpus in service.gpus)
-    groups += [(size, 1, False) for size in sorted(replicas, reverse=True)]
+    cpus_of = {each: _SAMPLERS_CPUS if each is placement.sampler else 1 for each in placement.apart}
+    groups += sorted(((len(gpus), cpus, False) for each, cpus in cpus_of.items() for gpus in each.gpus), reverse=True)
     without_trainer = list(room)
     for gpus, cpus_each, alone in groups:
         cpus = gpus * cpus_each
@@ -112,7 +117,7 @@ def _shortages(plan: Plan, nodes: Sequence[Node], shape: tuple[int, int]) -> Ite
     config, placement = plan.config, plan.placement
     joins = plan.stage == "train" and cluster_address()
     needs = f"{shape[0]} node(s) with {shape[1]} GPU(s) for the {'trainer' if plan.stage == 'train' else 'run'}"
-    needs += "".join(f", and {each.own_gpus} for {each.name}" for each in placement.services if each.own)
+    needs += "".join(f", and {each.own_gpus} for {each.name}" for each in placement.apart)
     if shape[0] > 1 and not joins:
         yield f"trainer.nnodes={shape[0]} needs a Ray cluster. Set RAY_ADDRESS, or use scripts_exp/ray_submit.sh."
     elif not _fits(nodes, shape, placement, with_cpus=False):
@@ -127,8 +132,9 @@ def _shortages(plan: Plan, nodes: Sequence[Node], shape: tuple[int, int]) -> Ite
     elif not _fits(nodes, shape, placement, with_cpus=True):
         free = ", ".join(f"{node.cpus:g} on {node.address}" for node in nodes)
         yield (
-            f"Ray reserves {placement.slots} CPUs for each of the trainer's GPUs, one for each other GPU, and "
-            f"{SPARE_CPUS} a node. Free are {free}. They are only counted, so raise `ray start --num-cpus`."
+            f"Ray reserves {placement.slots} CPUs for each of the trainer's GPUs, {_SAMPLERS_CPUS} for each of a "
+            f"separate sampler's, one for each other GPU, and {SPARE_CPUS} a node. Free are {free}. They are only "
+            "counted, so raise `ray start --num-cpus`."
         )
     elif joins and config.hardware == "gpu" and not any(node.has_cards for node in nodes):
         yield "No node of the cluster has an NVIDIA GPU. Set hardware=cpu."

@@ -13,6 +13,9 @@ from omegaconf import DictConfig
 from verl_ext.planning.placement import Service
 from verl_ext.rollout.servers import Generate
 
+_RAYS_CALLS, _CONTROL_CALLS = 1000, 16
+"""Ray lets an actor have so many calls at once, unless it is told otherwise, and veRL wants so many for itself."""
+
 
 class Replica(Protocol):
     """A replica is one running copy of a frozen model in a training run."""
@@ -30,6 +33,11 @@ class Replica(Protocol):
 class Backend(ABC):
     def __init__(self, config: DictConfig) -> None:
         self.config = config
+
+    @property
+    def max_requests(self) -> int:
+        """Return how many requests a server of the policy can hold, and still have room for the trainer's calls."""
+        return _RAYS_CALLS - _CONTROL_CALLS
 
     @staticmethod
     @abstractmethod

@@ -87,7 +87,7 @@ class EpisodeRunner:
         async def worker() -> None:
             while queue:
                 request = queue.pop()
-                on_end(request, await play(self.env, request.case, self._episode(request, step), request.rollout))
+                on_end(request, await self.play_one(request, step))
 
         tasks = [asyncio.ensure_future(worker()) for _ in range(min(concurrency, len(queue)))]
         try:
@@ -96,6 +96,9 @@ class EpisodeRunner:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def play_one(self, request: RolloutRequest, step: int | None) -> Record:
+        return await play(self.env, request.case, self._episode(request, step), request.rollout)
 
     def _episode(self, request: RolloutRequest, step: int | None) -> Episode:
         position, case, rollout = request

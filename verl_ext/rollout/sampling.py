@@ -45,3 +45,7 @@ class Completion:
     """The ids include the stop token, if one was sampled."""
     log_probs: list[float]
     """The log-probs are taken after temperature, top-k and top-p, as vLLM gives them."""
+    versions: tuple[int, ...] = ()
+    """These versions of the policy's weights sampled the tokens. A version is the number of steps trained."""
+    aborted: bool = False
+    """Whether the server broke the reply off, because its weights were about to change."""

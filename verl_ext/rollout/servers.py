@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from envs.core.episode import derive_seed
 from verl_ext.rollout.async_cache import AsyncCache
 from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 
@@ -22,15 +23,41 @@ def remote(server: Any, arguments: Callable[[list[int], Sampling, ImageInputs | 
 
         request = server.generate.remote(request_id=uuid.uuid4().hex, **arguments(prompt, sampling, vision))
         try:
-            output = await request
+            completion: Completion = await request
         except asyncio.CancelledError:
             ray.cancel(request)
             raise
-        if not output.token_ids:
+        if not (completion.token_ids or completion.aborted):
             raise RuntimeError("the model's server dropped the request")
-        return Completion(list(output.token_ids), list(output.log_probs))
+        return completion
 
     return generate
+
+
+def continuing(generate: Generate, limit: int) -> Generate:
+    """Return a function that takes an aborted reply up again. Each token keeps the log-prob that it was sampled with.
+
+    At most `limit` requests are sent at once. A paused server holds those that it gets, and if they took all the calls
+    that Ray lets an actor have, nothing could tell it to go on.
+    """
+    slots = asyncio.Semaphore(limit)
+
+    async def whole(prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> Completion:
+        ids, log_probs, versions = list[int](), list[float](), tuple[int, ...]()
+        rest, shown = sampling, vision
+        while True:
+            async with slots:
+                part = await generate([*prompt, *ids], rest, shown)
+            if part.token_ids:
+                ids, log_probs, versions = ids + part.token_ids, log_probs + part.log_probs, versions + part.versions
+                if not part.aborted or len(ids) >= sampling.max_tokens or ids[-1] in sampling.stop_token_ids:
+                    return Completion(ids, log_probs, versions)
+                # The same seed would give the rest of the reply the random numbers of its beginning.
+                seed = None if sampling.seed is None else derive_seed(sampling.seed, len(ids))
+                rest = replace(sampling, max_tokens=sampling.max_tokens - len(ids), seed=seed)
+                shown = vision and replace(vision, unexpanded=[*vision.unexpanded, *ids])
+
+    return whole
 
 
 class GreedyCache:

@@ -1,7 +1,7 @@
 """Record the tokens of one chat with a model: exactly those that it was given and those that it sampled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from envs.core import Message, OutOfTokens, Reply
 from envs.core.episode import derive_seed
@@ -22,19 +22,28 @@ class GenerationSettings:
     """At most this many tokens may follow the first prompt, the other side's turns included."""
 
 
-@dataclass
-class Transcript:
-    """A transcript is a `Speaker` that keeps its tokens. It ends on a sampled one, where veRL puts the reward."""
+@dataclass(kw_only=True)
+class Trajectory:
+    """A trajectory is the tokens of one chat. It ends on a sampled one, where veRL puts the reward."""
 
-    generation: GenerationSettings
-    generate: Generate
-    seed: int
     prompt: list[int] = field(default_factory=list)
     response: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     turns: int = 0
-    images: tuple[bytes, ...] = ()
+    images: tuple[bytes, ...] | None = None
+    """The images that the chat has shown, or None for a model that cannot see."""
+    versions: set[int] = field(default_factory=set)
+    """The versions of the weights that sampled the tokens."""
+
+
+@dataclass
+class Transcript(Trajectory):
+    """A transcript is a `Speaker` that keeps its tokens."""
+
+    generation: GenerationSettings
+    generate: Generate
+    seed: int
     unexpanded: list[int] = field(default_factory=list)
     """For a vision model, these are all the chat's token ids with one marker for each image."""
 
@@ -61,9 +70,14 @@ class Transcript:
         self.sampled += [False] * len(bridge) + [True] * len(ids)
         self.log_probs += [0.0] * len(bridge) + completion.log_probs
         self.turns += 1
+        self.versions.update(completion.versions)
         # vLLM does not say whether a reply was finished or cut, so the last token has to.
         finished = ids[-1] in sampling.stop_token_ids
         return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
+
+    def trajectory(self) -> Trajectory:
+        """Return the tokens alone, which can be sent to another process."""
+        return Trajectory(**{each.name: getattr(self, each.name) for each in fields(Trajectory)})
 
     def _image_inputs(self, messages: Sequence[Message]) -> ImageInputs | None:
         renderer, latest = self.generation.renderer, messages[-1]

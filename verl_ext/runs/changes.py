@@ -26,6 +26,7 @@ _EXEMPT = _keys(
     "small_gpu",  # What it chose is compared, under its own keys.
     r"trainer\.(default_local_dir|project_name|experiment_name|resume_mode|log_val_generations)",
     r"(roles\.\w+|env\..*scorers)\.(gpu|placement|replicas|tensor_parallel_size)",
+    r"actor_rollout_ref\.rollout\.(agent\.num_workers|nnodes|n_gpus_per_node|checkpoint_engine)",
     r".*\b(use_remove_padding|attn_implementation)",
     *(rf"env\.{name}" for name in LIMITS),
     r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",

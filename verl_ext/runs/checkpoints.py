@@ -37,6 +37,10 @@ class Progress:
     earlier_best_steps: list[int] = field(default_factory=list)
     """The steps that were the best before the scoring was changed. Their checkpoints are kept."""
     file_sizes: dict[str, int] = field(default_factory=dict)
+    cases_drawn: int | None = None
+    """An asynchronous run had taken so many cases from its data."""
+    cases_in_play: list[int] = field(default_factory=list)
+    """Of those it had not yet trained on these, numbered from 0."""
 
 
 def step_folder(run: Path, step: int) -> Path:

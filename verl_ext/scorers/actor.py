@@ -1,6 +1,7 @@
 """Host the scoring models of a training run in Ray actors."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import ray
 
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
-from verl_ext.cluster.restarts import ActorFactory, RestartableActor, actor_starter
+from verl_ext.cluster.restarts import ActorFactory, Reachable, actor_starter
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.scorers import ScoringModels
 from verl_ext.scorers.client import clients
@@ -20,25 +21,27 @@ _MAX_THREADS = 8
 class ScoringActors:
     def __init__(self, chosen: ScoringModels, placements: list[dict[str, Any]], restartable: ActorFactory) -> None:
         """Start an actor for each set of Ray options. Return at once, so that they load while other models do."""
-        self._chosen = chosen
         # Ray gives an actor that reserves no core one thread. These work while the trainer waits for rewards.
         threads = os.environ.get("OMP_NUM_THREADS") or str(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         host = ray.remote(runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}})(Host)
-        self._hosts = [
+        self.hosts = [
             restartable(SCORERS, actor_starter(host.options(**options), chosen, 0 if chosen.hosting.gpu else None))
             for options in placements
         ]
 
-    def when_loaded(self) -> dict[str, Scorer]:
+    def wait_until_ready(self) -> None:
         try:
-            for host in self._hosts:
+            for host in self.hosts:
                 host.wait_until_ready()
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None
             raise
-        return clients(self._chosen, [partial(_read, host) for host in self._hosts])
 
 
-async def _read(host: RestartableActor, name: str, texts: list[str]) -> list[Any]:
+def connect(chosen: ScoringModels, hosts: Sequence[Reachable]) -> dict[str, Scorer]:
+    return clients(chosen, [partial(_read, host) for host in hosts])
+
+
+async def _read(host: Reachable, name: str, texts: list[str]) -> list[Any]:
     return await host.ask(lambda actor: actor.read.remote(name, texts))

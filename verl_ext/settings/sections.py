@@ -149,6 +149,20 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
 
 
+def is_asynchronous(config: DictConfig) -> bool:
+    """Return whether episodes go on while the trainer updates."""
+    return bool(config.trainer.v1.trainer_mode != "sync")
+
+
+def has_own_sampler(config: DictConfig) -> bool:
+    return bool(config.trainer.v1.trainer_mode == "separate_async")
+
+
+def episode_workers(config: DictConfig) -> int:
+    """Return how many processes play a training run's episodes. If it is one, that is the driver."""
+    return int(config.actor_rollout_ref.rollout.agent.num_workers)
+
+
 def uses_qlora(model_config: Any) -> bool:
     """Return whether the model of this `model` section of veRL's is held in 4 bits."""
     return bool(model_config.lora.get("qlora"))

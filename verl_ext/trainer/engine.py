@@ -1,5 +1,6 @@
 """These engines add prefix sharing to veRL's FSDP engines. `VERL_ENGINE_VENDOR=medrl` selects them."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -16,7 +17,8 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDP
 from verl.workers.engine.utils import postprocess_batch_func
 
 from verl_ext.compat import nested_embeddings, offload_pinning, value_model, vision_forwards
-from verl_ext.cpu.cores import flush_denormals
+from verl_ext.cpu.cores import CoreShare, flush_denormals
+from verl_ext.cpu.environment import OVERLAP_VARIABLE
 from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
 from verl_ext.models.logits import scoring_head
@@ -44,6 +46,8 @@ def _scoring_options(micro_batch: TensorDict) -> tuple[float, bool]:
 
 
 class _BaseEngine(FSDPEngineWithLMHead):
+    _cores: CoreShare | None = None
+
     def initialize(self) -> None:
         if get_device_name() == "cpu":
             offload_pinning.apply()
@@ -51,6 +55,9 @@ class _BaseEngine(FSDPEngineWithLMHead):
         avoid_cudnn_attention()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
+        if get_device_name() == "cpu" and OVERLAP_VARIABLE in os.environ:
+            self._cores = CoreShare()
+            self._cores.follow(each for each in self.module.modules() if isinstance(each, FSDPModule))
 
     def _build_fsdp_module(self, module: Any) -> Any:
         if get_device_name() == "cpu":
@@ -73,7 +80,8 @@ class _BaseEngine(FSDPEngineWithLMHead):
         # veRL divides per-sequence losses by a size from the config, which counts padding and misses extra chats.
         real = sum(bool(mask.any()) for mask in data["loss_mask"].unbind())
         tu.assign_non_tensor(data, global_batch_size=max(1, *self.all_reduce_values(real)))
-        return self._run(data, loss_function, forward_only)
+        with self._cores.busy() if self._cores else nullcontext():
+            return self._run(data, loss_function, forward_only)
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         result = super().forward_step(micro_batch, loss_function, forward_only)

@@ -15,10 +15,9 @@ from typing import Any
 from envs.core import Case, Env
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError, suggestion
-from envs.core.record import Record
 from rewards.groups import all_equal
+from verl_ext.rollout.dispatcher import Group
 
-Group = list[Record]
 DEFAULT_TRIES = 10
 DROPPED = "dropped_by_filter_groups"
 """This field marks the log line of an episode that was played and not trained on."""
@@ -47,13 +46,17 @@ class Redraw:
     """A step plays at most this many batches, counting its first."""
 
     async def fill(
-        self, first: list[Group], step: int, play: Callable[[list[Case]], Awaitable[list[Group]]]
+        self, first: list[Group], step: int, play: Callable[[list[Case]], Awaitable[list[Group]]], position: int = 0
     ) -> tuple[list[Group], list[Group]]:
-        """Return as many groups as `first` to train on, and the others that were played. Flat ones may remain."""
+        """Return as many groups as `first` to train on, and the others that were played. Flat ones may remain.
+
+        `position` is where `first` begins in the step's batch, if it is only a part of that.
+        """
         self._require_metric(first)
         batch, dropped = list(first), list[Group]()
         open_places = [place for place, group in enumerate(batch) if is_flat(group, self.metric)]
-        new_cases, played = self._new_cases(step, {group[0].case.id for group in first}), len(first)
+        seed = derive_seed(self.seed, step, "redraw") + position
+        new_cases, played = self._new_cases(seed, {group[0].case.id for group in first}), len(first)
         for _ in range(self.tries - 1):
             # Play as many as should fill the batch, by the share of groups that were useful so far.
             useful = len(batch) - len(open_places)
@@ -70,9 +73,9 @@ class Redraw:
             record.episode.log(**{DROPPED: True})
         return batch, dropped
 
-    def _new_cases(self, step: int, seen: set[str]) -> Iterator[Case]:
+    def _new_cases(self, seed: int, seen: set[str]) -> Iterator[Case]:
         """Yield training cases in a random order. One that the step has played would only repeat its rollouts."""
-        for row in random.Random(derive_seed(self.seed, step, "redraw")).sample(self.rows, len(self.rows)):
+        for row in random.Random(seed).sample(self.rows, len(self.rows)):
             if (case := self.env.case_of(row)).id not in seen:
                 seen.add(case.id)
                 yield case

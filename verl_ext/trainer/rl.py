@@ -8,7 +8,6 @@ import ray
 import transfer_queue as tq
 from omegaconf import DictConfig
 
-from envs.core import Env
 from verl_ext.cluster import actor_options
 from verl_ext.cluster.restarts import ActorFactory, RestartableActor
 from verl_ext.cluster.startup import start_ray
@@ -17,34 +16,42 @@ from verl_ext.planning.placement import SCORERS, trainers_placement
 from verl_ext.planning.scorers import scoring_models
 from verl_ext.planning.tasks import make_env
 from verl_ext.reporting.faults import compares_rollouts
-from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.role_binding import bind_roles
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.served import ServedModels
 from verl_ext.runs.events import Events
 from verl_ext.scorers.actor import ScoringActors
+from verl_ext.settings.sections import episode_workers
 from verl_ext.trainer import stopping
+from verl_ext.trainer.connections import make_runner
+from verl_ext.trainer.episode_workers import EpisodeWorkers
+from verl_ext.trainer.modes import TRAINERS
 from verl_ext.trainer.run_logger import RunLogger
 from verl_ext.trainer.trainer import Trainer
 
 
 class RankDied(Exception):
-    """A rank of the trainer or one of the policy's servers has died."""
+    """A rank of the trainer, one of the policy's servers or an episode worker has died."""
 
 
 def run(config: DictConfig, events: Events) -> None:
     restartable = partial(RestartableActor, events=events, patience=config.resource_timeout)
     env, served = make_env(config), ServedModels(config, restartable)
-    trainer = Trainer(config, RunLogger(Path(config.run_dir), events, env, compares_rollouts(config)), served)
+    run_logger = RunLogger(Path(config.run_dir), events, env, compares_rollouts(config))
+    trainer = TRAINERS[config.trainer.v1.trainer_mode](config, run_logger, served)
     start_ray(config)
     stopping.listen()
-    watchdog = Watchdog(events, trainer.vital_actors, config.resource_timeout)
+    workers = EpisodeWorkers(config) if episode_workers(config) > 1 else None
+    named = {f"Episode worker {number}": actor for number, actor in enumerate(workers.actors if workers else ())}
+    watchdog = Watchdog(events, lambda: trainer.vital_actors() | named, config.resource_timeout)
     status = 1
     try:
-        runner = _start_models(config, env, trainer, served, restartable)
+        frozen = _start_models(config, trainer, served, restartable)
+        runner = make_runner(config, env, trainer.policy_servers, frozen)
+        if workers:
+            workers.connect(trainer.policy_servers, frozen, runner)
         watchdog.started = True
         events.send("ready")
-        trainer.train(runner)
+        trainer.train(runner, workers or InProcess(runner, env.config.max_concurrent))
         status = 0
     except stopping.Stopped:
         status = 0
@@ -56,15 +63,17 @@ def run(config: DictConfig, events: Events) -> None:
         raise
     finally:
         watchdog.stop()
+        if workers:
+            workers.close()
         if tracking := getattr(trainer, "logger", None):
             tracking.finish(exit_code=status)
         ray.shutdown()
 
 
 def _start_models(
-    config: DictConfig, env: Env, trainer: Trainer, served: ServedModels, restartable: ActorFactory
-) -> EpisodeRunner:
-    """Start the trainer, served models and scorers, as many at once as possible, since each is slow to import."""
+    config: DictConfig, trainer: Trainer, served: ServedModels, restartable: ActorFactory
+) -> dict[str, list[RestartableActor]]:
+    """Start the trainer, and return the served models and scorers. All that can start at once do, to save time."""
     chosen, scoring = scoring_models(config, "train"), None
     if config.hardware == "cpu":
         served.start_on_cpus()
@@ -79,6 +88,6 @@ def _start_models(
         [service] = [each for each in trainers_placement(config).services if each.name == SCORERS]
         options = list(map(actor_options.on_gpu, actor_options.pools(service, trainer.pool)))
         scoring = ScoringActors(chosen, options, restartable)
-    policy = list(map(backend_for(config).connect, trainer.llm_server_manager.server_handles))
-    players = bind_roles(config, env, policy, served.generators())
-    return EpisodeRunner(env, players, config.seed, scoring.when_loaded() if scoring else {})
+    if scoring:
+        scoring.wait_until_ready()
+    return served.servers | ({SCORERS: scoring.hosts} if scoring else {})

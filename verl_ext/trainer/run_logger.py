@@ -16,6 +16,7 @@ from verl_ext.reporting.summary import means, step_figures
 from verl_ext.runs.events import Events
 from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines
 from verl_ext.trainer.redraw import DROPPED
+from verl_ext.trainer.replay_buffer import STALE
 from verl_ext.trainer.rounds import Rounds, as_numbers
 
 
@@ -45,7 +46,7 @@ class RunLogger:
         """Log a finished step, and add its episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
         figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
-        if dropped := sum(DROPPED in record.episode.fields for record in records):
+        if dropped := sum(not {DROPPED, STALE}.isdisjoint(record.episode.fields) for record in records):
             figures["dropped_episodes"] = dropped
         own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
         metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}

@@ -10,6 +10,7 @@ from verl.utils import tensordict_utils as tu
 
 from verl_ext.models.attention import dropout, obstacle
 from verl_ext.models.logits import alters_logits
+from verl_ext.planning.asynchronous import may_be_stale
 from verl_ext.planning.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, compute_dtype, section
 from verl_ext.trainer.engine import SharingEngine
@@ -39,6 +40,7 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
             "the loss is scaled by each micro-batch's length; set loss_scale_factor": by_micro_batch,
         },
         "skip_old_log_probs": {
+            "earlier weights sample the episodes": may_be_stale(config),
             "a batch gets several updates": actor.ppo_epochs > 1
             or actor.ppo_mini_batch_size < config.data.train_batch_size,
             "the reward has a KL term": algorithm.use_kl_in_reward,

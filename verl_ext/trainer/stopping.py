@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 _requested = threading.Event()
 
 
@@ -33,7 +33,7 @@ async def unless_stopped(work: Coroutine[Any, Any, Result]) -> Result:
             task.cancel()
             await asyncio.wait([task])
             raise Stopped
-        await asyncio.wait([task], timeout=_POLL_SECONDS)
+        await asyncio.wait([task], timeout=POLL_SECONDS)
     return task.result()
 
 

@@ -1,7 +1,8 @@
-"""Extend veRL's synchronous PPO trainer to take its data and rewards from environments. The loop is veRL's own."""
+"""Extend veRL's PPO trainer to take its data and rewards from environments. The loop is veRL's own."""
 
 import math
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
-from verl.trainer.ppo.v1 import PPOTrainerSync, trainer_base
+from verl.trainer.ppo.v1 import PPOTrainer, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
 import verl_ext.trainer.estimators  # noqa: F401
@@ -32,6 +33,7 @@ from verl_ext.trainer.advantages import write_advantages
 from verl_ext.trainer.agent_loop import AgentLoop
 from verl_ext.trainer.credit import RunningBaselines
 from verl_ext.trainer.dataset import add_mix_to_data_config
+from verl_ext.trainer.event_loops import EventLoop
 from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
 from verl_ext.trainer.placement import place
@@ -42,7 +44,9 @@ from verl_ext.trainer.validation import Validation
 from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 
 
-class Trainer(PPOTrainerSync):
+class Trainer(PPOTrainer):
+    """This holds what all modes share. `verl_ext.trainer.modes` joins it with each of veRL's trainers."""
+
     def __init__(self, config: DictConfig, run_logger: RunLogger, served: ServedModels) -> None:
         load_balancer.apply()
         backend_for(config).register()
@@ -73,26 +77,31 @@ class Trainer(PPOTrainerSync):
     def pool(self) -> Any:
         return self.resource_pool_manager.resource_pool_dict["global_pool"]
 
+    @property
+    def policy_servers(self) -> list[Any]:
+        return list(self.llm_server_manager.server_handles) if hasattr(self, "llm_server_manager") else []
+
     def vital_actors(self) -> dict[str, Any]:
         """Return the actors so far whose death ends the run. Only an update can give the policy's servers weights."""
         ranks = self.actor_rollout_wg.workers if hasattr(self, "actor_rollout_wg") else []
-        servers = self.llm_server_manager.server_handles if hasattr(self, "llm_server_manager") else []
+        servers = self.policy_servers
         found = {f"Rank {rank} of the trainer": worker for rank, worker in enumerate(ranks)}
         return found | {f"The policy's server {rank}": each for rank, each in enumerate(servers) if each not in ranks}
 
-    def train(self, runner: EpisodeRunner) -> None:
-        self._validation = Validation(self.config, runner, self._run_logger, self.train_dataset, self.val_dataset)
+    def _train(self, runner: EpisodeRunner, loop: EventLoop) -> None:
+        self._validation = Validation(self.config, runner, loop, self._run_logger, self.train_dataset, self.val_dataset)
         rollouts, filtering = self.config.actor_rollout_ref.rollout.n, self.config.algorithm.filter_groups
         tries = filtering.max_num_gen_batches if filtering.max_num_gen_batches > 0 else DEFAULT_TRIES
         redraw = Redraw(runner.env, self.train_dataset.rows, self.config.seed, filtering.metric, tries)
-        loop = AgentLoop(
-            runner,
+        agent_loop = AgentLoop(
+            runner.env,
+            loop,
             rollouts,
             lambda records: self._run_logger.trained_on(records, self.global_steps),
             redraw if self._redraws else None,
         )
         try:
-            self.fit(loop)
+            self.fit(agent_loop)
         except stopping.Stopped:
             # A stop comes only between steps or while episodes are played, so all is as the last step left it.
             self.global_steps = self._last_whole_step
@@ -109,6 +118,7 @@ class Trainer(PPOTrainerSync):
         self._commit()
         if stopping.requested():
             raise stopping.Stopped
+        super().on_step_begin()
 
     def on_sample_end(self) -> None:
         super().on_sample_end()
@@ -120,13 +130,26 @@ class Trainer(PPOTrainerSync):
         super().on_step_end()
         self._served.wake()
 
+    @contextmanager
+    def _gpus_to_itself(self) -> Iterator[None]:
+        """Put the servers that share the trainer's GPUs to sleep for a while."""
+        self.on_sample_end()
+        yield
+        self.on_step_end()
+
+    def _data_position(self) -> dict[str, Any]:
+        """Return the fields of `Progress` that say where the run is in its data, if the step does not."""
+        return {"cases_drawn": None, "cases_in_play": []}
+
     def _commit(self) -> None:
         """Commit the last whole step's checkpoint, if any. Call this only once the logs and trackers have the step."""
         if checkpoints.is_saved(self._run_dir, step := self._last_whole_step):
             kl_coef = float(self.kl_ctrl_in_reward.value) if self._adapts_kl else None
             self._progress = replace(self._progress, step=step, kl_coef=kl_coef, running_baselines=self._running.values)
             scheduled = step % self.config.trainer.save_freq == 0 or step == self.total_training_steps
-            checkpoints.commit(self._run_dir, replace(self._progress, out_of_turn=not scheduled))
+            checkpoints.commit(
+                self._run_dir, replace(self._progress, out_of_turn=not scheduled, **self._data_position())
+            )
             self._clock.saved()
 
     def _prune(self) -> None:
@@ -154,10 +177,8 @@ class Trainer(PPOTrainerSync):
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
         if self.global_steps:
-            # Replay the data loader: its saved state can give a later epoch another order than an unbroken run's.
+            # `train` replays the data loader. Its saved state can give later epochs another order than unbroken runs'.
             self._init_dataloader()
-            for _ in range(self.global_steps):
-                self._fetch_one_gen_batch()
         if self._adapts_kl and self._progress.kl_coef is not None:
             self.kl_ctrl_in_reward.value = self._progress.kl_coef
 
@@ -170,18 +191,14 @@ class Trainer(PPOTrainerSync):
         decision = savings.decide(self.config, hf_config)
         self._savings = decision.savings
         notes = self.actor_rollout_wg.start_savings(decision.savings, decision.recompute_old_log_probs)[0]
+        if self.use_reference_policy and self.ref_policy_wg is not self.actor_rollout_wg:
+            notes += self.ref_policy_wg.start_savings(decision.savings, False)[0]
         for note in [*decision.notes, *notes]:
             self._run_logger.note(note)
         if self.config.hardware == "gpu":
             self._served.start_on_gpus(self.pool)
         super().on_init_end()
         self._served.wake()
-
-    def prepare_step(self) -> dict[str, Any]:
-        began = time.perf_counter()
-        metrics: dict[str, Any] = super().prepare_step()
-        self.timing_raw["gen"] = time.perf_counter() - began  # Episodes end in here, before veRL starts this timer.
-        return metrics
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **_: Any) -> KVBatchMeta:
         actor = self.config.actor_rollout_ref.actor
@@ -203,10 +220,17 @@ class Trainer(PPOTrainerSync):
             return tq.kv_batch_put(
                 batch.keys, batch.partition_id, stand_in.rename_key_("rollout_log_probs", "old_log_probs")
             )
-        batch = super()._compute_old_log_prob(batch, metrics)
-        data = tq.kv_batch_get(batch.keys, batch.partition_id, ["old_log_probs", "rollout_log_probs", "response_mask"])
-        metrics[f"actor/{LOG_PROB_GAP}"] = log_prob_gap(data["old_log_probs"], data)
+        # Only rows that the current weights sampled show whether the sampler agrees with the trainer.
+        fresh = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if self._is_fresh(tag)]
+        # `separate_async` would first copy all weights, to restore them between updates that here come in one go.
+        batch = PPOTrainer._compute_old_log_prob(self, batch, metrics)
+        if fresh:
+            data = tq.kv_batch_get(fresh, batch.partition_id, ["old_log_probs", "rollout_log_probs", "response_mask"])
+            metrics[f"actor/{LOG_PROB_GAP}"] = log_prob_gap(data["old_log_probs"], data)
         return batch
+
+    def _is_fresh(self, tag: dict[str, Any]) -> bool:
+        return bool(tag["min_global_steps"] == self.global_steps - 1 and not tag.get("is_padding"))
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         compute, algorithm = super()._compute_advantage, self.config.algorithm
@@ -257,7 +281,6 @@ class Trainer(PPOTrainerSync):
             self._progress = replace(progress, best_step=step, best_score=score, summary=summary)
             if not checkpoints.is_saved(self._run_dir, step):
                 # Saving loads offloaded state onto the GPUs, whose memory the servers hold now.
-                self.on_sample_end()
-                self._save_checkpoint()
-                self.on_step_end()
+                with self._gpus_to_itself():
+                    self._save_checkpoint()
         return metrics

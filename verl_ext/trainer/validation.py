@@ -1,6 +1,5 @@
 """Validate the current policy during training, with the metrics that `medrl eval` reports."""
 
-import asyncio
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from verl_ext.reporting.summary import summarize
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.runs.run_folder import BASELINES
 from verl_ext.trainer.dataset import CaseRows
+from verl_ext.trainer.event_loops import EventLoop
 from verl_ext.trainer.run_logger import RunLogger
 
 
@@ -28,15 +28,24 @@ def _as_text(record: Record) -> str:
 
 class Validation:
     def __init__(
-        self, config: DictConfig, runner: EpisodeRunner, run_logger: RunLogger, train: CaseRows, val: CaseRows
+        self,
+        config: DictConfig,
+        runner: EpisodeRunner,
+        loop: EventLoop,
+        run_logger: RunLogger,
+        train: CaseRows,
+        val: CaseRows,
     ) -> None:
+        self._loop = loop
         self._config, self._runner, self._run_logger, self._train, self._val = config, runner, run_logger, train, val
 
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
         """Play the validation cases, and return the summary, the step's metrics and the episodes for the trackers."""
         cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
         self._run_logger.validating()
-        records = [record for group in asyncio.run(self._runner.play_all(cases, rollouts, None)) for record in group]
+        # The trainer waits here, so the weights stay the same even while episodes of later steps are played.
+        groups = self._loop.run(self._loop.dispatcher.play_all(cases, rollouts, None))
+        records = [record for group in groups for record in group]
         metrics = self._run_logger.validated(records, step)
         outcomes = with_repeat_metrics([record.outcome for record in records])
         summary = summarize(outcomes, self._baselines, self._runner.env.summarize)
@@ -57,9 +66,4 @@ class Validation:
         if len({case.id for case in cases}) < len(cases):
             cases = [case.model_copy(update={"id": f"{case.id}#{place}"}) for place, case in enumerate(cases)]
         evaluator = Evaluator(self._runner, cases, lambda *_: None, self._run_logger.note)
-
-        async def play() -> dict[str, list[Outcome]]:
-            async with self._runner.connected():
-                return await evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES))
-
-        return asyncio.run(play())
+        return self._loop.run(evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES)))

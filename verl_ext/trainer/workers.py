@@ -63,6 +63,12 @@ class PolicyWorker(ActorRolloutRefWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:
         """Turn the savings on, and return notes on those that this model turns out not to allow."""
+        if self.actor:  # With `separate_async`, the reference model has a worker of its own.
+            self._start_actors_savings(savings, recompute_old_log_probs)
+        workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
+        return list(dict.fromkeys(note for worker in workers if (note := start_sharing(worker.engine))))
+
+    def _start_actors_savings(self, savings: Savings, recompute_old_log_probs: bool) -> None:
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
         if self.actor.engine.vision and isinstance(self.rollout, LocalRollout):
             self.rollout.share_vision(self.actor.engine.vision, savings.image_cache_gb)
@@ -71,15 +77,13 @@ class PolicyWorker(ActorRolloutRefWorker):
         if recompute_old_log_probs:
             self.actor.recomputes_old_log_probs = True
             self.actor.set_loss_fn(partial(old_log_probs.with_recomputed, self.loss_fn))
-        workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
-        return list(dict.fromkeys(note for worker in workers if (note := start_sharing(worker.engine))))
 
     # These two become methods of the Ray actor itself, which makes it the local engine's server.
 
     @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
     async def generate(self, **request: Any) -> Any:
-        return await self.rollout.generate(**request)
+        return await self.rollout.server.generate(**request)
 
     @register(dispatch_mode=Dispatch.DIRECT_ROLLOUT_METHOD)
-    async def release_cache(self) -> None:
-        await self.rollout.release()
+    async def control_server(self, method: str) -> None:
+        getattr(self.rollout.server, method)()

@@ -1,7 +1,8 @@
 """Load a model for the local engine, and keep its weights in step with the trainer's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -73,14 +74,19 @@ class Weights:
         self._adapter_hooks: list[RemovableHandle] = []
         self._base: dict[str, Tensor] = {}
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    @contextmanager
+    def loading(self) -> Iterator[Callable[[str, Tensor], None]]:
+        """Give a function that takes one tensor by its name. All must have been given when the block ends."""
         missing = set(self._state)
-        for name, tensor in weights:
+
+        def take(name: str, tensor: Tensor) -> None:
             if name not in self._state or self._state[name].shape != tensor.shape:
                 shape = list(tensor.shape)
                 raise ValueError(f"The trainer sent {name} of shape {shape}, which the sampler's model lacks")
             self._state[name].data = tensor.detach().to(self._state[name]).contiguous()
             missing.discard(name)
+
+        yield take
         if missing:
             raise ValueError(f"The trainer did not send {', '.join(sorted(missing)[:3])}")
         self._base.clear()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,6 +64,10 @@ class LocalServer:
         self._device, self._cores = device, CoreShare() if device == "cpu" else None
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+        self.versions: tuple[int, ...] = ()
+        """Replies are marked with this: the version of the policy's weights, or nothing for a frozen model."""
 
     async def ready(self) -> None:
         """Return once the model is loaded. Called through Ray, this raises what kept it from loading."""
@@ -80,6 +84,8 @@ class LocalServer:
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], images: Sequence[bytes] = ()
     ) -> Completion:
+        while not self._unpaused.is_set():
+            await self._unpaused.wait()
         request = self.engine.add(prompt_ids, Sampling.from_params(sampling_params), images)
         self._results[request] = asyncio.get_running_loop().create_future()
         if self._stepping is None or self._stepping.done():
@@ -89,6 +95,24 @@ class LocalServer:
         finally:
             del self._results[request]
             self.engine.remove(request)
+
+    def interrupt(self) -> None:
+        """Empty the cache, and answer every unfinished request with the tokens that it has so far."""
+        self.engine.reset()
+        for request in self._results:
+            self._answer(request, aborted=True)
+
+    def pause(self) -> None:
+        """Interrupt the requests, and hold new ones until `resume` is called."""
+        self._unpaused.clear()
+        self.interrupt()
+
+    def resume(self) -> None:
+        self._unpaused.set()
+
+    def _answer(self, request: Request, aborted: bool = False) -> None:
+        if not self._results[request].done():
+            self._results[request].set_result(replace(request.completion, versions=self.versions, aborted=aborted))
 
     def abort_all(self, cause: Exception) -> None:
         """Empty the cache, and fail every unfinished request with `cause`."""
@@ -113,8 +137,7 @@ class LocalServer:
             self.abort_all(error)  # The cache may be half written.
             return
         for request in finished:
-            if not self._results[request].done():
-                self._results[request].set_result(request.completion)
+            self._answer(request)
 
     async def _let_requests_in(self, quiet: float) -> None:
         for _ in range(_MAX_WAITS):

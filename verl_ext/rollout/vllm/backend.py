@@ -28,6 +28,10 @@ class VllmBackend(Backend):
 
         training.register()
 
+    @property
+    def max_requests(self) -> int:
+        return max(super().max_requests, int(self.config.actor_rollout_ref.rollout.max_num_seqs))
+
     def obstacle(self, model: Any) -> str | None:
         family = FAMILIES.get(model.config.model_type)
         window = getattr(model.config.get_text_config(), "sliding_window", 0)
@@ -79,7 +83,7 @@ def replica_settings(config: DictConfig, service: Service) -> tuple[DictConfig, 
         "tensor_model_parallel_size": service.tensor_parallel,
         "gpu_memory_utilization": service.share,
         "max_model_len": served_length(config, str(service.model)),
-        "free_cache_engine": not service.own,
+        "free_cache_engine": service.sleeps,
         # veRL's own `quantization` expects weights that a trainer has quantised. This has vLLM do it as it loads.
         "engine_kwargs": {"vllm": {"quantization": service.quantization}},
     }

@@ -1,15 +1,19 @@
 """Extend veRL's classes for training with vLLM. Importing this module imports vLLM."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import ray
 from torch import Tensor
+from verl.checkpoint_engine.base import CheckpointEngineWorker
+from verl.single_controller.ray import RayClassWithInitArgs
 from verl.workers.rollout.replica import RolloutReplicaRegistry
+from verl.workers.rollout.utils import ensure_async_iterator
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
 from verl_ext.compat import rollout_registry, siglip_names, vllm_weight_transfer
 from verl_ext.compat.vllm_http import PortlessServer
+from verl_ext.rollout.sampling import Completion
 from verl_ext.rollout.vllm.requests import ImageDecoder
 
 
@@ -24,8 +28,19 @@ class VllmServer(PortlessServer):
     def _get_worker_extension_cls(self) -> str:
         return "verl_ext.compat.vllm_worker.WorkerExtension"
 
-    async def generate(self, images: Sequence[bytes] = (), **request: Any) -> Any:
-        return await super().generate(image_data=await self._decoded(images) or None, **request)
+    async def generate(self, images: Sequence[bytes] = (), **request: Any) -> Completion:
+        output = await super().generate(image_data=await self._decoded(images) or None, **request)
+        version = output.extra_fields["global_steps"]
+        versions = () if version is None else (version,)
+        return Completion(list(output.token_ids), output.log_probs or [], versions, output.stop_reason == "aborted")
+
+
+class VllmReceiver(CheckpointEngineWorker):
+    """This Ray actor holds a GPU for a server that runs apart from the trainer's ranks, and passes it the weights."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        register()
+        super().__init__(*args, **kwargs)
 
 
 class VllmReplica(vLLMReplica):
@@ -33,12 +48,19 @@ class VllmReplica(vLLMReplica):
         super().__init__(*args, **kwargs)
         self.server_class = ray.remote(VllmServer)
 
+    def get_ray_class_with_init_args(self) -> RayClassWithInitArgs:
+        return RayClassWithInitArgs(ray.remote(VllmReceiver), **super().get_ray_class_with_init_args().kwargs)
+
 
 class VllmRollout(vllm_weight_transfer.WatchfulAdapter):
     """This adapter sends the trainer's weights to vLLM, under the names that vLLM expects."""
 
-    async def update_weights(self, weights: Iterable[tuple[str, Tensor]], **options: Any) -> None:
-        await super().update_weights(((siglip_names.for_vllm(name), tensor) for name, tensor in weights), **options)
+    async def update_weights(self, weights: Any, **options: Any) -> None:
+        async def renamed() -> AsyncIterator[tuple[str, Tensor]]:
+            async for name, tensor in ensure_async_iterator(weights):
+                yield siglip_names.for_vllm(name), tensor
+
+        await super().update_weights(renamed(), **options)
 
 
 def register() -> None:

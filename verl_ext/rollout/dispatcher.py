@@ -1,0 +1,60 @@
+"""Play a training run's cases, each as soon as there is room for its episodes."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TypeVar
+
+from envs.core import Case
+from envs.core.record import Record
+from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest
+
+Group = list[Record]
+"""A group is the records of one case's rollouts."""
+Result = TypeVar("Result")
+
+
+async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Return every result. If one raises, the others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+class Dispatcher(ABC):
+    @abstractmethod
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        """Return the context in which cases are played. It belongs to one event loop."""
+
+    @abstractmethod
+    async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
+        """Play a case's rollouts. `position` is its place in its batch, and `step` is None outside training."""
+
+    async def play_all(self, cases: Sequence[Case], rollouts: int, step: int | None, first: int = 0) -> list[Group]:
+        return await all_or_none(self.play_group(*each, rollouts, step) for each in enumerate(cases, first))
+
+
+class InProcess(Dispatcher):
+    """This dispatcher plays at most `concurrency` episodes at once, on the running event loop."""
+
+    def __init__(self, runner: EpisodeRunner, concurrency: int) -> None:
+        self._runner, self._concurrency, self._slots = runner, concurrency, asyncio.Semaphore(concurrency)
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        self._slots = asyncio.Semaphore(self._concurrency)
+        async with self._runner.connected():
+            yield
+
+    async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
+        async def play(rollout: int) -> Record:
+            async with self._slots:
+                return await self._runner.play_one(RolloutRequest(position, case, rollout), step)
+
+        return await all_or_none(map(play, range(rollouts)))

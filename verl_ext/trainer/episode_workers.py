@@ -1,0 +1,139 @@
+"""Spread a run's episodes over Ray workers, for when one event loop cannot keep the samplers busy.
+
+The workers run on the driver's node, since only that node need have a task's code, prompts, data and API keys.
+"""
+
+import asyncio
+import copy
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, OmegaConf
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from envs.core import Case
+from verl_ext.cluster.restarts import BorrowedActor, Death, RestartableActor
+from verl_ext.planning.placement import SCORERS
+from verl_ext.planning.tasks import make_env
+from verl_ext.rollout.dispatcher import Dispatcher, Group, InProcess
+from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.transcript import Transcript
+from verl_ext.settings.sections import episode_workers, roles
+from verl_ext.trainer.connections import ServerHandle, make_runner
+
+_CONTROL_CALLS = 8
+_CLOSING_SECONDS = 5
+
+
+def share(total: int, workers: int, number: int) -> int:
+    """Return one worker's part of a limit. The parts add up to the limit, but none is below 1."""
+    return max(1, (total + number) // workers)
+
+
+class EpisodeWorker:
+    """This Ray actor plays the cases that it is sent, with an environment and connections of its own."""
+
+    def __init__(self, config: DictConfig, number: int, folder: Path, variables: Mapping[str, str]) -> None:
+        os.chdir(folder)
+        os.environ.update({name: value for name, value in variables.items() if name not in os.environ})
+        self._config, self._env = copy.deepcopy(config), make_env(config)
+        own = partial(share, workers=episode_workers(config), number=number)
+        self._concurrency = own(config.env.max_concurrent)
+        for name, role in roles(config).items():
+            OmegaConf.update(self._config, f"roles.{name}.concurrency", own(role.concurrency), force_add=True)
+        self._deaths: asyncio.Queue[tuple[str, int, Death]] = asyncio.Queue()
+
+    async def connect(self, policy: Sequence[Any], lent: Mapping[str, Sequence[tuple[int, Any]]]) -> None:
+        def report(name: str, replica: int, death: Death) -> None:
+            self._deaths.put_nowait((name, replica, death))
+
+        self._frozen = {
+            name: [BorrowedActor(*each, partial(report, name, replica)) for replica, each in enumerate(own)]
+            for name, own in lent.items()
+        }
+        self._dispatcher = InProcess(make_runner(self._config, self._env, policy, self._frozen), self._concurrency)
+
+    async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
+        group = await self._dispatcher.play_group(position, case, rollouts, step)
+        for chat in (chat for record in group for chat in record.episode.chats):
+            is_trained = step is not None and chat.kind == "policy"
+            tokens = chat.speaker.trajectory() if is_trained and isinstance(chat.speaker, Transcript) else None
+            chat.speaker = tokens  # type: ignore[assignment]
+        return group
+
+    async def next_death(self) -> tuple[str, int, Death]:
+        return await self._deaths.get()
+
+    async def restarted(self, name: str, replica: int, number: int, server: Any) -> None:
+        self._frozen[name][replica].replace(number, server)
+
+
+class EpisodeWorkers(Dispatcher):
+    """This dispatcher sends each case to the worker that has the fewest in play."""
+
+    def __init__(self, config: DictConfig) -> None:
+        """Start the workers. Return at once, so that they load while the models do."""
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._most_cases = config.env.max_concurrent
+        actor = ray.remote(EpisodeWorker).options(
+            num_cpus=0, scheduling_strategy=here, max_concurrency=self._most_cases + _CONTROL_CALLS
+        )
+        count, inherited = episode_workers(config), (Path.cwd(), dict(os.environ))
+        self.actors = [actor.remote(config, number, *inherited) for number in range(count)]
+        self._in_play, self._restarters = [0] * count, list[threading.Thread]()
+
+    def connect(
+        self, policy: Sequence[Any], frozen: Mapping[str, Sequence[RestartableActor]], own: EpisodeRunner
+    ) -> None:
+        """Give the workers the run's servers. `own` is the driver's runner, which still plays the baselines."""
+        self._runner = own
+        lent = {name: [_lend(name, each) for each in replicas] for name, replicas in frozen.items()}
+        ray.get([actor.connect.remote(policy, lent) for actor in self.actors])
+        for actor in self.actors:
+            self._restarters.append(threading.Thread(target=_restart_for, args=(actor, frozen), daemon=True))
+            self._restarters[-1].start()
+
+    def close(self) -> None:
+        """End the workers, and so the threads that wait on them. Ray's shutdown would crash those."""
+        for actor in self.actors:
+            ray.kill(actor)
+        for thread in self._restarters:
+            thread.join(_CLOSING_SECONDS)
+
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        # More cases would only wait in a worker, where they would take the room of the driver's other calls.
+        self._room = asyncio.Semaphore(self._most_cases)
+        return self._runner.connected()
+
+    async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
+        async with self._room:
+            chosen = self._in_play.index(min(self._in_play))
+            self._in_play[chosen] += 1
+            request = self.actors[chosen].play_group.remote(position, case, rollouts, step)
+            try:
+                group: Group = await request
+            except asyncio.CancelledError:
+                ray.cancel(request)
+                raise
+            finally:
+                self._in_play[chosen] -= 1
+        return group
+
+
+def _lend(name: str, actor: RestartableActor, death: Death | None = None) -> tuple[int, Any]:
+    number, server = actor.lend(death)
+    return number, server if name == SCORERS else ServerHandle(server.server_handle)
+
+
+def _restart_for(worker: Any, frozen: Mapping[str, Sequence[RestartableActor]]) -> None:
+    """Restart each server that a worker finds dead. The watchdog reports a worker's own death, which ends this."""
+    with suppress(ray.exceptions.RayActorError):
+        while True:
+            name, replica, death = ray.get(worker.next_death.remote())
+            worker.restarted.remote(name, replica, *_lend(name, frozen[name][replica], death))

@@ -1,0 +1,103 @@
+"""Extend veRL's asynchronous replay buffer: it starts episodes, takes each group as it ends, and keeps its records."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import groupby
+from typing import Any
+
+import transfer_queue as tq
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.replay_buffer import ReplayBufferAsync
+
+from envs.core.record import Record
+from verl_ext.trainer import stopping
+from verl_ext.trainer.agent_loop import AgentLoop, Played, enqueue, nothing_to_train_on
+from verl_ext.trainer.prefetch import Draw, Prefetch
+
+STALE = "dropped_as_stale"
+"""This field marks the log line of an episode that ended too late to be trained on."""
+
+
+class EpisodeBuffer(ReplayBufferAsync):
+    """veRL's rules decide which groups a step takes, and which are too stale. Only the trainer's thread calls this."""
+
+    def connect(self, agent_loop: AgentLoop, start: Callable[[Any], Future[Played]], prefetch: Prefetch) -> None:
+        self._agent_loop, self._start, self._prefetch = agent_loop, start, prefetch
+        self._running: dict[Future[Played], list[str]] = {}
+        self._draws: dict[str, Draw] = {}
+        self._records: dict[str, tuple[list[Record], list[Record]]] = {}
+        """Each finished case has its group's records here, and those of groups that were redrawn for it."""
+        self._stale: list[Record] = []
+
+    def submit(self, draws: Sequence[Draw], started_in: Callable[[Draw], int]) -> None:
+        """Start playing the draws. `started_in` gives the step from which a draw's staleness counts."""
+        if not draws:
+            return
+        uids = {draw.number: str(uuid.uuid4()) for draw in draws}
+        tags = [{"is_prompt": True, "status": "running", "global_steps": started_in(draw)} for draw in draws]
+        tq.kv_batch_put(keys=list(uids.values()), partition_id="train", tags=tags)
+        self._draws |= {uids[draw.number]: draw for draw in draws}
+        loop = self._agent_loop
+        # Flat groups are redrawn for a batch as a whole. Otherwise no case waits for another.
+        for _, same in groupby(draws, lambda draw: draw.step if loop.redraw else draw.number):
+            part = list(same)
+            cases = [loop.env.case_of(draw.row) for draw in part]
+            self._running[self._start(loop.play(cases, part[0].step, part[0].position))] = [
+                uids[draw.number] for draw in part
+            ]
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        self._step = global_steps
+        batch, metrics = super().sample(global_steps, partition_id, batch_size)
+        if not batch.keys:
+            raise nothing_to_train_on(global_steps)
+        return batch, metrics
+
+    def _sync_metadata_from_transfer_queue(self) -> None:
+        uids, groups = [], []
+        for future in [each for each in self._running if each.done()]:
+            own, played = self._running.pop(future), future.result()
+            dropped = [record for group in played.dropped for record in group]
+            for uid, group in zip(own, played.groups, strict=True):
+                self._records[uid] = group, dropped if uid == own[-1] else []
+            uids += own
+            groups += played.groups
+        if uids:
+            enqueue(uids, [self._draws[uid].number for uid in uids], groups, self._step)
+        super()._sync_metadata_from_transfer_queue()
+
+    def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
+        """Wait until a group ends. veRL would sleep for two seconds, and could not be stopped."""
+        while not stopping.requested():
+            if wait(self._running, stopping.POLL_SECONDS, FIRST_COMPLETED).done:
+                return last_debug_time
+        raise stopping.Stopped
+
+    def _select_prompt_uids(self, partition_id: str, sampleable_keys: set[str], batch_size: int) -> Any:
+        """Break veRL's ties by the order of the data, and not by chance."""
+        in_order = sorted(sampleable_keys, key=lambda uid: self._draws[uid].number)
+        return super()._select_prompt_uids(partition_id, in_order, batch_size)
+
+    def _clear_groups(self, partition_id: str, uids: set[str]) -> None:
+        super()._clear_groups(partition_id, uids)
+        stale, redrawn = self._take(uids)
+        for record in stale:
+            record.episode.log(**{STALE: True})
+        self._stale += stale + redrawn
+
+    def _materialize_batch(self, partition_id: str, selected_prompt_uids: list[str], *more: Any) -> KVBatchMeta:
+        trained, redrawn = self._take(selected_prompt_uids)
+        stale, self._stale = self._stale, []
+        self._agent_loop.on_played(trained + redrawn + stale)
+        return super()._materialize_batch(partition_id, selected_prompt_uids, *more)
+
+    def _take(self, uids: Sequence[str] | set[str]) -> tuple[list[Record], list[Record]]:
+        """Forget these cases, and return their records in the order of the data."""
+        own, redrawn = [], []
+        for uid in sorted(uids, key=lambda uid: self._draws[uid].number):
+            del self._prefetch.in_play[self._draws.pop(uid).number]
+            group, dropped = self._records.pop(uid)
+            own += group
+            redrawn += dropped
+        return own, redrawn
