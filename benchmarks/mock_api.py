@@ -9,11 +9,15 @@ from aiohttp import web
 _TOPICS = ("fever", "meals", "light", "injury", "household", "thirst", "urine", "exercise", "sleep")
 
 
+def doctors_reply(turn: int) -> str:
+    move = f"Question: What about {_TOPICS[turn]}?" if turn < len(_TOPICS) else "Diagnosis: gout\nRecommendation: Rest."
+    return f"<think>I need to know more.</think><answer>{move}</answer>"
+
+
 async def _complete(request: web.Request) -> web.Response:
     turn = len((await request.json())["messages"]) // 2 - 1
     await asyncio.sleep(float(sys.argv[1]))
-    move = f"Question: What about {_TOPICS[turn]}?" if turn < len(_TOPICS) else "Diagnosis: gout\nRecommendation: Rest."
-    message = {"role": "assistant", "content": f"<think>I need to know more.</think><answer>{move}</answer>"}
+    message = {"role": "assistant", "content": doctors_reply(turn)}
     return web.json_response({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
 
 

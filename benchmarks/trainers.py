@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import peak_memory_gb
 from benchmarks.workloads import IMAGE_QUESTION, LEARNING_RATE, STEPS, WORKLOADS
-from verl_ext.cpu.environment import ALLOCATOR
+from verl_ext.cpu.environment import ALLOCATOR, jemalloc_variables
 from verl_ext.runs.run_folder import METRICS, read_lines
 
 MEDRL = [sys.executable, "-m", "verl_ext"]
@@ -91,7 +91,7 @@ def run_trl(name: str, prompts: list[str], folder: Path, python: Path, tuned: bo
     """`tuned` gives TRL the allocator settings and matrix kernels that MedRL runs with."""
     (folder / "prompts.json").write_text(json.dumps(prompts))
     arguments = [name, str(folder / "prompts.json"), str(_TRL_MICRO_BATCH), str(folder), *["tuned"] * tuned]
-    environment = {**os.environ, **(ALLOCATOR if tuned else {})}
+    environment = {**os.environ, **(ALLOCATOR | jemalloc_variables() if tuned else {})}
     memory = peak_memory_gb([str(python), "-m", "benchmarks.trl_peer", *arguments], folder / "console.log", environment)
     result = json.loads((folder / "result.json").read_text())
     if result["flat_groups"]:

@@ -55,7 +55,6 @@ def test_the_manuals_environment_passes(medrl, tiny_model, tmp_path):
         ("+actor_rollout_ref.actor.optim.learning_rate=1", "actor.optim.learning_rate is no key"),
         ("--sft +model.load_in_4bit=true", "model.load_in_4bit is no key"),
         ("actor_rollout_ref.rollout.multi_turn.enable=true", "multi_turn.enable must stay False"),
-        ("actor_rollout_ref.rollout.ignore_eos=true", "ignore_eos must stay False"),
         ("algorithm.adv_estimator=remax", "remax needs"),
         ("--sft data.max_length=32 data.truncation=right", "have no reply left"),
     ],

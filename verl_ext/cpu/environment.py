@@ -1,5 +1,8 @@
 """These environment variables put a run's processes on the CPU platform."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
 REPEATABLE_VARIABLE = "MEDRL_REPEATABLE"
@@ -14,6 +17,20 @@ ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+_JEMALLOC = "dirty_decay_ms:-1,muzzy_decay_ms:-1,narenas:1,oversize_threshold:0,thp:always,lg_extent_max_active_fit:64"
+"""These are the same settings for jemalloc. The last lets a small tensor take part of a large free block."""
+
+
+def jemalloc_variables() -> dict[str, str]:
+    """Return the variables that load the jemalloc in Ray's package, or none on a platform where Ray ships none.
+
+    glibc cannot reuse many of the gaps between aligned tensors, so its heap grows to half as much again as is in use.
+    """
+    ray = find_spec("ray")
+    library = Path(str(ray and ray.origin)).parent / "core" / "libjemalloc.so"
+    if not library.is_file() or {" ", ":"} & set(str(library)):  # LD_PRELOAD is split at these.
+        return {}
+    return {"LD_PRELOAD": str(library), "MALLOC_CONF": _JEMALLOC}
 
 
 def logical_gpus(ranks: int) -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from cachetools import LRUCache
 from tokenizers import AddedToken, Tokenizer
 
 from envs.core import Message
@@ -16,6 +17,8 @@ _NONCE = uuid.uuid4().hex
 _REPLY = f"reply{_NONCE}"
 _ESCAPED = re.compile(rf"\[{_NONCE}:(\d+)\]")
 _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
+_OPENINGS = 8
+"""So many first prompts are remembered. A case's rollouts have the same one, and start together."""
 
 
 class Renderer:
@@ -32,6 +35,7 @@ class Renderer:
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template; use an instruction-tuned model")
         self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
+        self._openings: LRUCache[Any, list[int]] = LRUCache(_OPENINGS)
         bridge = self._after_reply(_REPLY * 2)
         self._markers = sorted(
             (
@@ -64,8 +68,12 @@ class Renderer:
 
     def opening(self, messages: Sequence[Message], expand: bool = True) -> list[int]:
         """Return the prompt of a chat's first reply. Without `expand`, an image has one marker, not placeholders."""
-        text = self._render([Message(each.role, self._escape(each.content), each.images) for each in messages])
-        return self._encode(text, [image for each in messages for image in each.images if expand])
+        key = (expand, *((each.role, each.content, *each.images) for each in messages))
+        if (ids := self._openings.get(key)) is None:
+            text = self._render([Message(each.role, self._escape(each.content), each.images) for each in messages])
+            ids = self._encode(text, [image for each in messages for image in each.images if expand])
+            self._openings[key] = ids
+        return list(ids)
 
     def bridge(self, last_token: int, user_text: str, images: tuple[bytes, ...] = (), expand: bool = True) -> list[int]:
         """Return the token ids between a reply that ended in `last_token` and the next reply."""

@@ -6,10 +6,12 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from verl_ext.cpu.environment import (
+    ALLOCATOR,
     OVERLAP_VARIABLE,
     REPEATABLE_VARIABLE,
     SCRATCH_VARIABLE,
     cpu_variables,
+    jemalloc_variables,
     logical_gpus,
 )
 from verl_ext.planning.hardware import cluster_address, computes_on_cpu, core_count, nodes_for
@@ -61,6 +63,9 @@ def process_variables(config: DictConfig, stage: Stage, scratch: Path, run_id: s
     common["RAY_COLOR_PREFIX"] = "0"
     if joins:
         return [common | {FORWARDED: " ".join(ours)}]
+    # A cluster's nodes may have the library elsewhere, and a user's own preloaded library must stay.
+    if ALLOCATOR.keys() <= ours.keys() and "LD_PRELOAD" not in os.environ:
+        common = jemalloc_variables() | common
     gpus = trainers_placement(config).gpus if stage == "train" else ranks
     common |= ON_LOOPBACK | _NO_IDLE_WORKERS | (logical_gpus(gpus) if config.hardware == "cpu" else {})
     # torch's usual meeting point is a TCP store, which listens on every interface.

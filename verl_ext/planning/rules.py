@@ -41,7 +41,6 @@ _FIXED = {
     f"{_ROLLOUT}.multi_turn.function_tool_path": (None, "veRL's tool loop is not run"),
     f"{_ROLLOUT}.agent.default_agent_loop": ("single_turn_agent", "env.name chooses what is played"),
     f"{_ROLLOUT}.agent.agent_loop_config_path": (None, "env.name chooses what is played"),
-    f"{_ROLLOUT}.ignore_eos": (False, "a reply ends at its stop token"),
     f"{_ROLLOUT}.do_sample": (True, "greedy rollouts are all alike and teach nothing"),
     f"{_ROLLOUT}.over_sample_rate": (0, "every episode is played to its end"),
     f"{_ROLLOUT}.mode": ("async", "veRL has no other"),
