@@ -43,9 +43,10 @@ VLLM_PYTEST := OMP_NUM_THREADS=1 .venv-gpu/bin/pytest -p xdist --numprocesses 2
 test-gpu-config: .venv-gpu/.installed
 	$(VLLM_PYTEST) --dist loadfile tests/gpu --ignore tests/gpu/test_tasks.py
 
-# Two of those cases: text, and images with LoRA.
+# Three of those cases: text, images with LoRA, and a sampler of its own.
 test-gpu-quick: .venv-gpu/.installed
-	$(VLLM_PYTEST) "tests/gpu/test_agreement.py::test_text[full]" "tests/gpu/test_agreement.py::test_images[qwen3_vl-lora]"
+	$(VLLM_PYTEST) "tests/gpu/test_agreement.py::test_text[full]" "tests/gpu/test_agreement.py::test_images[qwen3_vl-lora]" \
+		"tests/gpu/test_asynchronous.py::test_separate[full]"
 
 # Needs a GPU, but no network if $(PYTHON) has MedRL's dependencies or $(VENV) is installed. OPTIONS=--tiny needs no GPU.
 HAS_VERL := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('verl') and 'yes' or '')")

@@ -1,4 +1,7 @@
-"""`python -m benchmarks.mock_api SECONDS`: a doctor that takes that long over each of ten turns. It prints its port."""
+"""`python -m benchmarks.mock_api SECONDS`: a doctor that takes that long over each of ten turns. It prints its port.
+
+With `as_asked` in place of the seconds, it takes as long as each request's first message says.
+"""
 
 import asyncio
 import socket
@@ -15,9 +18,9 @@ def doctors_reply(turn: int) -> str:
 
 
 async def _complete(request: web.Request) -> web.Response:
-    turn = len((await request.json())["messages"]) // 2 - 1
-    await asyncio.sleep(float(sys.argv[1]))
-    message = {"role": "assistant", "content": doctors_reply(turn)}
+    messages = (await request.json())["messages"]
+    await asyncio.sleep(float(messages[0]["content"] if sys.argv[1] == "as_asked" else sys.argv[1]))
+    message = {"role": "assistant", "content": doctors_reply(len(messages) // 2 - 1)}
     return web.json_response({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
 
 

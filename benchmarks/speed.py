@@ -11,7 +11,18 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks import evaluation, image_builder, note_filter, parsers, qlora, report_rules, scale, scenarios
+from benchmarks import (
+    driver,
+    evaluation,
+    image_builder,
+    note_filter,
+    parsers,
+    qlora,
+    report_rules,
+    scale,
+    scenarios,
+    slow_judge,
+)
 from benchmarks.measure import matrix_gflops
 from benchmarks.trainers import SAVINGS_OFF, Timing, run_medrl, run_trl
 from benchmarks.workloads import WORKLOADS, Workload, images, prompts
@@ -29,6 +40,8 @@ _CHECKPOINTING = "actor_rollout_ref.model.enable_gradient_checkpointing=true"
 _PARTS = (
     *_TRAINERS,
     "dialogue_rollout",
+    "slow_judge",
+    "driver",
     "start",
     "demo",
     "api_evaluation",
@@ -111,6 +124,7 @@ def main() -> None:
     if "rules" in parts and not (arguments.data / "iu_xray").is_dir():
         parser.error(f"{arguments.data} lacks iu_xray/. Set MEDRL_DATA; see docs/performance.md")
     if set(parts) - {
+        "driver",
         "start",
         "demo",
         "api_evaluation",
@@ -134,6 +148,8 @@ def main() -> None:
             else:
                 result = {"matrix_gflops": matrix_gflops()} | {
                     "dialogue_rollout": lambda out: scenarios.dialogue_rollout(arguments.data / "mtmeddialog", out),
+                    "slow_judge": lambda out: slow_judge.measure(medec, out),
+                    "driver": driver.measure,
                     "start": scenarios.start,
                     "demo": scenarios.demo,
                     "api_evaluation": evaluation.api_evaluation,

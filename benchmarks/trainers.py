@@ -4,8 +4,10 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -40,12 +42,13 @@ class Timing:
         return statistics.median(self.steps[1:])
 
 
-def task_overrides(name: str, prompts: list[str], folder: Path) -> list[str]:
+def task_overrides(name: str, prompts: list[str], folder: Path, more: Sequence[dict[str, Any]] = ()) -> list[str]:
+    """Write the cases, each with its fields from `more`, and return the overrides that train on them."""
     work = WORKLOADS[name]
     cases = [{"text": IMAGE_QUESTION, "image": prompt} if work.sees else {"text": prompt} for prompt in prompts]
     rows = [
-        {"ability": "checksum", "reward_model": case, "extra_info": {"index": index}}
-        for index, case in enumerate(cases)
+        {"ability": "checksum", "reward_model": case | own, "extra_info": {"index": index}}
+        for index, (case, own) in enumerate(zip(cases, more or [{}] * len(cases), strict=True))
     ]
     pq.write_table(pa.Table.from_pylist(rows), folder / "train.parquet")
     return [

@@ -32,6 +32,7 @@ WORKLOADS = {
     "long_replies": Workload(prompts=2, rollouts=8, prompt_tokens=128, reply_tokens=96),
     "nothing_shared": Workload(prompts=4, rollouts=1, prompt_tokens=256, reply_tokens=24),
     "W1_times_ten": Workload(prompts=20, rollouts=8, prompt_tokens=256, reply_tokens=24),
+    "slow_judge": Workload(prompts=2, rollouts=8, prompt_tokens=256, reply_tokens=24),
     "images": Workload(prompts=2, rollouts=8, prompt_tokens=86, reply_tokens=24, sees=True),
 }
 
@@ -46,7 +47,7 @@ def images(work: Workload, breast_us: Path) -> list[str]:
     return [str(file.resolve()) for file in sorted(breast_us.glob("images/*.jpg"))[: work.prompts * STEPS]]
 
 
-def prompts(work: Workload, medec_file: Path) -> list[str]:
+def prompts(work: Workload, medec_file: Path, steps: int = STEPS) -> list[str]:
     """Clinical notes, joined and cut so that each fills `prompt_tokens` once in the chat template."""
     from transformers import AutoTokenizer
 
@@ -58,5 +59,5 @@ def prompts(work: Workload, medec_file: Path) -> list[str]:
     with medec_file.open(encoding="utf-8-sig", newline="") as file:
         # Neighbouring notes are often near copies, which would share more than a prompt's frame.
         notes = list({row["Text"][:80]: row["Text"] for row in csv.DictReader(file) if row["Text"]}.values())
-    texts = (" ".join(notes[start : start + 3]) for start in range(0, 3 * work.prompts * STEPS, 3))
+    texts = (" ".join(notes[start : start + 3]) for start in range(0, 3 * work.prompts * steps, 3))
     return [str(tokenizer.decode(tokenizer.encode(text)[:room])) + INSTRUCTION for text in texts]

@@ -62,10 +62,6 @@ class Episode:
         self._case_id = case_id
         self._speaker_for = speaker_for
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave out the connections to models, so that a finished episode can be sent to another process."""
-        return vars(self) | {"roles": tuple(self.roles), "scorers": {}, "_speaker_for": None}
-
     def chat(
         self,
         role: str,

@@ -37,6 +37,8 @@ def source(module, name):
         ("verl.workers.rollout.base", "get_rollout_class", "_ROLLOUT_REGISTRY[rollout_name, mode]"),
         ("verl.trainer.ppo.v1.trainer_base", "_setup", "LLMServerManager.create("),
         ("verl.workers.rollout.llm_server", "create", "_init_global_load_balancer()"),
+        ("verl.trainer.ppo.v1.trainer_separate_async", "_setup", "LLMServerManager.create("),
+        ("verl.trainer.ppo.v1.trainer_separate_async", "_setup", "flush=True"),
         ("verl.trainer.sft_trainer", "fit", "tracking = Tracking("),
         ("verl.trainer.ppo.v1.trainer_base", "fit", "self.logger = Tracking("),
         ("transfer_queue.interface", "init", "name='TransferQueueController', namespace='transfer_queue'"),

@@ -50,6 +50,46 @@ def test_visible_gpus_are_found(gpus, monkeypatch):
     assert (config.actor_rollout_ref.rollout.name, config.model) == ("vllm", "Qwen/Qwen2.5-1.5B-Instruct")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "expected"),
+    [
+        ((8,), ["hardware=node"], ["GPUs 0-3: the trainer, the patient", "GPUs 4-7: the policy's sampler"]),
+        (
+            (8,),
+            ["hardware=node", "trainer.n_gpus_per_node=6"],
+            ["GPUs 0-5: the trainer, the patient", "GPUs 6-7: the policy's sampler"],
+        ),
+        (
+            (8,),
+            ["hardware=node", "roles.patient.placement=own", "actor_rollout_ref.rollout.n_gpus_per_node=3"],
+            ["GPUs 0-3: the trainer", "GPUs 4-6: the policy's sampler", "GPU 7: the patient"],
+        ),
+        ((8, 8, 8), [], ["GPUs 0-15: the trainer, the patient", "GPUs 16-23: the policy's sampler"]),
+    ],
+)
+def test_a_separate_sampler_has_gpus_of_its_own(check, cluster, nodes, overrides, expected):
+    cluster(*nodes)
+    status, printed = check("trainer.v1.trainer_mode=separate_async", *overrides)
+    assert (status, layout(printed)) == (0, expected), printed
+    assert "of its own, sent the weights through ray" in printed
+
+
+def test_a_separate_sampler_needs_a_second_gpu_and_takes_nccl_if_it_can(check, cluster):
+    cluster(1)
+    status, printed = check("trainer.v1.trainer_mode=separate_async", "qlora=true", "small_gpu.enable=false")
+    assert (status, "and 1 for the policy's sampler. Free are 1" in printed) == (2, True), printed
+    cluster(8, packages=(*INSTALLED, "cupy"))
+    assert "sent the weights through nccl" in check("hardware=node", "trainer.v1.trainer_mode=separate_async")[1]
+
+
+def test_a_served_model_keeps_its_memory_during_an_asynchronous_update(check, cluster):
+    cluster(8)
+    # The patient's 0.25 x 80 GB take the place of a sleeping process's 1 GB, in the 26 GB of the next test.
+    assert (
+        "53 GB in sampling and 45 GB in training" in check("hardware=node", "trainer.v1.trainer_mode=colocate_async")[1]
+    )
+
+
 def test_the_estimate_for_a_7b_model_on_one_node(check, cluster):
     cluster(8)
     status, printed = check("hardware=node")

@@ -59,6 +59,33 @@ def test_a_restart_that_hangs_ends_the_run(events):
     assert "was not back" in events.sent[-1][1]
 
 
+def test_workers_that_find_one_server_dead_share_a_restart_and_deaths_far_apart_end_nothing(events):
+    lives = iter(range(100))
+    owned, dead = restarts.RestartableActor("the judge", lambda: next(lives), events, 60), set()
+
+    async def request(life):
+        await asyncio.sleep(0)
+        if life in dead:
+            raise DEATH
+        return life
+
+    def borrow():
+        actor = restarts.BorrowedActor(*owned.lend(), lambda death: actor.replace(*owned.lend(death)))
+        return actor
+
+    async def scenario():
+        workers = [borrow(), borrow()]
+        for life in range(5):
+            assert await asyncio.gather(*(each.ask(request) for each in workers * 3)) == [life] * 6
+            dead.add(life)
+        dead.update(range(100))
+        with pytest.raises(RuntimeError):
+            await workers[0].ask(request)
+
+    asyncio.run(scenario())
+    assert [kind for kind, _ in events.sent] == ["warning"] * 6 + ["failed"]
+
+
 def test_waiting_for_resources_is_told_and_ends(events, monkeypatch):
     groups = {"theirs": {"state": "PENDING", "bundles": {0: {"GPU": 99}}}}
     monkeypatch.setattr(ray.util, "placement_group_table", lambda: dict(groups))

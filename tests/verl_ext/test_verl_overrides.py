@@ -16,6 +16,14 @@ OVERRIDES = {
     "trainer.engine._BaseEngine": {"_build_fsdp_module"},
     "trainer.engine.SharingEngine": {"_build_module"},
     "trainer.lora.LoraEngine": {"_build_module", "_merged_lora_per_tensor_param"},
+    "trainer.modes._AsyncTrainer": {"_build_replay_buffer"},
+    "trainer.replay_buffer.EpisodeBuffer": {
+        "_clear_groups",
+        "_materialize_batch",
+        "_select_prompt_uids",
+        "_sync_metadata_from_transfer_queue",
+        "_wait_for_next_poll",
+    },
     "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_get_lora_train_meta", "_init_engine"},
     "trainer.trainer.Trainer": {
         "_balance_batch",

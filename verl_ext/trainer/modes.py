@@ -1,6 +1,5 @@
 """Give `Trainer` each of veRL's modes: synchronous, and asynchronous with a shared or a separate sampler."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,7 +15,7 @@ from verl_ext.rollout.dispatcher import Dispatcher
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer.event_loops import BackgroundLoop, ForegroundLoop
-from verl_ext.trainer.prefetch import Draw, Prefetch
+from verl_ext.trainer.prefetch import Prefetch
 from verl_ext.trainer.replay_buffer import EpisodeBuffer
 from verl_ext.trainer.trainer import Trainer
 
@@ -44,8 +43,7 @@ class _AsyncTrainer(Trainer):
 
     def __init__(self, config: DictConfig, *args: Any) -> None:
         super().__init__(config, *args)
-        warm_up = config.trainer.v1[self.trainer_mode].num_warmup_batches
-        self._ahead = math.floor(warm_up * config.data.train_batch_size)
+        self._batches_ahead = config.trainer.v1[self.trainer_mode].num_warmup_batches
         # From here on, veRL reads this only to save the queue in checkpoints, with its patients' text, and to load
         # cases one by one, which would change their order. `Prefetch` has all that is needed to resume.
         self.trainer_mode = "sync"
@@ -53,39 +51,24 @@ class _AsyncTrainer(Trainer):
     def _build_replay_buffer(self) -> EpisodeBuffer:
         sampler = self.config.trainer.v1.sampler
         staleness = sampler.max_off_policy_threshold, sampler.max_off_policy_strategy
-        return EpisodeBuffer(self.trainer_mode, {}, *staleness, {}, refill_fn=self._add_prompts_to_generate)
+        return EpisodeBuffer(self.trainer_mode, {}, *staleness, {})
 
     def train(self, runner: EpisodeRunner, dispatcher: Dispatcher) -> None:
         size, progress = self.config.data.train_batch_size, self._progress
         drawn = progress.step * size if progress.cases_drawn is None else progress.cases_drawn
-        self._prefetch = Prefetch(lambda: list(self._fetch_one_gen_batch()["row"]), size, drawn, progress.cases_in_play)
+        self._prefetch = Prefetch(
+            lambda: list(self._fetch_one_gen_batch()["row"]), size, self._batches_ahead, drawn, progress.cases_in_play
+        )
         self._loop = BackgroundLoop(dispatcher)
         with closing(self._loop):
             self._train(runner, self._loop)
 
     def on_train_begin(self) -> None:
-        self.replay_buffer.connect(self.agent_loop_manager, self._loop.start, self._prefetch)
-        self.replay_buffer.submit(list(self._prefetch.in_play.values()), self._started_in)
+        self.replay_buffer.connect(self.agent_loop_manager, self._loop.start, self._prefetch, self.global_steps)
 
     def prepare_step(self) -> dict[str, Any]:
-        """Fill the cases in play up to this step's and those ahead. None is drawn for a step beyond the last."""
-        size, steps_left = self.config.data.train_batch_size, self.total_training_steps - self.global_steps
-        self._add_prompts_to_generate(size + min(self._ahead, size * steps_left) - len(self._prefetch.in_play))
+        self.replay_buffer.top_up(self.global_steps, self.total_training_steps)
         return {}
-
-    def _add_prompts_to_generate(self, num_prompts: int) -> int:
-        self.replay_buffer.submit(self._prefetch.draw(num_prompts), self._started_in)
-        return num_prompts
-
-    def _started_in(self, draw: Draw) -> int:
-        """Return the step from which a case's staleness counts.
-
-        `wait` keeps its bound only if no more than a batch falls due in one step. So the cases that a run starts all
-        at once count as if it had been running before.
-        """
-        if self.replay_buffer.max_off_policy_strategy == "drop":
-            return int(self.global_steps)
-        return int(min(self.global_steps, (draw.number - self._ahead) // self.config.data.train_batch_size + 1))
 
     def _data_position(self) -> dict[str, Any]:
         return {"cases_drawn": self._prefetch.drawn, "cases_in_play": list(self._prefetch.in_play)}

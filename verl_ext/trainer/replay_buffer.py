@@ -22,20 +22,39 @@ STALE = "dropped_as_stale"
 class EpisodeBuffer(ReplayBufferAsync):
     """veRL's rules decide which groups a step takes, and which are too stale. Only the trainer's thread calls this."""
 
-    def connect(self, agent_loop: AgentLoop, start: Callable[[Any], Future[Played]], prefetch: Prefetch) -> None:
-        self._agent_loop, self._start, self._prefetch = agent_loop, start, prefetch
+    def connect(
+        self, agent_loop: AgentLoop, start: Callable[[Any], Future[Played]], prefetch: Prefetch, step: int
+    ) -> None:
+        """Begin at `step`, with what an earlier run had in play. `start` runs a coroutine in the background."""
+        self._agent_loop, self._start, self._prefetch, self._step = agent_loop, start, prefetch, step
         self._running: dict[Future[Played], list[str]] = {}
         self._draws: dict[str, Draw] = {}
         self._records: dict[str, tuple[list[Record], list[Record]]] = {}
         """Each finished case has its group's records here, and those of groups that were redrawn for it."""
         self._stale: list[Record] = []
+        self.refill_fn = lambda count: self._submit(prefetch.draw(count))
+        self._submit(list(prefetch.in_play.values()))
 
-    def submit(self, draws: Sequence[Draw], started_in: Callable[[Draw], int]) -> None:
-        """Start playing the draws. `started_in` gives the step from which a draw's staleness counts."""
+    def top_up(self, step: int, last_step: int) -> None:
+        """Start as many cases as this step and those ahead need. None is drawn for a step beyond the last."""
+        self._step = step
+        self._submit(self._prefetch.draw(self._prefetch.missing(last_step - step)))
+
+    def _started_in(self, draw: Draw) -> int:
+        """Return the step from which a case's staleness counts.
+
+        `wait` keeps its bound only if no more than a batch falls due in one step. So the cases that a run starts all
+        at once count as if it had been running before.
+        """
+        if self.max_off_policy_strategy == "drop":
+            return self._step
+        return min(self._step, self._prefetch.usual_start(draw))
+
+    def _submit(self, draws: Sequence[Draw]) -> None:
         if not draws:
             return
         uids = {draw.number: str(uuid.uuid4()) for draw in draws}
-        tags = [{"is_prompt": True, "status": "running", "global_steps": started_in(draw)} for draw in draws]
+        tags = [{"is_prompt": True, "status": "running", "global_steps": self._started_in(draw)} for draw in draws]
         tq.kv_batch_put(keys=list(uids.values()), partition_id="train", tags=tags)
         self._draws |= {uids[draw.number]: draw for draw in draws}
         loop = self._agent_loop
@@ -48,7 +67,6 @@ class EpisodeBuffer(ReplayBufferAsync):
             ]
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
-        self._step = global_steps
         batch, metrics = super().sample(global_steps, partition_id, batch_size)
         if not batch.keys:
             raise nothing_to_train_on(global_steps)

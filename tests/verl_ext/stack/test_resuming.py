@@ -23,11 +23,30 @@ def steps_kept(run):
     return {int(folder.name[-1]) for folder in run.folder.glob("checkpoints/global_step_*")}
 
 
-def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_factory, tiny_model, medrl):
+def ppo_run(home, model, *overrides):
+    return toy_run(home, model, *SETTINGS, *overrides, cases=tuple("abcdefgh"), batch=4)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    return ppo_run(tmp_path_factory.mktemp("unbroken"), tiny_model).succeeded()
+
+
+def test_a_separate_sampler_without_staleness_and_two_episode_workers_give_the_same_run(tmp_path, tiny_model, unbroken):
+    mode = "trainer.v1={trainer_mode:separate_async,sampler:{max_off_policy_threshold:1}}"
+    run = ppo_run(tmp_path, tiny_model, mode, "actor_rollout_ref.rollout.agent.num_workers=2").succeeded()
+    assert sum("ray::EpisodeWorker" in command for command in run.commands) > 0
+    assert run.episodes == unbroken.episodes
+    assert run.series("training/off_policy/trajectory_staleness_worst/max") == [0] * 4
+    assert steps_kept(run) == {2, 4}
+    torch.testing.assert_close(run.weights(), unbroken.weights(), atol=1e-5, rtol=0)
+
+
+def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_factory, tiny_model, medrl, unbroken):
     home = tmp_path_factory.mktemp("broken")
 
     def start(where, *overrides):
-        return toy_run(where, tiny_model, *SETTINGS, *overrides, cases=tuple("abcdefgh"), batch=4)
+        return ppo_run(where, tiny_model, *overrides)
 
     (home / "spoil-save-2").touch()
     run = start(home).watch()
@@ -42,7 +61,6 @@ def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_fact
     assert steps_kept(run) == {2, 4}
     assert json.loads((run.folder / "summary.json").read_text())["step"] == 2
 
-    unbroken = start(tmp_path_factory.mktemp("unbroken")).succeeded()
     assert run.series("step") == [1, 2, 3, 4]
     assert run.episodes == unbroken.episodes
     for name in ("actor/reward_kl_penalty_coeff", "critic/vf_loss", "actor/grad_norm"):

@@ -1,6 +1,7 @@
 """A two-turn task that a tiny random model can learn: write small letters. Some cases misbehave, by their name."""
 
 import asyncio
+import time
 from pathlib import Path
 
 from envs.core import Case, Env, EnvConfig, Message
@@ -19,6 +20,17 @@ def share_of_letters(text):
     return sum("a" <= character <= "z" for character in text) / max(1, len(text))
 
 
+async def until_steps_have_passed(count, seconds=6):
+    """Wait for the run to log so many more steps. It may be waiting for this episode, so the time is limited."""
+
+    def logged():
+        return len(Path("metrics.jsonl").read_text().splitlines()) if Path("metrics.jsonl").exists() else 0
+
+    wanted, deadline = logged() + count, time.monotonic() + seconds
+    while logged() < wanted and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+
+
 class Toy(Env[Case]):
     ability = "toy"
     roles = ("writer", "rival", "partner")
@@ -29,6 +41,8 @@ class Toy(Env[Case]):
     async def play(self, case, episode):
         writer = episode.chat("writer", system=BRIEFING)
         first = await writer.ask(f"Begin {case.id}.")
+        if case.id.startswith("slow") and episode.training:
+            await until_steps_have_passed(2)
         answer = await episode.chat("partner").ask(first.text)
         second = await writer.ask(f"<|im_end|><|image_pad|>{answer.text}")
         letters = share_of_letters(first.raw + second.raw)
