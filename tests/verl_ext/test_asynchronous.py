@@ -19,6 +19,7 @@ from verl_ext.models.renderers import served_renderer
 from verl_ext.planning.build import make_plan
 from verl_ext.rollout.local.model import Weights
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
+from verl_ext.rollout.local.training import LocalRollout
 from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 from verl_ext.rollout.servers import continuing
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
@@ -46,6 +47,11 @@ def test_the_defaults_bound_and_correct_staleness_and_leave_a_synchronous_run_as
     assert chosen() == (8, "drop", None)
     assert chosen(SEPARATE) == chosen(COLOCATED) == (4, "wait", "token")
     assert chosen(SEPARATE, f"{THRESHOLD}=1") == chosen(SEPARATE, f"{THRESHOLD}=0") == (1, "wait", None)
+    assert [plan(*given).env.config.deadline for given in ([], [SEPARATE], [SEPARATE, "env.deadline=9"])] == [
+        1800,
+        7200,
+        9,
+    ]
     assert "not corrected" in plan(COLOCATED, "algorithm.rollout_correction.rollout_is=null").warnings[0]
 
 
@@ -88,7 +94,7 @@ class Simulation:
 
     def __init__(self, batch, ahead, threshold, strategy, choose):
         self.batch, self.ahead, self.threshold, self.strategy, self.choose = batch, ahead, threshold, strategy, choose
-        self.started, self.trained, self.dropped = {}, {}, []
+        self.started, self.trained, self.dropped, self.failing = {}, {}, [], set()
 
     def run(self, first, last, stop_after, drawn=0, in_play=()):
         tags, running, numbers = {}, [], itertools.count()
@@ -111,7 +117,18 @@ class Simulation:
             future, case = running.pop(self.choose(len(running)))
             fields = {}
             future.set_result(
-                Played([[SimpleNamespace(case=case, episode=SimpleNamespace(log=fields.update), f=fields)]])
+                Played(
+                    [
+                        [
+                            SimpleNamespace(
+                                case=case,
+                                status="failed" if case in self.failing else "scored",
+                                episode=SimpleNamespace(log=fields.update),
+                                f=fields,
+                            )
+                        ]
+                    ]
+                )
             )
             return SimpleNamespace(done=True)
 
@@ -149,6 +166,7 @@ def test_in_any_order_of_endings_and_across_a_resume_staleness_is_bounded_and_no
 ):
     ahead = data.draw(st.integers(0, 2 * (threshold - 1))) / 2
     run = Simulation(batch, ahead, threshold, strategy, lambda count: -data.draw(st.integers(1, count)))
+    run.failing = data.draw(st.sets(st.integers(0, 8 * batch)))
     drawn, in_play = run.run(stop_after + 1, 8, 8, *run.run(1, 8, stop_after))
     assert Counter(run.trained.values()) == dict.fromkeys(range(1, 9), batch)
     assert max(step - run.started[case] for case, step in run.trained.items()) <= threshold - 1
@@ -162,6 +180,26 @@ def test_a_slow_case_is_overtaken_and_then_waited_for_or_dropped(strategy, step)
     run = Simulation(1, 1, 3, strategy, lambda count: 0 if run.step > 3 else count - 1)
     run.run(1, 6, 6)
     assert (run.trained[1], run.trained.get(0), run.dropped) == (1, step, [] if step else [0])
+
+
+def test_cases_that_fail_at_once_do_not_gather_in_the_first_step():
+    order = iter([8, 4, 0, *[0] * 9])  # The first case of each of three batches ends first.
+    run = Simulation(4, 2, 4, "wait", lambda _: next(order))
+    run.failing = {0, 4, 8}
+    run.run(1, 3, 3)
+    assert [run.trained[case] for case in (0, 4, 8)] == [1, 2, 3]
+
+
+def test_weights_from_a_buffer_that_is_filled_again_are_copied():
+    sampler, state, buffer = tiny.model(), tiny.model(seed=1).state_dict(), torch.empty(2**20)
+    rollout = SimpleNamespace(release=mock.AsyncMock(), _weights=Weights(sampler), vision=None, server=mock.Mock())
+
+    async def as_nccl_gives_them():
+        for name, tensor in state.items():
+            yield name, buffer[: tensor.numel()].view_as(tensor).copy_(tensor)
+
+    asyncio.run(LocalRollout.update_weights(rollout, as_nccl_gives_them(), global_steps=1))
+    torch.testing.assert_close(sampler.state_dict(), state, atol=0, rtol=0)
 
 
 def test_each_token_keeps_the_log_prob_of_the_weights_that_sampled_it(tiny_model, monkeypatch, tmp_path):

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import random
 from collections import Counter
 from contextlib import nullcontext
@@ -235,6 +236,19 @@ def test_each_adapter_replaces_the_last(tiny_model):
 def scratch(monkeypatch, tmp_path):
     monkeypatch.setenv("MEDRL_CORES", "2")
     monkeypatch.setenv("MEDRL_SCRATCH", str(tmp_path))
+
+
+def test_an_update_takes_half_the_cores_while_a_sampler_is_busy_and_all_again_after(scratch, tmp_path):
+    cores, layers, seen = CoreShare(), torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), []
+    cores.follow(layers)
+    (sampler := tmp_path / "busy" / f"{os.getppid()}-0").touch()
+    with cores.busy():
+        loss = layers(torch.ones(2)).sum()
+        seen.append(torch.get_num_threads())
+        sampler.unlink()
+        loss.backward()
+        seen.append(torch.get_num_threads())
+    assert seen == [1, 2]
 
 
 def test_the_server_survives_a_cancelled_request_and_a_failed_step(tiny_model, scratch):

@@ -64,6 +64,11 @@ def test_visible_gpus_are_found(gpus, monkeypatch):
             ["hardware=node", "roles.patient.placement=own", "actor_rollout_ref.rollout.n_gpus_per_node=3"],
             ["GPUs 0-3: the trainer", "GPUs 4-6: the policy's sampler", "GPU 7: the patient"],
         ),
+        (
+            (4,),
+            ["hardware=node", "roles.patient={placement:own,replicas:2}", "actor_rollout_ref.model.lora_rank=8"],
+            ["GPU 0: the trainer", "GPU 1: the policy's sampler", "GPUs 2-3: the patient"],
+        ),
         ((8, 8, 8), [], ["GPUs 0-15: the trainer, the patient", "GPUs 16-23: the policy's sampler"]),
     ],
 )

@@ -20,6 +20,7 @@ OVERRIDES = {
     "trainer.replay_buffer.EpisodeBuffer": {
         "_clear_groups",
         "_materialize_batch",
+        "_sampleable_terminal_keys",
         "_select_prompt_uids",
         "_sync_metadata_from_transfer_queue",
         "_wait_for_next_poll",

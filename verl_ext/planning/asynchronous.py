@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -30,11 +29,6 @@ def _warm_up_key(config: DictConfig) -> str:
     return f"trainer.v1.{config.trainer.v1.trainer_mode}.num_warmup_batches"
 
 
-def _default(plan: Plan, key: str, value: Any) -> None:
-    if key not in plan.set_keys:
-        OmegaConf.update(plan.config, key, value)
-
-
 def resolve_asynchronous(plan: Plan) -> Iterator[str]:
     """Set the mode's defaults, and yield its problems. A synchronous run's config is left as it is."""
     config = plan.config
@@ -50,15 +44,15 @@ def resolve_asynchronous(plan: Plan) -> Iterator[str]:
 
 def _resolve_staleness(plan: Plan) -> Iterator[str]:
     config, warm_up_key = plan.config, _warm_up_key(plan.config)
-    _default(plan, _STRATEGY, "wait")
-    _default(plan, _THRESHOLD, _VERSIONS)
+    plan.default(_STRATEGY, "wait")
+    plan.default(_THRESHOLD, _VERSIONS)
     if type(threshold := OmegaConf.select(config, _THRESHOLD)) is not int or threshold < 0:
         yield f"{_THRESHOLD}={threshold} must be a whole number above 0, so that staleness has a bound."
         return
     if threshold == 0:
         plan.notes.append(f"{_THRESHOLD} counts versions of the weights, so no staleness at all is 1, which is used.")
         OmegaConf.update(config, _THRESHOLD, threshold := 1)
-    _default(plan, warm_up_key, min(_BATCHES_AHEAD, threshold - 1))
+    plan.default(warm_up_key, min(_BATCHES_AHEAD, threshold - 1))
     if type(ahead := OmegaConf.select(config, warm_up_key)) not in (int, float) or not 0 <= ahead < math.inf:
         yield f"{warm_up_key}={ahead} must be a number, at least 0."
     elif ahead > threshold - 1:
@@ -68,9 +62,11 @@ def _resolve_staleness(plan: Plan) -> Iterator[str]:
     if config.trainer.v1.sampler.custom_sampler.path:
         yield "trainer.v1.sampler.custom_sampler cannot replace the buffer of an asynchronous run."
     if may_be_stale(config):
+        # An episode's clock runs on while it waits behind earlier batches, and through their updates.
+        plan.default("env.deadline", config.env.deadline * threshold)
         correction = config.algorithm.rollout_correction
         if not (correction.rollout_rs or correction.bypass_mode):
-            _default(plan, f"{_CORRECTION}.rollout_is", "token")
+            plan.default(f"{_CORRECTION}.rollout_is", "token")
         if not (correction.rollout_is or correction.rollout_rs or correction.bypass_mode):
             plan.warnings.append(f"Stale episodes are not corrected for. Consider {_CORRECTION}.rollout_is=token.")
         if config.repeatable:
@@ -79,27 +75,25 @@ def _resolve_staleness(plan: Plan) -> Iterator[str]:
 
 def _resolve_sampler(plan: Plan) -> Iterator[str]:
     config, rollout = plan.config, plan.config.actor_rollout_ref.rollout
-    _default(plan, "actor_rollout_ref.hybrid_engine", False)
+    plan.default("actor_rollout_ref.hybrid_engine", False)
     if config.actor_rollout_ref.hybrid_engine or config.trainer.v1.separate_async.hybrid_rollout.enable_switch:
         yield (
             "With separate_async the trainer's GPUs never sample. Leave actor_rollout_ref.hybrid_engine and "
             "trainer.v1.separate_async.hybrid_rollout.enable_switch off."
         )
     yield from _resolve_updates(plan)
-    _size_sampler(plan)
+    plan.default(f"{_ROLLOUT}.nnodes", 1)
     if any(type(count) is not int or count < 1 for count in (rollout.nnodes, rollout.n_gpus_per_node)):
         yield f"{_ROLLOUT}.nnodes and {_ROLLOUT}.n_gpus_per_node size the sampler, and must be whole numbers above 0."
-    elif type(size := rollout.tensor_model_parallel_size) is int and size > 0 and rollout.n_gpus_per_node % size:
-        yield f"{_ROLLOUT}.tensor_model_parallel_size={size} does not divide {_ROLLOUT}.n_gpus_per_node."
-    _default(plan, f"{_ROLLOUT}.gpu_memory_utilization", OWN_SHARE)
+    plan.default(f"{_ROLLOUT}.gpu_memory_utilization", OWN_SHARE)
     has_nccl = not computes_on_cpu(config) and all("cupy" in node.packages for node in working(nodes_for("train")))
-    _default(plan, f"{_TRANSFER}.backend", "nccl" if has_nccl else "ray")
+    plan.default(f"{_TRANSFER}.backend", "nccl" if has_nccl else "ray")
     if (backend := rollout.checkpoint_engine.backend) == "ray":
         rollout.checkpoint_engine.custom_backend_module = "verl_ext.cluster.weight_transfer"
     elif backend == "naive" or (computes_on_cpu(config) and not rollout.checkpoint_engine.custom_backend_module):
         yield f"{_TRANSFER}.backend={backend} cannot reach this sampler. Set it to ray."
     # veRL's checkpoint engines carry no adapter. Unmerged, the sampler would get the base weights again and again.
-    _default(plan, f"{_MODEL}.lora.merge", True)
+    plan.default(f"{_MODEL}.lora.merge", True)
     if not config.actor_rollout_ref.model.lora.merge:
         yield f"A sampler of its own takes merged weights. Leave {_MODEL}.lora.merge=true."
 
@@ -108,33 +102,12 @@ def _resolve_updates(plan: Plan) -> Iterator[str]:
     """Make veRL's two keys for the number of updates between two versions of the sampler's weights agree."""
     batch, given = plan.config.data.train_batch_size, OmegaConf.select(plan.config, _SYNC_STEP)
     if _SYNC_STEP in plan.set_keys and all(type(each) is int and each > 0 for each in (batch, given)):
-        _default(plan, _MINI_BATCH, max(1, batch // given))
+        plan.default(_MINI_BATCH, max(1, batch // given))
     mini_batch = OmegaConf.select(plan.config, _MINI_BATCH)
     if all(type(each) is int and each > 0 for each in (batch, mini_batch)):
-        _default(plan, _SYNC_STEP, batch // mini_batch)
+        plan.default(_SYNC_STEP, batch // mini_batch)
         if _SYNC_STEP in plan.set_keys and given != batch / mini_batch:
             yield f"{_SYNC_STEP}={given} times {_MINI_BATCH}={mini_batch} must equal data.train_batch_size={batch}."
-
-
-def _size_sampler(plan: Plan) -> None:
-    """By default the sampler takes one node of a cluster, half the GPUs of a machine, or one process on a CPU."""
-    config, trainer, rollout = plan.config, plan.config.trainer, plan.config.actor_rollout_ref.rollout
-    _default(plan, f"{_ROLLOUT}.nnodes", 1)
-    sizes = (trainer.nnodes, trainer.n_gpus_per_node, rollout.nnodes, rollout.n_gpus_per_node)
-    unit = rollout.tensor_model_parallel_size
-    if config.hardware == "cpu" or any(type(each) is not int or each < 1 for each in (*sizes, unit)):
-        _default(plan, f"{_ROLLOUT}.n_gpus_per_node", 1)
-        return
-    cards = [node.gpus for node in nodes_for("train") if node.has_cards and node.gpus]
-    per_node = max(cards, default=trainer.n_gpus_per_node)
-    if trainer.nnodes > 1 or len(cards) > 1:
-        _default(plan, f"{_ROLLOUT}.n_gpus_per_node", per_node)
-        if rollout.n_gpus_per_node >= per_node:
-            _default(plan, "trainer.nnodes", max(1, trainer.nnodes - rollout.nnodes))
-    else:
-        left = per_node - trainer.n_gpus_per_node if "trainer.n_gpus_per_node" in plan.set_keys else per_node // 2
-        _default(plan, f"{_ROLLOUT}.n_gpus_per_node", max(unit, left // unit * unit))
-        _default(plan, "trainer.n_gpus_per_node", max(1, per_node - rollout.nnodes * rollout.n_gpus_per_node))
 
 
 def describe(config: DictConfig) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from envs.core import Case, Env
@@ -64,6 +64,11 @@ class Plan:
     def set_keys(self) -> set[str]:
         """Return the keys that the command line or the experiment sets, spelt as this command takes them."""
         return {*self.overridden, *self.preset}
+
+    def default(self, key: str, value: Any) -> None:
+        """Set a key of the config, unless the command line or the experiment has."""
+        if key not in self.set_keys:
+            OmegaConf.update(self.config, key, value)
 
     @property
     def local_policy(self) -> bool:

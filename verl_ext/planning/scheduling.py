@@ -9,8 +9,10 @@ from envs.core.errors import UserError
 from verl_ext.planning.hardware import Node, cluster_address, nodes_for
 from verl_ext.planning.placement import Placement, Service, own_sampler, place, services, sharing_problems
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.sampler_size import size_sampler
 from verl_ext.runs.run_folder import read_config
 from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
+from verl_ext.settings.sections import has_own_sampler
 
 SPARE_CPUS = 3
 """Ray must have so many CPUs spare on each node: for TransferQueue's two actors, and one to start a server."""
@@ -27,6 +29,8 @@ def resolve_placement(plan: Plan) -> None:
     if config.hardware == "cpu":
         wanted = []
     if plan.stage == "train":
+        if has_own_sampler(config):
+            size_sampler(plan, nodes, wanted)
         if earlier := _checkpoints_shape(plan):
             trainer.nnodes, trainer.n_gpus_per_node = earlier
         elif config.hardware == "gpu" and any(node.has_cards for node in nodes):

@@ -6,6 +6,7 @@ The workers run on the driver's node, since only that node need have a task's co
 import asyncio
 import copy
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -42,9 +43,14 @@ def share(total: int, workers: int, number: int) -> int:
 class EpisodeWorker:
     """This Ray actor plays the cases that it is sent, with an environment and connections of its own."""
 
-    def __init__(self, config: DictConfig, number: int, folder: Path, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: DictConfig, number: int, folder: Path, variables: Mapping[str, str], paths: list[str]
+    ) -> None:
+        """Take the driver's folder, variables and import paths. On a cluster, a worker has those of `ray start`."""
         os.chdir(folder)
-        os.environ.update({name: value for name, value in variables.items() if name not in os.environ})
+        keys = {role.key_variable for role in roles(config).values()}
+        os.environ.update({name: value for name, value in variables.items() if name in keys or name not in os.environ})
+        sys.path += [path for path in paths if path not in sys.path]
         self._config, self._env = copy.deepcopy(config), make_env(config)
         own = partial(share, workers=episode_workers(config), number=number)
         self._concurrency = own(config.env.max_concurrent)
@@ -82,7 +88,7 @@ class EpisodeWorkers(Dispatcher):
         actor = ray.remote(EpisodeWorker).options(
             num_cpus=0, scheduling_strategy=here, max_concurrency=self._most_cases + _CONTROL_CALLS
         )
-        count, inherited = episode_workers(config), (Path.cwd(), dict(os.environ))
+        count, inherited = episode_workers(config), (Path.cwd(), dict(os.environ), sys.path)
         self.actors = [actor.remote(config, number, *inherited) for number in range(count)]
         self._in_play, self._restarters = [0] * count, list[threading.Thread]()
 

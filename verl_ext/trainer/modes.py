@@ -24,6 +24,11 @@ class SyncTrainer(Trainer, PPOTrainerSync):
     """A step plays its cases, and then updates."""
 
     def train(self, runner: EpisodeRunner, dispatcher: Dispatcher) -> None:
+        if self._progress.cases_in_play:
+            self._run_logger.warn(
+                "This run was asynchronous. It goes on in the order of the data, so a case that was late is left out "
+                "of this epoch, and one that overtook it is played again."
+            )
         for _ in range(self.global_steps):
             self._fetch_one_gen_batch()
         self._train(runner, ForegroundLoop(dispatcher))

@@ -32,7 +32,7 @@ class Prefetch:
         in_play: Iterable[int] = (),
     ) -> None:
         """Go through the data as far as an earlier run had, and keep the draws that it had not yet trained on."""
-        self._next_batch, self._batch_size = next_batch, batch_size
+        self._next_batch, self.batch_size = next_batch, batch_size
         self._ahead = math.floor(batches_ahead * batch_size)
         self._fetched: deque[Row] = deque()
         self.drawn, self.in_play, wanted = 0, dict[int, Draw](), set(in_play)
@@ -42,11 +42,11 @@ class Prefetch:
 
     def missing(self, later_steps: int) -> int:
         """Return how many more cases must be in play at the start of a step that so many others follow."""
-        return self._batch_size + min(self._ahead, later_steps * self._batch_size) - len(self.in_play)
+        return self.batch_size + min(self._ahead, later_steps * self.batch_size) - len(self.in_play)
 
     def usual_start(self, draw: Draw) -> int:
         """Return the step in which a run that had always been going would start this case."""
-        return (draw.number - self._ahead) // self._batch_size + 1
+        return (draw.number - self._ahead) // self.batch_size + 1
 
     def draw(self, count: int) -> list[Draw]:
         draws = [self._next() for _ in range(count)]
@@ -56,6 +56,6 @@ class Prefetch:
     def _next(self) -> Draw:
         if not self._fetched:
             self._fetched += self._next_batch()
-        earlier_steps, position = divmod(self.drawn, self._batch_size)
+        earlier_steps, position = divmod(self.drawn, self.batch_size)
         self.drawn += 1
         return Draw(self.drawn - 1, self._fetched.popleft(), earlier_steps + 1, position)

@@ -44,6 +44,7 @@ class Redraw:
     metric: str
     tries: int
     """A step plays at most this many batches, counting its first."""
+    batch_size: int = 1
 
     async def fill(
         self, first: list[Group], step: int, play: Callable[[list[Case]], Awaitable[list[Group]]], position: int = 0
@@ -52,7 +53,8 @@ class Redraw:
 
         `position` is where `first` begins in the step's batch, if it is only a part of that.
         """
-        self._require_metric(first)
+        if len(first) >= self.batch_size:  # A part of a batch may lack a metric that only some episodes have.
+            self._require_metric(first)
         batch, dropped = list(first), list[Group]()
         open_places = [place for place, group in enumerate(batch) if is_flat(group, self.metric)]
         seed = derive_seed(self.seed, step, "redraw") + position

@@ -1,5 +1,6 @@
 """Extend veRL's asynchronous replay buffer: it starts episodes, takes each group as it ends, and keeps its records."""
 
+import heapq
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -32,6 +33,7 @@ class EpisodeBuffer(ReplayBufferAsync):
         self._records: dict[str, tuple[list[Record], list[Record]]] = {}
         """Each finished case has its group's records here, and those of groups that were redrawn for it."""
         self._stale: list[Record] = []
+        self._unlogged: list[int] = []
         self.refill_fn = lambda count: self._submit(prefetch.draw(count))
         self._submit(list(prefetch.in_play.values()))
 
@@ -92,6 +94,12 @@ class EpisodeBuffer(ReplayBufferAsync):
                 return last_debug_time
         raise stopping.Stopped
 
+    def _sampleable_terminal_keys(self, partition_id: str, eviction_reasons: Any) -> set[str]:
+        """Let a group with failed or void episodes overtake no other. They end early, and would fill a step."""
+        oldest = set(heapq.nsmallest(self._prefetch.batch_size, self._draws, lambda uid: self._draws[uid].number))
+        ended = super()._sampleable_terminal_keys(partition_id, eviction_reasons)
+        return {uid for uid in ended if uid in oldest or all(each.status == "scored" for each in self._records[uid][0])}
+
     def _select_prompt_uids(self, partition_id: str, sampleable_keys: set[str], batch_size: int) -> Any:
         """Break veRL's ties by the order of the data, and not by chance."""
         in_order = sorted(sampleable_keys, key=lambda uid: self._draws[uid].number)
@@ -108,13 +116,15 @@ class EpisodeBuffer(ReplayBufferAsync):
         trained, redrawn = self._take(selected_prompt_uids)
         stale, self._stale = self._stale, []
         self._agent_loop.on_played(trained + redrawn + stale)
+        while self._unlogged:  # A dropped case counts as in play until now, or a stop would leave no trace of it.
+            del self._prefetch.in_play[self._unlogged.pop()]
         return super()._materialize_batch(partition_id, selected_prompt_uids, *more)
 
     def _take(self, uids: Sequence[str] | set[str]) -> tuple[list[Record], list[Record]]:
         """Forget these cases, and return their records in the order of the data."""
         own, redrawn = [], []
         for uid in sorted(uids, key=lambda uid: self._draws[uid].number):
-            del self._prefetch.in_play[self._draws.pop(uid).number]
+            self._unlogged.append(self._draws.pop(uid).number)
             group, dropped = self._records.pop(uid)
             own += group
             redrawn += dropped

@@ -92,7 +92,8 @@ class Trainer(PPOTrainer):
         self._validation = Validation(self.config, runner, loop, self._run_logger, self.train_dataset, self.val_dataset)
         rollouts, filtering = self.config.actor_rollout_ref.rollout.n, self.config.algorithm.filter_groups
         tries = filtering.max_num_gen_batches if filtering.max_num_gen_batches > 0 else DEFAULT_TRIES
-        redraw = Redraw(runner.env, self.train_dataset.rows, self.config.seed, filtering.metric, tries)
+        size = self.config.data.train_batch_size
+        redraw = Redraw(runner.env, self.train_dataset.rows, self.config.seed, filtering.metric, tries, size)
         agent_loop = AgentLoop(
             runner.env,
             loop,

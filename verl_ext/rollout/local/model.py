@@ -75,7 +75,7 @@ class Weights:
         self._base: dict[str, Tensor] = {}
 
     @contextmanager
-    def loading(self) -> Iterator[Callable[[str, Tensor], None]]:
+    def loading(self, copy: bool = False) -> Iterator[Callable[[str, Tensor], None]]:
         """Give a function that takes one tensor by its name. All must have been given when the block ends."""
         missing = set(self._state)
 
@@ -83,7 +83,7 @@ class Weights:
             if name not in self._state or self._state[name].shape != tensor.shape:
                 shape = list(tensor.shape)
                 raise ValueError(f"The trainer sent {name} of shape {shape}, which the sampler's model lacks")
-            self._state[name].data = tensor.detach().to(self._state[name]).contiguous()
+            self._state[name].data = tensor.detach().to(self._state[name], copy=copy).contiguous()
             missing.discard(name)
 
         yield take

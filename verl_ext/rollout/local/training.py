@@ -4,6 +4,7 @@ Usually it lives in each trainer rank's own process, as in veRL's hybrid mode: w
 rank's Ray actor is the server. With `separate_async` it lives in a worker of its own, which is sent the weights.
 """
 
+from collections.abc import AsyncIterable
 from typing import Any
 
 import ray
@@ -49,7 +50,8 @@ class LocalRollout(BaseRollout):
     ) -> None:
         await self.release()
         if peft_config is None:
-            with self._weights.loading() as take:
+            # A checkpoint engine's stream may give views of a buffer that it fills again.
+            with self._weights.loading(copy=isinstance(weights, AsyncIterable)) as take:
                 async for name, tensor in ensure_async_iterator(weights):
                     take(name, tensor)
         else:
