@@ -23,6 +23,7 @@ def source(module, name):
     ("module", "name", "behaviour"),
     [
         ("ray._private.node", "start_head_processes", "self.start_api_server("),
+        ("ray._private.node", "start_head_processes", "self.start_monitor()"),
         ("ray.dashboard.modules.usage_stats.usage_stats_head", "run", "get_cluster_config_to_report"),
         ("verl.utils.model", "load_valuehead_model", "attn_implementation='flash_attention_2'"),
         (

@@ -7,10 +7,11 @@ from torch import nn
 from verl_ext.cpu import linear
 
 
-@pytest.mark.parametrize("library", ["mkl", "onednn"])
-@pytest.mark.parametrize("rows", [0, 1, 8, 16, 100])
+@pytest.mark.parametrize(("library", "amd"), [("mkl", False), ("mkl", True), ("onednn", True)])
+@pytest.mark.parametrize("rows", [0, 1, 3, 8, 15, 17, 100])
 @pytest.mark.parametrize("bias", [False, True])
-def test_every_kernel_gives_torchs_outputs_and_gradients(monkeypatch, library, rows, bias):
+def test_every_kernel_gives_torchs_outputs_and_gradients(monkeypatch, library, amd, rows, bias):
+    monkeypatch.setattr(linear, "is_amd", lambda: amd)
     monkeypatch.setattr(linear, "library", lambda: library)
     torch.manual_seed(0)
     plain = nn.Linear(24, 40, bias=bias)

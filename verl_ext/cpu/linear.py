@@ -9,13 +9,21 @@ from torch import Tensor, nn
 
 # For the few rows of a decoding step, `W @ x.T` is up to twice as fast as `x @ W.T`.
 _FEW_ROWS = {"mkl": range(5, 65), "onednn": range(12, 65)}
+_MKL_ROWS_ON_AMD = range(2, 65)
+_ROW_GROUP = 8
+"""On AMD's cores MKL takes rows in groups of this size, and each that is left over costs as much as three in one."""
+
+
+@cache
+def is_amd() -> bool:
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 @cache
 def library() -> str:
     """Choose the library. MKL, the default, has half oneDNN's speed on AMD's AVX-512 cores, and ties elsewhere."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-    return "onednn" if wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "mkl"
+    return "onednn" if wide and is_amd() else "mkl"
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
@@ -23,6 +31,14 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
     if library() == "mkl":
         return left @ right.T
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+def _in_whole_groups(rows: Tensor) -> Tensor:
+    """Fill the last group up with zeros, where that is cheaper than the rows that are left over."""
+    left_over = len(rows) % _ROW_GROUP
+    if len(rows) < _ROW_GROUP - 1 or left_over < 3:
+        return rows
+    return nn.functional.pad(rows, (0, 0, 0, _ROW_GROUP - left_over))
 
 
 class _Product(torch.autograd.Function):
@@ -46,7 +62,9 @@ class _Linear(nn.Linear):
         if input.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or not input.numel():
             return super().forward(input)
         rows = input.reshape(-1, self.in_features)
-        if not torch.is_grad_enabled() and len(rows) in _FEW_ROWS[library()]:
+        if not torch.is_grad_enabled() and library() == "mkl" and is_amd() and len(rows) in _MKL_ROWS_ON_AMD:
+            output = times_transposed(self.weight, _in_whole_groups(rows)).T[: len(rows)].contiguous()
+        elif not torch.is_grad_enabled() and len(rows) in _FEW_ROWS[library()]:
             output = times_transposed(self.weight, rows).T.contiguous()
         elif library() == "mkl":
             return super().forward(input)
