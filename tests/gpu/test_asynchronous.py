@@ -21,7 +21,7 @@ def asynchronous_run(home, mode, *overrides, gpus):
 def assert_stale_episodes_are_corrected(run):
     gaps = run.succeeded().series("actor/log_prob_gap_max")
     print("Gaps:", gaps, "Versions in an episode:", run.series("training/off_policy/trajectory_spans/max"))
-    assert len(gaps) >= 2 and max(gaps) < 1e-3
+    assert len(gaps) >= 2 and 0 < min(gaps) <= max(gaps) < 1e-3
     assert 1 <= max(run.series("training/off_policy/trajectory_staleness_worst/max")) <= 3
     assert max(run.series("rollout_corr/rollout_is_max")) > 1.01
     assert {episode["status"] for episode in run.episodes} == {"scored"}

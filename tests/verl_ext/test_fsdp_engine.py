@@ -4,13 +4,15 @@ from functools import partial
 
 import pytest
 import torch
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+from verl.workers.utils.padding import response_to_nested
 
 from tests import tiny
 from tests.verl_ext.engines import BASE, build, configured, gradient, log_probs
 from verl_ext.rollout.local.model import load_model
-from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.on_policy import Correction, correction_metrics, with_current_as_old
 from verl_ext.trainer.savings import decide, start_sharing
 
 LORA = {"lora_rank": 2, "enable_gradient_checkpointing": True}
@@ -77,6 +79,50 @@ def test_log_probs_and_gradients_are_those_of_verls_own_path(tiny_model, actor, 
     assert expected.abs().max() > 1e-2
     assert output["metrics"]["prefixes_shared"] == [group > 1]
     assert output["metrics"]["tokens_computed"] < output["metrics"]["tokens_given"]
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_importance_weights_from_the_update_give_the_gradient_and_metrics_of_verls_own_pass(tiny_model, level):
+    engine, loss, _ = build(tiny_model)
+    batch, verls = (
+        make_batch([1.0, -0.5, 0.5, 2.0, -1.0, -1.0]),
+        partial(FSDPEngineWithLMHead.forward_backward_batch, engine),
+    )
+    with engine.eval_mode():
+        old = log_probs(verls, batch)
+    padded = [each.to_padded_tensor(0) for each in (old, batch["rollout_log_probs"], batch["response_mask"])]
+    weights, _, metrics = compute_rollout_correction_and_rejection_mask(*padded, level, 2.0)
+    weights = response_to_nested(weights.batch["rollout_is_weights"], batch["response_mask"])
+    uncorrected, _ = gradient(engine, verls, batch.copy().set("old_log_probs", old), loss)
+    expected, _ = gradient(
+        engine, verls, batch.copy().update({"old_log_probs": old, "rollout_is_weights": weights}), loss
+    )
+    assert (expected - uncorrected).abs().max() > 1e-2
+
+    engine.share_prefixes = True
+    in_update = partial(with_current_as_old, loss, correction=Correction(level, 2.0))
+    found, output = gradient(engine, engine.forward_backward_batch, batch, in_update)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    own = {key.rpartition("/")[2]: each for key, each in output["metrics"].items() if key.startswith("correction/")}
+    ours = correction_metrics({name: each.aggregate() for name, each in own.items()})
+    for name in ("rollout_corr/rollout_is_mean", "rollout_corr/rollout_is_eff_sample_size", "rollout_corr/kl"):
+        assert ours[name] == pytest.approx(metrics[name], abs=1e-3), name
+
+
+@pytest.mark.parametrize(
+    ("correction", "in_update"),
+    [({}, True), ({"rollout_is_batch_normalize": True}, False), ({"rollout_rs": "token_k1"}, False)],
+)
+def test_a_stale_batch_gets_a_pass_of_its_own_only_for_a_correction_that_needs_it(correction, in_update):
+    algorithm = {"rollout_correction": {"rollout_is": "token", **correction}}
+    decision = decide(
+        configured(trainer={"v1": {"trainer_mode": "separate_async"}}, algorithm=algorithm), tiny.model().config
+    )
+    assert (decision.savings.skip_old_log_probs, decision.correction) == (
+        in_update,
+        Correction("token", 2.0) if in_update else None,
+    )
+    assert ("is off: rollout correction is on" in decision.notes[0]) != in_update
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from verl_ext.planning.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, compute_dtype, section
 from verl_ext.trainer.engine import SharingEngine
 from verl_ext.trainer.micro_batches import IMAGES
+from verl_ext.trainer.on_policy import Correction
 
 # Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
 _PROPORTIONAL_LOSSES = ("vanilla", "gspo")
@@ -26,6 +27,8 @@ class Decision:
     notes: list[str]
     recompute_old_log_probs: bool
     """Whether the update computes its old log-probs itself, as `old_log_probs` explains."""
+    correction: Correction | None
+    """The importance weights that the update computes itself, since no pass comes before it."""
 
 
 def decide(config: DictConfig, hf_config: Any) -> Decision:
@@ -40,11 +43,11 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
             "the loss is scaled by each micro-batch's length; set loss_scale_factor": by_micro_batch,
         },
         "skip_old_log_probs": {
-            "earlier weights sample the episodes": may_be_stale(config),
             "a batch gets several updates": actor.ppo_epochs > 1
             or actor.ppo_mini_batch_size < config.data.train_batch_size,
             "the reward has a KL term": algorithm.use_kl_in_reward,
-            "rollout correction is on": bool(correction.rollout_is or correction.rollout_rs or correction.bypass_mode),
+            "rollout correction is on": bool(correction.rollout_rs or correction.bypass_mode)
+            or bool(correction.rollout_is and (correction.rollout_is_batch_normalize or not may_be_stale(config))),
             "calculate_sum_pi_squared is on": actor.calculate_sum_pi_squared,
             dropout(hf_config): True,
         },
@@ -65,7 +68,11 @@ def decide(config: DictConfig, hf_config: Any) -> Decision:
     notes = [f"savings.{name} is off: {reason}." for name, reason in reasons.items()]
     allowed = asked.model_copy(update=dict.fromkeys(reasons, False))
     exact = allowed.skip_old_log_probs or compute_dtype(actor.fsdp_config) == "fp32"
-    return Decision(allowed, notes, not (exact or correction.bypass_mode or dropout(hf_config)))
+    in_update = None
+    if allowed.skip_old_log_probs and correction.rollout_is and correction.rollout_is_threshold is not None:
+        in_update = Correction(correction.rollout_is, correction.rollout_is_threshold)
+        notes.append("With savings.skip_old_log_probs, the importance weights of stale episodes come from the update.")
+    return Decision(allowed, notes, not (exact or correction.bypass_mode or dropout(hf_config)), in_update)
 
 
 def start_sharing(engine: SharingEngine) -> str | None:

@@ -10,8 +10,10 @@ from typing import Any
 
 import psutil
 import ray
+import torch
 import transfer_queue as tq
 from omegaconf import DictConfig, OmegaConf
+from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
@@ -27,7 +29,7 @@ from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.served import ServedModels
 from verl_ext.runs import checkpoints
 from verl_ext.runs.run_folder import SUMMARY, write_json
-from verl_ext.settings.sections import VisionConfig
+from verl_ext.settings.sections import VisionConfig, is_asynchronous
 from verl_ext.trainer import savings, stopping
 from verl_ext.trainer.advantages import write_advantages
 from verl_ext.trainer.agent_loop import AgentLoop
@@ -35,7 +37,7 @@ from verl_ext.trainer.credit import RunningBaselines
 from verl_ext.trainer.dataset import add_mix_to_data_config
 from verl_ext.trainer.event_loops import EventLoop
 from verl_ext.trainer.health import UpdateHealth
-from verl_ext.trainer.on_policy import LOG_PROB_GAP, log_prob_gap
+from verl_ext.trainer.on_policy import FRESH, LOG_PROB_GAP, correction_metrics, log_prob_gap
 from verl_ext.trainer.placement import place
 from verl_ext.trainer.redraw import DEFAULT_TRIES, Redraw
 from verl_ext.trainer.run_logger import RunLogger
@@ -163,6 +165,11 @@ class Trainer(PPOTrainer):
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, Any]) -> KVBatchMeta:
         batch = super().step(metrics, timing_raw)
+        prefix = "actor/correction/"
+        totals = {key.removeprefix(prefix): metrics.pop(key) for key in list(metrics) if key.startswith(prefix)}
+        metrics |= correction_metrics(totals)
+        if not any(map(self._is_fresh, batch.tags)):
+            metrics.pop(f"actor/{LOG_PROB_GAP}", None)
         norms = {name: metrics[key] for name in ("actor", "critic") if (key := f"{name}/grad_norm") in metrics}
         if warning := self._health.record(self.global_steps, norms):
             self._run_logger.warn(warning)
@@ -191,9 +198,9 @@ class Trainer(PPOTrainer):
         hf_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).hf_config
         decision = savings.decide(self.config, hf_config)
         self._savings = decision.savings
-        notes = self.actor_rollout_wg.start_savings(decision.savings, decision.recompute_old_log_probs)[0]
+        notes = self.actor_rollout_wg.start_savings(decision)[0]
         if self.use_reference_policy and self.ref_policy_wg is not self.actor_rollout_wg:
-            notes += self.ref_policy_wg.start_savings(decision.savings, False)[0]
+            notes += self.ref_policy_wg.start_savings(decision)[0]
         for note in [*decision.notes, *notes]:
             self._run_logger.note(note)
         if self.config.hardware == "gpu":
@@ -215,19 +222,22 @@ class Trainer(PPOTrainer):
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        if is_asynchronous(self.config):
+            masks = tq.kv_batch_get(batch.keys, batch.partition_id, ["response_mask"])["response_mask"].unbind()
+            fresh = [mask * self._is_fresh(tag) for mask, tag in zip(masks, batch.tags, strict=True)]
+            field = TensorDict({FRESH: torch.nested.as_nested_tensor(fresh, layout=torch.jagged)}, len(fresh))
+            tq.kv_batch_put(batch.keys, batch.partition_id, field)
         if self._savings.skip_old_log_probs:
             # veRL's advantage step wants the field. The loss replaces it: see `with_current_as_old`.
             stand_in = tq.kv_batch_get(batch.keys, batch.partition_id, ["rollout_log_probs"])
             return tq.kv_batch_put(
                 batch.keys, batch.partition_id, stand_in.rename_key_("rollout_log_probs", "old_log_probs")
             )
-        # Only rows that the current weights sampled show whether the sampler agrees with the trainer.
-        fresh = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if self._is_fresh(tag)]
         # `separate_async` would first copy all weights, to restore them between updates that here come in one go.
         batch = PPOTrainer._compute_old_log_prob(self, batch, metrics)
-        if fresh:
-            data = tq.kv_batch_get(fresh, batch.partition_id, ["old_log_probs", "rollout_log_probs", "response_mask"])
-            metrics[f"actor/{LOG_PROB_GAP}"] = log_prob_gap(data["old_log_probs"], data)
+        fields = ["old_log_probs", "rollout_log_probs", "response_mask", FRESH]
+        data = tq.kv_batch_get(batch.keys, batch.partition_id, fields)
+        metrics[f"actor/{LOG_PROB_GAP}"] = log_prob_gap(data["old_log_probs"], data)
         return batch
 
     def _is_fresh(self, tag: dict[str, Any]) -> bool:

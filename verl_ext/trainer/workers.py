@@ -13,10 +13,10 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from verl_ext.compat import queue_namespace
 from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
-from verl_ext.settings.sections import Savings, VisionConfig, section, uses_qlora
+from verl_ext.settings.sections import VisionConfig, section, uses_qlora
 from verl_ext.trainer import old_log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
-from verl_ext.trainer.savings import start_sharing
+from verl_ext.trainer.savings import Decision, start_sharing
 
 queue_namespace.apply()
 
@@ -61,20 +61,21 @@ class PolicyWorker(ActorRolloutRefWorker):
             self.base_sync_done = isinstance(self.rollout, LocalRollout)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def start_savings(self, savings: Savings, recompute_old_log_probs: bool) -> list[str]:
+    def start_savings(self, decision: Decision) -> list[str]:
         """Turn the savings on, and return notes on those that this model turns out not to allow."""
         if self.actor:  # With `separate_async`, the reference model has a worker of its own.
-            self._start_actors_savings(savings, recompute_old_log_probs)
-        workers = filter(None, (self.actor, self.ref)) if savings.share_prefixes else ()
+            self._start_actors_savings(decision)
+        workers = filter(None, (self.actor, self.ref)) if decision.savings.share_prefixes else ()
         return list(dict.fromkeys(note for worker in workers if (note := start_sharing(worker.engine))))
 
-    def _start_actors_savings(self, savings: Savings, recompute_old_log_probs: bool) -> None:
+    def _start_actors_savings(self, decision: Decision) -> None:
+        savings = decision.savings
         self.actor.engine.skip_zero_advantage = savings.skip_zero_advantage
         if self.actor.engine.vision and isinstance(self.rollout, LocalRollout):
             self.rollout.share_vision(self.actor.engine.vision, savings.image_cache_gb)
         if savings.skip_old_log_probs:
-            self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn))
-        if recompute_old_log_probs:
+            self.actor.set_loss_fn(partial(with_current_as_old, self.loss_fn, correction=decision.correction))
+        if decision.recompute_old_log_probs:
             self.actor.recomputes_old_log_probs = True
             self.actor.set_loss_fn(partial(old_log_probs.with_recomputed, self.loss_fn))
 

@@ -65,9 +65,9 @@ def test_staleness_is_bounded_logged_and_corrected(story):
     assert max(run.series(SPANS)) >= 2
     assert max(run.series("rollout_corr/rollout_is_max")) > 1.05
     # A resumed run's first step is sampled by trained weights, and is not stale.
-    assert len(gaps := run.series("actor/log_prob_gap_max")) >= 3 and max(gaps) < 1e-3
+    assert len(gaps := run.series("actor/log_prob_gap_max")) >= 3 and 0 < min(gaps) <= max(gaps) < 1e-3
     assert set(run.series("actor/prefixes_shared")) == {1}
-    assert "savings.skip_old_log_probs is off: earlier weights sample the episodes" in run.console
+    assert "the importance weights of stale episodes come from the update" in run.console
 
 
 def test_two_ranks_that_also_sample_drop_a_late_case_and_save_at_sigterm(tmp_path, tiny_model):
@@ -93,5 +93,6 @@ def test_a_separate_sampler_sees_images_as_the_trainer_does_and_follows_its_adap
     mode = "trainer.v1={trainer_mode:separate_async,separate_async:{num_warmup_batches:0.5}}"
     settings = (mode, "actor_rollout_ref.model.lora_rank=2", "trainer.total_training_steps=3")
     run = comparisons(tmp_path, vision_model("idefics3"), "abcd", *settings)
-    assert len(gaps := run.series("actor/log_prob_gap_max")) >= 2 and max(gaps) < 1e-3
+    assert len(gaps := run.series("actor/log_prob_gap_max")) >= 2 and 0 < min(gaps) <= max(gaps) < 1e-3
+    assert "savings.skip_old_log_probs is off: a batch gets several updates" in run.console
     assert max(run.series(STALENESS)) >= 1 and max(run.series("rollout_corr/rollout_is_max")) > 1.01
