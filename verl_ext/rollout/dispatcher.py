@@ -4,15 +4,18 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
-from envs.core import Case
+from envs.core import Case, Episode
 from envs.core.record import Record
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest
+from verl_ext.rollout.transcript import Transcript
 
 Group = list[Record]
 """A group is the records of one case's rollouts."""
 Result = TypeVar("Result")
+_RESULTS = ("policy_roles", "rollout", "quantile", "reported_role", "metrics", "metric_prefix", "fields", "stop_reason")
 
 
 async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
@@ -55,6 +58,21 @@ class InProcess(Dispatcher):
     async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
         async def play(rollout: int) -> Record:
             async with self._slots:
-                return await self._runner.play_one(RolloutRequest(position, case, rollout), step)
+                return _detached(await self._runner.play_one(RolloutRequest(position, case, rollout), step))
 
         return await all_or_none(map(play, range(rollouts)))
+
+
+def _detached(record: Record) -> Record:
+    """Return a copy that is small, and can be sent to another process. A trained chat's speaker is its trajectory."""
+    played, no_speaker = record.episode, cast(Any, None)
+    episode = Episode(record.case.id, no_speaker, seed=0, training=played.training, roles=tuple(played.roles))
+    for name in _RESULTS:
+        setattr(episode, name, getattr(played, name))
+    for chat in played.chats:
+        tokens = no_speaker
+        if played.training and chat.kind == "policy" and isinstance(chat.speaker, Transcript):
+            tokens = chat.speaker.trajectory()
+        episode.chats.append(replace(chat, speaker=tokens))
+    played.chats = []  # The episode refers to itself, so its tokens would otherwise wait for the garbage collector.
+    return replace(record, episode=episode)

@@ -1,7 +1,10 @@
 """Record the tokens of one chat with a model: exactly those that it was given and those that it sampled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from envs.core import Message, OutOfTokens, Reply
 from envs.core.episode import derive_seed
@@ -22,28 +25,35 @@ class GenerationSettings:
     """At most this many tokens may follow the first prompt, the other side's turns included."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True)
 class Trajectory:
-    """A trajectory is the tokens of one chat. It ends on a sampled one, where veRL puts the reward."""
+    """A trajectory is the tokens of a finished chat, in arrays: lists would take ten times the memory."""
 
+    prompt: NDArray[np.int32]
+    response: NDArray[np.int32]
+    sampled: NDArray[np.bool_]
+    log_probs: NDArray[np.float32]
+    turns: int
+    images: tuple[bytes, ...] | None
+    """The images that the chat has shown, or None for a model that cannot see."""
+    versions: frozenset[int]
+    """The versions of the weights that sampled the tokens."""
+
+
+@dataclass
+class Transcript:
+    """A transcript is a `Speaker` that keeps its tokens. It ends on a sampled one, where veRL puts the reward."""
+
+    generation: GenerationSettings
+    generate: Generate
+    seed: int
     prompt: list[int] = field(default_factory=list)
     response: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     turns: int = 0
-    images: tuple[bytes, ...] | None = None
-    """The images that the chat has shown, or None for a model that cannot see."""
     versions: set[int] = field(default_factory=set)
-    """The versions of the weights that sampled the tokens."""
-
-
-@dataclass
-class Transcript(Trajectory):
-    """A transcript is a `Speaker` that keeps its tokens."""
-
-    generation: GenerationSettings
-    generate: Generate
-    seed: int
+    images: tuple[bytes, ...] = ()
     unexpanded: list[int] = field(default_factory=list)
     """For a vision model, these are all the chat's token ids with one marker for each image."""
 
@@ -76,8 +86,15 @@ class Transcript(Trajectory):
         return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
 
     def trajectory(self) -> Trajectory:
-        """Return the tokens alone, which can be sent to another process."""
-        return Trajectory(**{each.name: getattr(self, each.name) for each in fields(Trajectory)})
+        return Trajectory(
+            np.array(self.prompt, np.int32),
+            np.array(self.response, np.int32),
+            np.array(self.sampled, np.bool_),
+            np.array(self.log_probs, np.float32),
+            self.turns,
+            self.images if self.generation.renderer.processing else None,
+            frozenset(self.versions),
+        )
 
     def _image_inputs(self, messages: Sequence[Message]) -> ImageInputs | None:
         renderer, latest = self.generation.renderer, messages[-1]

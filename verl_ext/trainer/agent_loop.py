@@ -84,13 +84,14 @@ def _trajectories(group: Sequence[Record]) -> Iterator[tuple[int, Chat, Trajecto
 
 
 def _fields(trajectory: Trajectory, reward: float) -> dict[str, Any]:
-    ids = torch.tensor(trajectory.prompt + trajectory.response)
+    prompt, response = (torch.tensor(ids, dtype=torch.int64) for ids in (trajectory.prompt, trajectory.response))
+    ids = torch.cat([prompt, response])
     mask = torch.tensor(trajectory.sampled, dtype=torch.int64)
     scores = torch.zeros(len(mask))
     scores[-1] = reward
     return {
-        "prompts": torch.tensor(trajectory.prompt),
-        "responses": torch.tensor(trajectory.response),
+        "prompts": prompt,
+        "responses": response,
         "input_ids": ids,
         "position_ids": torch.arange(len(ids)),
         "response_mask": mask,

@@ -10,29 +10,25 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from envs.core import Case, Episode
-from envs.core.record import Record
+from envs.core import Case
 from verl_ext.cluster.restarts import BorrowedActor, Death, RestartableActor
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.dispatcher import Dispatcher, Group, InProcess
 from verl_ext.rollout.runner import EpisodeRunner
-from verl_ext.rollout.transcript import Transcript
 from verl_ext.settings.sections import episode_workers, roles
 from verl_ext.trainer.connections import ServerHandle, make_runner
 
 _CONTROL_CALLS = 8
 _CLOSING_SECONDS = 5
-_RESULTS = ("policy_roles", "rollout", "quantile", "reported_role", "metrics", "metric_prefix", "fields", "stop_reason")
 
 
 def share(total: int, workers: int, number: int) -> int:
@@ -69,7 +65,7 @@ class EpisodeWorker:
         self._dispatcher = InProcess(make_runner(self._config, self._env, policy, self._frozen), self._concurrency)
 
     async def play_group(self, position: int, case: Case, rollouts: int, step: int | None) -> Group:
-        return list(map(_detached, await self._dispatcher.play_group(position, case, rollouts, step)))
+        return await self._dispatcher.play_group(position, case, rollouts, step)
 
     async def next_death(self) -> tuple[str, int, Death]:
         return await self._deaths.get()
@@ -128,20 +124,6 @@ class EpisodeWorkers(Dispatcher):
             finally:
                 self._in_play[chosen] -= 1
         return group
-
-
-def _detached(record: Record) -> Record:
-    """Return a copy that can be sent to the driver: it has the tokens to train on, and no connection to a model."""
-    played, no_speaker = record.episode, cast(Any, None)
-    episode = Episode(record.case.id, no_speaker, seed=0, training=played.training, roles=tuple(played.roles))
-    for name in _RESULTS:
-        setattr(episode, name, getattr(played, name))
-    for chat in played.chats:
-        tokens = no_speaker
-        if played.training and chat.kind == "policy" and isinstance(chat.speaker, Transcript):
-            tokens = chat.speaker.trajectory()
-        episode.chats.append(replace(chat, speaker=tokens))
-    return replace(record, episode=episode)
 
 
 def _lend(name: str, actor: RestartableActor, death: Death | None = None) -> tuple[int, Any]:
