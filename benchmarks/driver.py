@@ -19,6 +19,7 @@ from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.role_binding import bind_roles
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.sampling import Completion
+from verl_ext.startup import collect_rarely
 from verl_ext.trainer.event_loops import ForegroundLoop
 
 IN_PLAY, ROLLOUTS, TURNS = 4096, 8, 10
@@ -52,6 +53,7 @@ def measure(folder: Path, sizes: tuple[int, ...] = (IN_PLAY, 10 * IN_PLAY)) -> d
     players = bind_roles(config, plan.env, [engine.doctor], {config.roles.patient.model: [engine.patient]})
     loop = ForegroundLoop(InProcess(EpisodeRunner(plan.env, players, 0), IN_PLAY))
     sample = [case for _, case in load_cases(list(config.data.train_files), plan.env)]
+    collect_rarely()  # As in a run.
     seconds = []
     for episodes in sizes:
         cases, engine.turns = list(itertools.islice(itertools.cycle(sample), episodes // ROLLOUTS)), 0

@@ -1,8 +1,13 @@
-"""Speed up the import of torch, transformers and veRL."""
+"""Keep the garbage collector from slowing down a process: its imports, and thousands of episodes in play."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def collect_rarely() -> None:
+    """Make the garbage collector wait longer. By default it searches millions of live objects again and again."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 @contextmanager
