@@ -14,6 +14,7 @@ from envs.core import Case, Env, EnvConfig
 from tests import tiny
 from tests.mock_api import Raw
 from verl_ext.planning.compose import compose_config
+from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.role_binding import bind_roles
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.sampling import Completion
@@ -77,7 +78,9 @@ def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):
     config, _ = compose_config([f"model={tiny_model}", f"+roles={{writer:{{kind:policy}},{judge}}}"])
     env = Judged(EnvConfig(name="judged", deadline=60, max_failed_share=1, max_concurrent=1))
     [group] = asyncio.run(
-        EpisodeRunner(env, bind_roles(config, env, [generate], {}), 0).play_all([Case(id="c", patient="p")], 4, 1)
+        InProcess(EpisodeRunner(env, bind_roles(config, env, [generate], {}), 0), 4).play_all(
+            [Case(id="c", patient="p")], 4, 1
+        )
     )
     assert [record.stop for record in group] == ["done", "done", "api_error", "done"]
     rewards = [chat.rewards["grade"] for _, chat, _ in _trajectories(group)]
