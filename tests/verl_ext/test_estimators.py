@@ -1,7 +1,5 @@
 """Worked examples, through the function that veRL's trainer calls."""
 
-import asyncio
-
 import numpy as np
 import pytest
 import torch
@@ -19,6 +17,7 @@ from verl_ext.rollout.role_binding import bind_roles
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.rollout.sampling import Completion
 from verl_ext.trainer.agent_loop import _trajectories
+from verl_ext.trainer.event_loops import ForegroundLoop
 
 
 def advantages(estimator, rewards, groups, masks=None, values=None, gamma=1.0, lam=1.0):
@@ -77,11 +76,8 @@ def test_an_episode_whose_judge_fails_is_left_out_of_its_group(api, tiny_model):
     judge = f"judge:{{kind:api,url:'{api.url}',model:m,retries:0,temperature:1.0}}"
     config, _ = compose_config([f"model={tiny_model}", f"+roles={{writer:{{kind:policy}},{judge}}}"])
     env = Judged(EnvConfig(name="judged", deadline=60, max_failed_share=1, max_concurrent=1))
-    [group] = asyncio.run(
-        InProcess(EpisodeRunner(env, bind_roles(config, env, [generate], {}), 0), 4).play_all(
-            [Case(id="c", patient="p")], 4, 1
-        )
-    )
+    dispatcher = InProcess(EpisodeRunner(env, bind_roles(config, env, [generate], {}), 0), env.config.max_concurrent)
+    [group] = ForegroundLoop(dispatcher).run(dispatcher.play_all([Case(id="c", patient="p")], 4, 1))
     assert [record.stop for record in group] == ["done", "done", "api_error", "done"]
     rewards = [chat.rewards["grade"] for _, chat, _ in _trajectories(group)]
     assert advantages("rloo", rewards, "aaa") == [-0.25, -0.25, 0.5]
