@@ -54,7 +54,7 @@ class RestartableActor:
             try:
                 answer = await request(server)
             except ray.exceptions.RayError as error:
-                if not is_death(error):
+                if not _is_death(error):
                     raise
                 self._replace(startup, error)
             else:
@@ -119,7 +119,7 @@ class BorrowedActor:
             try:
                 answer = await request(self._server)
             except ray.exceptions.RayError as error:
-                if not is_death(error):
+                if not _is_death(error):
                     raise
                 if number == self._number and self._alive.is_set():
                     self._alive.clear()
@@ -132,7 +132,7 @@ class BorrowedActor:
 ActorFactory = Callable[[str, Callable[[], Any]], RestartableActor]
 
 
-def is_death(error: Exception) -> bool:
+def _is_death(error: Exception) -> bool:
     """Return whether the error means that the server died. vLLM's engine process can die while its actor lives."""
     engine_died = type(getattr(error, "cause", None)).__name__ == "EngineDeadError"
     return engine_died or isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError)

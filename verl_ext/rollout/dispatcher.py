@@ -2,32 +2,19 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from envs.core import Case, Episode
 from envs.core.record import Record
-from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest
+from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, all_or_none
 from verl_ext.rollout.transcript import Transcript
 
 Group = list[Record]
 """A group is the records of one case's rollouts."""
-Result = TypeVar("Result")
 _RESULTS = ("policy_roles", "rollout", "quantile", "reported_role", "metrics", "metric_prefix", "fields", "stop_reason")
-
-
-async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Return every result. If one raises, the others are cancelled."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
 
 
 class Dispatcher(ABC):

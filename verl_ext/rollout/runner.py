@@ -2,11 +2,11 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from envs.core import Case, Env, Episode, Strategy
 from envs.core.chat import RoleKind, Speaker
@@ -16,6 +16,8 @@ from envs.core.record import Record
 from envs.core.two_player import PlayerStrategy
 from verl_ext.rollout.players import ChatContext, Player, StrategyPlayer
 
+Result = TypeVar("Result")
+
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 """The fractional parts of this number's multiples fill the unit interval evenly, however many are taken."""
 
@@ -23,6 +25,18 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 @lru_cache(maxsize=1)
 def _offset(seed: int, step: int | None) -> float:
     return random.Random(derive_seed(seed, step)).random()
+
+
+async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Return every result. If one raises, the others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
 
 
 class RolloutRequest(NamedTuple):
@@ -89,13 +103,7 @@ class EpisodeRunner:
                 request = queue.pop()
                 on_end(request, await self.play_one(request, step))
 
-        tasks = [asyncio.ensure_future(worker()) for _ in range(min(concurrency, len(queue)))]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await all_or_none(worker() for _ in range(min(concurrency, len(queue))))
 
     async def play_one(self, request: RolloutRequest, step: int | None) -> Record:
         return await play(self.env, request.case, self._episode(request, step), request.rollout)
