@@ -12,12 +12,13 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from data_builders.cells import image_names
 from data_builders.columns import GROUPING, column_key, usual_keys
 from data_builders.dataset import Dataset, Example
 from data_builders.demonstrations import demonstrations
 from data_builders.images.files import find_image
 from data_builders.images.store import ImageStore
-from data_builders.reader import Reader, Row, as_number, as_text
+from data_builders.reader import Reader, Row, as_number
 from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
 from data_builders.unlabelled import Request, Unlabelled, image_cases
@@ -129,11 +130,7 @@ def _field_adapters(case_type: type[Case]) -> dict[str, TypeAdapter[Any]]:
 
 
 def _image_names(row: Row) -> list[str]:
-    """Return the row's image paths. The cell holds one path, a list of them, or several separated by `;`."""
-    cell = row.get("image")
-    if isinstance(cell, str):
-        cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
-    return [name for name in map(as_text, cell if isinstance(cell, list) else [cell]) if name]
+    return image_names(row.get("image"))
 
 
 def _field_values(row: Row, env: Env[Any]) -> dict[str, Any]:

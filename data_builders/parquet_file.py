@@ -24,8 +24,7 @@ class ParquetFile:
         self._pictures: list[list[Picture]] = []
 
     def add(self, row: dict[str, Any]) -> None:
-        if "images" in row:
-            self._pictures.append(row["images"])
+        self._pictures.append(row.get("images", ()))
         self._batch.append({name: value for name, value in row.items() if name != "images"})
         self.rows += 1
         if len(self._batch) == _BATCH:
@@ -42,11 +41,12 @@ class ParquetFile:
     def finish(self) -> None:
         self._flush_batch()
         schema, done = pa.unify_schemas(self._schemas, promote_options="permissive"), 0
-        options = {"write_statistics": False, "use_dictionary": False} if self._pictures else {}
-        with pq.ParquetWriter(self.path, schema.append(_IMAGES) if self._pictures else schema, **options) as writer:
+        has_images = any(self._pictures)
+        options = {"write_statistics": False, "use_dictionary": False} if has_images else {}
+        with pq.ParquetWriter(self.path, schema.append(_IMAGES) if has_images else schema, **options) as writer:
             for part in self._parts:
                 table = pq.ParquetFile(part).read().cast(schema)
-                if self._pictures:
+                if has_images:
                     _write_with_images(writer, table, self._pictures[done : done + len(table)])
                 else:
                     writer.write_table(table)

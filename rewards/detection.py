@@ -25,3 +25,13 @@ def precision_recall_f1(pairs: Iterable[tuple[bool, bool]]) -> dict[str, float]:
         "recall": found / (found + missed),
         "f1": 2 * found / (2 * found + missed + false),
     }
+
+
+def macro_f1(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
+    """Return the mean F1 of the classes that are true or answered. An answer of None is a miss, and no class."""
+    hits, mentions = Counter[Hashable](), Counter[Hashable]()
+    for (truth, answer), count in Counter(pairs).items():
+        hits[truth] += count * (truth == answer)
+        mentions[truth] += count
+        mentions[answer] += count
+    return fmean(2 * hits[name] / count for name, count in mentions.items() if name is not None)

@@ -19,6 +19,7 @@ BUILT_IN = {
     "grounding": "verl_ext.tasks.grounding:GroundingTask",
     "comparative": "verl_ext.tasks.comparative:ComparativeTask",
     "report": "verl_ext.tasks.report:ReportTask",
+    "qa": "verl_ext.tasks.qa:QaTask",
 }
 MIX = "mix"
 _ENTRY_POINTS = "medrl.envs"

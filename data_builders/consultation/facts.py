@@ -1,12 +1,10 @@
 """Divide a table's cell into the facts that a patient knows."""
 
-import ast
-import json
-from contextlib import suppress
 from typing import Any
 
 import regex
 
+from data_builders.cells import deserialised
 from data_builders.columns import is_missing
 from data_builders.reader import as_text
 from envs.consultation.case import Fact
@@ -17,15 +15,11 @@ _BREAK = regex.compile(
     rf"[\n;|；؛•]|(?<=[。！？؟।])|(?<=[.!?])(?<!\b(?:{_ABBREVIATIONS})\.)(?<!\.\w\.) +(?=[\p{{Lu}}\p{{Lo}}])"
 )
 _NUMBER = regex.compile(r"(?<![^\s;；。:：])(?<!\b(?i:type|grade|stage|class) )\(?(\d{1,2})([.)、])(?!\d)\s*")
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMPY_LIST = regex.compile(rf"\[(?:\s*(?:np\.str_\()?({_QUOTED})\)?,?)*+\s*\]")
-_SERIALISED = regex.compile(r"""\s*(?:\[\s*(?:['"\]{]|np\.str_)|\{\s*['"])""")
 
 
 def split_facts(cell: Any) -> list[Fact]:
     """Read a list, a list written as text, a mapping, or text with a fact to each number, line or sentence."""
-    if isinstance(cell, str) and _SERIALISED.match(cell):
-        cell = _parse_serialised(cell.strip())
+    cell = deserialised(cell, "facts")
     if isinstance(cell, dict):
         told = {key: as_text(value) for key, value in cell.items()}
         return [Fact(cue=f"{key}:", text=text) for key, text in told.items() if text and not is_missing(text)]
@@ -35,17 +29,6 @@ def split_facts(cell: Any) -> list[Fact]:
         for item in items
         if as_text(item) and not is_missing(item)
     ]
-
-
-def _parse_serialised(text: str) -> Any:
-    try:
-        if listed := _NUMPY_LIST.fullmatch(text):  # NumPy writes no commas, and Python would join the items.
-            return list(map(ast.literal_eval, listed.captures(1)))
-        with suppress(json.JSONDecodeError):
-            return json.loads(text)
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-        raise TypeError("facts opens a list that is not well formed") from error
 
 
 def _pieces(text: str) -> list[str]:

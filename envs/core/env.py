@@ -49,6 +49,8 @@ class Env(ABC, Generic[AnyCase]):
     """The environment plays the data rows whose `ability` column has this value."""
     roles: ClassVar[tuple[str, ...]]
     scripted_roles: ClassVar[tuple[str, ...]] = ()
+    stand_in_roles: ClassVar[tuple[str, ...]] = ()
+    """The scripted roles whose script only stands in for a model. A run that uses it is warned."""
     case_type: ClassVar[type[Case]]
     config_type: ClassVar[type[EnvConfig]] = EnvConfig
     headline: ClassVar[tuple[str, ...]] = ()

@@ -1,6 +1,7 @@
 """The `medrl data` commands share these options, command factories and output."""
 
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,6 +42,15 @@ SkipBadRows = Annotated[
 ]
 
 MAX_SIZE = 1024
+
+
+class Split(StrEnum):
+    train = "train"
+    val = "val"
+    test = "test"
+
+
+OneSplit = Annotated[Split | None, typer.Option(help="Put every case in this split, as for a benchmark's test file.")]
 
 
 def listed(text: str) -> list[str]:

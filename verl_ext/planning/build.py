@@ -21,7 +21,7 @@ from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
-from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env
+from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env, stand_in_warnings
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import resolve_vision
 from verl_ext.registry import find_task
@@ -59,7 +59,7 @@ def make_plan(
         else:
             problems += rules.evaluation_problems(config, stage)
     with collecting(problems):
-        scripted = _resolve_roles(plan, stand_ins, problems)
+        scripted = _resolve_roles(plan, stand_ins, problems, scored=not unlabelled)
         if plan.trains:
             resolve_training_data(plan, sample_dir, problems)
         elif unlabelled:
@@ -80,7 +80,7 @@ def make_plan(
     return plan
 
 
-def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str]:
+def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str], scored: bool) -> list[str]:
     """Make the environment, and check who plays its roles. Return the roles for which scripts will stand in."""
     config = plan.config
     make_paths_absolute(config)
@@ -101,6 +101,7 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str]) -> list[str
         with collecting(problems):
             played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
             problems += rules.role_problems(config, env, played, plan.person)
+            plan.warnings += stand_in_warnings(config, env) if scored and not plan.person else ()
     return scripted
 
 

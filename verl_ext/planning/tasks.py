@@ -14,7 +14,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
 from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
 from verl_ext.registry import BUILT_IN, MIX, find_task
-from verl_ext.settings.sections import parsed, section
+from verl_ext.settings.sections import parsed, roles, section
 
 _CASES_TO_REVIEW = 200
 
@@ -22,6 +22,21 @@ _CASES_TO_REVIEW = 200
 def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
     own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
     return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
+
+
+def stand_in_warnings(config: DictConfig, env: Env[Any]) -> list[str]:
+    """Return a warning for each role that is played by a script which only stands in for a model."""
+    warnings, played = [], roles(config)
+    for name in {name for task in tasks_of(env).values() for name in task.stand_in_roles} & played.keys():
+        if played[name].kind == "scripted":
+            choice = f"Set roles.{name}.kind to served or api"
+            if played[name].model or played[name].url:
+                raise UserError(f"roles.{name} has a model, but its kind is scripted. {choice}.")
+            warnings.append(
+                f"The {name} is a script that matches words, so its scores are not those of a model. {choice}, and "
+                f"roles.{name}.model."
+            )
+    return warnings
 
 
 def judge_roles(env: Env[Any]) -> set[str]:

@@ -1,0 +1,22 @@
+# @package _global_
+env:
+  name: qa
+  shuffle_options: training  # Or always, or never. Outside training the data set's order gives comparable scores.
+  short_answers: match  # Or judge: the judge is asked about a short answer that does not match.
+  hide_images: false  # Shows what a model scores from the question alone.
+  image_sample: false  # Makes the built-in sample questions about phantoms.
+  prompts: null  # A folder of templates that replace the built-in ones.
+  rewards:
+    right: 1.0
+    wrong: 0.0
+    unreadable: 0.0  # For no answer, or several. Above `wrong`, a refusal can beat a guess.
+
+roles:
+  solver:
+    kind: policy
+    max_tokens: 512
+  judge:
+    kind: null  # Nobody. With short_answers=judge, set it to served or api.
+    model: null
+    max_tokens: 256
+    temperature: 0.0

@@ -1,0 +1,122 @@
+"""Turn the questions that were read into cases, each with its split, prompt and SFT dialogue."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_builders.dataset import Dataset, Example, dialogue_of
+from data_builders.images.files import find_image
+from data_builders.images.store import ImageStore
+from data_builders.qa.files import QuestionFile, split_in_name
+from data_builders.qa.layouts import OWN_TABLE, Entry, Layout
+from data_builders.reader import Row
+from data_builders.splits import Shares, assign, held_out
+from envs.core import Message
+from envs.core.episode import derive_seed
+from envs.qa import replies
+from envs.qa.case import ImageQuestion, Question
+from envs.qa.options import shuffled
+from envs.qa.wording import Wording
+
+
+@dataclass
+class _Read:
+    place: str
+    patient: str
+    split: str | None
+    case: Question
+    explanation: str
+
+
+def example_of(case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = "") -> Example:
+    # An explanation may name the options by their letters.
+    taught = case if explanation else shuffled(case, random.Random(derive_seed(case.id)))
+    dialogue = dialogue_of([Message("user", wording.question(taught))], replies.write(taught.ground_truth, explanation))
+    text = "" if isinstance(case, ImageQuestion) else " ".join([case.context, case.question, *sorted(case.options)])
+    columns = {"data_source": source} if source else {}
+    return Example(case, [Message("user", wording.question(case))], [dialogue], split, columns, text=text)
+
+
+def build(
+    files: Sequence[QuestionFile],
+    image_store: ImageStore,
+    image_dirs: Sequence[Path],
+    wording: Wording,
+    shares: Shares,
+    split: str | None,
+) -> Dataset:
+    """Build the files' questions. With `split`, all go there."""
+    by_layout: dict[Layout, list[_Read]] = defaultdict(list)
+    for file in files:
+        # Files of one folder may each count their ids from 1.
+        prefix = f"{file.path.stem}-" if len(files) > 1 else ""
+        by_layout[file.layout] += _cases(file, prefix, image_store, image_dirs)
+    inputs = [path for file in files for path in (file.path, *file.also_read)]
+    names, credits = ("+".join(each.name for each in by_layout), " ".join(each.credit for each in by_layout))
+    data = Dataset(names, "qa", credits, inputs)
+    if image_store.skipped or any(entry.images for file in files for _, entry in file.entries):
+        data.image_store = image_store
+    for layout, cases in by_layout.items():
+        if len(files) == 1 and not split and not any(each.split for each in cases):
+            data.notes += _notes_on_test_cases(files[0])
+        for each, own in zip(cases, [split] * len(cases) if split else _splits(cases, layout, shares), strict=True):
+            each.split = own
+            data.examples.append(example_of(each.case, wording, own, each.explanation, layout.name))
+            data.counts[f"questions of the kind {each.case.kind}"] += 1
+        if layout.shares_images:
+            data.notes += _notes_on_shared_images(cases)
+    return data
+
+
+def _cases(file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]) -> Iterator[_Read]:
+    folders = [*image_dirs, *(file.path.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
+    paths = {name: find_image(name, folders) for _, entry in file.entries for name in entry.images}
+    image_store.load({paths[name]: place for place, entry in reversed(file.entries) for name in entry.images})
+    for number, (place, entry) in enumerate(file.entries, 1):
+        with image_store.row(place), Row(place, {}).parsing():
+            if not entry.answer:
+                raise ValueError("it has no answer")
+            images = [image_store.picture(paths[name], place) for name in entry.images]
+            # Questions about the same images or the same vignette stay in one split.
+            about = [image.digest for image in images] or [_subject(entry)]
+            split = file.split or entry.split
+            patient = entry.patient or f"{derive_seed(*about, *[split] * (not images)):014x}"
+            fields = {"question": entry.question, "kind": entry.kind, "options": entry.options, **entry.more}
+            fields |= {"id": prefix + (entry.id or f"row-{number}"), "patient": patient, "group": entry.group or None}
+            case_type = ImageQuestion if images else Question
+            case = case_type.model_validate(fields | {"ground_truth": entry.answer, "images": images})
+            yield _Read(place, patient, split, case, entry.explanation)
+
+
+def _subject(entry: Entry) -> str:
+    return entry.more.get("context") or " ".join([entry.question, *sorted(entry.options)])
+
+
+def _splits(cases: Sequence[_Read], layout: Layout, shares: Shares) -> list[str]:
+    """Keep the val and test that the source gives. One that it lacks is drawn from the rest, by patient."""
+    given = {each.split for each in cases}
+    fixed = {} if layout.shares_images else held_out(cases)
+    rest = {each.patient for each in cases if each.split in (None, "train")}
+    wanted = Shares(shares.val * ("val" not in given), shares.test * ("test" not in given), shares.seed)
+    drawn = assign(rest, fixed, wanted)
+    return [each.split if each.split in ("val", "test") else drawn[each.patient] for each in cases]
+
+
+def _notes_on_test_cases(file: QuestionFile) -> list[str]:
+    if file.layout is OWN_TABLE and split_in_name(file.path) not in ("val", "test"):
+        return []
+    return [
+        f"{file.path.name} is divided into train, val and test at random, so scores will not compare with published "
+        "ones. To keep a test set whole, add --split test. To keep the makers' splits, give the folder of their files."
+    ]
+
+
+def _notes_on_shared_images(cases: Sequence[_Read]) -> list[str]:
+    test = {each.patient for each in cases if each.split == "test"}
+    shared = test & {each.patient for each in cases if each.split != "test"}
+    return [
+        f"In the makers' split, {len(shared)} of the {len(test)} test images are also among the training images, with "
+        "other questions. A test score does not show how a model does on new patients."
+    ] * bool(shared)

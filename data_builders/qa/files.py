@@ -1,0 +1,121 @@
+"""Read the questions of a file, or of each file in a folder."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from data_builders import formats
+from data_builders.columns import column_key
+from data_builders.qa.layouts import KNOWN_FIELDS, OWN_TABLE, Entry, Layout, layout_of, without_none
+from data_builders.qa.options import OPTION_COLUMNS, right_letters
+from data_builders.reader import Reader
+from data_builders.records import SUFFIXES, records_of
+from data_builders.splits import as_split
+from envs.core.errors import UserError
+
+_TEST_IDS = "test_ground_truth.json"
+"""PubMedQA names its test cases in this file, beside ori_pqal.json."""
+
+
+@dataclass(frozen=True)
+class QuestionFile:
+    path: Path
+    layout: Layout
+    entries: list[tuple[str, Entry]]
+    """Each entry follows its place in the file."""
+    split: str | None = None
+    also_read: tuple[Path, ...] = ()
+
+
+def split_in_name(path: Path) -> str | None:
+    words = (word.removesuffix("set") for word in re.findall(r"[a-z]+", path.stem.casefold()))
+    found = set(filter(None, map(as_split, words)))
+    return found.pop() if len(found) == 1 else None
+
+
+def read(path: Path, reader: Reader, answer_format: str | None, notes: list[str]) -> list[QuestionFile]:
+    """Read a file, or each file of questions in a folder. In a folder, a file's name may give its split."""
+    if not path.is_dir():
+        path = path.with_name("ori_pqal.json") if path.name == _TEST_IDS else path
+        layout, records = _opened(path, reader)
+        return [_read(path, layout or OWN_TABLE, records if layout else None, reader, answer_format)]
+    by_layout = defaultdict(list)
+    for file in sorted(path.iterdir()):
+        if file.suffix.lower() in set(SUFFIXES) - {".txt"} and file.name != _TEST_IDS and file.name[0] not in ".~":
+            layout, records = _opened(file, reader)
+            if layout:
+                by_layout[layout].append((file, records))
+            else:
+                notes.append(f"{file.name} is left out: it has no columns question and answer, nor a known layout.")
+    if not by_layout:
+        raise UserError(f"{path} holds no file of questions. Name one, to see which column it lacks.")
+    found = []
+    for layout, files in by_layout.items():
+        has_train = any(split_in_name(file) == "train" for file, _ in files)
+        for file, records in files:
+            if has_train and not split_in_name(file):
+                notes.append(f"{file.name} is left out: its name gives no split, and it may repeat the other files.")
+            else:
+                found.append(replace(_read(file, layout, records, reader, answer_format), split=split_in_name(file)))
+    return found
+
+
+def _opened(path: Path, reader: Reader) -> tuple[Layout | None, formats.Numbered]:
+    records = _keyed_records(path, reader) or records_of(path, {}, KNOWN_FIELDS | _keys(reader), reader.encoding)
+    if (first := next(records, None)) is None:
+        return None, records
+    fields = set(map(column_key, first[1]))
+    if any(theirs and column_key(theirs) not in fields for theirs in reader.columns.values()):
+        return None, records
+    renamed = {column_key(ours): bool(theirs) for ours, theirs in reader.columns.items()}
+    fields = {key for key in fields | renamed.keys() if renamed.get(key, True)}
+    return layout_of(fields, first[1]), chain([first], records)
+
+
+def _keys(reader: Reader) -> set[str]:
+    return set(map(column_key, reader.columns.values()))
+
+
+def _keyed_records(path: Path, reader: Reader) -> formats.Numbered | None:
+    """Return the records of a JSON file that is one object of records by id, as PubMedQA's is."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return None
+    _, value = next(formats.json_records(path, reader.encoding), ("", None))
+    if not (isinstance(value, dict) and value and all(isinstance(each, dict) for each in value.values())):
+        return None
+    return ((f"id {key}", {"id": key, **record}) for key, record in value.items())
+
+
+def _read(
+    path: Path, layout: Layout, records: formats.Numbered | None, reader: Reader, answer_format: str | None
+) -> QuestionFile:
+    # An option may be None, and in a public set it is never a spreadsheet's mark for an empty cell.
+    reader = reader.keeping(["none"] if layout is OWN_TABLE else reader.missing)
+    mapped = [name for name in chain(*OPTION_COLUMNS.values()) if column_key(name) in map(column_key, reader.columns)]
+    entries = []
+    for row in reader.rows(path, layout.required, [*layout.optional, *mapped], records):
+        with row.parsing():
+            entries.append((row.place, layout.read(without_none(row))))
+    if choices := [(place, entry) for place, entry in entries if entry.options and entry.answer]:
+        named = [(place, entry.answer, entry.options) for place, entry in choices]
+        letters = right_letters(named, [answer_format] if answer_format else layout.answer_formats)
+        for (_, entry), letter in zip(choices, letters, strict=True):
+            entry.answer = letter
+    if any(entry.kind == "yes_no" and entry.answer == "maybe" for _, entry in entries):
+        for _, entry in entries:
+            entry.more["allows_maybe"] = entry.kind == "yes_no"
+    if layout.name == "pubmedqa" and (test_file := path.with_name(_TEST_IDS)).exists():
+        _mark_test_cases([entry for _, entry in entries], test_file)
+        return QuestionFile(path, layout, entries, also_read=(test_file,))
+    return QuestionFile(path, layout, entries)
+
+
+def _mark_test_cases(entries: Sequence[Entry], file: Path) -> None:
+    _, ids = next(formats.json_records(file), ("", None))
+    if not isinstance(ids, dict):
+        raise UserError(f"{file} must be one object, whose keys are the ids of the test cases.")
+    for entry in entries:
+        entry.split = "test" if entry.id in ids else None

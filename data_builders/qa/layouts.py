@@ -1,0 +1,235 @@
+"""Recognise the public question sets by their fields, and read a row of each, or of a user's table."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+from data_builders.cells import as_collection, image_names
+from data_builders.columns import GROUPING, column_key, is_missing
+from data_builders.qa.options import FORMATS, OPTION_COLUMNS, question_and_options
+from data_builders.reader import Row, as_number, as_text
+from envs.qa.case import Kind
+from rewards import answers
+
+
+@dataclass
+class Entry:
+    """An entry is one row's question, before its images are loaded and its answer is matched with an option."""
+
+    question: str
+    answer: str
+    kind: str
+    options: tuple[str, ...] = ()
+    more: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the case."""
+    id: str = ""
+    patient: str = ""
+    group: str = ""
+    split: str | None = None
+    images: list[str] = field(default_factory=list)
+    explanation: str = ""
+    """The reasoning that SFT teaches before the answer."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    credit: str
+    required: tuple[str, ...]
+    """A file with all of these fields has this layout."""
+    optional: tuple[str, ...]
+    read: Callable[[Row], Entry]
+    answer_formats: tuple[str, ...] = ("letter",)
+    shares_images: bool = False
+    """Whether the makers' splits may have images in common, which is then reported and not refused."""
+
+
+def _choice(row: Row, answer: str, **fields: Any) -> Entry:
+    question, options = question_and_options(row)
+    return Entry(question, answer, "choice", options, id=row.text("id"), **fields)
+
+
+def _medqa(row: Row) -> Entry:
+    context = " ".join(map(as_text, cell)) if isinstance(cell := row.get("context"), list) else as_text(cell)
+    return _choice(row, row.text("answer_idx"), more={"context": context}, group=row.text("meta_info"))
+
+
+def _medxpertqa(row: Row) -> Entry:
+    labels = as_collection(row.get("label"), "label")
+    if len(labels) != 1:
+        raise ValueError("label must have exactly one letter")
+    group = row.text("body_system") or row.text("subject_name")
+    return _choice(row, as_text(labels[0]), group=group, images=image_names(row.get("images")))
+
+
+def _pubmedqa(row: Row) -> Entry:
+    # LONG_ANSWER and the fields that end in _pred give the answer away, and are not read.
+    passages = as_collection(row.get("contexts") or row.get("context"), "contexts")
+    context = "\n".join(passages["contexts"] if isinstance(passages, dict) else passages)
+    more, name = {"context": context, "allows_maybe": True}, row.text("id") or row.text("pubid")
+    return Entry(row.text("question"), row.text("final_decision").casefold(), "yes_no", more=more, id=name)
+
+
+def _medcalc(row: Row) -> Entry:
+    answer, more = row.text("Ground Truth Answer"), dict[str, Any](context=row.text("Patient Note"))
+    kind = "date" if row.text("Output Type").casefold() == "date" else "weeks" if "week" in answer else "number"
+    if kind == "number":
+        answer = _number(answer)
+        if row.text("Output Type").casefold() == "decimal":
+            more["lower"], more["upper"] = sorted(as_number(row.text(f"{end} Limit")) for end in ("Lower", "Upper"))
+    elif kind == "weeks" and (age := answers.read_weeks(answer)):
+        answer = f"{age[0]} weeks, {age[1]} days"
+    entry = Entry(row.text("question"), answer, kind, more=more, id=row.text("Row Number"), group=row.text("Category"))
+    return replace(entry, explanation=row.text("Ground Truth Explanation"))
+
+
+def _visual(row: Row, image: str) -> Entry:
+    answer = row.text("answer")
+    kind = "yes_no" if answers.normalize(answer) in ("yes", "no") else "text"
+    # The makers' single file of VQA-RAD marks its test questions in this way.
+    phrasing = row.text("phrase_type")
+    return Entry(
+        row.text("question"),
+        answers.normalize(answer) if kind == "yes_no" else answer,
+        kind,
+        id=row.text("qid"),
+        patient=row.text(image),
+        group=row.text("answer_type").casefold(),
+        split="test" if phrasing.startswith("test") else None,
+        images=[row.text(image)],
+    )
+
+
+def _own(row: Row) -> Entry:
+    question, options = question_and_options(row)
+    cell = row.get("answer")
+    listed = cell if isinstance(cell, list) else [("no", "yes")[cell] if isinstance(cell, bool) else row.text("answer")]
+    answer, *others = list(map(as_text, listed)) or [""]
+    if options and others:
+        raise ValueError("a multiple-choice question has one right answer")
+    limits = {end: as_number(row.text(end)) for end in ("lower", "upper") if row.text(end)}
+    kind = row.text("kind").casefold() or ("choice" if options else "number" if limits else _kind_of(answer))
+    if kind not in get_args(Kind):
+        raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}. To ignore the column, add --column kind=")
+    if answer and kind in _SPELLINGS:
+        answer = _SPELLINGS[kind](answer)
+    others += filter(None, map(as_text, as_collection(row.get("also_accepted"), "also_accepted")))
+    more = {"context": row.text("context"), "also_accepted": others, **limits}
+    entry = Entry(question, answer, kind, options, more, row.text("id"), row.patient, row.text("category"), row.split)
+    return replace(entry, images=image_names(row.get("image")), explanation=row.text("explanation"))
+
+
+_NUMERIC_DATE = re.compile(r"(\d{1,2})[/.](\d{1,2})[/.](\d{4})")
+_DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}-\d\d-\d\d(?:[ T]00:00:00)?")
+
+
+def _kind_of(answer: str) -> str:
+    if answers.normalize(answer) in ("yes", "no", "maybe"):
+        return "yes_no"
+    if re.fullmatch(r"[+\N{MINUS SIGN}-]?(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][+-]?\d+)?", answer):
+        return "number"
+    if re.fullmatch(r"\d+ weeks?,?(?: and)? \d days?", answer, re.IGNORECASE):
+        return "weeks"
+    return "date" if _DATE.fullmatch(answer) else "text"
+
+
+def _number(answer: str) -> str:
+    if "." in answer and "," in answer and answers.read_number(answer) is not None:
+        answer = answer.replace(",", "")
+    return as_text(as_number(answer.replace("\N{MINUS SIGN}", "-"))) or answer
+
+
+def _date(answer: str) -> str:
+    if found := _NUMERIC_DATE.fullmatch(answer):
+        month, day = sorted(map(int, found.groups()[:2]))
+        if month != day <= 12:
+            raise ValueError(f"in {answer} the day or the month may come first. Write it as year-month-day")
+        answer = f"{month}/{day}/{found[3]}"
+    read = answers.read_date(answer.replace("T00:", " 00:"))
+    return f"{read:%m/%d/%Y}" if read else answer
+
+
+_SPELLINGS: dict[str, Callable[[str], str]] = {
+    "yes_no": lambda answer: {"true": "yes", "false": "no"}.get(word := answers.normalize(answer), word),
+    "number": _number,
+    "date": _date,
+}
+
+
+_OPTIONS = ("options", "choices")
+_PUBLIC = (
+    Layout(
+        "medcalc",
+        "MedCalc-Bench: Khandekar et al., github.com/ncbi-nlp/MedCalc-Bench (CC BY-SA 4.0).",
+        ("Patient Note", "Question", "Output Type", "Ground Truth Answer", "Lower Limit", "Upper Limit"),
+        ("Row Number", "Category", "Ground Truth Explanation"),
+        _medcalc,
+    ),
+    Layout(
+        "pubmedqa",
+        "PubMedQA: Jin et al., github.com/pubmedqa/pubmedqa (MIT).",
+        ("question", "final_decision"),
+        ("id", "pubid", "contexts", "context"),
+        _pubmedqa,
+    ),
+    Layout(
+        "medmcqa",
+        "MedMCQA: Pal et al., github.com/medmcqa/medmcqa.",
+        ("question", "opa", "opb", "opc", "opd", "cop"),
+        ("id", "subject_name"),
+        lambda row: _choice(row, row.text("cop"), group=row.text("subject_name")),
+        ("from_0", "from_1", "letter"),
+    ),
+    Layout(
+        "medqa",
+        "MedQA: Jin et al., github.com/jind11/MedQA.",
+        ("question", "options", "answer_idx"),
+        ("id", "context", "meta_info"),
+        _medqa,
+        ("letter", "from_0", "from_1"),
+    ),
+    Layout(
+        "vqa_rad",
+        "VQA-RAD: Lau et al., Scientific Data 2018.",
+        ("image_name", "question", "answer", "answer_type"),
+        ("qid", "phrase_type"),
+        lambda row: _visual(row, "image_name"),
+        shares_images=True,
+    ),
+    Layout(
+        "slake",
+        "SLAKE: Liu et al., ISBI 2021.",
+        ("img_name", "question", "answer", "answer_type"),
+        ("qid", "q_lang"),
+        lambda row: _visual(row, "img_name"),
+        shares_images=True,
+    ),
+)
+_MEDXPERTQA = Layout(
+    "medxpertqa",
+    "In the layout of MedXpertQA: Zuo et al., github.com/TsinghuaC3I/MedXpertQA (MIT). Its copies of MedQA and "
+    "MedMCQA are by Jin et al. and Pal et al.",
+    ("id", "question", "label"),
+    ("options", "body_system", "subject_name", "images"),
+    _medxpertqa,
+)
+_OWN_COLUMNS = ("context", "kind", "lower", "upper", "also_accepted", "image", "explanation", "category", "id")
+OWN_TABLE = Layout(
+    "qa", "The user's own questions.", ("question", "answer"), (*_OPTIONS, *_OWN_COLUMNS, *GROUPING), _own, (*FORMATS,)
+)
+KNOWN_FIELDS = {column_key(name) for each in (*_PUBLIC, _MEDXPERTQA, OWN_TABLE) for name in each.required}
+_ANSWERS = {column_key(name) for names in (["answer"], *OPTION_COLUMNS.values()) for name in names}
+
+
+def layout_of(fields: Collection[str], first: dict[str, Any]) -> Layout | None:
+    """Return the layout of a file with these field keys and this first record, or None if it has no questions."""
+    lists_options = any(isinstance(cell, str) and "Answer Choices: (A)" in cell for cell in first.values())
+    layouts = (*_PUBLIC, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
+    return next((each for each in layouts if all(column_key(name) in fields for name in each.required)), None)
+
+
+def without_none(row: Row) -> Row:
+    """Return the row without the cells that say None, but for its answer and options, where that is a real word."""
+    cells = {key: "" if key not in _ANSWERS and is_missing(cell) else cell for key, cell in row.cells.items()}
+    return replace(row, cells=cells)

@@ -1,0 +1,62 @@
+"""A question has a kind, which says how its answer is read and checked."""
+
+from collections.abc import Callable, Hashable
+from string import ascii_uppercase
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from envs.core.case import Case, Text
+from envs.core.imaging import ImageCase
+from rewards import answers
+
+LETTERS = tuple(ascii_uppercase)
+Kind = Literal["choice", "yes_no", "number", "date", "weeks", "text"]
+READERS: dict[str, Callable[[str], Hashable | None]] = {
+    "yes_no": answers.read_yes_no,
+    "number": answers.read_number,
+    "date": answers.read_date,
+    "weeks": answers.read_weeks,
+    "text": lambda text: answers.normalize(text) or None,
+}
+"""Each kind but `choice` has a function from a text to its one answer, or to None."""
+
+
+class Question(Case):
+    question: Text
+    context: str = ""
+    """A vignette, a note or an abstract, which is shown before the question."""
+    kind: Kind
+    options: tuple[Text, ...] = Field(default=(), max_length=len(LETTERS))
+    allows_maybe: bool = False
+    ground_truth: Text
+    """The right answer. In a multiple-choice question it is the option's letter."""
+    also_accepted: tuple[Text, ...] = ()
+    """Other right wordings of a short answer."""
+    lower: float | None = Field(default=None, allow_inf_nan=False)
+    upper: float | None = Field(default=None, allow_inf_nan=False)
+    """A number is right from `lower` to `upper`, both included. Without limits it must equal the answer."""
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        return LETTERS[: len(self.options)]
+
+    @model_validator(mode="after")
+    def _answerable(self) -> Self:
+        if (self.kind == "choice") != bool(self.options) or len(self.options) == 1:
+            raise ValueError("a multiple-choice question needs two options or more, and other kinds take none")
+        if self.kind == "choice":
+            if self.ground_truth not in self.letters:
+                raise ValueError(f"the answer must be one of {', '.join(self.letters)}")
+        elif (truth := READERS[self.kind](self.ground_truth)) is None:
+            raise ValueError(f"the answer is not one of the kind {self.kind}")
+        elif self.lower is not None or self.upper is not None:
+            if self.lower is None or self.upper is None or not isinstance(truth, float):
+                raise ValueError("limits come in pairs, and only with an answer that is a number")
+            if not self.lower <= truth <= self.upper:
+                raise ValueError("the answer lies outside its own limits")
+        return self
+
+
+class ImageQuestion(Question, ImageCase):
+    """This question is about one to four images."""

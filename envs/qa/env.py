@@ -1,0 +1,90 @@
+"""The question environment asks one question, and rewards the reply if its one answer is right."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from envs.core import Case, Chat, Env, Episode, Message, Outcome, Reply, Strategy
+from envs.core.scripted import Script
+from envs.qa import replies, scoring
+from envs.qa.case import READERS, ImageQuestion, Question
+from envs.qa.options import shuffled
+from envs.qa.settings import QaConfig
+from envs.qa.strategies import strategies
+from envs.qa.wording import Wording
+from rewards.detection import macro_f1
+
+
+class QuestionAnswering(Env[Question]):
+    ability = "qa"
+    roles = ("solver", "judge")
+    scripted_roles = stand_in_roles = ("judge",)
+    case_type = Question
+    config_type = QaConfig
+    headline = ("accuracy", "unreadable")
+    config: QaConfig
+
+    def __init__(self, config: QaConfig) -> None:
+        super().__init__(config)
+        self.wording = Wording(config.prompts)
+
+    async def play(self, case: Question, episode: Episode) -> None:
+        if self.config.shuffle_options == "always" or (self.config.shuffle_options == "training" and episode.training):
+            case = shuffled(case, episode.rng)
+        episode.log(kind=case.kind, ground_truth=case.ground_truth)
+        solver = episode.chat("solver")
+        reply = await self._ask(solver, case)
+        answer = replies.read_answer(reply, case)
+        said = _as_text(answer, reply, case)
+
+        right = scoring.is_right(answer, case)
+        if said and not right and case.kind == "text" and self.config.short_answers == "judge":
+            right = await scoring.judged_right(said, case, episode, self.wording.judge_briefing)
+        outcome = "right" if right else "unreadable" if answer is None else "wrong"
+        solver.reward(**{outcome: getattr(self.config.rewards, outcome)})
+
+        episode.measure(accuracy=right, unreadable=answer is None)
+        episode.log(prediction=said)
+        episode.answered(None if answer is None else str(answer), correct=right)
+        episode.stopped("unreadable" if answer is None else "answered")
+
+    async def predict(self, case: Question, episode: Episode) -> dict[str, Any]:
+        reply = await self._ask(episode.chat("solver"), case)
+        said = _as_text(replies.read_answer(reply, case), reply, case)
+        option = {"option": case.options[case.letters.index(said)]} if said and case.options else {}
+        return {"readable": said is not None, "answer": said, **option}
+
+    async def _ask(self, solver: Chat, case: Question) -> Reply:
+        [request] = self.opening(case)
+        return await solver.ask(request.content, images=request.images)
+
+    def opening(self, case: Question) -> list[Message]:
+        images = case.read_images() if isinstance(case, ImageQuestion) and not self.config.hide_images else ()
+        return [Message("user", self.wording.question(case), images)]
+
+    def case_of(self, row: Mapping[str, Any]) -> Case:
+        return (ImageQuestion if row.get("images") else self.case_type).from_row(row)
+
+    def required_roles(self) -> tuple[str, ...]:
+        return self.roles if self.config.short_answers == "judge" else ("solver",)
+
+    def script(self, role: str, case: Question) -> Script:
+        return scoring.scripted_verdict
+
+    def strategies(self, train: Sequence[Question]) -> list[Strategy]:
+        return strategies(train)
+
+    @classmethod
+    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        """Return PubMedQA's macro F1, if every question is answered by yes, no or maybe."""
+        if not outcomes or any(each.fields["kind"] != "yes_no" for each in outcomes):
+            return {}
+        return {"macro_f1": macro_f1((each.fields["ground_truth"], each.fields["prediction"]) for each in outcomes)}
+
+
+def _as_text(answer: Hashable | None, reply: Reply, case: Question) -> str | None:
+    """Return an answer for people and the judge to read. A short answer keeps the reply's own wording."""
+    if answer is None:
+        return None
+    if case.kind == "text":
+        return next(each for each in replies.stated_answers(reply) if READERS["text"](each) == answer)
+    return f"{answer[0]} weeks, {answer[1]} days" if isinstance(answer, tuple) else str(answer)

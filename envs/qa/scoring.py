@@ -1,0 +1,35 @@
+"""Decide whether an answer is right: by rule, or for a short answer by a judge."""
+
+import json
+from collections.abc import Hashable, Sequence
+
+from envs.core import Episode, Message
+from envs.core.exhibit import exhibit
+from envs.core.judging import ask_judge
+from envs.qa.case import LETTERS, READERS, Question
+from rewards.words import concise_f1
+
+VERDICT_KEY = "same_answer"
+_SCRIPTED_OVERLAP = 0.6
+
+
+def is_right(answer: Hashable | None, case: Question) -> bool:
+    """Return whether an answer of `read_answer` is right. Of two options with the same text, either is."""
+    if answer is None:
+        return False
+    if case.kind == "choice":
+        return case.options[LETTERS.index(str(answer))] == case.options[LETTERS.index(case.ground_truth)]
+    if isinstance(answer, float) and case.lower is not None and case.upper is not None:
+        return case.lower <= answer <= case.upper
+    return answer in map(READERS[case.kind], (case.ground_truth, *case.also_accepted))
+
+
+async def judged_right(answer: str, case: Question, episode: Episode, briefing: str) -> bool:
+    shown = exhibit(question=case.question, reference=case.ground_truth, answer=answer)
+    return (await ask_judge(episode.chat("judge", system=briefing), shown, VERDICT_KEY, answer)).holds
+
+
+def scripted_verdict(messages: Sequence[Message]) -> str:
+    """Judge by word overlap, in place of a model."""
+    shown = json.loads(messages[1].content)
+    return json.dumps({VERDICT_KEY: concise_f1(shown["answer"], shown["reference"]) >= _SCRIPTED_OVERLAP})

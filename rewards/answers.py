@@ -1,0 +1,90 @@
+"""Read one short answer from a text: yes or no, a number, a date, a gestational age, or a few words.
+
+Each reader returns None for a text that gives no answer or several, so that a list of guesses earns nothing.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable
+from datetime import date
+from typing import TypeVar
+
+import regex
+
+_Value = TypeVar("_Value", bound=Hashable)
+
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
+# Signs tell answers apart: ER+ from ER-, <5 from >5, -2 from 2. A hyphen between two words does not.
+_TOKEN = regex.compile(r"\d++(?:\.\d++)?|\.\d++|[\p{L}\p{M}]++|[+<>≤≥↑↓%]|(?<=\w)-(?!\w)|(?<!\w)-(?=\d)|(?<=\d)/(?=\d)")
+_VERDICT = re.compile(r"\b(yes|no|maybe)\b(?= ?(?:$|[^\w\s-]|- |(?:or|and|yes|no|maybe)\b))", re.MULTILINE)
+# Digits within a name or a unit are no answer: CURB-65, kg/m2, m^2, mL/min/1.73, per 100.
+_NUMBER = regex.compile(
+    r"(?<![\w.^]|\^[{(]?-?|\p{L}-|\p{L} ?/ ?|\bper )"
+    r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:e[+-]?\d{1,3}(?!\d))?"
+)
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?", r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
+_DATE = regex.compile(
+    r"\b(?:(?P<month>\d{1,2})/(?P<day>\d{1,2})/(?P<year>\d{4})|(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)"
+    rf"|{_MONTH} {_DAY},? (?P<year>\d{{4}})|{_DAY} {_MONTH},? (?P<year>\d{{4}}))\b"
+)
+_WEEKS = regex.compile(
+    r"(?<![\d.])(?P<weeks>\d{1,3})(?: ?w(?:eeks?|ks?)?(?![a-z])(?:\W{0,4}(?:and )?(?P<days>\d{1,3}) ?d(?:ays?)?\b)?"
+    r"| ?[+,] ?(?P<days>[0-6])\b)"
+)
+
+
+def _plain(text: str) -> str:
+    return text.casefold().replace("\N{MINUS SIGN}", "-").strip()
+
+
+def only(values: Iterable[_Value]) -> _Value | None:
+    """Return the value if there is exactly one, however often it is repeated."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def normalize(text: str) -> str:
+    """Return a short answer without case, punctuation, a leading article, or spaces between letters."""
+    words = _TOKEN.findall(_plain(unicodedata.normalize("NFKC", text)))
+    if len(words) > 1 and words[0] in ("a", "an", "the") and words[1].isalpha():
+        del words[0]
+    return regex.sub(r"(?<!\d) | (?![\d.])", "", " ".join(_DIGITS.get(word, word) for word in words))
+
+
+def read_yes_no(text: str) -> str | None:
+    """Return `yes`, `no` or `maybe` if the text opens with it. The "no" of "Yes, there is no fluid" is no verdict."""
+    text = _plain(text).lstrip("\"'([")
+    return only(_VERDICT.findall(text)) if _VERDICT.match(text) else None
+
+
+def read_number(text: str) -> float | None:
+    """Return the text's number, whatever its unit. A range or a bound, such as <5, is no number."""
+    if re.search(r"[<>≤≥]", text := _plain(text)):
+        return None
+    number = only(float(found.replace(",", "")) for found in _NUMBER.findall(_DIGITS.get(text.rstrip("."), text)))
+    return number if number is not None and math.isfinite(number) else None
+
+
+def read_date(text: str) -> date | None:
+    """Return the text's date: month/day/year, year-month-day, or with the month's name."""
+    try:
+        return only(
+            date(int(found["year"]), _month(found["month"]), int(found["day"]))
+            for found in _DATE.finditer(_plain(text))
+        )
+    except ValueError:
+        return None
+
+
+def _month(text: str) -> int:
+    return _MONTHS.index(text) + 1 if text in _MONTHS else int(text)
+
+
+def read_weeks(text: str) -> tuple[int, int] | None:
+    """Return the weeks and days of a gestational age, written as 34 weeks and 3 days, 34w3d, 34+3 or (34, 3)."""
+    if re.search(r"\d", _WEEKS.sub("", text := _plain(text))):
+        return None
+    return only((int(found["weeks"]), int(found["days"] or 0)) for found in _WEEKS.finditer(text))
