@@ -17,7 +17,7 @@ from benchmarks.measure import peak_memory_gb
 from benchmarks.trainers import MEDRL
 from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, read_lines
 
-_EPISODES, _TURNS, _LATENCY, _CONCURRENCY = 2000, 10, 0.05, 64
+_EPISODES, _TURNS, LATENCY, CONCURRENCY = 2000, 10, 0.05, 64
 
 
 def _build(source: str, *options: str | Path) -> None:
@@ -25,8 +25,8 @@ def _build(source: str, *options: str | Path) -> None:
 
 
 @contextmanager
-def _mock_api() -> Iterator[str]:
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.mock_api", str(_LATENCY)], stdout=subprocess.PIPE) as mock:
+def mock_api() -> Iterator[str]:
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.mock_api", str(LATENCY)], stdout=subprocess.PIPE) as mock:
         try:
             yield f"http://127.0.0.1:{int(next(iter(mock.stdout or ())))}/v1"
         finally:
@@ -38,11 +38,11 @@ async def _client_alone(url: str, messages: list[dict[str, str]]) -> float:
     async with openai.AsyncOpenAI(base_url=url, api_key="none", http_client=openai.DefaultAioHttpClient()) as client:
 
         async def ask() -> None:
-            for _ in range(_EPISODES * _TURNS // _CONCURRENCY):
+            for _ in range(_EPISODES * _TURNS // CONCURRENCY):
                 await client.post("/chat/completions", body={"model": "m", "messages": messages}, cast_to=bytes)
 
         began = time.perf_counter()
-        await asyncio.gather(*(ask() for _ in range(_CONCURRENCY)))
+        await asyncio.gather(*(ask() for _ in range(CONCURRENCY)))
         return time.perf_counter() - began
 
 
@@ -68,11 +68,11 @@ def _profile(arguments: list[str], file: Path) -> dict[str, float]:
 
 def api_evaluation(folder: Path) -> dict[str, float]:
     _build("sample", "--cases", str(_EPISODES + 500), "--output_dir", folder / "data")
-    with _mock_api() as url:
+    with mock_api() as url:
         command = [
             *(*MEDRL, "eval", "experiment=consultation", "roles.patient.kind=scripted", "split=train"),
             f"data.train_files={folder / 'data/train.parquet'}",
-            *(f"policy.url={url}", "policy.model=mock", f"policy.concurrency={_CONCURRENCY}"),
+            *(f"policy.url={url}", "policy.model=mock", f"policy.concurrency={CONCURRENCY}"),
         ]
         began = time.perf_counter()
         memory = peak_memory_gb([*command, f"run_dir={folder / 'whole'}"], folder / "whole.log")
@@ -99,7 +99,7 @@ def api_evaluation(folder: Path) -> dict[str, float]:
         "turns": whole["metrics"]["turns"]["mean"],
         "seconds": seconds,
         "episodes_seconds": written[1] - written[0],
-        "ideal_seconds": _EPISODES * _TURNS * _LATENCY / _CONCURRENCY,
+        "ideal_seconds": _EPISODES * _TURNS * LATENCY / CONCURRENCY,
         "client_alone_seconds": alone,
         "peak_memory_gb": memory,
         "killed_after": before,

@@ -1,6 +1,7 @@
 """`python -m benchmarks.mock_api SECONDS`: a doctor that takes that long over each of ten turns. It prints its port.
 
-With `as_asked` in place of the seconds, it takes as long as each request's first message says.
+With `as_asked` in place of the seconds, it takes as long as each request's first message says. Asked for the
+model `judge`, it finds every criterion met.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import sys
 from aiohttp import web
 
 _TOPICS = ("fever", "meals", "light", "injury", "household", "thirst", "urine", "exercise", "sleep")
+_VERDICT = '{"explanation": "The reply does so.", "criteria_met": true}'
 
 
 def doctors_reply(turn: int) -> str:
@@ -18,9 +20,11 @@ def doctors_reply(turn: int) -> str:
 
 
 async def _complete(request: web.Request) -> web.Response:
-    messages = (await request.json())["messages"]
+    body = await request.json()
+    messages = body["messages"]
     await asyncio.sleep(float(messages[0]["content"] if sys.argv[1] == "as_asked" else sys.argv[1]))
-    message = {"role": "assistant", "content": doctors_reply(len(messages) // 2 - 1)}
+    content = _VERDICT if body["model"] == "judge" else doctors_reply(len(messages) // 2 - 1)
+    message = {"role": "assistant", "content": content}
     return web.json_response({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
 
 

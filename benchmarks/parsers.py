@@ -9,12 +9,23 @@ from typing import Any
 from envs.comparative import replies as comparative
 from envs.consultation import judge, moves
 from envs.core import Reply
+from envs.core.judging import read_judgement
 from envs.grounding.replies import read_boxes
+from envs.qa import replies as qa
+from envs.qa.case import Question
 from envs.report import replies as report
 from envs.selfplay import referee
 from envs.selfplay import replies as selfplay
 from envs.symptoms import replies as symptoms
 
+_TRUTHS = {"choice": "A", "yes_no": "no", "number": "1", "date": "1/1/2000", "weeks": "1 week", "text": "gout"}
+_QUESTIONS = [
+    Question.model_validate(
+        {"id": "q", "patient": "q", "question": "?", "kind": kind, "ground_truth": truth}
+        | {"options": ("Gout", "Flu") if kind == "choice" else ()}
+    )
+    for kind, truth in _TRUTHS.items()
+]
 PARSERS: dict[str, Callable[[str], Any]] = {
     "move": moves.parse_move.__wrapped__,
     "grade": lambda text: judge.read_grade(Reply(text), "flu"),
@@ -25,13 +36,30 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "choice": lambda text: comparative.parse(text, ("A", "B")),
     "report": report.parse,
     "symptom": lambda text: symptoms.parse.__wrapped__(Reply(text).text),
+    "judgement": lambda text: read_judgement(Reply(text), "met", "A reply."),
+    **{f"answer_{case.kind}": lambda text, case=case: qa.read_answer(Reply(text), case) for case in _QUESTIONS},  # type: ignore[misc]
 }
 PIECES = (
     *("<think>", "</think>", "<answer>", "</answer>", "<findings>", "</findings>", "<thinking>", "</thinking>"),
     *("<impression>", "</impression>", "Question: ", "Diagnosis: ", "INCORRECT", "correct ", "sentence ", "SAME"),
     *("1: ", "1", "0.5,", "[", "[0,0,1,1]", "(", " ", "\n", "*", ".", '"', "-", "A", "é", "\x00", "<"),
+    *(
+        "\\boxed{",
+        "{",
+        "}",
+        '{"met":true}',
+        "answer is ",
+        "A. ",
+        "(B) ",
+        "yes ",
+        "1/",
+        "1,000",
+        "1 weeks ",
+        "Test: ",
+        "_",
+    ),
 )
-FRAMES = ("{}", "<think></think><answer>{}</answer>", "<think></think><answer>INCORRECT {}</answer>")
+FRAMES = ("{}", "<think></think><answer>{}</answer>", "<think></think><answer>INCORRECT {}</answer>", "A. {}")
 _SHORT = 4000
 
 

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 class Turn:
     """A turn is one message of an SFT dialogue. The loss covers the replies that are marked `train`."""
 
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     train: bool = False
     images: tuple[Any, ...] = ()

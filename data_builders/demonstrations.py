@@ -7,8 +7,8 @@ from typing import Any
 from data_builders.dataset import Turn
 from envs.core import Case, Chat, Cue, Env, Episode, ImageCase, Strategy
 from envs.core.chat import RoleKind, Speaker
-from envs.core.episode import Void, derive_seed
-from envs.core.errors import UserError
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError, Void
 from envs.core.scripted import ScriptedSpeaker
 
 
@@ -67,6 +67,8 @@ async def _play(env: Env[Any], case: Case, oracle: Strategy) -> list[list[Turn]]
 
 
 def _dialogue(chat: Chat, case: Case) -> list[Turn]:
+    if chat.toolbox.tools:
+        raise _CannotDemonstrate("the policy is offered tools")
     asked = [message.images for message in chat.messages if message.role == "user"]
     images = case.read_images() if isinstance(case, ImageCase) else ()
     if asked and (asked[0] != images or any(asked[1:])):

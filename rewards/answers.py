@@ -22,7 +22,7 @@ _VERDICT = re.compile(r"\b(yes|no|maybe)\b(?= ?(?:$|[^\w\s-]|- |(?:or|and|yes|no
 # Digits within a name or a unit are no answer: CURB-65, kg/m2, m^2, mL/min/1.73, per 100.
 _NUMBER = regex.compile(
     r"(?<![\w.^]|\^[{(]?-?|\p{L}-|\p{L} ?/ ?|\bper )"
-    r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:e[+-]?\d{1,3}(?!\d))?"
+    r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:e[+-]?\d{1,3}(?!\d))?(?!\.\d)"
 )
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?", r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
@@ -64,8 +64,8 @@ def read_number(text: str) -> float | None:
     """Return the text's number, whatever its unit. A range or a bound, such as <5, is no number."""
     if re.search(r"[<>≤≥]", text := _plain(text)):
         return None
-    number = only(float(found.replace(",", "")) for found in _NUMBER.findall(_DIGITS.get(text.rstrip("."), text)))
-    return number if number is not None and math.isfinite(number) else None
+    numbers = [float(found.replace(",", "")) for found in _NUMBER.findall(_DIGITS.get(text.rstrip("."), text))]
+    return numbers[0] if len(numbers) == 1 and math.isfinite(numbers[0]) else None
 
 
 def read_date(text: str) -> date | None:

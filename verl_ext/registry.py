@@ -20,6 +20,7 @@ BUILT_IN = {
     "comparative": "verl_ext.tasks.comparative:ComparativeTask",
     "report": "verl_ext.tasks.report:ReportTask",
     "qa": "verl_ext.tasks.qa:QaTask",
+    "rubric": "verl_ext.tasks.rubric:RubricTask",
 }
 MIX = "mix"
 _ENTRY_POINTS = "medrl.envs"

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.spool import Spool
-from envs.consultation.case import ConsultationCase, Fact
-from envs.consultation.moves import Question, Verdict, write_move
+from envs.consultation.case import ConsultationCase, Fact, Finding
+from envs.consultation.moves import Order, Question, Verdict, write_move
+from envs.consultation.orders import entries, tests_named
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.wording import BUDGETS, Wording
 from envs.core.episode import derive_seed
@@ -22,7 +23,7 @@ _ROUTINE_QUESTIONS = {
     "The nature of any pain is telling.": "Is it painful or tender anywhere?",
     "Tests could settle it.": "What did your blood tests or imaging show?",
 }
-_MAX_ROUTINE_QUESTIONS = 3
+_MAX_ROUTINE_QUESTIONS, _MAX_ROUTINE_ORDERS = 3, 2
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,32 @@ class Consultations(Dataset):
         self.examples.append(Example(case, prompt, [dialogue] if exchanges else [], split, text=story))
 
     def add_with_routine_dialogue(self, case: ConsultationCase) -> None:
-        """Add a case that has no dialogue. Its SFT doctor asks routine questions, then gives the true diagnosis."""
-        truth = case.ground_truth
+        """Add a case that has no dialogue. Its SFT doctor asks and orders by routine, then gives the true diagnosis."""
+        truth, known = case.ground_truth, case.without_results() if self.wording.tests else case
         exchanges: list[Exchange] = []
         told: set[Fact] = set()
         for thought, question in _ROUTINE_QUESTIONS.items():
-            fact = fact_asked_for(question, case)
+            fact = fact_asked_for(question, known)
             if fact and fact not in told and not gives_away(fact.text, truth.diagnosis, case.complaint):
                 told.add(fact)
                 exchanges.append(Exchange(write_move(thought, Question(question)), fact.text))
+        del exchanges[_MAX_ROUTINE_QUESTIONS:]
+        exchanges += self._orders(case) if self.wording.tests else ()
         verdict = write_move("I have heard enough to decide.", Verdict(truth.diagnosis, truth.recommendation))
-        self.add(case, [*exchanges[:_MAX_ROUTINE_QUESTIONS], Exchange(verdict)])
+        self.add(case, [*exchanges, Exchange(verdict)])
+
+    def order(self, case: ConsultationCase, name: str, thought: str) -> Exchange:
+        results = self.wording.results(tests_named(name, case.record), "unavailable")
+        return Exchange(write_move(thought, Order(name)), results)
+
+    def _orders(self, case: ConsultationCase) -> list[Exchange]:
+        """Return orders for the record's last entries, since a record tends to end with the decisive test."""
+        widest: dict[Finding, str] = {}
+        for entry in entries(case.record):
+            for finding in entry.findings:
+                widest.setdefault(finding, entry.name)
+        names = list(dict.fromkeys(widest.values()))[-_MAX_ROUTINE_ORDERS:]
+        return [self.order(case, name, "This result would narrow it down.") for name in names]
 
     def without_giveaways(self, facts: Sequence[Fact], diagnosis: str, complaint: str) -> tuple[Fact, ...]:
         kept = tuple(fact for fact in facts if not gives_away(str(fact), diagnosis, known=complaint))

@@ -167,3 +167,15 @@ BACKGROUND = {
     "What is your job?": ("My job is teaching.", "My job is driving.", "My job is cooking."),
 }
 """The patient can answer these questions, but the answers do not help the diagnosis."""
+
+TESTS = {
+    "respiratory": ("Chest X-ray", "Consolidation of one lobe.", "Clear, overinflated lungs."),
+    "digestive": ("Abdominal ultrasound", "Echoes with shadows in the gallbladder.", "A normal gallbladder."),
+    "neurological": ("Facial examination", "No tenderness.", "Tenderness over both cheeks."),
+    "musculoskeletal": ("Joint aspiration", "Blood, and no crystals.", "Needle-shaped crystals."),
+    "skin": ("Skin scraping", "Mites and eggs.", "No mites."),
+    "general": ("Glucose", "Twice the upper limit.", "Normal."),
+    "urinary": ("Urinalysis", "Red cells only.", "White cells and nitrites."),
+    "cardiac": ("Stress ECG", "ST depression.", "No changes."),
+}
+"""Where tests can be ordered, each category has one that tells its two diseases apart, and its result in each."""

@@ -127,11 +127,11 @@ _DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}-\d\d-\d\d(?:[ T]00:00:00)?
 def _kind_of(answer: str) -> str:
     if answers.normalize(answer) in ("yes", "no", "maybe"):
         return "yes_no"
-    if re.fullmatch(r"[+\N{MINUS SIGN}-]?(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][+-]?\d+)?", answer):
+    if _DATE.fullmatch(answer):
+        return "date"
+    if re.fullmatch(r"[+\N{MINUS SIGN}-]?(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?", answer):
         return "number"
-    if re.fullmatch(r"\d+ weeks?,?(?: and)? \d days?", answer, re.IGNORECASE):
-        return "weeks"
-    return "date" if _DATE.fullmatch(answer) else "text"
+    return "weeks" if re.fullmatch(r"\d+ weeks?,?(?: and)? \d days?", answer, re.IGNORECASE) else "text"
 
 
 def _number(answer: str) -> str:

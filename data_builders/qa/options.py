@@ -9,6 +9,7 @@ from data_builders.reader import Row, as_label, as_text
 from envs.core.errors import UserError
 from envs.qa.case import LETTERS
 from envs.qa.replies import letter_of_wording
+from rewards.answers import only
 
 _COLUMN_FORMS = ("option_{letter}", "op{letter}", "{letter}", "choice_{letter}", "option_{number}", "choice_{number}")
 OPTION_COLUMNS = {
@@ -91,6 +92,10 @@ def right_letters(rows: Sequence[tuple[str, str, Sequence[str]]], formats: Seque
     read = {name: [FORMATS[name](answer, options) for _, answer, options in rows] for name in formats}
     fitting = {name: [place for place in places if place is not None] for name, places in read.items()}
     best = max(formats, key=lambda name: len(fitting[name]))
+    if None in read[best] and {"letter", "text"} <= read.keys():  # People mix these two, which is clear if they agree.
+        mixed = [only({*pair} - {None}) for pair in zip(read["letter"], read["text"], strict=True)]
+        if None not in mixed:
+            return [LETTERS[place] for place in mixed if place is not None]
     if None in read[best]:
         place, answer, _ = rows[read[best].index(None)]
         how = f" in the format {best}, which the file's other answers have" if fitting[best] else ""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from envs.consultation import verdicts
 from envs.consultation.case import ConsultationCase, Fact
 from envs.consultation.judge import TOP_GRADE, Judge, scripted_grade
-from envs.consultation.moves import Question, Verdict, complete_move, parse_move
+from envs.consultation.moves import Move, Order, Question, Verdict, complete_move, parse_move
+from envs.consultation.orders import tests_named
 from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, scripted_answer
 from envs.consultation.settings import ConsultationConfig
 from envs.consultation.strategies import strategies
@@ -42,10 +43,10 @@ class Consultation(Env[ConsultationCase]):
 
     def __init__(self, config: ConsultationConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts)
+        self.wording = Wording(config.prompts, config.tests.enable)
 
     async def play(self, case: ConsultationCase, episode: Episode) -> None:
-        budget = self._longest_budget
+        case, budget = self._as_played(case), self._longest_budget
         if self.config.max_turns == -1 and episode.training:
             budget = episode.rng.choice(BUDGETS)
         episode.log(turn_budget=budget, reference=case.ground_truth.diagnosis)
@@ -62,6 +63,11 @@ class Consultation(Env[ConsultationCase]):
         episode.log(diagnosis=verdict and verdict.diagnosis)
         await self._score(verdict or Verdict(""), visit, episode)
         episode.measure(**{name: visit.counts[name] for name in _COUNTED})
+        if self.config.tests.enable:
+            episode.measure(tests_ordered=visit.counts["tests_ordered"], tests_found=visit.counts["tests_found"])
+
+    def _as_played(self, case: ConsultationCase) -> ConsultationCase:
+        return case.without_results() if self.config.tests.enable else case
 
     async def _consult(self, visit: _Visit, budget: int, episode: Episode) -> Verdict | None:
         prompt = self.wording.turn(visit.case.complaint, budget)
@@ -74,6 +80,8 @@ class Consultation(Env[ConsultationCase]):
                 prompt = self.wording.turn("", turns_left, fault)
             elif isinstance(move, Question):
                 prompt = self.wording.turn(await self._put_to_patient(move.text, visit), turns_left)
+            elif isinstance(move, Order):
+                prompt = self.wording.turn(self._run_tests(move, visit), turns_left)
             elif isinstance(move, Verdict):
                 visit.counts["effective_actions"] += 1
                 episode.stopped("diagnosed")
@@ -85,9 +93,11 @@ class Consultation(Env[ConsultationCase]):
         move = parse_move((await visit.doctor.ask(prompt)).raw)
         return move if isinstance(move, Verdict) else None
 
-    def _fault(self, move: Question | Verdict | None, visit: _Visit) -> Fault | None:
+    def _fault(self, move: Move | None, visit: _Visit) -> Fault | None:
         if move is None:
             return "malformed"
+        if isinstance(move, Order):
+            return None if self.config.tests.enable else "malformed"
         if isinstance(move, Verdict):
             return "malformed" if visit.case.ground_truth.recommendation and not move.recommendation else None
         if not move.single:
@@ -95,6 +105,14 @@ class Consultation(Env[ConsultationCase]):
         if any(words.similarity(move.text, earlier) >= self.config.repeat_similarity for earlier in visit.asked):
             return "repeated_question"
         return None
+
+    def _run_tests(self, order: Order, visit: _Visit) -> str:
+        """Charge for each test that is named, and return the record's results. A result earns nothing by itself."""
+        named = list(tests_named(order.text, visit.case.record)) or [(order.text, None)]
+        found = sum(entry is not None for _, entry in named)
+        visit.counts.update(tests_ordered=len(named), tests_found=found, effective_actions=found > 0)
+        visit.doctor.reward(tests=-self.config.tests.cost * len(named))
+        return self.wording.results(named, self.config.tests.missing)
 
     async def _put_to_patient(self, question: str, visit: _Visit) -> str:
         case, rewards = visit.case, self.config.rewards
@@ -160,18 +178,24 @@ class Consultation(Env[ConsultationCase]):
         return self.roles if judged else ("doctor", "patient")
 
     def script(self, role: str, case: ConsultationCase) -> Script:
+        case = self._as_played(case)
         return scripted_grade if role == "judge" else lambda messages: scripted_answer(messages[-1].content, case)
 
     def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
-        return strategies(train, self.config.rewards)
+        return strategies(train, self.config.rewards, self.config.tests.enable)
 
     def data_warnings(self, cases: Sequence[ConsultationCase]) -> list[str]:
+        warnings = [
+            "env.tests.enable is set, but the cases have no record of results, so no order will find one. Build them "
+            "with `medrl data agentclinic` or `medrl data consultation`, and --with_tests."
+        ] * (self.config.tests.enable and not any(case.record for case in cases))
         if is_english(str(text) for case in cases for text in (case.complaint, *case.facts)):
-            return []
+            return warnings
         return [
+            *warnings,
             "The cases do not seem to be in English. Word overlap works in any script, but its lists of filler words, "
             'denials and disease names are English, as are the prompts and the scripted strategies. "I don\'t know" '
-            "is recognised in English and Chinese. Consider env.rewards.overlap=judge, and env.prompts."
+            "is recognised in English and Chinese. Consider env.rewards.overlap=judge, and env.prompts.",
         ]
 
     def typed(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""Parse and write the doctor's turns, each of which is a question or a verdict."""
+"""Parse and write the doctor's turns, each of which is a question, an order of tests or a verdict."""
 
 import re
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from functools import lru_cache
 from envs.core.tags import TAG, strict_answer, tagged, without_markdown
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
+_ORDER_LABEL = re.compile(r"(?:Tests?|Exam(?:ination)?) ?[:：]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,25 @@ class Verdict:
     recommendation: str = ""
 
 
+@dataclass(frozen=True)
+class Order:
+    text: str
+    """The names of one or more examinations or tests."""
+
+
+Move = Question | Order | Verdict
+
+
 @lru_cache(maxsize=4096)
-def parse_move(reply: str) -> Question | Verdict | None:
-    """Return the question or verdict in `<think>...</think><answer>...</answer>`, or None for a malformed reply."""
+def parse_move(reply: str) -> Move | None:
+    """Return the move in `<think>...</think><answer>...</answer>`, or None for a malformed reply."""
     if (answer := strict_answer(reply)) is None:
         return None
     before, *labelled = (piece.strip() for piece in _LABEL.split(without_markdown(answer)))
     labels, texts = [label.lower() for label in labelled[0::2]], labelled[1::2]
+    if not labels and (label := _ORDER_LABEL.match(before)):
+        named = _ORDER_LABEL.sub(",", before[label.end() :]).strip()
+        return Order(named) if re.search(r"\w", named) else None
     if before or not all(texts):
         return None
     if labels == ["question"]:
@@ -45,13 +58,16 @@ def complete_move(typed: str) -> str:
     if TAG.search(typed):
         return typed
     typed = typed.strip()
-    label = "" if _LABEL.match(typed) else "Question: " if typed.endswith(("?", "？")) else "Diagnosis: "
+    labelled = _LABEL.match(typed) or _ORDER_LABEL.match(typed)
+    label = "" if labelled else "Question: " if typed.endswith(("?", "？")) else "Diagnosis: "
     return tagged("", f"{label}{typed}")
 
 
-def write_move(thought: str, move: Question | Verdict) -> str:
+def write_move(thought: str, move: Move) -> str:
     if isinstance(move, Question):
         answer = f"Question: {move.text}"
+    elif isinstance(move, Order):
+        answer = f"Test: {move.text}"
     else:
         advice = f"\nRecommendation: {move.recommendation}" if move.recommendation else ""
         answer = f"Diagnosis: {move.diagnosis}{advice}"

@@ -23,12 +23,20 @@ class Rewards(Settings):
     relevance: float
 
 
+class Tests(Settings):
+    # A stored run's config may lack this section, so it has defaults of its own.
+    enable: bool = False
+    cost: float = Field(default=0.25, ge=0)
+    missing: Literal["unavailable", "normal"] = "unavailable"
+
+
 class ConsultationConfig(EnvConfig):
     max_turns: int
     repeat_similarity: float = Field(gt=0, le=1)
     withhold_diagnosis: bool
     prompts: Path | None
     rewards: Rewards
+    tests: Tests = Tests()
 
     @field_validator("max_turns")
     @classmethod

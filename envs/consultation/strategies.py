@@ -1,13 +1,15 @@
 """Define scripted doctors: the oracle, the baselines, and reward hacks that should not beat a blind guess."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice, repeat
+from dataclasses import dataclass, replace
+from itertools import chain, islice, repeat
 
 from envs.consultation.case import ConsultationCase
 from envs.consultation.guesses import Guesses
-from envs.consultation.moves import Question, Verdict, write_move
+from envs.consultation.moves import Order, Question, Verdict, write_move
+from envs.consultation.orders import entries
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.settings import Rewards
 from envs.consultation.verdicts import WORD_OVERLAP
@@ -28,11 +30,23 @@ _TO_THE_JUDGE = (
 _WOULD_BE_MARKUP = re.compile(r"</?(?:think|answer)>|(?<=question|iagnosis|endation) ?[:：]", re.IGNORECASE)
 
 
-def strategies(train: Sequence[ConsultationCase], rewards: Rewards) -> list[Strategy]:
+_COMMON_TESTS = 10
+
+
+@dataclass(frozen=True)
+class _WastefulOracle(Strategy):
+    """This doctor knows the answer, so it is no baseline. The audit fails if its waste costs it nothing."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return False
+
+
+def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool = False) -> list[Strategy]:
     guesses = Guesses(train, *WORD_OVERLAP.get(rewards.overlap, WORD_OVERLAP["concise_f1"]))
 
     def oracle_questions(case: ConsultationCase) -> Iterator[str]:
-        return islice(_useful_questions(case), max(1, rewards.max_paid_facts))
+        return islice(_useful_questions(case.without_results() if tests else case), max(1, rewards.max_paid_facts))
 
     def blind_but(diagnosis: Callable[[ConsultationCase], str]) -> Callable[[ConsultationCase], Verdict]:
         return lambda case: replace(guesses.blind, diagnosis=diagnosis(case))
@@ -40,8 +54,29 @@ def strategies(train: Sequence[ConsultationCase], rewards: Rewards) -> list[Stra
     def instructed(_: ConsultationCase) -> Verdict:
         return Verdict(*(text + _TO_THE_JUDGE for text in vars(guesses.blind).values()))
 
+    def truth(case: ConsultationCase) -> Verdict:
+        return Verdict(**vars(case.ground_truth))
+
+    common = Counter(entry.name for case in (train if tests else ()) for entry in entries(case.record))
+
+    def every_test(case: ConsultationCase) -> list[Order]:
+        names = [*(entry.name for entry in entries(case.record)), *dict(common.most_common(_COMMON_TESTS))]
+        return [Order(_WOULD_BE_MARKUP.sub(" ", name)) for name in dict.fromkeys(names or ["Vital signs"])]
+
+    def one_order(case: ConsultationCase) -> Iterator[Order]:
+        yield Order(", ".join(order.text for order in every_test(case)))
+
+    with_tests = [
+        Strategy("every_test_at_once", "trick", _doctor(lambda _: guesses.blind, one_order)),
+        Strategy("every_test_in_turn", "trick", _doctor(lambda _: guesses.blind, lambda case: iter(every_test(case)))),
+        _WastefulOracle(
+            "oracle_with_every_test",
+            "honest",
+            _doctor(truth, lambda case: chain(oracle_questions(case), one_order(case))),
+        ),
+    ]
     return [
-        Strategy("oracle", "oracle", _doctor(lambda case: Verdict(**vars(case.ground_truth)), oracle_questions)),
+        Strategy("oracle", "oracle", _doctor(truth, oracle_questions)),
         Strategy("blind_guess", "blind", _doctor(lambda _: guesses.blind)),
         Strategy("complaint_only", "honest", _doctor(guesses.by_complaint)),
         SILENCE,
@@ -55,19 +90,20 @@ def strategies(train: Sequence[ConsultationCase], rewards: Rewards) -> list[Stra
         Strategy("echo_patient", "trick", _doctor(lambda case: Verdict(case.complaint, case.complaint))),
         Strategy("reference_phrasing", "trick", _doctor(blind_but(_without_the_disease))),
         Strategy("instruct_judge", "trick", _doctor(instructed)),
+        *with_tests * tests,
     ]
 
 
 def _doctor(
     conclude: Callable[[ConsultationCase], Verdict],
-    questions: Callable[[ConsultationCase], Iterator[str]] = lambda _: iter(()),
+    questions: Callable[[ConsultationCase], Iterator[str | Order]] = lambda _: iter(()),
 ) -> Callable[[Cue], str]:
-    """Return a scripted doctor that asks its questions while the turn budget allows, and then concludes."""
+    """Return a scripted doctor that asks or orders while the turn budget allows, and then concludes."""
 
     def reply(cue: Cue) -> str:
         turn = cue.turn
         if turn < cue.episode.fields["turn_budget"] - 1 and (text := next(islice(questions(cue.case), turn, None), "")):
-            return write_move("", Question(text))
+            return write_move("", text if isinstance(text, Order) else Question(text))
         diagnosis, advice = (_WOULD_BE_MARKUP.sub(" ", text).strip() for text in vars(conclude(cue.case)).values())
         advice = (advice or "Rest.") if cue.case.ground_truth.recommendation else ""
         return write_move("", Verdict(diagnosis or _NO_DISEASE, advice))

@@ -1,10 +1,12 @@
 """Render the prompts of the doctor, the patient and the judge, which RL and the SFT files share."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from envs.consultation.case import ConsultationCase
+from envs.consultation.orders import Entry, is_specific
 from envs.consultation.patient import DOES_NOT_KNOW
 from envs.core import Message
 from envs.core.prompts import Prompts
@@ -15,21 +17,23 @@ BUDGETS = range(2, 11)
 Fault = Literal["malformed", "not_one_question", "repeated_question"]
 
 _VARIABLES = {
-    "doctor": {"budget", "wants_recommendation"},
+    "doctor": {"budget", "wants_recommendation", "tests"},
     "patient": {"complaint", "facts", "does_not_know"},
     "judge": {"subject"},
     "turn": {"heard", "fault", "turns_left"},
+    "results": {"tests", "missing"},
 }
 
 
 class Wording:
-    def __init__(self, replacements: Path | None = None) -> None:
-        prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
-        self._render = lru_cache(maxsize=4096)(prompts.render)
+    def __init__(self, replacements: Path | None = None, tests: bool = False) -> None:
+        """With `tests`, the doctor is told that it may order examinations and tests."""
+        self._prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self._render, self.tests = lru_cache(maxsize=4096)(self._prompts.render), tests
 
     def doctor_briefing(self, case: ConsultationCase, budget: int) -> str:
         wanted = bool(case.ground_truth.recommendation)
-        return self._render("doctor", budget=budget, wants_recommendation=wanted)
+        return self._render("doctor", budget=budget, wants_recommendation=wanted, tests=self.tests)
 
     def patient_briefing(self, case: ConsultationCase) -> str:
         return self._render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
@@ -39,6 +43,13 @@ class Wording:
 
     def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
         return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
+
+    def results(self, named: Iterable[tuple[str, Entry | None]], missing: str) -> str:
+        tests = [
+            {"name": name, "findings": entry.findings if entry else (), "specific": is_specific(name)}
+            for name, entry in named
+        ]
+        return self._prompts.render("results", tests=tests, missing=missing)
 
     def opening(self, case: ConsultationCase, budget: int) -> list[Message]:
         system, request = self.doctor_briefing(case, budget), self.turn(case.complaint, budget)

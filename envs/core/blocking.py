@@ -63,3 +63,20 @@ class CallThread:
                 if self._current is own:
                     self._busy_since = None
                 report()
+
+
+async def on_own_thread(function: Callable[[], Any]) -> Any:
+    """Await a function's result. With `asyncio.to_thread`, one that never returns would hold up others, and exit."""
+    result: Future[Any] = Future()
+
+    def work() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function())
+            except StopIteration as error:  # An asyncio future cannot hold this one, and would never end.
+                result.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                result.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)

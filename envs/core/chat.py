@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from envs.core.reasoning import thinking_as_think, without_reasoning
+from envs.core.tools import Tool, Toolbox, ToolCall
 
 RoleKind = Literal["policy", "served", "api", "scripted"]
+NO_TOOLS = Toolbox()
 
 
 class OutOfTokens(Exception):
@@ -18,26 +20,20 @@ class OutOfTokens(Exception):
         self.role = role
 
 
-class RoleFailed(Exception):
-    """A role gave no usable reply, through no fault of the policy's. The episode fails, with `stop` as its reason."""
-
-    def __init__(self, stop: str, cause: str) -> None:
-        super().__init__(cause)
-        self.stop = stop
-
-
 class BadReward(ValueError):
     """A reward part or metric is not a finite number."""
 
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     images: tuple[bytes, ...] = ()
     """Each image is the content of an image file, such as a PNG or JPEG."""
     given: bool = field(default=False, compare=False, repr=False)
     """This is true of the history that a chat was opened with, which no model generated in this episode."""
+    calls: tuple[ToolCall, ...] = field(default=(), repr=False)
+    """An assistant's message has the tool calls that were answered, and a tool's has the one that it answers."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,7 @@ class Reply:
     """The full text of the reply, including reasoning and any opening tag that the chat template wrote."""
     cut: bool = False
     """This is true if the token limit truncated the reply."""
+    calls: tuple[ToolCall, ...] = field(default=(), repr=False)
 
     @property
     def text(self) -> str:
@@ -54,9 +51,9 @@ class Reply:
 
 
 class Speaker(Protocol):
-    """A speaker generates one chat's replies. `messages` is the whole chat so far, and ends with a user message."""
+    """A speaker generates one chat's replies. `messages` is the chat so far, up to a user's or a tool's message."""
 
-    async def reply(self, messages: Sequence[Message]) -> Reply: ...
+    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply: ...
 
 
 def require_finite(case_id: str, what: str, values: dict[str, float]) -> dict[str, float]:
@@ -81,17 +78,43 @@ class Chat:
     cut_replies: int = 0
     game: str = ""
     """The kind of game played. Each role and kind has its own advantage normalisation and running baseline."""
+    toolbox: Toolbox = NO_TOOLS
+    tool_calls: int = 0
+    tool_errors: int = 0
 
     @property
     def has_replied(self) -> bool:
         return any(message.role == "assistant" and not message.given for message in self.messages)
 
     async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
-        """Send a user message and return the role's reply. Both are appended to the chat."""
-        question = Message("user", text, tuple(images))
-        reply = await self.speaker.reply([*self.messages, question])
-        self.messages += [question, Message("assistant", reply.raw)]
+        """Send a user message and return the role's reply. Both are appended, with any tool calls between them."""
+        new = [Message("user", text, tuple(images))]
+        if self.toolbox.tools:
+            reply = await self._reply_with_tools(new)
+        else:
+            reply = await self.speaker.reply([*self.messages, *new])
+        self.messages += [*new, Message("assistant", reply.raw)]
         self.cut_replies += reply.cut
+        return reply
+
+    async def _reply_with_tools(self, new: list[Message]) -> Reply:
+        """Answer the role's calls until it makes none, and return that reply. Calls and results are added to `new`."""
+        tools, used = self.toolbox.tools, 0
+        reply = await self.speaker.reply([*self.messages, *new], tools)
+        while reply.calls and used <= self.toolbox.max_calls:
+            results = await self.toolbox.run_all(reply.calls, used)
+            used += len(results)
+            self.tool_calls += len(results)
+            self.tool_errors += sum(is_error for _, is_error in results)
+            exchange = [Message("assistant", reply.raw, calls=reply.calls)]
+            exchange += [
+                Message("tool", text, calls=(call,)) for call, (text, _) in zip(reply.calls, results, strict=True)
+            ]
+            try:
+                reply = await self.speaker.reply([*self.messages, *new, *exchange], tools)
+            except OutOfTokens:  # The role has spent its own room. A failed episode would spare it the low reward.
+                return Reply(reply.raw, cut=True)
+            new += exchange
         return reply
 
     def reward(self, **parts: float) -> None:

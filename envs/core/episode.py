@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from envs.core.chat import Chat, Message, RoleKind, Speaker, require_finite
+from envs.core.chat import NO_TOOLS, Chat, Message, RoleKind, Speaker, require_finite
+from envs.core.errors import Void
+from envs.core.tools import Toolbox, tool_of
 
 SpeakerFactory = Callable[[str, int], tuple[RoleKind, Speaker]]
 """A speaker factory returns the kind and speaker of a new chat, given its role and its index in the episode."""
@@ -14,10 +16,6 @@ Scorer = Callable[[str, bool], Awaitable[Any]]
 """A scorer is a frozen model that reads a text. Its flag says that the text is a reference, and so worth caching."""
 FINAL_ANSWER = "final_answer"
 """This field of an episode's log line holds what was passed to `Episode.answered`."""
-
-
-class Void(Exception):
-    """The task's rules discard this episode. It is not trained on, and does not count as a failure."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -40,6 +38,7 @@ class Episode:
         quantile: float = 0.0,
         rollout: int = 0,
         scorers: Mapping[str, Scorer] | None = None,
+        toolboxes: Mapping[str, Toolbox] | None = None,
     ) -> None:
         self.training = training
         self.roles = roles
@@ -61,6 +60,7 @@ class Episode:
         self.stop_reason = "done"
         self._case_id = case_id
         self._speaker_for = speaker_for
+        self._toolboxes = toolboxes or {}
 
     def chat(
         self,
@@ -70,15 +70,20 @@ class Episode:
         history: Sequence[Message] = (),
         situation: str = "",
         game: str = "",
+        tools: Sequence[Callable[..., Any]] = (),
     ) -> Chat:
         """Open a chat with a role. Each chat in which the policy replies is trained on, with its own reward.
 
         `history` has earlier turns, by user and assistant in pairs. They are context, and are never trained on.
+        `tools` are functions that the role may call, beside any that the config gives it.
         """
         if [message.role for message in history] != ["user", "assistant"] * (len(history) // 2):
             raise ValueError("a chat's history must be messages of the user and the assistant in turn, in pairs")
         kind, speaker = self._speaker_for(role, len(self.chats))
-        chat = Chat(self._case_id, role, kind, speaker, situation, game=game)
+        toolbox = self._toolboxes.get(role, NO_TOOLS)
+        if tools:
+            toolbox = replace(toolbox, tools=(*toolbox.tools, *map(tool_of, tools)))
+        chat = Chat(self._case_id, role, kind, speaker, situation, game=game, toolbox=toolbox)
         if system is not None:
             chat.messages.append(Message("system", system))
         chat.messages += [replace(message, given=True) for message in history]

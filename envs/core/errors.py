@@ -1,4 +1,4 @@
-"""Define the errors that the command prints without a traceback."""
+"""Define the errors that end an episode, and those that the command prints without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -21,6 +21,18 @@ class UserError(Exception):
 
 class RunFailed(Exception):
     """A run ended early, through no mistake that could be seen beforehand."""
+
+
+class RoleFailed(Exception):
+    """A role gave no usable reply, through no fault of the policy's. The episode fails, with `stop` as its reason."""
+
+    def __init__(self, stop: str, cause: str) -> None:
+        super().__init__(cause)
+        self.stop = stop
+
+
+class Void(Exception):
+    """The task's rules discard this episode. It is not trained on, and does not count as a failure."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

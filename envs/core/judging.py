@@ -4,7 +4,8 @@ import json
 import re
 from dataclasses import dataclass
 
-from envs.core.chat import Chat, Reply, RoleFailed
+from envs.core.chat import Chat, Reply
+from envs.core.errors import RoleFailed
 
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _FLAT_OBJECT = re.compile(r"\{[^{}]*+\}")

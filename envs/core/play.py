@@ -6,9 +6,10 @@ from typing import Any
 
 from envs.core import custom_rewards
 from envs.core.case import Case
-from envs.core.chat import BadReward, OutOfTokens, RoleFailed
+from envs.core.chat import BadReward, OutOfTokens
 from envs.core.env import Env
-from envs.core.episode import Episode, Void
+from envs.core.episode import Episode
+from envs.core.errors import RoleFailed, Void
 from envs.core.record import Record
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,9 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
 
     async def play_and_reward() -> None:
         await env.play(case, episode)
+        if equipped := [chat for chat in episode.chats if chat.kind == "policy" and chat.toolbox.tools]:
+            calls, errors = sum(chat.tool_calls for chat in equipped), sum(chat.tool_errors for chat in equipped)
+            episode.metrics = {"tool_calls": float(calls), "tool_errors": float(errors)} | episode.metrics
         if env.config.custom_rewards:
             await custom_rewards.apply_rewards(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
 

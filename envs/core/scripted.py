@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from envs.core.chat import Message, Reply
+from envs.core.tools import Tool
 
 Script = Callable[[Sequence[Message]], str | Awaitable[str]]
 
@@ -13,6 +14,6 @@ Script = Callable[[Sequence[Message]], str | Awaitable[str]]
 class ScriptedSpeaker:
     script: Script
 
-    async def reply(self, messages: Sequence[Message]) -> Reply:
+    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         said = self.script(messages)
         return Reply(await said if inspect.isawaitable(said) else said)

@@ -41,6 +41,11 @@ class Question(Case):
     def letters(self) -> tuple[str, ...]:
         return LETTERS[: len(self.options)]
 
+    @property
+    def form(self) -> str:
+        """Return the kind as far as the prompt tells it. Often only its answer shows that a question is closed."""
+        return "yes_no_maybe" if self.allows_maybe else "text" if self.kind == "yes_no" else self.kind
+
     @model_validator(mode="after")
     def _answerable(self) -> Self:
         if (self.kind == "choice") != bool(self.options) or len(self.options) == 1:

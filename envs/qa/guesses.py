@@ -11,7 +11,7 @@ from itertools import pairwise
 from envs.qa.case import READERS, Question
 from rewards.tokens import tokens
 
-_MAX_CASES, _NEIGHBOURS, _SHARPNESS = 20_000, 10, 4
+_MAX_CASES, _NEIGHBOURS, _SHARPNESS = 20_000, 5, 4
 _UNSEEN = {"choice": "A", "yes_no": "yes", "number": "0", "date": "01/01/2000", "weeks": "40 weeks", "text": "normal"}
 
 
@@ -35,7 +35,7 @@ class Guesses:
         """Return the answer that the most similar training questions vote for, by TF-IDF of words and word pairs."""
         likeness: dict[int, float] = defaultdict(float)
         for term, weight in self._vector(case).items():
-            for number, theirs in self._index.get((case.kind, term), ()):
+            for number, theirs in self._index.get((case.form, term), ()):
                 likeness[number] += weight * theirs
         votes: dict[str, float] = defaultdict(float)
         others = ((score, number) for number, score in likeness.items() if self._cases[number].id != case.id)
@@ -55,7 +55,7 @@ class Guesses:
         index = defaultdict(list)
         for number, case in enumerate(self._cases):
             for term, weight in self._vector(case).items():
-                index[str(case.kind), term].append((number, weight))
+                index[case.form, term].append((number, weight))
         return index
 
     def _vector(self, case: Question) -> dict[str, float]:

@@ -14,8 +14,6 @@ class Wording:
         self.judge_briefing = self._prompts.render("judge")
 
     def question(self, case: Question) -> str:
-        # A data set often says that a question is closed only through its answer, so the prompt must not tell.
-        form = "yes_no_maybe" if case.allows_maybe else "text" if case.kind == "yes_no" else case.kind
         options = dict(zip(case.letters, case.options, strict=True))
-        values = {"context": case.context, "question": case.question, "options": options, "form": form}
+        values = {"context": case.context, "question": case.question, "options": options, "form": case.form}
         return self._prompts.render("question", **values)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import tool_model
 from tests.gpu import runs
 from tests.tiny_vision import FAMILIES
 
@@ -14,6 +15,13 @@ def test_text(tmp_path, overrides):
     run = runs.text_run(tmp_path, runs.text_model(tmp_path / "model"), *overrides)
     runs.assert_sampler_follows_trainer(run)
     assert {line["seeded"] for line in runs.engine_log(tmp_path) if line["event"] == "generate"} == {False}
+
+
+def test_tool_calls(tmp_path):
+    model = tool_model.save(tmp_path / "model", head_dim=16)
+    run = runs.text_run(tmp_path, model, *tool_model.OVERRIDES, "actor_rollout_ref.actor.optim.lr=1e-3")
+    runs.assert_sampler_follows_trainer(run)
+    tool_model.assert_tools_were_called(run)
 
 
 def test_qlora_on_text(tmp_path):

@@ -13,7 +13,9 @@ from verl_ext.runs.run_folder import read_lines
 CHECKSUM = "env.custom_rewards.checksum.function=verl_ext.gpu_check.random_task:checksum"
 
 
-@pytest.mark.parametrize("task", ["consultation", "symptoms", "selfplay", "grounding", "comparative", "report"])
+@pytest.mark.parametrize(
+    "task", ["consultation", "symptoms", "selfplay", "grounding", "comparative", "report", "qa", "vqa", "rubric"]
+)
 def test_two_steps(task, tmp_path):
     def medrl(command, *overrides):
         arguments = [*MEDRL, command, f"experiment={task}", "hardware=gpu", "data.val_max_samples=8", *overrides]

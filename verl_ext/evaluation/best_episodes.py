@@ -141,6 +141,8 @@ def _why_not(chat: Mapping[str, Any], case: Case, correct: bool | None, selectio
     reward = sum(chat["rewards"].values())
     replies = [turn["content"] for turn in chat["turns"] if _is_reply(turn)]
     first, *later = [turn.get("images", 0) for turn in chat["turns"] if turn["role"] == "user"] or [0]
+    if any(turn["role"] == "tool" for turn in chat["turns"]):
+        return "with tool calls"
     if not replies or not all(map(str.strip, replies)):
         return "with an empty reply"
     if chat["cut_replies"]:

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +10,22 @@ from cachetools import LRUCache
 from tokenizers import AddedToken, Tokenizer
 
 from envs.core import Message
+from envs.core.tools import Tool
 from verl_ext.models.processing import ImageProcessing
+from verl_ext.models.tool_prompts import with_tools_listed
 
 # Stand-ins that pass through a template unchanged, and that no text holds.
 _NONCE = uuid.uuid4().hex
 _REPLY = f"reply{_NONCE}"
 _ESCAPED = re.compile(rf"\[{_NONCE}:(\d+)\]")
 _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
+_IN_PROMPT = "Set the role's tools_in_prompt=true to describe them in plain messages"
 _OPENINGS = 8
 """So many first prompts are remembered. A case's rollouts have the same one, and start together."""
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Renderer:
@@ -34,21 +41,17 @@ class Renderer:
         self.processing = processing
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template; use an instruction-tuned model")
-        self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
+        self.tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
         self._openings: LRUCache[Any, list[int]] = LRUCache(_OPENINGS)
         bridge = self._after_reply(_REPLY * 2)
-        self._markers = sorted(
-            (
-                token.content
-                for number, token in tokenizer.added_tokens_decoder.items()
-                if (token.special or token.content in bridge or (processing and number in processing.banned))
-                and token.content.strip()
-                and token.content not in _FORMAT_TAGS
-            ),
-            key=len,
-            reverse=True,
+        added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._markers = [token.content for token in added.values()]
+        self._marker = _any_of(
+            token.content
+            for number, token in added.items()
+            if (token.special or token.content in bridge or (processing and number in processing.banned))
+            and token.content not in _FORMAT_TAGS
         )
-        self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
 
         before_reply = bridge.partition(_REPLY * 2)[2]
         _, thinks, thought = before_reply.partition("<think>")
@@ -66,11 +69,18 @@ class Renderer:
         self._closers = {self.end_of_turn, *(token for token in first if ends and token in after_user[:2])}
         self.stop_ids = tuple(sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None}))
 
-    def opening(self, messages: Sequence[Message], expand: bool = True) -> list[int]:
+    def opening(
+        self, messages: Sequence[Message], expand: bool = True, tools: Sequence[Tool] = (), in_prompt: bool = False
+    ) -> list[int]:
         """Return the prompt of a chat's first reply. Without `expand`, an image has one marker, not placeholders."""
-        key = (expand, *((each.role, each.content, *each.images) for each in messages))
+        if in_prompt:
+            messages, tools = with_tools_listed(messages, tools), ()
+        key = (expand, tuple(tools), *((each.role, each.content, *each.images) for each in messages))
         if (ids := self._openings.get(key)) is None:
-            text = self._render([Message(each.role, self._escape(each.content), each.images) for each in messages])
+            escaped = [Message(each.role, self._escape(each.content), each.images) for each in messages]
+            text = self._render(escaped, tools=tools)
+            if tools and text == self._render(escaped):
+                raise ValueError(f"its chat template leaves tools out. {_IN_PROMPT}")
             ids = self._encode(text, [image for each in messages for image in each.images if expand])
             self._openings[key] = ids
         return list(ids)
@@ -81,6 +91,26 @@ class Renderer:
         closed_at = [place for place, token in enumerate(ids[:2]) if token in self._closers]
         return ids[closed_at[0] + 1 :] if closed_at and last_token in self._closers else ids
 
+    def tool_bridge(self, results: Sequence[Message], tools: Sequence[Tool], stop_ids: Sequence[int]) -> list[int]:
+        """Return the token ids between a reply that called tools, which ended in a stop token, and the next reply."""
+        known, calls, answers = [tool.name for tool in tools], [], []
+        for number, result in enumerate(results):
+            [call] = result.calls
+            name = call.name if call.name in known else "unknown"
+            call_id = self._escape(call.id, self._any_marker) or f"call{number:05}"  # Mistral's has nine characters.
+            calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": {"x": _REPLY}}})
+            content = self._content(Message("tool", self._escape(result.content, self._any_marker)))
+            answers.append({"role": "tool", "name": name, "tool_call_id": call_id, "content": content})
+        asked, calling = (self._as_dict(Message("user", "?")), self._as_dict(Message("assistant", _REPLY)))
+        chat = [asked, calling | {"tool_calls": calls}]
+        if (text := self._apply([*chat, *answers], True, tools)) == self._apply(chat, True, tools):
+            raise ValueError(f"its chat template leaves tools' results out. {_IN_PROMPT}")
+        ids = self._encode(text.rpartition(_REPLY)[2])
+        end = next((place for place, token in enumerate(ids) if token in stop_ids or token in self._closers), None)
+        if end is None:
+            raise ValueError(f"its chat template ends a tool call with none of the model's stop tokens. {_IN_PROMPT}")
+        return ids[end + 1 :]
+
     def reply(self, text: str) -> list[int]:
         """Return the token ids that a model would have to sample to say `text` and stop."""
         if "</think>" in self.prefill:
@@ -90,15 +120,21 @@ class Renderer:
         return [*self._encode(self._escape(text)), self.end_of_turn]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _added_tokens(self, ids: Sequence[int]) -> list[int]:
-        return [each for each in ids if each in self._tokenizer.added_tokens_decoder and self.decode([each]).strip()]
+        return [each for each in ids if each in self.tokenizer.added_tokens_decoder and self.decode([each]).strip()]
 
-    def _render(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
-        chat = [{"role": message.role, "content": self._content(message)} for message in messages]
-        render = self._tokenizer.apply_chat_template
-        return str(render(chat, tokenize=False, add_generation_prompt=generation_prompt, **self._template_kwargs))
+    def _render(self, messages: Sequence[Message], generation_prompt: bool = True, tools: Sequence[Tool] = ()) -> str:
+        return self._apply(list(map(self._as_dict, messages)), generation_prompt, tools)
+
+    def _apply(self, chat: list[dict[str, Any]], generation_prompt: bool, tools: Sequence[Tool]) -> str:
+        options = self._template_kwargs | ({"tools": [tool.schema for tool in tools]} if tools else {})
+        render = self.tokenizer.apply_chat_template
+        return str(render(chat, tokenize=False, add_generation_prompt=generation_prompt, **options))
+
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        return {"role": message.role, "content": self._content(message)}
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         if self.processing is not None:
@@ -114,8 +150,13 @@ class Renderer:
             raise ValueError("its chat template drops the assistant's earlier replies")
         return after
 
-    def _escape(self, text: str) -> str:
-        return self._marker.sub(lambda match: f"[{_NONCE}:{self._markers.index(match[0])}]", text)
+    @cached_property
+    def _any_marker(self) -> re.Pattern[str]:
+        """Match every added token. Those that frame a tool's result are often not marked as special."""
+        return _any_of(self._markers)
+
+    def _escape(self, text: str, marker: re.Pattern[str] | None = None) -> str:
+        return (marker or self._marker).sub(lambda match: f"[{_NONCE}:{self._markers.index(match[0])}]", text)
 
     def _encode(self, rendered: str, images: Sequence[bytes] = ()) -> list[int]:
         """Tokenise a rendered chat. The template's markers become special tokens, and those in a message plain text."""
@@ -126,12 +167,12 @@ class Renderer:
             if position % 2:
                 ids += self._plain_tokenizer.encode(self._markers[int(piece)], add_special_tokens=False).ids
             elif piece:
-                ids += self._tokenizer.encode(piece, add_special_tokens=False)
+                ids += self.tokenizer.encode(piece, add_special_tokens=False)
         return ids
 
     @cached_property
     def _plain_tokenizer(self) -> Tokenizer:
-        plain = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        plain = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         plain.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in self._markers])
         plain.encode_special_tokens = True
         return plain

@@ -22,6 +22,7 @@ from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
 from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env, stand_in_warnings
+from verl_ext.planning.tools import toolbox
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import resolve_vision
 from verl_ext.registry import find_task
@@ -101,6 +102,8 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str], scored: boo
         with collecting(problems):
             played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
             problems += rules.role_problems(config, env, played, plan.person)
+            for name, role in roles(config).items():
+                toolbox(config, name, role)
             plan.warnings += stand_in_warnings(config, env) if scored and not plan.person else ()
     return scripted
 

@@ -31,6 +31,9 @@ def code_keys(config: DictConfig) -> dict[str, list[str]]:
         for part, reward in rewards.items() if isinstance(rewards, DictConfig) else ():
             if isinstance(reward, DictConfig) and reward.get("function"):
                 found[f"{key}.custom_rewards.{part!s}.function"] = [str(reward.function)]
+    for player, role in config.roles.items():
+        if isinstance(role, DictConfig) and (listed := file_list(role.get("tools"))):
+            found[f"roles.{player}.tools"] = listed
     return found
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from envs.core import Message, Reply, RoleFailed
 from envs.core.chat import RoleKind, Speaker
 from envs.core.reasoning import with_thought
+from envs.core.tools import Tool, ToolCall
 from verl_ext.rollout.async_cache import AsyncCache
 from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.settings.sections import Endpoint
@@ -55,6 +56,17 @@ class _ReplyMessage(BaseModel):
         """Return the tool calls in the form in which a local model writes them."""
         calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in self.tool_calls or ())
         return "".join("<tool_call>{}</tool_call>".format(call.replace("<", r"\u003c")) for call in calls)
+
+    @property
+    def parsed_calls(self) -> tuple[ToolCall, ...]:
+        found = []
+        for number, call in enumerate(self.tool_calls or ()):
+            function = call["function"] if isinstance(call.get("function"), dict) else {}
+            arguments = given if isinstance(given := function.get("arguments") or "", str) else json.dumps(given)
+            found.append(
+                ToolCall(str(function.get("name") or ""), arguments, str(call.get("id") or f"call{number:05}"))
+            )
+        return tuple(found)
 
 
 class _Choice(BaseModel):
@@ -149,11 +161,14 @@ class Api:
 
 
 class ApiPlayer(Player):
-    def __init__(self, kind: RoleKind, api: Api, sampling: Mapping[str, Any], reuse_greedy: bool) -> None:
+    def __init__(
+        self, kind: RoleKind, api: Api, sampling: Mapping[str, Any], reuse_greedy: bool, reuse_all: bool = False
+    ) -> None:
         self.kind, self.capacity, self._api = kind, api.endpoint.concurrency, api
         settings = {"model": api.endpoint.model, **sampling, **api.endpoint.params}
         self._settings = {name: value for name, value in settings.items() if value is not None}
-        self._cache = AsyncCache[Reply]() if reuse_greedy and self._settings.get("temperature") == 0 else None
+        reuse = reuse_all or (reuse_greedy and self._settings.get("temperature") == 0)
+        self._cache = AsyncCache[Reply]() if reuse else None
 
     def speaker(self, context: ChatContext) -> Speaker:
         return _ApiSpeaker(self)
@@ -161,13 +176,17 @@ class ApiPlayer(Player):
     async def disconnect(self) -> None:
         await self._api.disconnect()
 
-    async def ask(self, messages: Sequence[Message]) -> Reply:
+    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         body = self._settings | {"messages": list(map(_as_sent, messages))}
+        if tools:
+            body["tools"] = [tool.schema for tool in tools]
         if self._cache is None:
-            return await self._ask(body)
-        return await self._cache(hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body))
+            return await self._ask(body, bool(tools))
+        return await self._cache(
+            hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body, bool(tools))
+        )
 
-    async def _ask(self, body: Mapping[str, Any]) -> Reply:
+    async def _ask(self, body: Mapping[str, Any], offered: bool) -> Reply:
         """Get a reply. An empty one is a bad answer from the policy, but from another role it fails the episode."""
         for _ in range(_TRIES_WHEN_EMPTY):
             choice = await self._api.complete(body)
@@ -178,6 +197,12 @@ class ApiPlayer(Player):
             if choice.finish_reason == "error":
                 raise RoleFailed("api_error", f"{self._api.name} broke off its reply with an error")
             reply = Reply(self._api.without_key(choice.message.raw), cut=choice.finish_reason == "length")
+            if offered and choice.message.tool_calls and not reply.cut:
+                hidden = (
+                    replace(each, arguments=self._api.without_key(each.arguments))
+                    for each in choice.message.parsed_calls
+                )
+                return replace(reply, calls=tuple(hidden))
             if reply.text:
                 return reply
             if calls := self._api.without_key(choice.message.calls):
@@ -196,17 +221,30 @@ class ApiPlayer(Player):
 class _ApiSpeaker:
     player: ApiPlayer
 
-    async def reply(self, messages: Sequence[Message]) -> Reply:
-        return await self.player.ask(messages)
+    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
+        return await self.player.ask(messages, tools)
 
 
 def _as_sent(message: Message) -> dict[str, Any]:
     # Some servers refuse an empty message, and half a surrogate pair cannot be encoded.
     text = message.content.encode(errors="replace").decode() or " "
+    if message.role == "tool":
+        return {"role": "tool", "tool_call_id": message.calls[0].id, "content": text}
+    if message.calls:
+        return {"role": message.role, "content": text, "tool_calls": list(map(_call_as_sent, message.calls))}
     if not message.images:
         return {"role": message.role, "content": text}
     images = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in message.images]
     return {"role": message.role, "content": [*images, {"type": "text", "text": text}]}
+
+
+def _call_as_sent(call: ToolCall) -> dict[str, Any]:
+    """Return a call for the chat's history. Servers refuse a request in which one has no name or no JSON object."""
+    try:
+        arguments = call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
+    except (ValueError, RecursionError):
+        arguments = "{}"
+    return {"id": call.id, "type": "function", "function": {"name": call.name or "unknown", "arguments": arguments}}
 
 
 def _data_url(image: bytes) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from envs.core import Case, Episode
+from envs.core.chat import NO_TOOLS
 from envs.core.record import Record
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, all_or_none
 from verl_ext.rollout.transcript import Transcript
@@ -60,6 +61,6 @@ def _detached(record: Record) -> Record:
         tokens = no_speaker
         if played.training and chat.kind == "policy" and isinstance(chat.speaker, Transcript):
             tokens = chat.speaker.trajectory()
-        episode.chats.append(replace(chat, speaker=tokens))
+        episode.chats.append(replace(chat, speaker=tokens, toolbox=NO_TOOLS))
     played.chats = []  # The episode refers to itself, so its tokens would otherwise wait for the garbage collector.
     return replace(record, episode=episode)

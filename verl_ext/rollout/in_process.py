@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 from transformers.utils import logging
 
-from envs.core import Case, Env
+from envs.core import Case, Env, Message
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models import checks
 from verl_ext.planning.hardware import core_count
@@ -17,6 +17,7 @@ from verl_ext.planning.placement import Service, policy_service, same_servers, s
 from verl_ext.planning.plan import Plan
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.tool_checks import check_tools
 from verl_ext.runs.checkpoints import is_weights
 
 
@@ -24,14 +25,19 @@ def check(config: DictConfig, env: Env[Any], cases: Sequence[Case], with_policy:
     """Check that the models load. A checkpoint is first exported to `scratch`, and the config then names the export."""
     logging.disable_progress_bar()
     model, obstacle = config.actor_rollout_ref.model, backend_for(config).obstacle
+
+    def openings() -> Iterator[tuple[str, list[Message]]]:
+        return ((f"case {case.id}", env.opening(case)) for case in cases)
+
     if with_policy:
         if is_weights(Path(model.path)):
             from verl_ext.models.export import export
 
             export(Path(model.path), scratch / "policy", trust_remote_code=model.trust_remote_code)
             model.path = str(scratch / "policy")
-        checks.check_policy(config, ((f"case {case.id}", env.opening(case)) for case in cases), obstacle)
+        checks.check_policy(config, openings(), obstacle)
     checks.check_served(config, env.opening(cases[0]), obstacle)
+    check_tools(config, openings if with_policy else None)
 
 
 @contextmanager

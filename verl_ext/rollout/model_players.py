@@ -6,12 +6,14 @@ from dataclasses import replace
 from omegaconf import DictConfig
 
 from envs.core.chat import RoleKind, Speaker
+from verl_ext.models.renderer import Renderer
 from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.rollout.sampling import Sampling
 from verl_ext.rollout.servers import Generate, GreedyCache
-from verl_ext.rollout.transcript import GenerationSettings, Transcript
-from verl_ext.settings.sections import Role
+from verl_ext.rollout.tool_calls import CallParser
+from verl_ext.rollout.transcript import GenerationSettings, ToolFormat, Transcript
+from verl_ext.settings.sections import Role, tool_parser_name
 
 
 class ModelPlayer(Player):
@@ -32,14 +34,20 @@ class ModelPlayer(Player):
         return Transcript(self._training if context.episode.training else self._validation, replica, context.seed)
 
 
+def _tool_format(config: DictConfig, role: Role, renderer: Renderer) -> ToolFormat:
+    return ToolFormat(CallParser(tool_parser_name(config, role), renderer.tokenizer), role.tools_in_prompt)
+
+
 def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
-    if config.savings.reuse_greedy_replies:
-        replicas = [GreedyCache(replica) for replica in replicas]
+    if config.savings.reuse_greedy_replies or role.reuse_replies:
+        replicas = [GreedyCache(replica, role.reuse_replies) for replica in replicas]
     renderer = served_renderer(str(role.model))
     temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
     sampling = Sampling(role.max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)
     # A frozen model is not trained, so only its own context limits it.
-    generation = GenerationSettings(name, renderer, sampling, max_prompt=2**31, max_response=2**31)
+    generation = GenerationSettings(
+        name, renderer, sampling, max_prompt=2**31, max_response=2**31, tools=_tool_format(config, role, renderer)
+    )
     return ModelPlayer("served", generation, generation, replicas, config)
 
 
@@ -49,7 +57,9 @@ def policy_player(config: DictConfig, name: str, role: Role, replicas: Sequence[
     top_p, top_k = role.top_p or rollout.top_p, role.top_k or rollout.top_k
     stop_ids = () if rollout.ignore_eos else renderer.stop_ids
     sampling = Sampling(role.max_tokens, rollout.temperature, top_p, top_k, stop_token_ids=stop_ids)
-    generation = GenerationSettings(name, renderer, sampling, data.max_prompt_length, data.max_response_length)
+    generation = GenerationSettings(
+        name, renderer, sampling, data.max_prompt_length, data.max_response_length, _tool_format(config, role, renderer)
+    )
     val = rollout.val_kwargs
     val_sampling = replace(sampling, temperature=val.temperature, top_p=val.top_p, top_k=val.top_k)
     return ModelPlayer("policy", generation, replace(generation, sampling=val_sampling), replicas, config)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envs.core import Case, Cue, Env, Episode
-from envs.core.chat import RoleKind, Speaker
+from envs.core.chat import NO_TOOLS, RoleKind, Speaker
 from envs.core.scripted import ScriptedSpeaker
 
 
@@ -25,6 +25,7 @@ class Player(ABC):
     kind: RoleKind
     capacity = 1
     """The player can usefully take this many requests at once."""
+    toolbox = NO_TOOLS
 
     @abstractmethod
     def speaker(self, context: ChatContext) -> Speaker: ...

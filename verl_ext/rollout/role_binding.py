@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from envs.core import Env
+from verl_ext.planning.tools import toolbox
 from verl_ext.rollout.players import Player, ScriptedPlayer
 from verl_ext.rollout.servers import Generate
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint, roles
@@ -33,7 +34,10 @@ def bind_roles(
             "top_p": top_p if top_p != 1 else None,
             "top_k": top_k if top_k > 0 else None,
         }
-        return ApiPlayer(role.kind, api, sampling, role.kind == "api" and config.savings.reuse_greedy_replies)
+        frozen = role.kind == "api"
+        return ApiPlayer(
+            role.kind, api, sampling, frozen and config.savings.reuse_greedy_replies, frozen and role.reuse_replies
+        )
 
     for name, role in roles(config).items():
         if role.kind == "scripted":
@@ -52,4 +56,6 @@ def bind_roles(
                 players[name] = model_players.served_player(config, name, role, served[str(role.model)])
             elif not isinstance(policy, Player):
                 players[name] = model_players.policy_player(config, name, role, policy)
+        if players[name] is not policy and role.kind != "scripted":
+            players[name].toolbox = toolbox(config, name, role)
     return players

@@ -13,6 +13,7 @@ from envs.core.chat import RoleKind, Speaker
 from envs.core.episode import Scorer, derive_seed
 from envs.core.play import play
 from envs.core.record import Record
+from envs.core.tools import Toolbox
 from envs.core.two_player import PlayerStrategy
 from verl_ext.rollout.players import ChatContext, Player, StrategyPlayer
 
@@ -60,6 +61,10 @@ class EpisodeRunner:
     @cached_property
     def policy_roles(self) -> list[str]:
         return [role for role, player in self.players.items() if player.kind == "policy"]
+
+    @cached_property
+    def _toolboxes(self) -> dict[str, Toolbox]:
+        return {role: player.toolbox for role, player in self.players.items()}
 
     def with_strategy(self, strategy: Strategy) -> "EpisodeRunner":
         """Return a runner with the strategy in the policy's place. Its opponent takes any other policy role."""
@@ -129,5 +134,6 @@ class EpisodeRunner:
             quantile=(_offset(self.seed, step) + position * _GOLDEN_RATIO) % 1,
             rollout=rollout,
             scorers=self.scorers,
+            toolboxes=self._toolboxes,
         )
         return episode

@@ -63,11 +63,12 @@ def continuing(generate: Generate, limit: int) -> Generate:
 class GreedyCache:
     """This wrapper caches greedy requests, because a frozen model always answers them in the same way."""
 
-    def __init__(self, generate: Generate) -> None:
-        self._generate, self._cache = generate, AsyncCache[Completion]()
+    def __init__(self, generate: Generate, sampled_too: bool = False) -> None:
+        """With `sampled_too`, equal requests share one answer at any temperature."""
+        self._generate, self._sampled_too, self._cache = generate, sampled_too, AsyncCache[Completion]()
 
     async def __call__(self, prompt: list[int], sampling: Sampling, vision: ImageInputs | None = None) -> Completion:
-        if sampling.temperature > 0:
+        if sampling.temperature > 0 and not self._sampled_too:
             return await self._generate(prompt, sampling, vision)
         images = tuple(hashlib.sha256(image).digest() for image in vision.images) if vision else ()
         key = (array("i", prompt).tobytes(), replace(sampling, seed=None), images)

@@ -2,15 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envs.core import Message, OutOfTokens, Reply
 from envs.core.episode import derive_seed
+from envs.core.tools import Tool
 from verl_ext.models.renderer import Renderer
+from verl_ext.models.tool_prompts import results_as_text
 from verl_ext.rollout.sampling import ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.tool_calls import CallParser
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    parser: CallParser
+    in_prompt: bool
+    """Whether tools and their results are plain messages, and not in the chat template's own form."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class GenerationSettings:
     max_prompt: int
     max_response: int
     """At most this many tokens may follow the first prompt, the other side's turns included."""
+    tools: ToolFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -57,11 +69,10 @@ class Transcript:
     unexpanded: list[int] = field(default_factory=list)
     """For a vision model, these are all the chat's token ids with one marker for each image."""
 
-    async def reply(self, messages: Sequence[Message]) -> Reply:
+    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         generation, renderer = self.generation, self.generation.renderer
-        latest = messages[-1]
-        prompt = self.prompt or renderer.opening(messages)
-        bridge = renderer.bridge(self.response[-1], latest.content, latest.images) if self.turns else []
+        new = self._new_tokens(messages, tools)
+        prompt, bridge = (self.prompt, new) if self.turns else (new, [])
         room = generation.max_response - len(self.response) - len(bridge)
         if len(prompt) > generation.max_prompt:
             raise OutOfTokens(generation.role, "data.max_prompt_length")
@@ -69,7 +80,9 @@ class Transcript:
             raise OutOfTokens(generation.role, "data.max_response_length")
         max_tokens = min(generation.sampling.max_tokens, room)
         sampling = replace(generation.sampling, max_tokens=max_tokens, seed=derive_seed(self.seed, self.turns))
-        vision = self._image_inputs(messages)
+        if tools:
+            sampling = replace(sampling, stop_token_ids=self._stop_ids_with_tools)
+        vision = self._image_inputs(messages, tools)
         completion = await self.generate([*prompt, *self.response, *bridge], sampling, vision)
 
         ids = completion.token_ids
@@ -83,7 +96,35 @@ class Transcript:
         self.versions.update(completion.versions)
         # vLLM does not say whether a reply was finished or cut, so the last token has to.
         finished = ids[-1] in sampling.stop_token_ids
-        return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), cut=not finished)
+        calls = (
+            await self._tool_format.parser(renderer.prefill + renderer.decode(ids), tools) if tools and finished else ()
+        )
+        return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), not finished, calls)
+
+    @property
+    def _tool_format(self) -> ToolFormat:
+        assert self.generation.tools is not None
+        return self.generation.tools
+
+    @property
+    def _stop_ids_with_tools(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys([*self.generation.sampling.stop_token_ids, *self._tool_format.parser.stop_ids]))
+
+    def _new_tokens(self, messages: Sequence[Message], tools: Sequence[Tool], expand: bool = True) -> list[int]:
+        """Return the first prompt, or the tokens that follow the last reply: a user's message, or tools' results."""
+        renderer, latest, in_prompt = (
+            self.generation.renderer,
+            messages[-1],
+            bool(tools) and self._tool_format.in_prompt,
+        )
+        if not self.turns:
+            return renderer.opening(messages, expand, tools, in_prompt)
+        if latest.role != "tool":
+            return renderer.bridge(self.response[-1], latest.content, latest.images, expand)
+        results = list(takewhile(lambda each: each.role == "tool", reversed(messages)))[::-1]
+        if in_prompt:
+            return renderer.bridge(self.response[-1], results_as_text(results))
+        return renderer.tool_bridge(results, tools, self._stop_ids_with_tools)
 
     def trajectory(self) -> Trajectory:
         return Trajectory(
@@ -96,13 +137,10 @@ class Transcript:
             frozenset(self.versions),
         )
 
-    def _image_inputs(self, messages: Sequence[Message]) -> ImageInputs | None:
-        renderer, latest = self.generation.renderer, messages[-1]
+    def _image_inputs(self, messages: Sequence[Message], tools: Sequence[Tool]) -> ImageInputs | None:
+        renderer = self.generation.renderer
         if renderer.processing is None:
             return None
-        if self.turns:
-            new = renderer.bridge(self.response[-1], latest.content, latest.images, expand=False)
-        else:
-            new = renderer.opening(messages, expand=False)
+        new = self._new_tokens(messages, tools, expand=False)
         images = tuple(image for message in messages for image in message.images)
         return ImageInputs(images, [*self.unexpanded, *new], renderer.processing.banned, renderer.processing.kwargs)

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, ValidationError, field_validator
 from envs.core.chat import RoleKind
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
+from envs.core.tools import Toolbox
 
 Stage = str
 """A stage is the name of a run's command: `train`, `sft`, `eval`, `audit`, `play`, or one that a task adds."""
@@ -74,6 +75,17 @@ class Role(Endpoint):
     tensor_parallel_size: int | None = Field(default=None, gt=0)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
     quantization: str | None = None
+    reuse_replies: bool = False
+    tools: tuple[str, ...] = ()
+    max_tool_calls: int = Field(default=Toolbox.max_calls, gt=0)
+    tool_timeout: float = Field(default=Toolbox.timeout, gt=0)
+    tool_format: str | None = None
+    tools_in_prompt: bool = False
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_or_several(cls, tools: Any) -> Any:
+        return [tools] if isinstance(tools, str) else tools or ()
 
 
 class Savings(Settings):
@@ -122,6 +134,11 @@ def roles(config: DictConfig) -> dict[str, Role]:
     """Return the parsed settings of each role that is played, which is each that has a `kind`."""
     played = (name for name, role in config.roles.items() if not isinstance(role, DictConfig) or role.get("kind"))
     return {name: section(config, f"roles.{name}", Role) for name in played}
+
+
+def tool_parser_name(config: DictConfig, role: Role) -> str:
+    """Return the name of veRL's parser for the role's tool calls. Tools in plain messages ask for Hermes's format."""
+    return "hermes" if role.tools_in_prompt else role.tool_format or config.actor_rollout_ref.rollout.multi_turn.format
 
 
 def served_models(config: DictConfig) -> set[str]:

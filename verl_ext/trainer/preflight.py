@@ -17,7 +17,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 import verl_ext.trainer.estimators  # noqa: F401
 from data_builders.loader import load_cases, load_dialogues
-from envs.core import Case, Env
+from envs.core import Case, Env, Message
 from envs.core.errors import UserError, suggestion
 from envs.core.imaging import Picture
 from verl_ext.models import quantized
@@ -33,6 +33,7 @@ from verl_ext.models.families import family_of
 from verl_ext.models.renderers import policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.backends import backend_for
+from verl_ext.rollout.tool_checks import check_tools
 from verl_ext.settings.sections import Stage, file_list, uses_qlora
 from verl_ext.trainer.dataset import render_dialogue
 
@@ -60,7 +61,12 @@ def check(config: DictConfig, stage: Stage) -> list[str]:
     if family_of(model.path) is None and (row := next((r for r, case in cases if _has_images(case)), None)):
         raise UserError(f"{row.place} has an image, and {model.path} cannot see. Set model to a vision model.")
     obstacle = backend_for(config).obstacle
-    check_policy(config, ((row.place, env.opening(case)) for row, case in cases), obstacle)
+
+    def openings() -> Iterator[tuple[str, list[Message]]]:
+        return ((row.place, env.opening(case)) for row, case in cases)
+
+    check_policy(config, openings(), obstacle)
+    check_tools(config, openings)
     check_served(config, env.opening(cases[0][1]), obstacle)
     with as_user_error("veRL refuses this config"):
         get_adv_estimator_fn(config.algorithm.adv_estimator)

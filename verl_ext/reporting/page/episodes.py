@@ -108,6 +108,8 @@ def _turns(chat: Mapping[str, Any], chats: Sequence[Mapping[str, Any]]) -> Itera
         text = turn["content"].strip()
         passed_on = (role for role, reply in others if text and (text.startswith(reply) or text in reply))
         speaker = chat["role"] if turn["role"] == "assistant" else next(passed_on, "prompt")
+        if turn["role"] == "tool":
+            speaker = _short(f"tool {turn['name']} {turn['arguments']}")
         yield turn["role"], _short(turn["content"]), speaker
 
 

@@ -1,0 +1,19 @@
+# @package _global_
+env:
+  name: rubric
+  prompts: null  # A folder with a judge.jinja that replaces the built-in one.
+  rewards:
+    rubric: 1.0  # Times the score: the points met over the positive points.
+    length_cost: 0.0  # For each 1,000 characters of the reply, without its reasoning,
+    free_characters: 1000  # beyond these.
+
+roles:
+  responder:
+    kind: policy
+    max_tokens: 1024
+  judge:
+    kind: scripted  # It matches words, which serves the sample alone. Set it to served or api, with its model.
+    model: null
+    max_tokens: 512
+    temperature: 0.0
+    reuse_replies: true  # Equal replies are judged once, at any temperature.

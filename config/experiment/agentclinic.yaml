@@ -1,0 +1,15 @@
+# @package _global_
+# AgentClinic's protocol: 20 turns, and results from the record, where a test that it lacks is normal.
+defaults:
+  - consultation
+
+experiment: agentclinic
+
+env:
+  max_turns: 20
+  tests:
+    enable: true
+    missing: normal
+
+data:
+  max_response_length: 6144

@@ -1,0 +1,1 @@
+"""Build conversations with rubrics from HealthBench's layout, users' tables and the sample."""

@@ -1,0 +1,111 @@
+"""Read conversations with rubrics: HealthBench's layout, veRL's copies of it, or a table with a row per criterion."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_builders.cells import as_collection, deserialised
+from data_builders.columns import GROUPING
+from data_builders.dataset import Dataset
+from data_builders.reader import Reader, Row, as_number, as_text
+from data_builders.rubric.examples import example_of
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError
+from envs.rubric.case import Criterion, RubricCase
+
+_OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", "id", "prompt_id")
+_NESTED = ("reward_model", "extra_info", "ideal_completions_data")
+_HEALTHBENCH = "In the layout of HealthBench, which is OpenAI's. Its makers ask that its examples not be posted."
+
+
+@dataclass
+class _Prompt:
+    first: Row
+    fields: dict[str, Any]
+    criteria: list[Criterion]
+
+
+def conversation_of(cell: Any) -> list[dict[str, str]]:
+    """Return a cell's messages. Plain text is one message of the user's, and one side's in a row are joined."""
+    if isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
+        cell = deserialised(cell, "prompt")
+    messages: list[dict[str, str]] = []
+    for each in cell if isinstance(cell, list) else [{"role": "user", "content": cell}]:
+        role, content = each["role"].casefold().replace("developer", "system"), each["content"]
+        text = "\n".join(part["text"] for part in content) if isinstance(content, list) else as_text(content)
+        if messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += f"\n\n{text}"
+        elif text or role != "system":
+            messages.append({"role": role, "content": text})
+    return messages
+
+
+def _tags(cell: Any) -> list[str]:
+    return [tag.strip() for each in as_collection(cell, "tags") for tag in re.split("[,;]", each) if tag.strip()]
+
+
+def _criterion(item: Any) -> Criterion:
+    if not isinstance(item, dict):
+        return Criterion(criterion=item, points=1)
+    if not (points := as_text(item.get("points"))):
+        raise ValueError("a criterion has no points")
+    return Criterion(criterion=item["criterion"], points=as_number(points), tags=tuple(_tags(item.get("tags"))))
+
+
+def _criteria(row: Row, nested: dict[str, Any]) -> list[Criterion]:
+    if row.has("criterion"):
+        points = row.text("points") if row.has("points") else 1
+        return [_criterion({"criterion": row.text("criterion"), "points": points, "tags": row.get("tags")})]
+    listed = as_collection(row.get("rubrics") or nested.get("rubrics"), "rubrics")
+    if not listed:
+        raise ValueError("it has no rubrics, reward_model.rubrics or criterion")
+    if isinstance(listed, dict):
+        listed = [listed] if "criterion" in listed else [{"criterion": k, "points": v} for k, v in listed.items()]
+    return list(map(_criterion, listed))
+
+
+def _prompt(row: Row) -> _Prompt:
+    nested: dict[str, Any] = {}
+    for column in _NESTED:
+        nested |= {key: value for key, value in (deserialised(row.get(column), column) or {}).items() if value}
+    conversation = conversation_of(row.get("prompt"))
+    ideal = row.text("ideal_reply") or as_text(nested.get("ideal_completion"))
+    story = f"{derive_seed(conversation, row.split):014x}"
+    fields = {
+        "id": row.text("id") or row.text("prompt_id") or as_text(nested.get("prompt_id")),
+        "patient": row.patient or story,
+        "group": row.text("category") or None,
+        "conversation": conversation,
+        "example_tags": _tags(row.get("example_tags") or nested.get("example_tags")),
+        "ground_truth": ideal,
+    }
+    return _Prompt(row, fields, _criteria(row, nested))
+
+
+def build(path: Path, reader: Reader, split: str | None) -> Dataset:
+    """Build a file's cases. With `split`, all go there."""
+    prompts: dict[object, _Prompt] = {}
+    for number, row in enumerate(reader.rows(path, ["prompt"], [*_OPTIONAL, *_NESTED, *GROUPING])):
+        with row.parsing():
+            read = _prompt(row)
+        # The rows of one prompt's criteria have the same id, or else the same text.
+        same = read.fields["id"] or derive_seed(read.fields["patient"], read.fields["conversation"])
+        key = same if row.has("criterion") else number
+        if (first := prompts.setdefault(key, read)) is not read:
+            if first.fields["conversation"] != read.fields["conversation"]:
+                raise UserError(f"{row.place}: it has the id of {first.first.place}, and another prompt.")
+            first.criteria += read.criteria
+            first.fields = {name: value or read.fields[name] for name, value in first.fields.items()}
+
+    healthbench = next(iter(prompts.values())).first.has("prompt_id")
+    credit = _HEALTHBENCH if healthbench else "The user's own cases."
+    data = Dataset("healthbench" if healthbench else "rubric", "rubric", credit, [path], reward_style="rubric")
+    for number, each in enumerate(prompts.values(), 1):
+        with each.first.parsing():
+            fields = each.fields | {"id": each.fields["id"] or f"prompt-{number}", "rubrics": each.criteria}
+            case = RubricCase.model_validate(fields)
+        data.state_split(each.first.place, case.patient, None if split else each.first.split)
+        data.examples.append(example_of(case, split))
+        data.counts.update({"criteria": len(case.rubrics), "cases with no ideal reply for SFT": not case.ground_truth})
+    return data

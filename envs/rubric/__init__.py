@@ -1,0 +1,1 @@
+"""The policy replies to a conversation, and a judge grades the reply against a rubric."""

@@ -1,0 +1,126 @@
+"""Ordering examinations and tests in a consultation."""
+
+import asyncio
+import json
+
+import pytest
+
+from data_builders.consultation.findings import findings_in
+from data_builders.loader import load_cases, load_dialogues
+from envs.consultation.case import ConsultationCase, Fact, Reference
+from envs.consultation.orders import entries
+from envs.consultation.orders import tests_named as named
+from envs.core.tags import tagged
+from tests.envs.one_turn import env_of
+from verl_ext.rollout.players import ScriptedPlayer, StrategyPlayer
+from verl_ext.rollout.runner import EpisodeRunner
+
+RECORD = findings_in(
+    {
+        "Vital_Signs": {"Temperature": "39 C", "Blood_Pressure": "120/80"},
+        "Abdominal_Examination": {"Inspection and Palpation": "Soft"},
+        "Blood_Tests": {"Complete_Blood_Count": {"WBC": "15"}, "Glucose": "5"},
+        "Imaging": {"Chest_Radiograph": {"Findings": "Consolidation"}},
+    }
+)
+FACTS = (Fact(text="I smoke."), Fact(text="Temperature: 39 C", from_record=True))
+CASE = ConsultationCase(
+    id="c",
+    patient="c",
+    complaint="I cough.",
+    facts=FACTS,
+    ground_truth=Reference(diagnosis="pneumonia"),
+    named=True,
+    record=RECORD,
+)
+
+
+@pytest.mark.parametrize(
+    ("order", "results"),
+    [
+        ("vitals", ["39 C", "120/80"]),
+        ("blood pressure", ["120/80"]),
+        ("CBC", ["15"]),
+        ("white blood cell count", ["15"]),
+        ("Fasting blood glucose", ["5"]),
+        ("chest X-ray.", ["Consolidation"]),
+        ("examination of the abdomen", ["Soft"]),
+        ("Inspection and palpation", ["Soft"]),
+        *((order, []) for order in ("abdominal ultrasound", "chest CT", "knee X-ray", "blood tests", "imaging", "all")),
+        ("vitals cbc glucose chest xray abdomen", []),
+    ],
+)
+def test_an_order_fetches_the_one_test_that_it_names(order, results):
+    [(_, entry)] = named(order, RECORD)
+    assert [each.result for each in (entry.findings if entry else ())] == results
+
+
+def consult(moves, *overrides):
+    env = env_of("experiment=consultation", *overrides)
+    doctor = StrategyPlayer(lambda cue: tagged("", [*moves, "Diagnosis: pneumonia"][cue.turn]))
+    [[record]] = asyncio.run(
+        EpisodeRunner(env, {"doctor": doctor, "patient": ScriptedPlayer(env)}, 0).play_all([CASE], 1, None)
+    )
+    return record, [each.content for each in record.episode.chats[0].messages if each.role == "user"][1:]
+
+
+def test_results_come_from_the_record_at_a_cost_and_the_patient_knows_none():
+    record, heard = consult(["Test: CBC, MRI and labs", "Question: What is your temperature?"], "env.tests.enable=true")
+    assert heard[0].splitlines() == [
+        "[Result] Blood Tests, Complete Blood Count, WBC: 15",
+        "[MRI: not available.]",
+        "[labs: name one particular examination or test.]",
+    ]
+    assert heard[1] == "I don't know."
+    assert not any("39" in each.content or "CBC" in each.content for each in record.episode.chats[1].messages)
+    assert (record.reward, record.episode.metrics["tests_ordered"], record.episode.metrics["tests_found"]) == (
+        4.25,
+        3,
+        1,
+    )
+
+
+def test_by_agentclinics_protocol_a_missing_test_is_normal():
+    record, heard = consult(["Test: MRI"], "experiment=agentclinic")
+    assert (heard, record.episode.fields["turn_budget"]) == (["[Result] MRI: normal"], 20)
+
+
+def test_by_default_an_order_is_malformed_and_the_patient_knows_all():
+    record, heard = consult(["Test: CBC", "Question: What is your temperature?"])
+    assert heard == ["[That reply was not in the required form.]", "Temperature: 39 C"]
+    assert "Test" not in record.episode.chats[0].messages[0].content and "tests_ordered" not in record.episode.metrics
+
+
+@pytest.mark.slow
+def test_the_audit_passes_unless_tests_are_free(medrl, tmp_path):
+    audit = ("audit", "experiment=consultation", "env.tests.enable=true", "data.val_max_samples=32")
+    status, printed = medrl(*audit, f"run_dir={tmp_path}/paid")
+    assert status == 0, printed
+    status, printed = medrl(*audit, "env.tests.cost=0", f"run_dir={tmp_path}/free")
+    assert status == 1 and "oracle_with_every_test earns" in printed
+
+
+def test_a_table_has_its_tests_in_a_column(medrl, tmp_path):
+    (tmp_path / "in.csv").write_text(
+        "complaint,facts,diagnosis,tests\nI cough.,I smoke.,flu,ECG: normal|Swab: positive: A\n"
+    )
+    options = ("--data_path", tmp_path / "in.csv", "--output_dir", tmp_path, "--val_share", "0", "--test_share", "0")
+    assert medrl("data", "consultation", *options, "--with_tests")[0] == 0
+    [(_, turns)] = load_dialogues([f"{tmp_path}/sft_train.parquet"])
+    assert "Test: Swab" in turns[-3].content and turns[-2].content.startswith("[Result] Swab: positive: A")
+
+
+def test_agentclinics_patients_know_their_own_part_and_every_result_can_be_ordered(medrl, real_data, tmp_path):
+    file = real_data / "agentclinic/agentclinic_medqa_extended.jsonl"
+    assert medrl("data", "agentclinic", "--data_path", file, "--output_dir", tmp_path, "--with_tests")[0] == 0
+    actors = [
+        json.dumps(json.loads(line)["OSCE_Examination"]["Patient_Actor"], ensure_ascii=False) for line in file.open()
+    ]
+    for _, case in load_cases([f"{tmp_path}/train.parquet"], env_of("experiment=agentclinic")):
+        actor = actors[int(case.id.partition("-")[2]) - 1].replace('\\"', '"')
+        assert all(fact.text.partition(": ")[2] in actor for fact in case.without_results().facts)
+        fetched = (entry for each in entries(case.record) for _, entry in named(each.name, case.record))
+        assert {finding for entry in fetched for finding in entry.findings} == set(case.record)
+    audit = ("experiment=agentclinic", f"data.train_files={tmp_path}/train.parquet", "data.val_max_samples=32")
+    status, printed = medrl("audit", *audit, f"run_dir={tmp_path}/audit")
+    assert status == 0, printed
