@@ -34,8 +34,11 @@ class Guesses:
     def by_question(self, case: Question) -> str:
         """Return the answer that the most similar training questions vote for, by TF-IDF of words and word pairs."""
         likeness: dict[int, float] = defaultdict(float)
+        # Whether the answer is yes or no must be guessed too, from how the question begins.
+        kinds = self._kinds.get(_beginning(case)) or self._kinds.get((case.form,)) or Counter([case.kind])
+        [(kind, _)] = kinds.most_common(1)
         for term, weight in self._vector(case).items():
-            for number, theirs in self._index.get((case.form, term), ()):
+            for number, theirs in self._index.get((kind, term), ()):
                 likeness[number] += weight * theirs
         votes: dict[str, float] = defaultdict(float)
         others = ((score, number) for number, score in likeness.items() if self._cases[number].id != case.id)
@@ -44,7 +47,15 @@ class Guesses:
             answer = other.options[other.letters.index(other.ground_truth)] if other.options else self._answers[number]
             if not case.options or answer in case.options:
                 votes[answer] += score**_SHARPNESS
-        return max(votes, key=votes.__getitem__, default=self.commonest(case)[0])
+        return max(votes, key=votes.__getitem__, default=self.commonest(case.model_copy(update={"kind": kind}))[0])
+
+    @cached_property
+    def _kinds(self) -> dict[tuple[str, ...], Counter[str]]:
+        kinds: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        for case in self._cases:
+            for key in (_beginning(case), (case.form,)):
+                kinds[key][case.kind] += 1
+        return kinds
 
     @cached_property
     def _frequencies(self) -> Counter[str]:
@@ -55,7 +66,7 @@ class Guesses:
         index = defaultdict(list)
         for number, case in enumerate(self._cases):
             for term, weight in self._vector(case).items():
-                index[case.form, term].append((number, weight))
+                index[str(case.kind), term].append((number, weight))
         return index
 
     def _vector(self, case: Question) -> dict[str, float]:
@@ -66,6 +77,11 @@ class Guesses:
 
 def _answer_key(case: Question) -> object:
     return case.kind, case.ground_truth if case.options else READERS[case.kind](case.ground_truth)
+
+
+def _beginning(case: Question) -> tuple[str, ...]:
+    words = tokens(case.question)
+    return case.form, *words[:1], "or" * ("or" in words)
 
 
 def _terms(case: Question) -> list[str]:
