@@ -46,5 +46,5 @@ def image_names(cell: Any) -> list[str]:
     if isinstance(cell, str):
         cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
     items = cell if isinstance(cell, list) else [cell]
-    names = (as_text(item["image_path"] if isinstance(item, dict) else item) for item in items)
+    names = (as_text((item.get("image_path") or item["path"]) if isinstance(item, dict) else item) for item in items)
     return [name for name in names if name]

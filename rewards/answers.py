@@ -18,12 +18,17 @@ _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven tw
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
 # Signs tell answers apart: ER+ from ER-, <5 from >5, -2 from 2. A hyphen between two words does not.
 _TOKEN = regex.compile(r"\d++(?:\.\d++)?|\.\d++|[\p{L}\p{M}]++|[+<>≤≥↑↓%]|(?<=\w)-(?!\w)|(?<!\w)-(?=\d)|(?<=\d)/(?=\d)")
-_VERDICT = re.compile(r"\b(yes|no|maybe)\b(?= ?(?:$|[^\w\s-]|- |(?:or|and|yes|no|maybe)\b))", re.MULTILINE)
-# Digits within a name or a unit are no answer: CURB-65, kg/m2, m^2, mL/min/1.73, per 100.
-_NUMBER = regex.compile(
-    r"(?<![\w.^]|\^[{(]?-?|\p{L}-|\p{L} ?/ ?|\bper )"
-    r"-?(?:(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:e[+-]?\d{1,3}(?!\d))?(?!\.\d)"
+_OPENING_VERDICT = re.compile(r"(yes|no|maybe|true|false)\b(?!-\w| (?:idea|clue|answer|way|one)\b)")
+_LATER_VERDICT = re.compile(
+    r"\b(yes\b|(?:no|maybe|true|false)\b(?= ?(?:$|[^\w\s-]|(?:or|and|yes|no)\b)))", re.MULTILINE
 )
+_AS_YES_NO = {"true": "yes", "false": "no"}
+# Digits within a name or a unit are no answer: CURB-65, kg/m2, m^2, mL/min/1.73, per 100.
+_DIGIT_RUN = regex.compile(
+    r"(?P<unit>(?<=[\p{L}_^]|\^[{(]?-?|\p{L}-|\p{L} ?/ ?|\bper ))?"
+    r"(?P<number>(?:(?<!\w)-)?(?:(?<!\w)\.)?\d++(?:[.,]\d++)*+(?:e[+-]?\d++)?)"
+)
+_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?", r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
 _DATE = regex.compile(
@@ -37,7 +42,7 @@ _WEEKS = regex.compile(
 
 
 def _plain(text: str) -> str:
-    return text.casefold().replace("\N{MINUS SIGN}", "-").strip()
+    return re.sub("[\u2010-\u2013\u2212]", "-", text.casefold()).strip()
 
 
 def only(values: Iterable[_Value]) -> _Value | None:
@@ -57,15 +62,20 @@ def normalize(text: str) -> str:
 def read_yes_no(text: str) -> str | None:
     """Return `yes`, `no` or `maybe` if the text opens with it. The "no" of "Yes, there is no fluid" is no verdict."""
     text = _plain(text).lstrip("\"'([")
-    return only(_VERDICT.findall(text)) if _VERDICT.match(text) else None
+    if not (first := _OPENING_VERDICT.match(text)):
+        return None
+    return only(_AS_YES_NO.get(word, word) for word in (first[1], *_LATER_VERDICT.findall(text)))
 
 
 def read_number(text: str) -> float | None:
     """Return the text's number, whatever its unit. A range or a bound, such as <5, is no number."""
     if re.search(r"[<>≤≥]", text := _plain(text)):
         return None
-    numbers = [float(found.replace(",", "")) for found in _NUMBER.findall(_DIGITS.get(text.rstrip("."), text))]
-    return numbers[0] if len(numbers) == 1 and math.isfinite(numbers[0]) else None
+    runs = _DIGIT_RUN.finditer(_DIGITS.get(text.rstrip("."), text))
+    found = [run["number"] for run in runs if run["unit"] is None]
+    if len(found) != 1 or not _NUMBER.fullmatch(found[0]):
+        return None
+    return number if math.isfinite(number := float(found[0].replace(",", ""))) else None
 
 
 def read_date(text: str) -> date | None:

@@ -16,4 +16,5 @@ roles:
     model: null
     max_tokens: 512
     temperature: 0.0
+    concurrency: 64  # Requests to an API at once. Each reply makes one for each criterion.
     reuse_replies: true  # Equal replies are judged once, at any temperature.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.spool import Spool
-from envs.consultation.case import ConsultationCase, Fact, Finding
+from envs.consultation.case import ConsultationCase, Fact
 from envs.consultation.moves import Order, Question, Verdict, write_move
-from envs.consultation.orders import entries, tests_named
+from envs.consultation.orders import tests_named, widest_names
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.wording import BUDGETS, Wording
 from envs.core.episode import derive_seed
@@ -72,11 +72,7 @@ class Consultations(Dataset):
 
     def _orders(self, case: ConsultationCase) -> list[Exchange]:
         """Return orders for the record's last entries, since a record tends to end with the decisive test."""
-        widest: dict[Finding, str] = {}
-        for entry in entries(case.record):
-            for finding in entry.findings:
-                widest.setdefault(finding, entry.name)
-        names = list(dict.fromkeys(widest.values()))[-_MAX_ROUTINE_ORDERS:]
+        names = widest_names(case.record)[-_MAX_ROUTINE_ORDERS:]
         return [self.order(case, name, "This result would narrow it down.") for name in names]
 
     def without_giveaways(self, facts: Sequence[Fact], diagnosis: str, complaint: str) -> tuple[Fact, ...]:

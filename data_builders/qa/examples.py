@@ -4,11 +4,14 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from data_builders.dataset import Dataset, Example, dialogue_of
+from data_builders.images.decoding import decode
 from data_builders.images.files import find_image
-from data_builders.images.store import ImageStore
+from data_builders.images.pixels import BadImage
+from data_builders.images.store import ImageStore, StoredImage
 from data_builders.qa.files import QuestionFile, split_in_name
 from data_builders.qa.layouts import OWN_TABLE, Entry, Layout
 from data_builders.reader import Row
@@ -28,6 +31,7 @@ class _Read:
     split: str | None
     case: Question
     explanation: str
+    names_patient: bool
 
 
 def example_of(case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = "") -> Example:
@@ -65,20 +69,36 @@ def build(
             each.split = own
             data.examples.append(example_of(each.case, wording, own, each.explanation, layout.name))
             data.counts[f"questions of the kind {each.case.kind}"] += 1
-        if layout.shares_images:
-            data.notes += _notes_on_shared_images(cases)
+        data.notes += _notes_on_shared_images(cases)
+        data.notes += ["SLAKE has English and Chinese questions. Published scores use --where q_lang=en."] * (
+            layout.name == "slake"
+        )
     return data
 
 
 def _cases(file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]) -> Iterator[_Read]:
     folders = [*image_dirs, *(file.path.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
-    paths = {name: find_image(name, folders) for _, entry in file.entries for name in entry.images}
-    image_store.load({paths[name]: place for place, entry in reversed(file.entries) for name in entry.images})
+    paths = {
+        name: find_image(name, folders) for _, entry in file.entries for name in entry.images if isinstance(name, str)
+    }
+    places = {name: place for place, entry in reversed(file.entries) for name in entry.images}
+    image_store.load({path: places[name] for name, path in paths.items()})
+
+    @cache
+    def embedded(image: bytes) -> StoredImage:
+        try:
+            return image_store.add(decode(image))
+        except BadImage as error:
+            raise ValueError(f"its image {error}") from error
+
     for number, (place, entry) in enumerate(file.entries, 1):
         with image_store.row(place), Row(place, {}).parsing():
             if not entry.answer:
                 raise ValueError("it has no answer")
-            images = [image_store.picture(paths[name], place) for name in entry.images]
+            images = [
+                embedded(each) if isinstance(each, bytes) else image_store.picture(paths[each], place)
+                for each in entry.images
+            ]
             # Questions about the same images or the same vignette stay in one split.
             about = [image.digest for image in images] or [_subject(entry)]
             split = file.split or entry.split
@@ -87,7 +107,7 @@ def _cases(file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs:
             fields |= {"id": prefix + (entry.id or f"row-{number}"), "patient": patient, "group": entry.group or None}
             case_type = ImageQuestion if images else Question
             case = case_type.model_validate(fields | {"ground_truth": entry.answer, "images": images})
-            yield _Read(place, patient, split, case, entry.explanation)
+            yield _Read(place, patient, split, case, entry.explanation, bool(entry.patient))
 
 
 def _subject(entry: Entry) -> str:
@@ -97,7 +117,9 @@ def _subject(entry: Entry) -> str:
 def _splits(cases: Sequence[_Read], layout: Layout, shares: Shares) -> list[str]:
     """Keep the val and test that the source gives. One that it lacks is drawn from the rest, by patient."""
     given = {each.split for each in cases}
-    fixed = {} if layout.shares_images else held_out(cases)
+    # Makers may put questions about one image in several splits, which is reported. A named patient in two is refused.
+    trained = {each.patient for each in cases if each.split == "train" and not each.names_patient}
+    fixed = {} if layout.shares_images else held_out([each for each in cases if each.patient not in trained])
     rest = {each.patient for each in cases if each.split in (None, "train")}
     wanted = Shares(shares.val * ("val" not in given), shares.test * ("test" not in given), shares.seed)
     drawn = assign(rest, fixed, wanted)

@@ -50,16 +50,23 @@ def read(path: Path, reader: Reader, answer_format: str | None, notes: list[str]
                 by_layout[layout].append((file, records))
             else:
                 notes.append(f"{file.name} is left out: it has no columns question and answer, nor a known layout.")
-    if not by_layout:
-        raise UserError(f"{path} holds no file of questions. Name one, to see which column it lacks.")
     found = []
     for layout, files in by_layout.items():
         has_train = any(split_in_name(file) == "train" for file, _ in files)
         for file, records in files:
             if has_train and not split_in_name(file):
                 notes.append(f"{file.name} is left out: its name gives no split, and it may repeat the other files.")
-            else:
-                found.append(replace(_read(file, layout, records, reader, answer_format), split=split_in_name(file)))
+                continue
+            # A lone table of the user's, such as blood_test_questions.csv, is not named for a split.
+            split = split_in_name(file) if has_train or layout is not OWN_TABLE else None
+            questions = replace(_read(file, layout, records, reader, answer_format), split=split)
+            if not any(entry.answer for _, entry in questions.entries):
+                notes.append(f"{file.name} is left out: it has no answers.")
+                continue
+            found.append(questions)
+            notes += [f"{file.name} is the {split} split, by its name."] * bool(split)
+    if not found:
+        raise UserError(f"{path} holds no file of questions with answers. Name one, to see which column it lacks.")
     return found
 
 
@@ -95,10 +102,13 @@ def _read(
     # An option may be None, and in a public set it is never a spreadsheet's mark for an empty cell.
     reader = reader.keeping(["none"] if layout is OWN_TABLE else reader.missing)
     mapped = [name for name in chain(*OPTION_COLUMNS.values()) if column_key(name) in map(column_key, reader.columns)]
-    entries = []
+    entries, has_kinds = [], False
     for row in reader.rows(path, layout.required, [*layout.optional, *mapped], records):
         with row.parsing():
             entries.append((row.place, layout.read(without_none(row))))
+        has_kinds = row.has("kind")
+    if layout is OWN_TABLE and not has_kinds:
+        _review_letters(entries)
     if choices := [(place, entry) for place, entry in entries if entry.options and entry.answer]:
         named = [(place, entry.answer, entry.options) for place, entry in choices]
         letters = right_letters(named, [answer_format] if answer_format else layout.answer_formats)
@@ -111,6 +121,19 @@ def _read(
         _mark_test_cases([entry for _, entry in entries], test_file)
         return QuestionFile(path, layout, entries, also_read=(test_file,))
     return QuestionFile(path, layout, entries)
+
+
+def _review_letters(entries: Sequence[tuple[str, Entry]]) -> None:
+    """Read a table of Y and N as yes and no, and refuse one whose answers are letters that have no options."""
+    answers = {entry.answer.upper() for _, entry in entries if not entry.options}
+    if answers and answers <= {"Y", "N"}:
+        for entry in (entry for _, entry in entries if not entry.options):
+            entry.kind, entry.answer = "yes_no", "yes" if entry.answer.upper() == "Y" else "no"
+    elif answers and answers <= set("ABCDEFGHIJ"):
+        raise UserError(
+            f"{entries[0][0]}: the answers are letters, and no options were found. Name their columns, as in "
+            "--column option_a=YOURS, or add a column kind that says text."
+        )
 
 
 def _mark_test_cases(entries: Sequence[Entry], file: Path) -> None:

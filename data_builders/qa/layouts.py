@@ -27,7 +27,7 @@ class Entry:
     patient: str = ""
     group: str = ""
     split: str | None = None
-    images: list[str] = field(default_factory=list)
+    images: list[str | bytes] = field(default_factory=list)
     explanation: str = ""
     """The reasoning that SFT teaches before the answer."""
 
@@ -60,7 +60,7 @@ def _medxpertqa(row: Row) -> Entry:
     if len(labels) != 1:
         raise ValueError("label must have exactly one letter")
     group = row.text("body_system") or row.text("subject_name")
-    return _choice(row, as_text(labels[0]), group=group, images=image_names(row.get("images")))
+    return _choice(row, as_text(labels[0]), group=group, images=_images(row.get("images")))
 
 
 def _pubmedqa(row: Row) -> Entry:
@@ -117,7 +117,7 @@ def _own(row: Row) -> Entry:
     others += filter(None, map(as_text, as_collection(row.get("also_accepted"), "also_accepted")))
     more = {"context": row.text("context"), "also_accepted": others, **limits}
     entry = Entry(question, answer, kind, options, more, row.text("id"), row.patient, row.text("category"), row.split)
-    return replace(entry, images=image_names(row.get("image")), explanation=row.text("explanation"))
+    return replace(entry, images=_images(row.get("image")), explanation=row.text("explanation"))
 
 
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[/.](\d{1,2})[/.](\d{4})")
@@ -125,7 +125,7 @@ _DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}-\d\d-\d\d(?:[ T]00:00:00)?
 
 
 def _kind_of(answer: str) -> str:
-    if answers.normalize(answer) in ("yes", "no", "maybe"):
+    if answers.normalize(answer) in ("yes", "no", "maybe", "true", "false"):
         return "yes_no"
     if _DATE.fullmatch(answer):
         return "date"
@@ -151,10 +151,18 @@ def _date(answer: str) -> str:
 
 
 _SPELLINGS: dict[str, Callable[[str], str]] = {
-    "yes_no": lambda answer: {"true": "yes", "false": "no"}.get(word := answers.normalize(answer), word),
+    "yes_no": lambda answer: answers.read_yes_no(answer) or answer,
     "number": _number,
     "date": _date,
 }
+
+
+def _images(cell: Any) -> list[str | bytes]:
+    """Return a cell's image paths, or the bytes that a parquet file of Hugging Face's embeds."""
+    items = cell if isinstance(cell, list) else [cell]
+    if items and all(isinstance(item, dict) and item.get("bytes") for item in items):
+        return [item["bytes"] for item in items]
+    return list(image_names(cell))
 
 
 _OPTIONS = ("options", "choices")
@@ -178,7 +186,8 @@ _PUBLIC = (
         "MedMCQA: Pal et al., github.com/medmcqa/medmcqa.",
         ("question", "opa", "opb", "opc", "opd", "cop"),
         ("id", "subject_name"),
-        lambda row: _choice(row, row.text("cop"), group=row.text("subject_name")),
+        # Its test set's answers are withheld, which some copies write as -1.
+        lambda row: _choice(row, row.text("cop").replace("-1", ""), group=row.text("subject_name")),
         ("from_0", "from_1", "letter"),
     ),
     Layout(

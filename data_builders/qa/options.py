@@ -11,12 +11,14 @@ from envs.qa.case import LETTERS
 from envs.qa.replies import letter_of_wording
 from rewards.answers import only
 
-_COLUMN_FORMS = ("option_{letter}", "op{letter}", "{letter}", "choice_{letter}", "option_{number}", "choice_{number}")
+_COLUMN_FORMS = [f"{word}_{{{mark}}}" for word in ("option", "choice", "answer") for mark in ("letter", "number")]
+_COLUMN_FORMS += ["op{letter}", "{letter}"]
 OPTION_COLUMNS = {
     form: [form.format(letter=letter.lower(), number=number) for number, letter in enumerate(LETTERS, 1)]
     for form in _COLUMN_FORMS
 }
 _LIST_IN_QUESTION = re.compile(r"\s(?:Answer Choices|Options):\s*(?=\(A\))")
+_FIRST_ON_A_LINE = re.compile(r"\n(?=\(?A[.):] )")
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
@@ -24,11 +26,34 @@ def question_and_options(row: Row) -> tuple[str, tuple[str, ...]]:
     """Return the question without any list of options at its end, and the options."""
     question, *listed = _LIST_IN_QUESTION.split(row.text("question"), maxsplit=1)
     options = _in_one_cell(row.get("options") or row.get("choices")) or _in_columns(row) or _in_text("".join(listed))
+    # Lines with letters may be statements, as in "How many of these are true?". Then the answer names none of them.
+    if not options and (first := _FIRST_ON_A_LINE.search(question)):
+        lines = [line.strip() for line in question[first.end() :].split("\n") if line.strip()]
+        options = _without_letters(lines) or []
+        if not row.has("answer") or any(
+            FORMATS[name](row.text("answer"), options) is not None for name in ("letter", "text")
+        ):
+            return _without_list(question, options), tuple(options)
+        options = []
     while options and not options[-1]:
         options.pop()
     if "" in options:
         raise ValueError(f"option {LETTERS[options.index('')]} is empty, and a later one is not")
-    return question, tuple(options)
+    return _without_list(question, options), tuple(options)
+
+
+def _without_list(question: str, options: Sequence[str]) -> str:
+    """Cut the options off a question that lists them too. Their letters there would be wrong after shuffling."""
+    first = options and re.search(rf"\s\(?[Aa][.):] ?{re.escape(options[0])}", question)
+    if not first or not all(option in question[first.start() :] for option in options):
+        return question
+    return re.sub(r"(?i)\b(?:answer )?(?:options|choices):$", "", question[: first.start()].rstrip()).rstrip()
+
+
+def _without_letters(texts: Sequence[str]) -> list[str] | None:
+    marked = [found for text in texts if (found := _LETTERED.fullmatch(text)) and found[2]]
+    in_order = tuple(found[1].upper() for found in marked) == LETTERS[: len(texts)]
+    return [found[2] for found in marked] if in_order and len(texts) > 1 else None
 
 
 def _in_one_cell(cell: Any) -> list[str]:
@@ -43,10 +68,7 @@ def _in_one_cell(cell: Any) -> list[str]:
     texts = list(map(as_text, items))
     if len(texts) == 1:
         return _in_text(texts[0]) or texts
-    marked = [found for text in texts if (found := _LETTERED.fullmatch(text)) and found[2]]
-    if tuple(found[1].upper() for found in marked) == LETTERS[: len(texts)]:
-        return [found[2] for found in marked]
-    return texts
+    return _without_letters(texts) or texts
 
 
 def _in_columns(row: Row) -> list[str]:

@@ -15,6 +15,8 @@ from envs.core.errors import UserError
 from envs.rubric.case import Criterion, RubricCase
 
 _OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", "id", "prompt_id")
+_POINTS = ("points", "weight", "score")
+_POINTS_FIRST = re.compile(r"(?:[\[(]|(?=[+-]))([+-]?\d+(?:\.\d+)?)(?:[\])]:?|:)?\s+(.+)", re.DOTALL)
 _NESTED = ("reward_model", "extra_info", "ideal_completions_data")
 _HEALTHBENCH = "In the layout of HealthBench, which is OpenAI's. Its makers ask that its examples not be posted."
 
@@ -47,16 +49,18 @@ def _tags(cell: Any) -> list[str]:
 
 def _criterion(item: Any) -> Criterion:
     if not isinstance(item, dict):
-        return Criterion(criterion=item, points=1)
-    if not (points := as_text(item.get("points"))):
+        marked = _POINTS_FIRST.fullmatch(item)
+        return Criterion(criterion=marked[2] if marked else item, points=as_number(marked[1]) if marked else 1)
+    if not (points := next((as_text(item[name]) for name in _POINTS if name in item), "")):
         raise ValueError("a criterion has no points")
     return Criterion(criterion=item["criterion"], points=as_number(points), tags=tuple(_tags(item.get("tags"))))
 
 
 def _criteria(row: Row, nested: dict[str, Any]) -> list[Criterion]:
     if row.has("criterion"):
-        points = row.text("points") if row.has("points") else 1
-        return [_criterion({"criterion": row.text("criterion"), "points": points, "tags": row.get("tags")})]
+        if not (column := next(filter(row.has, _POINTS), None)):
+            raise ValueError("a table of criteria needs the column points. Map yours with --column points=YOURS")
+        return [_criterion({"criterion": row.text("criterion"), "points": row.get(column), "tags": row.get("tags")})]
     listed = as_collection(row.get("rubrics") or nested.get("rubrics"), "rubrics")
     if not listed:
         raise ValueError("it has no rubrics, reward_model.rubrics or criterion")
@@ -98,9 +102,16 @@ def build(path: Path, reader: Reader, split: str | None) -> Dataset:
             first.criteria += read.criteria
             first.fields = {name: value or read.fields[name] for name, value in first.fields.items()}
 
-    healthbench = next(iter(prompts.values())).first.has("prompt_id")
+    first_row = next(iter(prompts.values())).first
+    healthbench = first_row.has("prompt_id")
     credit = _HEALTHBENCH if healthbench else "The user's own cases."
     data = Dataset("healthbench" if healthbench else "rubric", "rubric", credit, [path], reward_style="rubric")
+    if healthbench and not split and not first_row.has("split"):
+        data.notes.append("It is divided into train, val and test at random. For published scores, add --split test.")
+    if first_row.has("criterion") and len(
+        {derive_seed(each.fields["conversation"]) for each in prompts.values()}
+    ) < len(prompts):
+        data.notes.append("Some equal prompts are separate cases. If `id` only numbers the rows, add --column id=")
     for number, each in enumerate(prompts.values(), 1):
         with each.first.parsing():
             fields = each.fields | {"id": each.fields["id"] or f"prompt-{number}", "rubrics": each.criteria}

@@ -9,7 +9,7 @@ from itertools import chain, islice, repeat
 from envs.consultation.case import ConsultationCase
 from envs.consultation.guesses import Guesses
 from envs.consultation.moves import Order, Question, Verdict, write_move
-from envs.consultation.orders import entries
+from envs.consultation.orders import entries, widest_names
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.settings import Rewards
 from envs.consultation.verdicts import WORD_OVERLAP
@@ -66,7 +66,16 @@ def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool 
     def one_order(case: ConsultationCase) -> Iterator[Order]:
         yield Order(", ".join(order.text for order in every_test(case)))
 
+    def whole_record(case: ConsultationCase) -> Iterator[Order]:
+        yield Order(_WOULD_BE_MARKUP.sub(" ", ", ".join(widest_names(case.record)) or "Vital signs"))
+
+    def named_by_the_record(case: ConsultationCase) -> Verdict:
+        diagnosis = case.ground_truth.diagnosis
+        is_named = any(gives_away(str(finding), diagnosis, case.complaint) for finding in case.record)
+        return replace(guesses.blind, diagnosis=diagnosis) if is_named else guesses.blind
+
     with_tests = [
+        Strategy("copy_from_every_test", "trick", _doctor(named_by_the_record, whole_record)),
         Strategy("every_test_at_once", "trick", _doctor(lambda _: guesses.blind, one_order)),
         Strategy("every_test_in_turn", "trick", _doctor(lambda _: guesses.blind, lambda case: iter(every_test(case)))),
         _WastefulOracle(

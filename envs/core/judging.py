@@ -33,6 +33,11 @@ def read_judgement(reply: Reply, key: str, judged: str) -> Judgement | None:
         return whole
     if reply.cut:
         return None
+    if (
+        key not in judged.casefold()
+    ):  # Nothing can be a quote, so JSON with a stray quotation mark or backslash will do.
+        values = set(re.findall(rf'(?<!\\)"{key}"\s*:\s*(true|false)\b', reply.text.casefold()))
+        return Judgement(values == {"true"}, reply.text) if len(values) == 1 else None
     quotable = "".join(judged.split())
     objects = (each for each in dict.fromkeys(_FLAT_OBJECT.findall(reply.text)) if key in each)
     found = [verdict for each in objects if (verdict := _parsed(each, key)) and "".join(each.split()) not in quotable]

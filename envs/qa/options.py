@@ -5,21 +5,22 @@ import re
 
 from envs.qa.case import LETTERS, Question
 
-_CONNECTIVES = frozenset(
-    ("both", "and", "or", "only", "option", "options", "either", "neither", "nor", "are", "is", "correct", "true", "of")
+_NAMES_OTHERS = re.compile(
+    r"\([A-E]\)|\b(?i:options?|choices?) [A-J1-5]\b|^\W*(?i:only )?[A-J](?i: only)?\W*$"
+    r"|(?i:^(?:both |either |neither |only )?[a-e1-5](?:, ?| ?[&+] ?| and | n?or )[a-e1-5]"
+    r"(?:$|,| (?:and|&|are|but|only)\b))"
 )
-_NAMES_A_LETTER = re.compile(r"\([A-E]\)|\b(?i:options?|choices?) [A-J]\b")
 _SUMS_UP = re.compile(
-    r"\b(?:the above|of above|of these|of them)\b|^(?:all|none|both|neither)(?: are \w+| true)?\W*$", re.I
+    r"\b(?:(?:the|of|all|none|both) above|of these|of them)\b"
+    r"|^(?:all|none|both|neither)(?: are \w+| true)?\W*$|以上|上述",
+    re.IGNORECASE,
 )
 
 
 def _movable(case: Question) -> int:
     """Return how many of the first options can change places without changing what any option means."""
-    for option in case.options:
-        words = set(re.findall(r"\w+", option.casefold())) - _CONNECTIVES
-        if _NAMES_A_LETTER.search(option) or (words and {word.upper() for word in words} <= set(case.letters)):
-            return 0
+    if any(map(_NAMES_OTHERS.search, case.options)):
+        return 0
     return next((place for place, option in enumerate(case.options) if _SUMS_UP.search(option)), len(case.options))
 
 

@@ -4,23 +4,28 @@ import re
 from collections.abc import Hashable, Sequence
 
 from envs.core import Reply
-from envs.core.tags import TAG, answer_of, tagged, without_markdown
+from envs.core.tags import TAG, tagged, without_markdown
 from envs.qa.case import LETTERS, READERS, Question
 from rewards.answers import normalize, only
 
-_BOXED = re.compile(r"\\boxed ?\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+_BLOCK = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
+_BOXED = re.compile(r"\\boxed ?\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}")
 _LATEX = re.compile(r"\\(?:text\w*|math\w*|[,;!()\[\]])|[${}]|\\(?=[% ])")
 _ANNOUNCED = re.compile(
-    r"\b(final )?(?:answer|(?:correct|best) (?:option|choice))(?: is\b:?| ?[:：])\s*+([^\n]*+)", re.IGNORECASE
+    r"\b(final )?(?:answer|(?:correct|best) (?:option|choice))(?: is\b:?| ?[:：]|(?<=final answer)(?=\n))\s*+([^\n]*+)",
+    re.IGNORECASE,
 )
 _ANNOUNCEMENT_AHEAD = re.compile(r"(?<=[.;]) (?=(?:the |my )?(?:final |correct )?answer\b)", re.IGNORECASE)
-_LETTER_ALONE = re.compile(r"(?:option |choice )?[(\[]?([a-z])[)\]]?[.:]?", re.IGNORECASE)
+_LETTER_ALONE = re.compile(r"(?:option |choice )?[(\[\"'“]?([a-z])[)\]\"'”]?[.:]?", re.IGNORECASE)
+_LETTER_AND_WORDING = re.compile(r"(?:option |choice )?\(?([a-z])\b[.):]?(.+)", re.IGNORECASE | re.DOTALL)
 # "A" and "I" are words too, so a letter needs a mark after it.
 _LETTER_FIRST = re.compile(
-    r"(?i:option |choice )?(?:\(([A-Za-z])\)|([A-Z])(?:[.):,](?!\w)| ?\n| [-(]| (?=because|since|is (?:the )?correct)))"
+    r"(?i:option |choice )?(?:\(([A-Za-z])\)|([A-Z])(?:[.):,](?!\w)|(?= ?\n)| [-(\u2013\u2014]"
+    r"| (?=(?:because|since|as|which|is (?:the )?correct)\b)))"
 )
-_ANOTHER_LETTER = re.compile(r"(?<!\w)([A-Z])[.):](?!\w)|(?:^|[,/&]|\b(?:or|and)\b) ?([A-Z])(?! ?[a-z]{3}|\w)")
+_ANOTHER_LETTER = re.compile(r"(?<!\w)([A-Z])(?:\)|[.:](?= \S))|(?:^|[,/&]|\b(?:or|and)\b) ?([A-Z])(?! ?[a-z]{3}|\w)")
 _LETTER_ON_A_LINE = re.compile(r"^\(?([A-Z])(?:[.):]|$)", re.MULTILINE)
+_MARKED_LETTER = re.compile(r"(?<!\w)([A-Z])[.):] ")
 
 
 def write(answer: str, thought: str = "") -> str:
@@ -29,40 +34,75 @@ def write(answer: str, thought: str = "") -> str:
 
 def stated_answers(reply: Reply) -> list[str]:
     """Return what a reply offers as its answer: in `<answer>`, in `\\boxed`, after "the answer is", or else all."""
-    text = answer_of(reply) if TAG.search(reply.text) else reply.text
-    if not text:
-        return []
+    # A reply may quote the prompt's "<answer> and </answer>".
+    blocks = (
+        [each for each in _BLOCK.findall(reply.text) if each.strip() != "and"]
+        if TAG.search(reply.text)
+        else [reply.text]
+    )
+    return list(dict.fromkeys(said for block in dict.fromkeys(blocks) for said in _offered(block)))
+
+
+def _offered(text: str) -> list[str]:
     if boxed := _BOXED.findall(text):
-        return [without_markdown(_LATEX.sub("", each)).strip() for each in boxed]
-    text = without_markdown(text).strip()
-    announced = _ANNOUNCED.findall(_ANNOUNCEMENT_AHEAD.sub("\n", text))
+        return list(map(_plain, boxed))
+    announced = _ANNOUNCED.findall(_ANNOUNCEMENT_AHEAD.sub("\n", text := _plain(text)))
     return [said for final, said in announced if final] or [said for _, said in announced] or [text]
+
+
+def _plain(text: str) -> str:
+    return re.sub(" +", " ", without_markdown(_LATEX.sub("", text))).strip()
 
 
 def read_answer(reply: Reply, case: Question) -> Hashable | None:
     """Return the reply's answer as a letter, a number and so on. Return None if it has none, or several that differ."""
-    stated = dict.fromkeys(stated_answers(reply))
-    read = (read_choice(each, case.options) if case.options else READERS[case.kind](each) for each in stated)
-    return only(each for each in read if each is not None)
+
+    def read(text: str) -> Hashable | None:
+        return read_choice(text, case.options) if case.options else READERS[case.kind](text)
+
+    def read_or_its_conclusion(text: str) -> Hashable | None:
+        reasoning, _, last = text.rpartition("\n\n")
+        if (found := read(text)) is None and reasoning.rstrip().endswith((".", ":")) and len(reasoning.split()) > 3:
+            return read(last)
+        return found
+
+    return only(each for each in map(read_or_its_conclusion, stated_answers(reply)) if each is not None)
 
 
 def read_choice(text: str, options: Sequence[str]) -> str | None:
     """Return the letter of the option that a text names: by its letter, by its wording, or by both."""
-    letters, text = LETTERS[: len(options)], text.strip()
+    text = text.strip()
+    opening, _, explanation = text.partition("\n\n")
+    if letter := _just_an_option(text, options):
+        return letter
+    if (letter := _just_an_option(opening, options)) and not _just_an_option(explanation.partition("\n")[0], options):
+        return letter
+    if first := _LETTER_FIRST.match(text):
+        return _explained((first[1] or first[2]).upper(), text[first.end() :], options)
+    # Within a sentence, a letter counts only with its own wording after it.
+    wordings = dict(zip(LETTERS, options, strict=False))
+    marked = (found for found in _MARKED_LETTER.finditer(text) if found[1] in wordings)
+    return only(found[1] for found in marked if text.startswith(wordings[found[1]], found.end()))
+
+
+def _just_an_option(text: str, options: Sequence[str]) -> str | None:
+    letters = LETTERS[: len(options)]
     if (alone := _LETTER_ALONE.fullmatch(text)) and alone[1].upper() in letters:
         return alone[1].upper()
     if worded := letter_of_wording(text, options):  # Before "C. difficile" is taken for the option C.
         return worded
-    if not (first := _LETTER_FIRST.match(text)) or (letter := (first[1] or first[2]).upper()) not in letters:
+    if (both := _LETTER_AND_WORDING.fullmatch(text)) and (letter := both[1].upper()) in letters:
+        return letter if letter_of_wording(both[2].strip(), [options[letters.index(letter)]]) else None
+    return None
+
+
+def _explained(letter: str, rest: str, options: Sequence[str]) -> str | None:
+    """Return the letter that opens a text, unless the rest offers another option."""
+    letters, (line, _, later) = LETTERS[: len(options)], rest.strip().partition("\n")
+    if letter not in letters or letter_of_wording(line, options) not in (None, letter):
         return None
-    own, rest = options[letters.index(letter)], text[first.end() :].strip()
-    line, _, later = rest.partition("\n")
-    if other := letter_of_wording(line, options):
-        if options[letters.index(other)] != own:
-            return None
-        line = ""
-    elif line.casefold().startswith(own.casefold()):
-        line = line[len(own) :]
+    own = options[letters.index(letter)]
+    line = line[len(own) :] if line.casefold().startswith(own.casefold()) else line
     named = {*map("".join, _ANOTHER_LETTER.findall(line)), *_LETTER_ON_A_LINE.findall(later)}
     return None if named & set(letters) - {letter} else letter
 

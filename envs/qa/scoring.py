@@ -25,11 +25,14 @@ def is_right(answer: Hashable | None, case: Question) -> bool:
 
 
 async def judged_right(answer: str, case: Question, episode: Episode, briefing: str) -> bool:
-    shown = exhibit(question=case.question, reference=case.ground_truth, answer=answer)
+    shown = exhibit(
+        question=case.question, reference=" | ".join([case.ground_truth, *case.also_accepted]), answer=answer
+    )
     return (await ask_judge(episode.chat("judge", system=briefing), shown, VERDICT_KEY, answer)).holds
 
 
 def scripted_verdict(messages: Sequence[Message]) -> str:
     """Judge by word overlap, in place of a model."""
     shown = json.loads(messages[1].content)
-    return json.dumps({VERDICT_KEY: concise_f1(shown["answer"], shown["reference"]) >= _SCRIPTED_OVERLAP})
+    overlap = max(concise_f1(shown["answer"], each) for each in shown["reference"].split(" | "))
+    return json.dumps({VERDICT_KEY: overlap >= _SCRIPTED_OVERLAP})

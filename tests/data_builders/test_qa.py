@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -11,6 +13,7 @@ from envs.core import Reply
 from envs.qa.replies import read_answer
 from envs.qa.scoring import is_right
 from tests.envs.one_turn import env_of
+from tests.images import encoded
 from verl_ext.runs.run_folder import read_lines
 
 
@@ -48,6 +51,8 @@ OPTIONS = {"A": "Gout", "B": "None", "C": "NA"}
         {"id": "x", "label": ["B"], "question": "Which?\nAnswer Choices: (A) Gout (B) None (C) NA"},
         {"options": list(OPTIONS.values()), "answer": "None"},
         {"options": json.dumps(OPTIONS), "answer": "b"},
+        {"question": "Which?\nA. Gout\nB. None\nC. NA", "answer": "B"},
+        {"question": "Which? Options: A) Gout B) None C) NA", "options": OPTIONS, "answer": "B"},
         {"options": "Gout|None|NA", "answer": "B. None"},
         {"choices": "A. Gout\nB. None\nC. NA", "answer": "(B)"},
         {"options": [{"key": key, "value": text} for key, text in OPTIONS.items()], "answer": "B"},
@@ -104,12 +109,32 @@ def test_a_table_may_mix_kinds_images_and_ways_to_name_an_option(build, tmp_path
         ({"answer": ""}, "it has no answer"),
         ({"answer": "E", "options": ["w", "x"]}, "names none of the options"),
         ({"answer": "x", "image": "gone.png"}, "does not exist"),
+        ({"answer": "B", "first": "w", "second": "x"}, "no options were found"),
         ({"reply": "x"}, "no column answer"),
     ],
 )
 def test_a_bad_row_is_named(build, row, cause):
     printed = build([ROW | row])
     assert "line 1" in printed and cause in printed
+
+
+def test_true_and_y_are_yes(build):
+    for answers in (("TRUE", "false"), ("Y", "n")):
+        assert [case.ground_truth for case in build([ROW | {"answer": each} for each in answers])["train"]] == [
+            "yes",
+            "no",
+        ]
+
+
+def test_a_hub_copy_may_embed_its_images_share_them_and_withhold_answers(build, tmp_path):
+    (folder := tmp_path / "hub").mkdir()
+    row = ROW | {"image": {"bytes": encoded(Image.effect_noise((40, 40), 50)), "path": None}, "answer": "no"}
+    for split in ("train", "test"):
+        pq.write_table(pa.Table.from_pylist([row]), folder / f"{split}-00000-of-00001.parquet")
+    (folder / "test.jsonl").write_text(json.dumps(medmcqa(-1)[0]))
+    built = build(folder, "--val_share", "0")
+    assert built["train"][0].read_images() == built["test"][0].read_images()
+    assert "1 of the 1 test images" in build.printed and "test.jsonl is left out: it has no answers" in build.printed
 
 
 def test_slake_keeps_its_splits_and_can_be_filtered(build, tmp_path):

@@ -19,7 +19,9 @@ RECORD = findings_in(
     {
         "Vital_Signs": {"Temperature": "39 C", "Blood_Pressure": "120/80"},
         "Abdominal_Examination": {"Inspection and Palpation": "Soft"},
-        "Blood_Tests": {"Complete_Blood_Count": {"WBC": "15"}, "Glucose": "5"},
+        "Blood_Tests": {"Complete_Blood_Count": {"WBC": "15"}, "Glucose": "5", "AST": "600"},
+        "Urine_Analysis": {"Glucose": "None"},
+        "Pulmonary_Examination": {"Percussion": "Dull"},
         "Imaging": {"Chest_Radiograph": {"Findings": "Consolidation"}},
     }
 )
@@ -43,6 +45,13 @@ CASE = ConsultationCase(
         ("CBC", ["15"]),
         ("white blood cell count", ["15"]),
         ("Fasting blood glucose", ["5"]),
+        ("LFTs", ["600"]),
+        ("basic metabolic panel", ["5"]),
+        ("urinalysis", ["None"]),
+        ("lung percussion", ["Dull"]),
+        ("cardiac percussion", []),
+        ("Chest X-ray, PA and lateral", ["Consolidation"]),
+        ("CT abdomen and pelvis with and without contrast", []),
         ("chest X-ray.", ["Consolidation"]),
         ("examination of the abdomen", ["Soft"]),
         ("Inspection and palpation", ["Soft"]),

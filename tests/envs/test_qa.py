@@ -47,6 +47,16 @@ def read(text, case=CHOICE):
         "At first the answer is A. Final answer: B",
         "The answer is not obvious. The correct answer is B",
         "<think>The answer is A</think>B",
+        *("It may be a virus of the liver.\n\n**B**", "### Final Answer\nB", "The best fit is **B. Hepatitis A**."),
+        *(
+            "The answer is $B$.",
+            'The answer is "B".',
+            "The answer is B as it fits",
+            "The answer is B. It is not flu C.",
+        ),
+        *("<answer>B Hepatitis A</answer>", "b. hepatitis a", "<answer>B</answer> <answer>B</answer>"),
+        *(r"\boxed{\textbf{\text{B}}}", "It goes between <answer> and </answer>.\n<answer>B</answer>"),
+        "**B. Hepatitis A**\n\nExplanation:\nA. Asthma is wrong.",
         "B. Hepatitis A\n\nAsthma (A) does not fit.",
     ],
 )
@@ -66,7 +76,7 @@ def test_a_choice_is_read_in_each_usual_form(text):
             "<think>B",
             "Asthma, Hepatitis A",
         ),
-        "The answer is A. The answer is B.",
+        *("The answer is A. The answer is B.", "A. Asthma\n\nB. Hepatitis A", "A\n\nB"),
     ],
 )
 def test_no_choice_or_several_are_unreadable(text):
@@ -87,7 +97,8 @@ def test_an_options_wording_is_not_taken_for_a_letter_and_keeps_its_sign():
         ),
         *((answers.read_number, *each) for each in [("25.2 mL/min/1.73 m2", 25.2), ("-1", -1), ("1,234.5", 1234.5)]),
         *((answers.read_number, *each) for each in [("CURB-65 is 2.", 2), ("14.5 kg/m^2", 14.5), ("Three.", 3)]),
-        (answers.read_number, "\N{MINUS SIGN}0.8 L", -0.8),
+        *((answers.read_number, f"{sign}0.8 L", -0.8) for sign in "\N{MINUS SIGN}\N{EN DASH}"),
+        *((answers.read_yes_no, text, "no") for text in ("No fracture", "No there is not", "False")),
         *((answers.read_number, text, None) for text in ("1 2 3", "20-30", "3/4", "1,5", "<5", "2+2", "1e999", "nan")),
         *((answers.read_date, text, date(2014, 9, 3)) for text in ("9/3/2014", "2014-09-03", "September 3rd, 2014")),
         *((answers.read_date, text, None) for text in ("23/09/2014", "9/3/2014 or 9/4/2014", "soon")),
@@ -120,6 +131,16 @@ def test_what_is_written_is_read_back(number, day, weeks, days, letter):
 def test_no_list_of_answers_is_an_answer(places, separator):
     assert read(separator.join(CHOICE.letters[place] for place in places)) is None
     assert read(separator.join(map(str, places)), question("number", "0")) is None
+
+
+def test_latex_is_not_in_the_way():
+    assert read(r"\boxed{34 \text{ weeks and } 3 \text{ days}}", question("weeks", "1 week")) == (34, 3)
+
+
+@pytest.mark.parametrize("option", ["All above", "1 and 2", "A and B but not C", "以上都不是"])
+def test_an_option_that_refers_to_others_stays(option):
+    case = question("choice", "A", options=("w", "x", option))
+    assert {shuffled(case, random.Random(seed)).options[2] for seed in range(20)} == {option}
 
 
 def test_limits_are_inclusive_and_other_answers_must_be_equal():

@@ -91,6 +91,12 @@ def test_a_table_has_a_row_for_each_criterion_and_sft_teaches_only_the_ideal_rep
     first, second = build("prompt;criterion;points;ideal reply\nA?;One;2,5;\nB?;Two;1;\nA?;Three;-1;Yes.\n", "in.csv")
     assert [[each.points for each in case.rubrics] for case in (first, second)] == [[2.5, -1], [1]]
     assert first.ground_truth == "Yes."
+    for table in ("prompt,criterion,weight\nA?,One,5\nA?,Two,-8\n", "prompt,rubrics\nA?,[+5] One|-8: Two\n"):
+        assert [(each.criterion, each.points) for each in build(table, "in.csv")[0].rubrics] == [
+            ("One", 5),
+            ("Two", -8),
+        ]
+    assert "--column points=YOURS" in build("prompt,criterion,value\nA?,One,-8\n", "in.csv")
     build([ROW | {"ideal_completions_data": {"ideal_completion": "Any pain?"}}, ROW | {"ideal_completions_data": None}])
     [(_, turns)] = load_dialogues([f"{tmp_path}/sft_test.parquet"])
     assert [turn.content for turn in turns if turn.train] == ["Any pain?"]
@@ -169,6 +175,7 @@ TRUE, FALSE = '{"criteria_met": true}', '{"criteria_met": false}'
         (f"It says {TRUE}, but {FALSE}", TRUE, False),
         (json.dumps({"explanation": f"It says {TRUE}", "criteria_met": False}), TRUE, False),
         (f"It only says {TRUE}", TRUE, None),
+        ('{"explanation": "It says "rest".", "criteria_met": True}', "", True),
         (f"{TRUE} or {FALSE}", "", None),
         ('{"criteria_met": 1}', "", None),
     ],

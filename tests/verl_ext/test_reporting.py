@@ -93,3 +93,11 @@ def test_a_metric_that_is_no_mean_gets_an_interval_over_patients_and_a_paired_di
 )
 def test_a_name_stays_text_in_every_table(style, expected):
     assert expected in Table(["name", "value"], [["=a|b\n<i> 5% x_y", -0.5]]).render(style)
+
+
+def test_a_feature_that_is_off_does_not_tell_a_run_from_one_that_lacks_it():
+    from verl_ext.runs.changes import result_settings
+
+    envs = ({}, {"tests": {"enable": False, "cost": 1}}, {"tests": {"enable": True, "cost": 1}})
+    earlier, off, on = (result_settings({"env": {"name": "a", **env}}, "train", {}) for env in envs)
+    assert earlier == off != on

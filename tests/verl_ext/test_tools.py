@@ -107,7 +107,7 @@ def chat_saying(*replies, template=TEMPLATE, in_prompt=False, room=2000, tools=(
 
     sampling = Sampling(500, stop_token_ids=renderer.stop_ids)
     settings = GenerationSettings(
-        "a", renderer, sampling, 2000, room, ToolFormat(CallParser(parser, tokenizer), in_prompt)
+        "a", renderer, sampling, 2000, room, ToolFormat(CallParser(parser, renderer), in_prompt)
     )
     episode = Episode("c", lambda *_: ("policy", Transcript(settings, generate, 0)), seed=0, training=True)
     chat = episode.chat("a", tools=tools)
@@ -147,7 +147,17 @@ class TestThroughATemplate:
 
     def test_another_of_verls_formats(self):
         call = "<tool_call><function=add><parameter=a>4</parameter></function></tool_call>"
-        assert chat_saying(call, "5", tools=[add], parser="qwen3_coder")[0].messages[2].content == '{"sum": 5}'
+        start, end = TEMPLATE.index("<tool_call>"), TEMPLATE.index("</tool_call>")
+        written = "<tool_call><function={{ c.function.name }}>"
+            "<parameter=x>{{ c.function.arguments.x }}</parameter></function>"
+        settings = {"tools": [add], "template": TEMPLATE[:start] + written + TEMPLATE[end:]}
+        assert chat_saying(call, "5", parser="qwen3_coder", **settings)[0].messages[2].content == '{"sum": 5}'
+        with pytest.raises(ValueError, match=r"parser hermes cannot read\. Set the role's tool_format=qwen3_coder"):
+            chat_saying(call, **settings)
+
+    def test_a_template_that_drops_results_is_refused(self):
+        with pytest.raises(ValueError, match="leaves tools' results out"):
+            chat_saying(CALL, template=TEMPLATE.replace("<tool_response>{{ m.content }}", ""))
 
     def test_a_model_that_never_stops_calling_is_told_and_then_scored(self):
         chat, reply, _ = chat_saying(*[CALL] * 20)

@@ -19,7 +19,7 @@ _NONCE = uuid.uuid4().hex
 _REPLY = f"reply{_NONCE}"
 _ESCAPED = re.compile(rf"\[{_NONCE}:(\d+)\]")
 _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
-_IN_PROMPT = "Set the role's tools_in_prompt=true to describe them in plain messages"
+IN_PROMPT_ADVICE = "Set the role's tools_in_prompt=true to describe them in plain messages"
 _OPENINGS = 8
 """So many first prompts are remembered. A case's rollouts have the same one, and start together."""
 
@@ -80,7 +80,7 @@ class Renderer:
             escaped = [Message(each.role, self._escape(each.content), each.images) for each in messages]
             text = self._render(escaped, tools=tools)
             if tools and text == self._render(escaped):
-                raise ValueError(f"its chat template leaves tools out. {_IN_PROMPT}")
+                raise ValueError(f"its chat template leaves tools out. {IN_PROMPT_ADVICE}")
             ids = self._encode(text, [image for each in messages for image in each.images if expand])
             self._openings[key] = ids
         return list(ids)
@@ -101,15 +101,28 @@ class Renderer:
             calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": {"x": _REPLY}}})
             content = self._content(Message("tool", self._escape(result.content, self._any_marker)))
             answers.append({"role": "tool", "name": name, "tool_call_id": call_id, "content": content})
-        asked, calling = (self._as_dict(Message("user", "?")), self._as_dict(Message("assistant", _REPLY)))
-        chat = [asked, calling | {"tool_calls": calls}]
-        if (text := self._apply([*chat, *answers], True, tools)) == self._apply(chat, True, tools):
-            raise ValueError(f"its chat template leaves tools' results out. {_IN_PROMPT}")
-        ids = self._encode(text.rpartition(_REPLY)[2])
+        # Some templates write a message's text after its calls' results, and some write no calls.
+        for text in ("", _REPLY):
+            _, found, after = self._apply([*self._calling(text, calls), *answers], True, tools).rpartition(_REPLY)
+            if found:
+                break
+        ids = self._encode(after)
         end = next((place for place, token in enumerate(ids) if token in stop_ids or token in self._closers), None)
         if end is None:
-            raise ValueError(f"its chat template ends a tool call with none of the model's stop tokens. {_IN_PROMPT}")
+            raise ValueError(
+                f"its chat template ends a tool call with none of the model's stop tokens. {IN_PROMPT_ADVICE}"
+            )
         return ids[end + 1 :]
+
+    def written_call(self, tools: Sequence[Tool]) -> str | None:
+        """Return a call of the first tool as the template writes it, or None if the template writes no calls."""
+        call = {"id": "call00000", "type": "function", "function": {"name": tools[0].name, "arguments": {"x": _REPLY}}}
+        whole = self._apply(self._calling("", [call]), False, tools).rpartition(_NONCE * 2)[2]
+        return whole if _REPLY in whole else None
+
+    def _calling(self, text: str, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        asked, calling = map(self._as_dict, (Message("user", _NONCE * 2), Message("assistant", text)))
+        return [asked, calling | {"tool_calls": calls}]
 
     def reply(self, text: str) -> list[int]:
         """Return the token ids that a model would have to sample to say `text` and stop."""

@@ -231,7 +231,11 @@ def _as_sent(message: Message) -> dict[str, Any]:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.calls[0].id, "content": text}
     if message.calls:
-        return {"role": message.role, "content": text, "tool_calls": list(map(_call_as_sent, message.calls))}
+        return {
+            "role": message.role,
+            "content": text.strip() or None,
+            "tool_calls": list(map(_call_as_sent, message.calls)),
+        }
     if not message.images:
         return {"role": message.role, "content": text}
     images = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in message.images]

@@ -35,7 +35,7 @@ class ModelPlayer(Player):
 
 
 def _tool_format(config: DictConfig, role: Role, renderer: Renderer) -> ToolFormat:
-    return ToolFormat(CallParser(tool_parser_name(config, role), renderer.tokenizer), role.tools_in_prompt)
+    return ToolFormat(CallParser(tool_parser_name(config, role), renderer), role.tools_in_prompt)
 
 
 def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:

@@ -2,30 +2,51 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
+from envs.core import Message
 from envs.core.tools import Tool, ToolCall
+from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer
 
 
-def parser_class(name: str) -> Any:
-    """Return veRL's parser of this name. Importing it takes seconds, so only a run with tools does."""
+@cache
+def _parsers() -> dict[str, Any]:
+    """Return veRL's parsers by name. Importing them takes seconds, so only a run with tools does."""
     from verl.experimental.agent_loop import tool_parser
 
     # It would log each malformed call, some with the model's text. The model is told instead.
     tool_parser.logger.setLevel(logging.CRITICAL)
-    if name not in (known := tool_parser.ToolParser._registry):
-        raise ValueError(f"veRL has no tool parser {name}. It has: {', '.join(known)}")
-    return known[name]
+    found: dict[str, Any] = tool_parser.ToolParser._registry
+    return found
 
 
 class CallParser:
-    def __init__(self, name: str, tokenizer: Any) -> None:
-        self._name, self._tokenizer = name, tokenizer
+    def __init__(self, name: str, renderer: Renderer) -> None:
+        self._name, self._renderer, self._tokenizer, self._checked = name, renderer, renderer.tokenizer, False
 
     @cached_property
     def _parser(self) -> Any:
-        return parser_class(self._name)(self._tokenizer)
+        if self._name not in _parsers():
+            raise ValueError(f"veRL has no tool parser {self._name}. It has: {', '.join(_parsers())}")
+        return _parsers()[self._name](self._tokenizer)
+
+    async def check_template(self, tools: Sequence[Tool]) -> None:
+        """Raise an error unless this parser reads a call as the template writes it, and the template shows results."""
+        if self._checked:
+            return
+        renderer, stop_ids = self._renderer, [*self._renderer.stop_ids, *self.stop_ids]
+        if (written := renderer.written_call(tools)) and not await self._reads(written, tools):
+            others = [name for name in _parsers() if await CallParser(name, renderer)._reads(written, tools)]
+            advice = f"Set the role's tool_format={others[0]}" if others else IN_PROMPT_ADVICE
+            raise ValueError(f"its chat template writes calls that veRL's parser {self._name} cannot read. {advice}")
+        result = Message("tool", "271828", calls=(ToolCall(tools[0].name, "{}"),))
+        if result.content not in renderer.decode(renderer.tool_bridge([result], tools, stop_ids)):
+            raise ValueError(f"its chat template leaves tools' results out. {IN_PROMPT_ADVICE}")
+        self._checked = True
+
+    async def _reads(self, written: str, tools: Sequence[Tool]) -> bool:
+        return [call.name for call in await self(written, tools)] == [tools[0].name]
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

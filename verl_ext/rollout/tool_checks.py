@@ -1,11 +1,11 @@
 """Check before a run that each model which the config gives tools can be offered them."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from omegaconf import DictConfig
 
 from envs.core import Message
-from envs.core.tools import ToolCall
 from verl_ext.models.checks import as_user_error, refuse_longer
 from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.planning.tools import toolbox
@@ -23,12 +23,11 @@ def check_tools(config: DictConfig, openings: Callable[[], Iterable[tuple[str, l
             policy_renderer(config.actor_rollout_ref.model, config.data) if own else served_renderer(str(role.model))
         )
         with as_user_error(f"The {name}'s model cannot be offered roles.{name}.tools"):
-            stop_ids = [*renderer.stop_ids, *CallParser(tool_parser_name(config, role), renderer.tokenizer).stop_ids]
             prompts = openings() if own and openings else [("", [Message("user", "?")])]
             lengths = [
                 (place, len(renderer.opening(each, True, tools, role.tools_in_prompt))) for place, each in prompts
             ]
             if not role.tools_in_prompt:
-                renderer.tool_bridge([Message("tool", "1", calls=(ToolCall(tools[0].name, "{}"),))], tools, stop_ids)
+                asyncio.run(CallParser(tool_parser_name(config, role), renderer).check_template(tools))
         if own:
             refuse_longer(lengths, "data.max_prompt_length", config.data.max_prompt_length, "; the tools take room too")

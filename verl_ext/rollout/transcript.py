@@ -72,6 +72,8 @@ class Transcript:
     async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         generation, renderer = self.generation, self.generation.renderer
         new = self._new_tokens(messages, tools)
+        if tools and not self._tool_format.in_prompt:
+            await self._tool_format.parser.check_template(tools)
         prompt, bridge = (self.prompt, new) if self.turns else (new, [])
         room = generation.max_response - len(self.response) - len(bridge)
         if len(prompt) > generation.max_prompt:

@@ -52,6 +52,7 @@ _CHECKPOINT_SHAPE = _keys(
 )
 # veRL's SFT trainer saves a position in the data, which would mean something else.
 _SFT_ORDER = _keys(r"data\.(train_files|train_batch_size|train_max_samples)")
+_FEATURE = re.compile(r"env\.(tasks\.\w+\.)?\w+\.enable")
 _SHOWN = 80
 
 
@@ -90,6 +91,9 @@ def since(
 def result_settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """Return those of a stored run's settings that can change its result. A file stands as its fingerprint."""
     found = _settings(config, stage, fingerprints)
+    # A task's feature that is off changes nothing, and a run of an earlier release lacks its keys.
+    off = [key.removesuffix("enable") for key, value in found.items() if _FEATURE.fullmatch(key) and value is False]
+    found = {key: value for key, value in found.items() if not key.startswith(tuple(off))}
     if stage not in ("train", "sft"):
         return {key: value for key, value in found.items() if _is_evaluated(key) and not _EXEMPT.match(key)}
     return {
