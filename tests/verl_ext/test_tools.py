@@ -149,7 +149,7 @@ class TestThroughATemplate:
         call = "<tool_call><function=add><parameter=a>4</parameter></function></tool_call>"
         start, end = TEMPLATE.index("<tool_call>"), TEMPLATE.index("</tool_call>")
         written = "<tool_call><function={{ c.function.name }}>"
-            "<parameter=x>{{ c.function.arguments.x }}</parameter></function>"
+        written += "<parameter=x>{{ c.function.arguments.x }}</parameter></function>"
         settings = {"tools": [add], "template": TEMPLATE[:start] + written + TEMPLATE[end:]}
         assert chat_saying(call, "5", parser="qwen3_coder", **settings)[0].messages[2].content == '{"sum": 5}'
         with pytest.raises(ValueError, match=r"parser hermes cannot read\. Set the role's tool_format=qwen3_coder"):
