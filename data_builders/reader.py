@@ -44,7 +44,7 @@ def as_number(text: str, most: float = math.inf) -> float:
     if _THOUSANDS_OR_DECIMALS.fullmatch(text) and int(text.replace(",", "")) <= most:
         raise ValueError(f"the comma in {text} may mark decimals or thousands. Write the number without it")
     try:
-        return float(text.replace(",", "."))
+        return float(unicodedata.normalize("NFKC", text).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return math.nan
 

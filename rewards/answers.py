@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?", r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
 _DATE = regex.compile(
-    r"\b(?:(?P<month>\d{1,2})/(?P<day>\d{1,2})/(?P<year>\d{4})|(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)"
+    r"\b(?:(?P<month>\d{1,2})/(?P<day>\d{1,2})/(?P<year>\d{4})|(?P<year>\d{4})[-/](?P<month>\d\d)[-/](?P<day>\d\d)"
     rf"|{_MONTH} {_DAY},? (?P<year>\d{{4}})|{_DAY} {_MONTH},? (?P<year>\d{{4}}))\b"
 )
 _WEEKS = regex.compile(

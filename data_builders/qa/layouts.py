@@ -121,13 +121,13 @@ def _own(row: Row) -> Entry:
 
 
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[/.](\d{1,2})[/.](\d{4})")
-_DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}-\d\d-\d\d(?:[ T]00:00:00)?")
+_DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}[-/]\d\d[-/]\d\d(?:[ T]00:00:00)?")
 
 
 def _kind_of(answer: str) -> str:
     if answers.normalize(answer) in ("yes", "no", "maybe", "true", "false"):
         return "yes_no"
-    if _DATE.fullmatch(answer):
+    if _DATE.fullmatch(answer) or (len(answer.split()) == 3 and "/" not in answer and answers.read_date(answer)):
         return "date"
     if re.fullmatch(r"[+\N{MINUS SIGN}-]?(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?", answer):
         return "number"
@@ -137,7 +137,7 @@ def _kind_of(answer: str) -> str:
 def _number(answer: str) -> str:
     if "." in answer and "," in answer and answers.read_number(answer) is not None:
         answer = answer.replace(",", "")
-    return as_text(as_number(answer.replace("\N{MINUS SIGN}", "-"))) or answer
+    return as_text(as_number(answer)) or answer
 
 
 def _date(answer: str) -> str:

@@ -118,6 +118,12 @@ def test_a_bad_row_is_named(build, row, cause):
     assert "line 1" in printed and cause in printed
 
 
+def test_a_date_or_a_number_may_be_spelt_in_other_ways(build):
+    spelt = ("2014/09/23", "23 Sep 2014", "2014-09-23 00:00:00", "\N{MINUS SIGN}2,5")
+    found = [case.ground_truth for case in build([ROW | {"answer": each} for each in spelt])["train"]]
+    assert found == [*["09/23/2014"] * 3, "-2.5"]
+
+
 def test_true_and_y_are_yes(build):
     for answers in (("TRUE", "false"), ("Y", "n")):
         assert [case.ground_truth for case in build([ROW | {"answer": each} for each in answers])["train"]] == [

@@ -36,7 +36,9 @@ class CallParser:
         if self._checked:
             return
         renderer, stop_ids = self._renderer, [*self._renderer.stop_ids, *self.stop_ids]
-        if (written := renderer.written_call(tools)) and not await self._reads(written, tools):
+        # gpt-oss names the tool after the channel, as its parser expects, but its template names it before.
+        written = None if self._name == "gpt-oss" else renderer.written_call(tools)
+        if written and not await self._reads(written, tools):
             others = [name for name in _parsers() if await CallParser(name, renderer)._reads(written, tools)]
             advice = f"Set the role's tool_format={others[0]}" if others else IN_PROMPT_ADVICE
             raise ValueError(f"its chat template writes calls that veRL's parser {self._name} cannot read. {advice}")
