@@ -37,7 +37,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "report": report.parse,
     "symptom": lambda text: symptoms.parse.__wrapped__(Reply(text).text),
     "judgement": lambda text: read_judgement(Reply(text), "met", "A reply."),
-    **{f"answer_{case.kind}": lambda text, case=case: qa.read_answer(Reply(text), case) for case in _QUESTIONS},  # type: ignore[misc]
+    **{f"answer_{case.kind}": lambda text, case=case: qa.read_answer(Reply(text), case) for case in _QUESTIONS},
 }
 PIECES = (
     *("<think>", "</think>", "<answer>", "</answer>", "<findings>", "</findings>", "<thinking>", "</thinking>"),

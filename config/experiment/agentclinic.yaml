@@ -13,3 +13,7 @@ env:
 
 data:
   max_response_length: 6144
+
+actor_rollout_ref:
+  actor:
+    ppo_max_token_len_per_gpu: 8192

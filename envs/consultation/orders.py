@@ -126,10 +126,10 @@ def tests_named(order: str, record: tuple[Finding, ...]) -> Iterator[tuple[str, 
         known[entry.name.casefold()] = replace(entry, findings=tuple(dict.fromkeys((*earlier, *entry.findings))))
     # A test's own name may have a comma or an "and" in it.
     for name in [order.rstrip(".")] if order.casefold().rstrip(".") in known else _names(order):
-        entry = known.get(name.casefold()) or _best_entry(name, record)
+        named = known.get(name.casefold()) or _best_entry(name, record)
         parts = _PARTS.get(_words(name) - _GENERAL, frozenset())
         in_blood = (each for each in entries(record) if each.words & parts and not each.context & _NOT_BLOOD)
-        found = [*filter(None, [entry]), *in_blood]
+        found = [*filter(None, [named]), *in_blood]
         findings = tuple(dict.fromkeys(finding for each in found for finding in each.findings))
         yield name, replace(found[0], findings=findings) if found else None
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny, tiny_vision
+from verl_ext.planning import rules
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.compose import compose_config, sweep
 
@@ -273,3 +274,11 @@ def test_light_commands_import_no_torch_ray_or_verl(tmp_path, command):
 def test_export_refuses_what_is_no_checkpoint(medrl, tmp_path):
     status, printed = medrl("export", tmp_path, tmp_path / "out")
     assert (status, "holds no checkpoint" in printed) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["qa", "vqa", "rubric", "agentclinic"])
+def test_an_experiments_own_limits_agree(name):
+    for hardware in ("cpu", "gpu"):
+        config, _ = compose_config([f"experiment={name}", f"hardware={hardware}"])
+        found = [*rules.rl_problems(config), *rules.sft_problems(config.sft)]
+        assert not [problem for problem in found if "cannot hold" in problem]

@@ -16,7 +16,7 @@ from verl_ext.models.size import Size
 from verl_ext.planning.build import make_plan
 
 pytestmark = pytest.mark.slow
-TASKS = ("consultation", "symptoms", "selfplay", "grounding", "comparative", "report")
+TASKS = ("consultation", "symptoms", "selfplay", "grounding", "comparative", "report", "qa", "vqa", "rubric")
 LORA = {"actor_rollout_ref.model.lora_rank": 32, "actor_rollout_ref.model.lora_alpha": 32}
 LORA |= {"actor_rollout_ref.actor.optim.lr": 1e-5}
 QWEN_HALF_B = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
