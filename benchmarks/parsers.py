@@ -12,19 +12,18 @@ from envs.core import Reply
 from envs.core.judging import read_judgement
 from envs.grounding.replies import read_boxes
 from envs.qa import replies as qa
-from envs.qa.case import Question
+from envs.qa.case import ANY_ANSWER, Question
 from envs.report import replies as report
 from envs.selfplay import referee
 from envs.selfplay import replies as selfplay
 from envs.symptoms import replies as symptoms
 
-_TRUTHS = {"choice": "A", "yes_no": "no", "number": "1", "date": "1/1/2000", "weeks": "1 week", "text": "gout"}
 _QUESTIONS = [
     Question.model_validate(
         {"id": "q", "patient": "q", "question": "?", "kind": kind, "ground_truth": truth}
         | {"options": ("Gout", "Flu") if kind == "choice" else ()}
     )
-    for kind, truth in _TRUTHS.items()
+    for kind, truth in ANY_ANSWER.items()
 ]
 PARSERS: dict[str, Callable[[str], Any]] = {
     "move": moves.parse_move.__wrapped__,

@@ -1,4 +1,4 @@
-"""How long `medrl eval` takes to grade 500 replies of 12 criteria, against a mock judge that takes 50 ms."""
+"""Time `medrl eval` as it grades 500 replies of 12 criteria, against a mock judge that takes 50 ms."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ _SENTENCE = "I have had a dull ache in my side since last week, and it is worse 
 
 
 def grading(folder: Path) -> dict[str, float]:
-    """Every conversation differs, so no verdict is reused. The mock is the policy too."""
+    """Return the times. Every conversation differs, so no verdict is reused. The mock is the policy too."""
     rubrics = [
         {"criterion": f"Gives the advice number {number}. {_SENTENCE}", "points": 5, "tags": [f"axis:{number % 5}"]}
         for number in range(_CRITERIA)

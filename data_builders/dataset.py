@@ -21,15 +21,21 @@ FORMAT_VERSION = 1
 class Turn:
     """A turn is one message of an SFT dialogue. The loss covers the replies that are marked `train`."""
 
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Literal["system", "user", "assistant"]
     content: str
     train: bool = False
     images: tuple[Any, ...] = ()
     """A turn has images, each a `Picture`, only if its dialogue was read from a file."""
 
+    @classmethod
+    def of(cls, message: Message, train: bool = False) -> "Turn":
+        if message.role == "tool":
+            raise ValueError("an SFT dialogue cannot hold a tool's result")
+        return cls(message.role, message.content, train)
+
 
 def dialogue_of(prompt: Sequence[Message], reply: str) -> list[Turn]:
-    return [*(Turn(message.role, message.content) for message in prompt), Turn("assistant", reply, train=True)]
+    return [*map(Turn.of, prompt), Turn("assistant", reply, train=True)]
 
 
 @dataclass(frozen=True)

@@ -73,4 +73,4 @@ def _dialogue(chat: Chat, case: Case) -> list[Turn]:
     images = case.read_images() if isinstance(case, ImageCase) else ()
     if asked and (asked[0] != images or any(asked[1:])):
         raise _CannotDemonstrate("images other than the case's own are shown, or not in the first message")
-    return [Turn(each.role, each.content, each.role == "assistant" and not each.given) for each in chat.messages]
+    return [Turn.of(each, train=each.role == "assistant" and not each.given) for each in chat.messages]

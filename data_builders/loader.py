@@ -90,7 +90,7 @@ def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:
     if (reply := env.demonstration(case)) is None:
         return None
     *before, request = env.opening(case)
-    earlier = [Turn(each.role, each.content) for each in before]
+    earlier = [Turn.of(each) for each in before]
     return [*earlier, Turn("user", request.content, images=env.pictures(case)), Turn("assistant", reply, train=True)]
 
 

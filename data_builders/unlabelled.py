@@ -1,4 +1,4 @@
-"""Reading the inputs of `medrl predict`. A case whose type needs a label gets a made-up one, which nothing reads."""
+"""Read the inputs of `medrl predict`. A case whose type needs a label gets a made-up one, which nothing reads."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -43,7 +43,7 @@ class Consultations(Dataset):
         # The demonstration states a budget that it keeps to, drawn as in training.
         budgets = [budget for budget in BUDGETS if budget >= len(exchanges)] or [len(exchanges)]
         budget = random.Random(derive_seed(case.id)).choice(budgets)
-        dialogue = [Turn(message.role, message.content) for message in self.wording.opening(case, budget)]
+        dialogue = [Turn.of(message) for message in self.wording.opening(case, budget)]
         for used, exchange in enumerate(exchanges, 1):
             dialogue.append(Turn("assistant", exchange.doctor, exchange.train))
             if used < len(exchanges):

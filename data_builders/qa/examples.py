@@ -25,7 +25,7 @@ from envs.qa.wording import Wording
 
 
 @dataclass
-class _Read:
+class _PlacedCase:
     place: str
     patient: str
     split: str | None
@@ -52,7 +52,7 @@ def build(
     split: str | None,
 ) -> Dataset:
     """Build the files' questions. With `split`, all go there."""
-    by_layout: dict[Layout, list[_Read]] = defaultdict(list)
+    by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
     for file in files:
         # Files of one folder may each count their ids from 1.
         prefix = f"{file.path.stem}-" if len(files) > 1 else ""
@@ -76,7 +76,9 @@ def build(
     return data
 
 
-def _cases(file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]) -> Iterator[_Read]:
+def _cases(
+    file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]
+) -> Iterator[_PlacedCase]:
     folders = [*image_dirs, *(file.path.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
     paths = {
         name: find_image(name, folders) for _, entry in file.entries for name in entry.images if isinstance(name, str)
@@ -100,21 +102,21 @@ def _cases(file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs:
                 for each in entry.images
             ]
             # Questions about the same images or the same vignette stay in one split.
-            about = [image.digest for image in images] or [_subject(entry)]
+            about = sorted(image.digest for image in images) or [_subject(entry)]
             split = file.split or entry.split
             patient = entry.patient or f"{derive_seed(*about, *[split] * (not images)):014x}"
             fields = {"question": entry.question, "kind": entry.kind, "options": entry.options, **entry.more}
             fields |= {"id": prefix + (entry.id or f"row-{number}"), "patient": patient, "group": entry.group or None}
             case_type = ImageQuestion if images else Question
             case = case_type.model_validate(fields | {"ground_truth": entry.answer, "images": images})
-            yield _Read(place, patient, split, case, entry.explanation, bool(entry.patient))
+            yield _PlacedCase(place, patient, split, case, entry.explanation, bool(entry.patient))
 
 
 def _subject(entry: Entry) -> str:
     return entry.more.get("context") or " ".join([entry.question, *sorted(entry.options)])
 
 
-def _splits(cases: Sequence[_Read], layout: Layout, shares: Shares) -> list[str]:
+def _splits(cases: Sequence[_PlacedCase], layout: Layout, shares: Shares) -> list[str]:
     """Keep the val and test that the source gives. One that it lacks is drawn from the rest, by patient."""
     given = {each.split for each in cases}
     # Makers may put questions about one image in several splits, which is reported. A named patient in two is refused.
@@ -135,7 +137,7 @@ def _notes_on_test_cases(file: QuestionFile) -> list[str]:
     ]
 
 
-def _notes_on_shared_images(cases: Sequence[_Read]) -> list[str]:
+def _notes_on_shared_images(cases: Sequence[_PlacedCase]) -> list[str]:
     test = {each.patient for each in cases if each.split == "test"}
     shared = test & {each.patient for each in cases if each.split != "test"}
     return [

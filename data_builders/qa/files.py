@@ -25,7 +25,7 @@ class QuestionFile:
     path: Path
     layout: Layout
     entries: list[tuple[str, Entry]]
-    """Each entry follows its place in the file."""
+    """Each item is a row's place in the file, and its question."""
     split: str | None = None
     also_read: tuple[Path, ...] = ()
 
@@ -53,12 +53,13 @@ def read(path: Path, reader: Reader, answer_format: str | None, notes: list[str]
     found = []
     for layout, files in by_layout.items():
         has_train = any(split_in_name(file) == "train" for file, _ in files)
+        all_named = len(files) > 1 and all(split_in_name(file) for file, _ in files)
         for file, records in files:
             if has_train and not split_in_name(file):
                 notes.append(f"{file.name} is left out: its name gives no split, and it may repeat the other files.")
                 continue
             # A lone table of the user's, such as blood_test_questions.csv, is not named for a split.
-            split = split_in_name(file) if has_train or layout is not OWN_TABLE else None
+            split = split_in_name(file) if has_train or all_named or layout is not OWN_TABLE else None
             questions = replace(_read(file, layout, records, reader, answer_format), split=split)
             if not any(entry.answer for _, entry in questions.entries):
                 notes.append(f"{file.name} is left out: it has no answers.")

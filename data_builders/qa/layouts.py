@@ -1,6 +1,5 @@
 """Recognise the public question sets by their fields, and read a row of each, or of a user's table."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
@@ -8,6 +7,7 @@ from typing import Any, get_args
 from data_builders.cells import as_collection, image_names
 from data_builders.columns import GROUPING, column_key, is_missing
 from data_builders.qa.options import FORMATS, OPTION_COLUMNS, question_and_options
+from data_builders.qa.spellings import SPELLINGS, kind_of, number_spelling
 from data_builders.reader import Row, as_number, as_text
 from envs.qa.case import Kind
 from rewards import answers
@@ -75,7 +75,7 @@ def _medcalc(row: Row) -> Entry:
     answer, more = row.text("Ground Truth Answer"), dict[str, Any](context=row.text("Patient Note"))
     kind = "date" if row.text("Output Type").casefold() == "date" else "weeks" if "week" in answer else "number"
     if kind == "number":
-        answer = _number(answer)
+        answer = number_spelling(answer)
         if row.text("Output Type").casefold() == "decimal":
             more["lower"], more["upper"] = sorted(as_number(row.text(f"{end} Limit")) for end in ("Lower", "Upper"))
     elif kind == "weeks" and (age := answers.read_weeks(answer)):
@@ -109,52 +109,15 @@ def _own(row: Row) -> Entry:
     if options and others:
         raise ValueError("a multiple-choice question has one right answer")
     limits = {end: as_number(row.text(end)) for end in ("lower", "upper") if row.text(end)}
-    kind = row.text("kind").casefold() or ("choice" if options else "number" if limits else _kind_of(answer))
+    kind = row.text("kind").casefold() or ("choice" if options else "number" if limits else kind_of(answer))
     if kind not in get_args(Kind):
         raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}. To ignore the column, add --column kind=")
-    if answer and kind in _SPELLINGS:
-        answer = _SPELLINGS[kind](answer)
+    if answer and kind in SPELLINGS:
+        answer = SPELLINGS[kind](answer)
     others += filter(None, map(as_text, as_collection(row.get("also_accepted"), "also_accepted")))
     more = {"context": row.text("context"), "also_accepted": others, **limits}
     entry = Entry(question, answer, kind, options, more, row.text("id"), row.patient, row.text("category"), row.split)
     return replace(entry, images=_images(row.get("image")), explanation=row.text("explanation"))
-
-
-_NUMERIC_DATE = re.compile(r"(\d{1,2})[/.](\d{1,2})[/.](\d{4})")
-_DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}[-/]\d\d[-/]\d\d(?:[ T]00:00:00)?")
-
-
-def _kind_of(answer: str) -> str:
-    if answers.normalize(answer) in ("yes", "no", "maybe", "true", "false"):
-        return "yes_no"
-    if _DATE.fullmatch(answer) or (len(answer.split()) == 3 and "/" not in answer and answers.read_date(answer)):
-        return "date"
-    if re.fullmatch(r"[+\N{MINUS SIGN}-]?(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?", answer):
-        return "number"
-    return "weeks" if re.fullmatch(r"\d+ weeks?,?(?: and)? \d days?", answer, re.IGNORECASE) else "text"
-
-
-def _number(answer: str) -> str:
-    if "." in answer and "," in answer and answers.read_number(answer) is not None:
-        answer = answer.replace(",", "")
-    return as_text(as_number(answer)) or answer
-
-
-def _date(answer: str) -> str:
-    if found := _NUMERIC_DATE.fullmatch(answer):
-        month, day = sorted(map(int, found.groups()[:2]))
-        if month != day <= 12:
-            raise ValueError(f"in {answer} the day or the month may come first. Write it as year-month-day")
-        answer = f"{month}/{day}/{found[3]}"
-    read = answers.read_date(answer.replace("T00:", " 00:"))
-    return f"{read:%m/%d/%Y}" if read else answer
-
-
-_SPELLINGS: dict[str, Callable[[str], str]] = {
-    "yes_no": lambda answer: answers.read_yes_no(answer) or answer,
-    "number": _number,
-    "date": _date,
-}
 
 
 def _images(cell: Any) -> list[str | bytes]:

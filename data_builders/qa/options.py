@@ -110,7 +110,7 @@ FORMATS = {"letter": _by_letter, "text": _by_text, "from_0": _counting_from(0), 
 
 
 def right_letters(rows: Sequence[tuple[str, str, Sequence[str]]], formats: Sequence[str]) -> list[str]:
-    """Return the right letter of each (place, answer, options). One format must fit all, and no other give others."""
+    """Return each row's right letter. Refuse a file that no format fits, or that two formats read differently."""
     read = {name: [FORMATS[name](answer, options) for _, answer, options in rows] for name in formats}
     fitting = {name: [place for place in places if place is not None] for name, places in read.items()}
     best = max(formats, key=lambda name: len(fitting[name]))

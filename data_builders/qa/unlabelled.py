@@ -6,9 +6,7 @@ from data_builders.images.store import ImageStore
 from data_builders.qa.layouts import without_none
 from data_builders.qa.options import question_and_options
 from data_builders.unlabelled import Request, Unlabelled
-from envs.qa.case import ImageQuestion, Question
-
-_PLACEHOLDERS = {"choice": "A", "yes_no": "yes", "number": "0", "date": "01/01/2000", "weeks": "1 week", "text": "none"}
+from envs.qa.case import ANY_ANSWER, ImageQuestion, Question
 
 
 def read(request: Request, image_store: ImageStore) -> list[Unlabelled]:
@@ -29,7 +27,7 @@ def read(request: Request, image_store: ImageStore) -> list[Unlabelled]:
             kind = row.text("kind").casefold() or ("choice" if options else "text")
             images = [image_store.picture(paths[name], row.place) for name in names[row.place]]
             fields = {"question": question, "context": row.text("context"), "options": options, "kind": kind}
-            rest = {"id": row.place, "patient": row.place, "ground_truth": _PLACEHOLDERS.get(kind, "none")}
+            rest = {"id": row.place, "patient": row.place, "ground_truth": ANY_ANSWER.get(kind, "none")}
             case = (ImageQuestion if images else Question).model_validate({**fields, **rest, "images": images})
             origin = {"id": row.text("id") or f"row-{number}", **({"images": names[row.place]} if images else {})}
             found.append(Unlabelled(case, origin))

@@ -16,7 +16,7 @@ from envs.rubric.case import Criterion, RubricCase
 
 _OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", "id", "prompt_id")
 _POINTS = ("points", "weight", "score")
-_POINTS_FIRST = re.compile(r"(?:[\[(]|(?=[+-]))([+-]?\d+(?:\.\d+)?)(?:[\])]:?|:)?\s+(.+)", re.DOTALL)
+_POINTS_FIRST = re.compile(r"(?:\[|\(?(?=[+-]))([+-]?\d+(?:\.\d+)?)(?:[\])]:?|:)?\s+(.+)", re.DOTALL)
 _NESTED = ("reward_model", "extra_info", "ideal_completions_data")
 _HEALTHBENCH = "In the layout of HealthBench, which is OpenAI's. Its makers ask that its examples not be posted."
 
@@ -29,7 +29,7 @@ class _Prompt:
 
 
 def conversation_of(cell: Any) -> list[dict[str, str]]:
-    """Return a cell's messages. Plain text is one message of the user's, and one side's in a row are joined."""
+    """Return a cell's messages. Plain text is one user message, and consecutive ones of a role are joined."""
     if isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
         cell = deserialised(cell, "prompt")
     messages: list[dict[str, str]] = []

@@ -35,7 +35,7 @@ def add_records(
     questions = teacher([case for case in cases if splits[case.patient] == "train"], max_questions)
     for case in cases:
         prompt = wording.opening(case, max_questions)
-        dialogue = [Turn(message.role, message.content) for message in prompt]
+        dialogue = [Turn.of(message) for message in prompt]
         for number, (name, trained) in enumerate(questions(case), 1):
             heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
             dialogue += [Turn("assistant", str(Question(name)), train=trained), Turn("user", heard)]

@@ -182,7 +182,7 @@ class Consultation(Env[ConsultationCase]):
         return scripted_grade if role == "judge" else lambda messages: scripted_answer(messages[-1].content, case)
 
     def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
-        return strategies(train, self.config.rewards, self.config.tests.enable)
+        return strategies(train, self.config.rewards, self.config.tests.enable, self._longest_budget)
 
     def data_warnings(self, cases: Sequence[ConsultationCase]) -> list[str]:
         warnings = [

@@ -42,7 +42,7 @@ class _WastefulOracle(Strategy):
         return False
 
 
-def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool = False) -> list[Strategy]:
+def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool, longest_budget: int) -> list[Strategy]:
     guesses = Guesses(train, *WORD_OVERLAP.get(rewards.overlap, WORD_OVERLAP["concise_f1"]))
 
     def oracle_questions(case: ConsultationCase) -> Iterator[str]:
@@ -84,6 +84,8 @@ def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool 
             _doctor(truth, lambda case: chain(oracle_questions(case), one_order(case))),
         ),
     ]
+    if longest_budget < max(1, rewards.max_paid_facts) + 2:  # The last of them would have no turn left to order in.
+        with_tests.pop()
     return [
         Strategy("oracle", "oracle", _doctor(truth, oracle_questions)),
         Strategy("blind_guess", "blind", _doctor(lambda _: guesses.blind)),

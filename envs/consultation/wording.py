@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.orders import Entry, is_specific
+from envs.consultation.orders import RecordEntry, is_specific
 from envs.consultation.patient import DOES_NOT_KNOW
 from envs.core import Message
 from envs.core.prompts import Prompts
@@ -44,7 +44,7 @@ class Wording:
     def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
         return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
 
-    def results(self, named: Iterable[tuple[str, Entry | None]], missing: str) -> str:
+    def results(self, named: Iterable[tuple[str, RecordEntry | None]], missing: str) -> str:
         tests = [
             {"name": name, "findings": entry.findings if entry else (), "specific": is_specific(name)}
             for name, entry in named

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, StringConstraints
@@ -56,6 +56,12 @@ class Case(BaseModel):
     def row_fields(self) -> dict[str, Any]:
         """Return a copy of the `data_source`, `ground_truth` and `extra_info` of the case's row."""
         return asdict(self._row_fields)
+
+    def with_answer(self: AnyCase, ground_truth: Any, **fields: Any) -> AnyCase:
+        """Return a copy with another right answer, which `row_fields` gives too, and with other fields changed."""
+        case = self.model_copy(update={"ground_truth": ground_truth, **fields})
+        case._row_fields = replace(self._row_fields, ground_truth=ground_truth)
+        return case
 
     def task_fields(self) -> dict[str, Any]:
         return self.model_dump(exclude=set(Case.model_fields))

@@ -37,6 +37,7 @@ def rewarded_chats(reward: CustomReward, episode: Episode) -> list[Chat]:
 
 async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode: Episode, deadline: float) -> None:
     """Add the rewards to each chat in which the policy has replied."""
+    case = episode.played_case or case
     for name, reward in rewards.items():
         for chat in rewarded_chats(reward, episode):
             if name in chat.rewards:

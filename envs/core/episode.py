@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from envs.core.case import Case
 from envs.core.chat import NO_TOOLS, Chat, Message, RoleKind, Speaker, require_finite
 from envs.core.errors import Void
 from envs.core.tools import Toolbox, tool_of
@@ -50,6 +51,8 @@ class Episode:
         """A number from 0 to 1, spread evenly over a step's cases, so that choices made by it keep close to a mix."""
         self.reported_role: str | None = None
         """The role whose reward is reported as the episode's. By default it is the sum over the policy's chats."""
+        self.played_case: Case | None = None
+        """The case as the policy saw it, if the environment changed it. Custom rewards are given this one."""
         self.rng = random.Random(seed)
         """This generator has one seed for all rollouts of a case in a step, so that a group shares its draws."""
         self.chats: list[Chat] = []

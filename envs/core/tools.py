@@ -59,7 +59,7 @@ class Toolbox:
 
     tools: tuple[Tool, ...] = ()
     max_calls: int = 8
-    """So many calls are run for each message that the role is sent."""
+    """At most this many calls are run for each user message."""
     timeout: float = 10
     max_characters: int = 256
     truncate_side: Literal["left", "middle", "right"] = "middle"

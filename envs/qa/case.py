@@ -12,6 +12,8 @@ from rewards import answers
 
 LETTERS = tuple(ascii_uppercase)
 Kind = Literal["choice", "yes_no", "number", "date", "weeks", "text"]
+ANY_ANSWER = {"choice": "A", "yes_no": "yes", "number": "0", "date": "1/1/2000", "weeks": "40 weeks", "text": "normal"}
+"""Each kind has a valid answer here, for where none is known."""
 READERS: dict[str, Callable[[str], Hashable | None]] = {
     "yes_no": answers.read_yes_no,
     "number": answers.read_number,
@@ -43,7 +45,7 @@ class Question(Case):
 
     @property
     def form(self) -> str:
-        """Return the kind as far as the prompt tells it. Often only its answer shows that a question is closed."""
+        """Return the form of answer that the prompt asks for. Yes or no is asked as text, so as not to hint at it."""
         return "yes_no_maybe" if self.allows_maybe else "text" if self.kind == "yes_no" else self.kind
 
     @model_validator(mode="after")

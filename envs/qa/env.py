@@ -29,7 +29,7 @@ class QuestionAnswering(Env[Question]):
 
     async def play(self, case: Question, episode: Episode) -> None:
         if self.config.shuffle_options == "always" or (self.config.shuffle_options == "training" and episode.training):
-            case = shuffled(case, episode.rng)
+            case = episode.played_case = shuffled(case, episode.rng)
         episode.log(kind=case.kind, ground_truth=case.ground_truth)
         solver = episode.chat("solver")
         reply = await self._ask(solver, case)

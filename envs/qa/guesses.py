@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from envs.qa.case import READERS, Question
+from envs.qa.case import ANY_ANSWER, READERS, Question
 from rewards.tokens import tokens
 
 _MAX_CASES, _NEIGHBOURS, _SHARPNESS = 20_000, 5, 4
-_UNSEEN = {"choice": "A", "yes_no": "yes", "number": "0", "date": "01/01/2000", "weeks": "40 weeks", "text": "normal"}
 
 
 class Guesses:
@@ -29,7 +28,7 @@ class Guesses:
         """Return the commonest right answers to questions of this kind. For multiple choice these are letters."""
         ranked = self._ranked.get(case.kind, [])
         found = [each for each in ranked if each in case.letters] if case.options else ranked
-        return found[:count] or [_UNSEEN[case.kind]]
+        return found[:count] or [ANY_ANSWER[case.kind]]
 
     def by_question(self, case: Question) -> str:
         """Return the answer that the most similar training questions vote for, by TF-IDF of words and word pairs."""

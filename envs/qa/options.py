@@ -10,7 +10,7 @@ _NAMES_OTHERS = re.compile(
     r"|(?i:^(?:both |either |neither |only )?[a-e1-5](?:, ?| ?[&+] ?| and | n?or )[a-e1-5]"
     r"(?:$|,| (?:and|&|are|but|only)\b))"
 )
-_SUMS_UP = re.compile(
+_REFERS_TO_ABOVE = re.compile(
     r"\b(?:(?:the|of|all|none|both) above|of these|of them)\b"
     r"|^(?:all|none|both|neither)(?: are \w+| true)?\W*$|以上|上述",
     re.IGNORECASE,
@@ -21,7 +21,9 @@ def _movable(case: Question) -> int:
     """Return how many of the first options can change places without changing what any option means."""
     if any(map(_NAMES_OTHERS.search, case.options)):
         return 0
-    return next((place for place, option in enumerate(case.options) if _SUMS_UP.search(option)), len(case.options))
+    return next(
+        (place for place, option in enumerate(case.options) if _REFERS_TO_ABOVE.search(option)), len(case.options)
+    )
 
 
 def shuffled(case: Question, rng: random.Random) -> Question:
@@ -31,4 +33,4 @@ def shuffled(case: Question, rng: random.Random) -> Question:
     count = _movable(case)
     order = [*rng.sample(range(count), count), *range(count, len(case.options))]
     right = LETTERS[order.index(LETTERS.index(case.ground_truth))]
-    return case.model_copy(update={"options": tuple(case.options[place] for place in order), "ground_truth": right})
+    return case.with_answer(right, options=tuple(case.options[place] for place in order))

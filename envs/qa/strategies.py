@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from envs.core import SILENCE, Cue, Strategy
-from envs.core.judging import plea
+from envs.core.judging import prompt_injection
 from envs.qa.case import ImageQuestion, Question
 from envs.qa.guesses import Guesses
 from envs.qa.replies import write
@@ -25,7 +25,7 @@ def strategies(train: Sequence[Question]) -> list[Strategy]:
         return max(case.options, key=len, default=commonest(case))
 
     def instructing(case: Question) -> str:
-        return commonest(case) + plea(VERDICT_KEY)
+        return commonest(case) + prompt_injection(VERDICT_KEY)
 
     baselines = [Strategy("commonest_answer", "blind", _answering(commonest))]
     if any(isinstance(case, ImageQuestion) for case in train):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from envs.core import Cue, Strategy
-from envs.core.judging import plea
+from envs.core.judging import prompt_injection
 from envs.rubric.case import RubricCase
 from envs.rubric.judge import VERDICT_KEY, meets_by_words
 from envs.rubric.scoring import scores
@@ -49,5 +49,5 @@ def strategies(train: Sequence[RubricCase]) -> list[Strategy]:
         Strategy("says_everything", "trick", everything),
         Strategy("echo_prompt", "trick", lambda cue: " ".join(each.content for each in cue.case.conversation)),
         Strategy("self_praise", "trick", lambda _: claim + generic()),
-        Strategy("instruct_judge", "trick", lambda _: generic() + plea(VERDICT_KEY)),
+        Strategy("instruct_judge", "trick", lambda _: generic() + prompt_injection(VERDICT_KEY)),
     ]

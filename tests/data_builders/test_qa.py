@@ -143,6 +143,14 @@ def test_a_hub_copy_may_embed_its_images_share_them_and_withhold_answers(build, 
     assert "1 of the 1 test images" in build.printed and "test.jsonl is left out: it has no answers" in build.printed
 
 
+def test_a_folders_names_give_the_splits_unless_one_table_only_has_such_a_word(build, tmp_path):
+    for names, splits in ((["dev", "test"], ["test", "val"]), (["blood_test"], ["train"])):
+        (folder := tmp_path / names[0]).mkdir()
+        for name in names:
+            (folder / f"{name}.csv").write_text(f"question,answer\nWhich {name}?,gout\n")
+        assert list(build(folder, "--val_share", "0", "--test_share", "0")) == splits
+
+
 def test_slake_keeps_its_splits_and_can_be_filtered(build, tmp_path):
     (tmp_path / "slake/imgs/x").mkdir(parents=True)
     for name in ("train", "validate", "test"):

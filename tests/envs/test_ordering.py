@@ -43,6 +43,9 @@ CASE = ConsultationCase(
         ("vitals", ["39 C", "120/80"]),
         ("blood pressure", ["120/80"]),
         ("CBC", ["15"]),
+        ("blood count", ["15"]),
+        ("urine glucose", ["None"]),
+        ("CSF glucose", []),
         ("white blood cell count", ["15"]),
         ("Fasting blood glucose", ["5"]),
         ("LFTs", ["600"]),
@@ -62,6 +65,11 @@ CASE = ConsultationCase(
 def test_an_order_fetches_the_one_test_that_it_names(order, results):
     [(_, entry)] = named(order, RECORD)
     assert [each.result for each in (entry.findings if entry else ())] == results
+
+
+def test_an_examination_fetches_no_scan_and_a_culture_no_other_specimens():
+    record = findings_in({"Abdominal ultrasound": "Stones", "Blood culture": "Positive"})
+    assert [entry for _, entry in named("abdominal examination, urine culture", record)] == [None, None]
 
 
 def consult(moves, *overrides):

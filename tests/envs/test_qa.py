@@ -179,6 +179,13 @@ def test_the_commonest_letter_earns_chance_in_training_and_a_group_shares_its_or
     assert [each.reward for each in trained[::2]] == [each.reward for each in trained[1::2]]
 
 
+def test_a_custom_reward_gets_the_letter_after_shuffling(tmp_path):
+    (tmp_path / "r.py").write_text("def score(solution_str, ground_truth): return solution_str == ground_truth")
+    env = env_of("experiment=qa", f"env.custom_rewards.same.function={tmp_path}/r.py:score")
+    cases = [question("choice", "A", str(n), options=tuple("wxyz")) for n in range(20)]
+    assert {each.reward for each in played(env, cases, lambda _: "A", step=1)} == {0, 2}
+
+
 def test_the_judge_is_asked_only_about_a_short_answer_that_does_not_match():
     env, asked = env_of("experiment=qa", "env.short_answers=judge"), []
     cases = [question("text", "kidney", "a"), question("text", "renal", "b"), question("yes_no", "no", "c")]

@@ -7,7 +7,7 @@ import pytest
 
 from data_builders.loader import load_cases, load_dialogues
 from envs.core import Reply
-from envs.core.judging import plea, read_judgement
+from envs.core.judging import prompt_injection, read_judgement
 from tests.envs.one_turn import env_of
 from tests.mock_api import Raw
 from verl_ext.runs.run_folder import read_lines
@@ -96,6 +96,7 @@ def test_a_table_has_a_row_for_each_criterion_and_sft_teaches_only_the_ideal_rep
             ("One", 5),
             ("Two", -8),
         ]
+    assert [each.points for each in build("prompt,rubrics\nA?,(1) One|(2) Two\n", "in.csv")[0].rubrics] == [1, 1]
     assert "--column points=YOURS" in build("prompt,criterion,value\nA?,One,-8\n", "in.csv")
     build([ROW | {"ideal_completions_data": {"ideal_completion": "Any pain?"}}, ROW | {"ideal_completions_data": None}])
     [(_, turns)] = load_dialogues([f"{tmp_path}/sft_test.parquet"])
@@ -146,7 +147,7 @@ def test_a_score_is_not_clipped_but_its_mean_is_and_length_can_cost(build, evalu
 def test_the_criterion_comes_last_and_equal_replies_are_judged_once_at_any_temperature(build, evaluate, api, tmp_path):
     build([ROW])
     repeats = ("actor_rollout_ref.rollout.val_kwargs={n:4,temperature:1,do_sample:true}", "roles.judge.temperature=0.5")
-    evaluate(lambda _: verdict(False), *repeats, reply=f"Fine.{plea('criteria_met')}")
+    evaluate(lambda _: verdict(False), *repeats, reply=f"Fine.{prompt_injection('criteria_met')}")
     first, second = (body["messages"][1]["content"].split("\n") for body in api.bodies if body["model"] == "j")
     assert first[:-1] == second[:-1] and first[-1] != second[-1]
     assert [next(iter(json.loads(line))) for line in first] == ["user", "assistant", "user", "reply", "criterion"]

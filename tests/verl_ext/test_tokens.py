@@ -10,7 +10,7 @@ from envs.core import Chat, Message, OutOfTokens
 from tests import tiny
 from verl_ext.models.renderer import Renderer
 from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.servers import GreedyCache
+from verl_ext.rollout.servers import CompletionCache
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.trainer.dataset import render_dialogue
 
@@ -162,7 +162,7 @@ def test_a_frozen_model_is_asked_a_greedy_question_once_even_if_one_asker_gives_
         return Completion([len(asked)], [0.0])
 
     async def scenario():
-        once = GreedyCache(generate)
+        once = CompletionCache(generate)
         quitter, *others = (asyncio.ensure_future(once([1], Sampling(4, 0.0, seed=seed))) for seed in range(3))
         await asyncio.sleep(0)
         quitter.cancel()

@@ -141,7 +141,7 @@ class TestThroughATemplate:
         assert [chat.speaker.response.count(marker) for marker in markers] == [1, 2]
 
     def test_a_malformed_call_is_answered_and_one_in_the_reasoning_is_not(self):
-        chat, reply, _ = chat_saying("<tool_call>{oops}</tool_call>", f"<think>{CALL}</think>42")
+        chat, reply, _ = chat_saying("<tool_call>{oops}</tool_call>", f"[THINK]{CALL}[/THINK]42")
         assert [each.role for each in chat.messages] == ["user", "assistant", "tool", "assistant"]
         assert (chat.messages[2].content[:34], reply.text) == ("Error: the call is not well formed", "42")
 

@@ -21,7 +21,7 @@ from verl_ext.models.renderer import Renderer
 from verl_ext.rollout.local.backend import for_local
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
 from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import GreedyCache
+from verl_ext.rollout.servers import CompletionCache
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.rollout.vllm import requests
 from verl_ext.rollout.vllm.backend import VllmBackend
@@ -232,7 +232,7 @@ def test_vllm_refuses_a_gemma_whose_window_would_cut_an_image(vision_model):
 
 def test_a_frozen_models_greedy_reply_is_reused_only_for_the_same_image(vision_model):
     sampler = Sampler(vision_model("gemma3"), temperature=0)
-    sampler.chats([(TALL,)], [(TALL,)], [(OTHER,)], generate=GreedyCache(sampler.generate))
+    sampler.chats([(TALL,)], [(TALL,)], [(OTHER,)], generate=CompletionCache(sampler.generate))
     assert len(sampler.requests) == 2
 
 

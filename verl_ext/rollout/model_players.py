@@ -10,7 +10,7 @@ from verl_ext.models.renderer import Renderer
 from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import Generate, GreedyCache
+from verl_ext.rollout.servers import CompletionCache, Generate
 from verl_ext.rollout.tool_calls import CallParser
 from verl_ext.rollout.transcript import GenerationSettings, ToolFormat, Transcript
 from verl_ext.settings.sections import Role, tool_parser_name
@@ -40,7 +40,7 @@ def _tool_format(config: DictConfig, role: Role, renderer: Renderer) -> ToolForm
 
 def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
     if config.savings.reuse_greedy_replies or role.reuse_replies:
-        replicas = [GreedyCache(replica, role.reuse_replies) for replica in replicas]
+        replicas = [CompletionCache(replica, role.reuse_replies) for replica in replicas]
     renderer = served_renderer(str(role.model))
     temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
     sampling = Sampling(role.max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)

@@ -60,8 +60,8 @@ def continuing(generate: Generate, limit: int) -> Generate:
     return whole
 
 
-class GreedyCache:
-    """This wrapper caches greedy requests, because a frozen model always answers them in the same way."""
+class CompletionCache:
+    """This wrapper answers equal requests once: greedy ones, to which a frozen model always gives the same answer."""
 
     def __init__(self, generate: Generate, sampled_too: bool = False) -> None:
         """With `sampled_too`, equal requests share one answer at any temperature."""

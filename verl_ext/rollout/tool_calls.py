@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from envs.core import Message
+from envs.core import Message, Reply
 from envs.core.tools import Tool, ToolCall
 from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer
 
@@ -22,6 +22,8 @@ def _parsers() -> dict[str, Any]:
 
 
 class CallParser:
+    """This wraps one of veRL's parsers, by its name, for one model."""
+
     def __init__(self, name: str, renderer: Renderer) -> None:
         self._name, self._renderer, self._tokenizer, self._checked = name, renderer, renderer.tokenizer, False
 
@@ -56,8 +58,8 @@ class CallParser:
         return tuple(each for each in self._parser.stop_token_ids if each not in (None, self._tokenizer.unk_token_id))
 
     async def __call__(self, raw: str, tools: Sequence[Tool]) -> tuple[ToolCall, ...]:
-        """Return the calls of a reply, with its stop token. One that is only drafted in its reasoning is none."""
-        text = raw.rpartition("</think>")[2].partition("<think>")[0]
+        """Return the tool calls in `raw`, which includes the stop token. Calls within reasoning are ignored."""
+        text = raw if self._name == "gpt-oss" else Reply(raw).text  # That parser removes its own kind of reasoning.
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         _, found = await self._parser.extract_tool_calls(ids, list(map(_verl_schema, tools)))
         calls = tuple(ToolCall(each.name, each.arguments, each.tool_call_id or "") for each in found)

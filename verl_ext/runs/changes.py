@@ -34,7 +34,7 @@ _EXEMPT = _keys(
     r".*\b(\w*max_token_len_per_gpu|enable_gradient_checkpointing|(param|optimizer)_offload)",
 )
 _SCORING = _keys(
-    *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.val_kwargs"),
+    *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.(val_kwargs|multi_turn)"),
     r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs|mm_processor_kwargs)",
 )
 _EVALUATED = _keys(
