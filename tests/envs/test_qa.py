@@ -28,6 +28,8 @@ def question(kind, truth, name="q", **fields):
     return Question(**{"question": "Which?"} | fields, id=name, patient=name, kind=kind, ground_truth=truth)
 
 
+# Not st.floats, which refuses to run once another test's engine has made this process flush denormals.
+NUMBERS = st.builds(lambda digits, places: digits / 10**places, st.integers(-(10**12), 10**12), st.integers(0, 20))
 CHOICE = question(
     "choice", "B", options=("Asthma", "Hepatitis A", "C. difficile", "E. coli", "ER-", "ER+", "1", "2", "3")
 )
@@ -117,9 +119,7 @@ def test_a_text_has_one_answer_or_none(reader, text, value):
     assert reader(text) == value
 
 
-@given(
-    st.floats(-1e12, 1e12), st.dates(date(1000, 1, 1)), st.integers(0, 45), st.integers(0, 6), st.sampled_from("ABI")
-)
+@given(NUMBERS, st.dates(date(1000, 1, 1)), st.integers(0, 45), st.integers(0, 6), st.sampled_from("ABI"))
 def test_what_is_written_is_read_back(number, day, weeks, days, letter):
     assert read(replies.write(repr(number), "1 or 2"), question("number", "0")) == number
     assert read(replies.write(f"{day:%m/%d/%Y}"), question("date", "01/01/2000")) == day
