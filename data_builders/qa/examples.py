@@ -70,9 +70,8 @@ def build(
             data.examples.append(example_of(each.case, wording, own, each.explanation, layout.name))
             data.counts[f"questions of the kind {each.case.kind}"] += 1
         data.notes += _notes_on_shared_images(cases)
-        data.notes += ["SLAKE has English and Chinese questions. Published scores use --where q_lang=en."] * (
-            layout.name == "slake"
-        )
+        if layout.name == "slake":
+            data.notes.append("SLAKE has English and Chinese questions. Published scores use --where q_lang=en.")
     return data
 
 
@@ -80,10 +79,9 @@ def _cases(
     file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]
 ) -> Iterator[_PlacedCase]:
     folders = [*image_dirs, *(file.path.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
-    paths = {
-        name: find_image(name, folders) for _, entry in file.entries for name in entry.images if isinstance(name, str)
-    }
     places = {name: place for place, entry in reversed(file.entries) for name in entry.images}
+    names = dict.fromkeys(name for _, entry in file.entries for name in entry.images if isinstance(name, str))
+    paths = {name: find_image(name, folders) for name in names}
     image_store.load({path: places[name] for name, path in paths.items()})
 
     @cache

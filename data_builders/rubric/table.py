@@ -108,9 +108,8 @@ def build(path: Path, reader: Reader, split: str | None) -> Dataset:
     data = Dataset("healthbench" if healthbench else "rubric", "rubric", credit, [path], reward_style="rubric")
     if healthbench and not split and not first_row.has("split"):
         data.notes.append("It is divided into train, val and test at random. For published scores, add --split test.")
-    if first_row.has("criterion") and len(
-        {derive_seed(each.fields["conversation"]) for each in prompts.values()}
-    ) < len(prompts):
+    conversations = {derive_seed(each.fields["conversation"]) for each in prompts.values()}
+    if first_row.has("criterion") and len(conversations) < len(prompts):
         data.notes.append("Some equal prompts are separate cases. If `id` only numbers the rows, add --column id=")
     for number, each in enumerate(prompts.values(), 1):
         with each.first.parsing():

@@ -1,12 +1,12 @@
 """Compute the rewards and metrics of the doctor's verdict: a diagnosis and a recommendation."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from envs.consultation.case import ConsultationCase
 from envs.consultation.judge import TOP_GRADE, Judge, Subject
 from envs.consultation.moves import Verdict
 from envs.consultation.settings import Rewards
+from envs.core.judging import ask_together
 from rewards import words
 from rewards.diagnosis import aliases, concise_diagnosis_f1, names_disease
 
@@ -25,12 +25,7 @@ async def grades(judge: Judge, verdict: Verdict, case: ConsultationCase) -> dict
     """Return the judge's grade of each part of the verdict that the case has a reference for."""
     parts: list[Subject] = ["diagnosis", "recommendation"] if case.ground_truth.recommendation else ["diagnosis"]
     asked = [judge.grade(part, getattr(case.ground_truth, part), getattr(verdict, part)) for part in parts]
-    found = {}
-    for part, grade in zip(parts, await asyncio.gather(*asked, return_exceptions=True), strict=True):
-        if isinstance(grade, BaseException):
-            raise grade
-        found[str(part)] = grade
-    return found
+    return dict(zip(parts, await ask_together(asked), strict=True))
 
 
 async def relevance(judge: Judge, questions: Sequence[str], case: ConsultationCase) -> float:

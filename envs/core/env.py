@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic
 from pydantic import BaseModel, ConfigDict, Field
 
 from envs.core.case import AnyCase, Case
-from envs.core.chat import Message
+from envs.core.chat import Chat, Message, Reply
 from envs.core.episode import Episode
 from envs.core.record import Outcome
 from envs.core.scripted import Script
@@ -40,6 +40,14 @@ class EnvConfig(Settings):
     max_failed_share: float = Field(ge=0, le=1)
     max_concurrent: int = Field(gt=0)
     custom_rewards: dict[str, CustomReward] = Field(default_factory=dict)
+
+
+async def ask_opening(episode: Episode, role: str, opening: Sequence[Message]) -> tuple[Chat, Reply]:
+    """Open a chat with all but the last of these messages, and return it with the role's reply to the last."""
+    *earlier, request = opening
+    system = earlier.pop(0).content if earlier and earlier[0].role == "system" else None
+    chat = episode.chat(role, system=system, history=earlier)
+    return chat, await chat.ask(request.content, images=request.images)
 
 
 class Env(ABC, Generic[AnyCase]):
@@ -93,10 +101,8 @@ class Env(ABC, Generic[AnyCase]):
 
     async def predict(self, case: AnyCase, episode: Episode) -> dict[str, Any]:
         """Return the fields of a line of `medrl predict`: by default, the policy's `answer` to the `opening`."""
-        *earlier, request = self.opening(case)
-        system = earlier.pop(0).content if earlier and earlier[0].role == "system" else None
-        chat = episode.chat(next(iter(episode.policy_roles)), system=system, history=earlier)
-        return {"answer": (await chat.ask(request.content, images=request.images)).text}
+        _, reply = await ask_opening(episode, next(iter(episode.policy_roles)), self.opening(case))
+        return {"answer": reply.text}
 
     def data_warnings(self, cases: Sequence[AnyCase]) -> list[str]:
         """Return warnings about the data to show before a run. `cases` is a sample of the data."""

@@ -1,12 +1,16 @@
 """Ask a judge model a question that is true or false, and read its verdict from the JSON that it replies with."""
 
+import asyncio
 import json
 import re
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from envs.core.chat import Chat, Reply
 from envs.core.errors import RoleFailed
 
+_Answer = TypeVar("_Answer")
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _FLAT_OBJECT = re.compile(r"\{[^{}]*+\}")
 
@@ -15,6 +19,16 @@ _FLAT_OBJECT = re.compile(r"\{[^{}]*+\}")
 class Judgement:
     holds: bool
     explanation: str = ""
+
+
+async def ask_together(requests: Iterable[Awaitable[_Answer]]) -> list[_Answer]:
+    """Return every request's answer. The first failure is raised only when all have ended."""
+    answers = []
+    for found in await asyncio.gather(*requests, return_exceptions=True):
+        if isinstance(found, BaseException):
+            raise found
+        answers.append(found)
+    return answers
 
 
 async def ask_judge(chat: Chat, prompt: str, key: str, judged: str) -> Judgement:

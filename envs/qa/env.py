@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from envs.core import Case, Chat, Env, Episode, Message, Outcome, Reply, Strategy
+from envs.core import Case, Env, Episode, Message, Outcome, Reply, Strategy
+from envs.core.env import ask_opening
 from envs.core.scripted import Script
 from envs.qa import replies, scoring
 from envs.qa.case import READERS, ImageQuestion, Question
@@ -31,8 +32,7 @@ class QuestionAnswering(Env[Question]):
         if self.config.shuffle_options == "always" or (self.config.shuffle_options == "training" and episode.training):
             case = episode.played_case = shuffled(case, episode.rng)
         episode.log(kind=case.kind, ground_truth=case.ground_truth)
-        solver = episode.chat("solver")
-        reply = await self._ask(solver, case)
+        solver, reply = await ask_opening(episode, "solver", self.opening(case))
         answer = replies.read_answer(reply, case)
         said = _as_text(answer, reply, case)
 
@@ -48,14 +48,10 @@ class QuestionAnswering(Env[Question]):
         episode.stopped("unreadable" if answer is None else "answered")
 
     async def predict(self, case: Question, episode: Episode) -> dict[str, Any]:
-        reply = await self._ask(episode.chat("solver"), case)
+        _, reply = await ask_opening(episode, "solver", self.opening(case))
         said = _as_text(replies.read_answer(reply, case), reply, case)
         option = {"option": case.options[case.letters.index(said)]} if said and case.options else {}
         return {"readable": said is not None, "answer": said, **option}
-
-    async def _ask(self, solver: Chat, case: Question) -> Reply:
-        [request] = self.opening(case)
-        return await solver.ask(request.content, images=request.images)
 
     def opening(self, case: Question) -> list[Message]:
         images = case.read_images() if isinstance(case, ImageQuestion) and not self.config.hide_images else ()

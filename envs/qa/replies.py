@@ -34,12 +34,9 @@ def write(answer: str, thought: str = "") -> str:
 
 def stated_answers(reply: Reply) -> list[str]:
     """Return what a reply offers as its answer: in `<answer>`, in `\\boxed`, after "the answer is", or else all."""
+    text = reply.text
     # A reply may quote the prompt's "<answer> and </answer>".
-    blocks = (
-        [each for each in _BLOCK.findall(reply.text) if each.strip() != "and"]
-        if TAG.search(reply.text)
-        else [reply.text]
-    )
+    blocks = [each for each in _BLOCK.findall(text) if each.strip() != "and"] if TAG.search(text) else [text]
     return list(dict.fromkeys(said for block in dict.fromkeys(blocks) for said in _offered(block)))
 
 

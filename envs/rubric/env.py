@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envs.core import Env, Episode, Message, Outcome, Strategy
+from envs.core.env import ask_opening
 from envs.core.prompts import Prompts
 from envs.core.scripted import Script
 from envs.rubric import judge, scoring
@@ -32,10 +33,8 @@ class Rubric(Env[RubricCase]):
         self._briefing = Prompts(Path(__file__).parent / "prompts", {"judge": set()}, config.prompts).render("judge")
 
     async def play(self, case: RubricCase, episode: Episode) -> None:
-        *earlier, request = self.opening(case)
-        system = earlier.pop(0).content if earlier and earlier[0].role == "system" else None
-        responder = episode.chat("responder", system=system, history=earlier)
-        reply = (await responder.ask(request.content)).text
+        responder, said = await ask_opening(episode, "responder", self.opening(case))
+        reply = said.text
 
         # An empty reply is judged too, since a rubric may take points for what a reply leaves out.
         verdicts = await judge.judge_all(reply, case, episode, self._briefing)

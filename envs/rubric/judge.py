@@ -1,13 +1,12 @@
 """Ask the judge about all of a rubric's criteria at once, in one request each."""
 
-import asyncio
 import json
 import re
 from collections.abc import Sequence
 
 from envs.core import Episode, Message
 from envs.core.exhibit import exhibit
-from envs.core.judging import Judgement, ask_judge
+from envs.core.judging import Judgement, ask_judge, ask_together
 from envs.rubric.case import RubricCase
 from rewards.words import content_words
 
@@ -28,11 +27,7 @@ async def judge_all(reply: str, case: RubricCase, episode: Episode, briefing: st
         ask_judge(chat, f"{shared}\n{exhibit(criterion=each.criterion)}", VERDICT_KEY, reply)
         for chat, each in zip(chats, case.rubrics, strict=True)
     )
-    verdicts = []
-    for found in await asyncio.gather(*asked, return_exceptions=True):
-        if isinstance(found, BaseException):
-            raise found
-        verdicts.append(found)
+    verdicts = await ask_together(asked)
     # Each chat repeats the conversation, and the log has every verdict, so one shows enough.
     episode.chats = [chat for chat in episode.chats if all(chat is not other for other in chats[1:])]
     return verdicts
