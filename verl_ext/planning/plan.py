@@ -27,6 +27,8 @@ class Plan:
     """The keys that the experiment's file sets."""
     person: str | None = None
     """The role that the user plays opposite the policy, in `medrl play`."""
+    resumes: bool = False
+    """Whether `run_dir` holds a run, whose stored config is then the base of this one."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
