@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.reader import Row
 from data_builders.splits import Shares, draw_splits
-from data_builders.symptoms.teachers import Teacher, own_symptoms
+from data_builders.symptoms.teachers import Questions, Teacher
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
 from envs.symptoms.replies import Diagnosis, Question, spelling
 from envs.symptoms.wording import SPOKEN, Wording
@@ -29,20 +29,26 @@ def add_records(
     wording: Wording,
     shares: Shares,
     max_questions: int,
-    teacher: Teacher = own_symptoms,
+    teacher: Teacher,
 ) -> Dataset:
     cases, splits = _cases(records, data), draw_splits(records, shares)
-    questions = teacher([case for case in cases if splits[case.patient] == "train"], max_questions)
+    train = [case for case in cases if splits[case.patient] == "train"]
+    if (questions := teacher(train, max_questions) if train else None) is None:
+        data.notes.append("No SFT files are written: their teacher learns from the training split, which has no case.")
     for case in cases:
-        prompt = wording.opening(case, max_questions)
-        dialogue = [Turn.of(message) for message in prompt]
-        for number, (name, trained) in enumerate(questions(case), 1):
-            heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
-            dialogue += [Turn("assistant", str(Question(name)), train=trained), Turn("user", heard)]
-        dialogue.append(Turn("assistant", str(Diagnosis(case.ground_truth)), train=True))
+        dialogues = [_dialogue(case, questions, wording, max_questions)] if questions else []
         text = repr([sorted(map(repr, part)) for part in (case.explicit, case.implicit, [case.ground_truth])])
-        data.examples.append(Example(case, prompt, [dialogue], splits[case.patient], text=text))
+        prompt = wording.opening(case, max_questions)
+        data.examples.append(Example(case, prompt, dialogues, splits[case.patient], text=text))
     return data
+
+
+def _dialogue(case: SymptomCase, questions: Questions, wording: Wording, max_questions: int) -> list[Turn]:
+    turns = [Turn.of(message) for message in wording.opening(case, max_questions)]
+    for number, (name, trained) in enumerate(questions(case), 1):
+        heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
+        turns += [Turn("assistant", str(Question(name)), train=trained), Turn("user", heard)]
+    return [*turns, Turn("assistant", str(Diagnosis(case.ground_truth)), train=True)]
 
 
 def _listed(names: Iterable[str]) -> dict[str, str]:

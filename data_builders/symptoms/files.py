@@ -13,7 +13,7 @@ from data_builders.decoding import refuse_larger
 from data_builders.reader import Reader, Row, as_text
 from data_builders.splits import Shares, as_split
 from data_builders.symptoms.examples import PatientRecord, add_records
-from data_builders.symptoms.teachers import Teacher, own_symptoms
+from data_builders.symptoms.teachers import Teacher
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
 from envs.symptoms.replies import spelling
@@ -40,7 +40,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def build(
-    path: Path, reader: Reader, wording: Wording, shares: Shares, max_questions: int, teacher: Teacher = own_symptoms
+    path: Path, reader: Reader, wording: Wording, shares: Shares, max_questions: int, teacher: Teacher
 ) -> Dataset:
     files, records = _files(path), []
     name = (path if path.is_dir() else path.parent).resolve().name or "symptoms"

@@ -5,6 +5,7 @@ import random
 from data_builders.dataset import Dataset
 from data_builders.splits import Shares
 from data_builders.symptoms.examples import PatientRecord, add_records
+from data_builders.symptoms.teachers import own_symptoms
 from envs.symptoms.case import Answer
 from envs.symptoms.wording import Wording
 
@@ -30,4 +31,4 @@ def build(cases: int, shares: Shares, wording: Wording, max_questions: int) -> D
         own = f"symptoms-{number}"
         records.append(PatientRecord(own, own, {first: "yes"}, implicit, disease, own, None))
     data = Dataset("symptoms_sample", "symptoms", "Synthetic and model-written.", synthetic=True)
-    return add_records(data, records, wording, shares, max_questions)
+    return add_records(data, records, wording, shares, max_questions, own_symptoms)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from envs.core.episode import derive_seed
-from envs.core.errors import UserError
 from envs.symptoms.case import SymptomCase
 from envs.symptoms.classifiers import NaiveBayes
 
@@ -43,7 +42,5 @@ def own_symptoms(train: Sequence[SymptomCase], count: int) -> Questions:
 
 def best_questions(train: Sequence[SymptomCase], count: int) -> Questions:
     """Ask as the baseline of this name does: what a naive Bayes model expects to learn most from."""
-    if not train:
-        raise UserError("--teacher best_questions is fitted on the training split, which has no case.")
     bayes = NaiveBayes(train)
     return lambda case: [(each.name, True) for each in bayes.consult(case, count)]

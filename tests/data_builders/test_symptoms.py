@@ -58,7 +58,7 @@ def test_each_layout_gives_the_same_cases_in_its_own_splits(layout, build, tmp_p
 
 
 def test_a_demonstration_teaches_the_cases_own_symptoms_and_draws_no_other_from_held_out_cases(build, tmp_path):
-    build(write_layout("gmd", tmp_path / "in"))
+    build(write_layout("gmd", tmp_path / "in"), "--teacher", "own_symptoms")
     train, val, _ = (row["messages"] for row in rows(tmp_path / "out", "sft_train", "sft_val", "sft_test"))
     taught = {turn["content"]: turn["train"] for turn in train if turn["role"] == "assistant"}
     assert taught == {"Fever?": True, "Rash?": True, "Diagnosis: Flu": True}
@@ -66,13 +66,13 @@ def test_a_demonstration_teaches_the_cases_own_symptoms_and_draws_no_other_from_
     assert heard == {"Wheezing?": (True, "Yes."), "Fever?": (False, "I don't know.")}
 
 
-def test_the_bayesian_teacher_asks_what_tells_the_diseases_apart_whatever_the_case_holds(build, tmp_path):
+def test_the_default_teacher_asks_what_tells_the_diseases_apart_whatever_the_case_holds(build, tmp_path):
     # Every patient aches, and only those with flu have a fever.
     flu, cold = (
         ({"Cough": True}, {"Aches": True} | more, name) for more, name in (({"Fever": True}, "Flu"), ({}, "Cold"))
     )
     (tmp_path / "train.pk").write_bytes(pickle.dumps([as_gmd(*each) for each in (flu, cold) * 10]))
-    status, printed = build(tmp_path / "train.pk", "--teacher", "best_questions", "--max_questions", 1)
+    status, printed = build(tmp_path / "train.pk", "--max_questions", 1)
     assert status == 0, printed
     dialogues = [row["messages"][2:] for row in rows(tmp_path / "out", "sft_train", "sft_val", "sft_test")]
     assert {tuple(turn["content"].splitlines()[0] for turn in turns) for turns in dialogues} == {
@@ -80,6 +80,12 @@ def test_the_bayesian_teacher_asks_what_tells_the_diseases_apart_whatever_the_ca
         ("Fever?", "I don't know.", "Diagnosis: Cold"),
     }
     assert all(turns[0]["train"] for turns in dialogues)
+
+
+def test_a_test_file_alone_builds_without_dialogues(build, tmp_path):
+    (tmp_path / "test.pk").write_bytes(pickle.dumps([as_gmd(*each) for each in PATIENTS]))
+    status, printed = build(tmp_path / "test.pk")
+    assert (status, manifest(tmp_path / "out")["rows"]) == (0, {"test.parquet": 3}), printed
 
 
 def test_a_diagnosis_among_the_symptoms_is_left_out_of_every_case(build, tmp_path):

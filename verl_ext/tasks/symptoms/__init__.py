@@ -10,8 +10,8 @@ from verl_ext.task import SampleRequest, Task
 
 
 class TeacherName(StrEnum):
-    own_symptoms = "own_symptoms"
     best_questions = "best_questions"
+    own_symptoms = "own_symptoms"
 
 
 def symptoms(
@@ -22,8 +22,8 @@ def symptoms(
     ] = 5,
     teacher: Annotated[
         TeacherName,
-        typer.Option(help="What SFT dialogues ask: the case's own symptoms, or a Bayesian script's choice."),
-    ] = TeacherName.own_symptoms,
+        typer.Option(help="What SFT dialogues ask: a Bayesian script's choice, or the case's own symptoms."),
+    ] = TeacherName.best_questions,
     column: options.Columns = None,
     where: options.Where = None,
     encoding: options.Encoding = None,
