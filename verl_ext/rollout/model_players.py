@@ -43,7 +43,8 @@ def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[
         replicas = [CompletionCache(replica, role.reuse_replies) for replica in replicas]
     renderer = served_renderer(str(role.model))
     temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
-    sampling = Sampling(role.max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)
+    max_tokens = role.max_tokens or config.data.max_response_length
+    sampling = Sampling(max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)
     # A frozen model is not trained, so only its own context limits it.
     generation = GenerationSettings(
         name, renderer, sampling, max_prompt=2**31, max_response=2**31, tools=_tool_format(config, role, renderer)
@@ -56,7 +57,8 @@ def policy_player(config: DictConfig, name: str, role: Role, replicas: Sequence[
     renderer = policy_renderer(config.actor_rollout_ref.model, data)
     top_p, top_k = role.top_p or rollout.top_p, role.top_k or rollout.top_k
     stop_ids = () if rollout.ignore_eos else renderer.stop_ids
-    sampling = Sampling(role.max_tokens, rollout.temperature, top_p, top_k, stop_token_ids=stop_ids)
+    max_tokens = role.max_tokens or data.max_response_length
+    sampling = Sampling(max_tokens, rollout.temperature, top_p, top_k, stop_token_ids=stop_ids)
     generation = GenerationSettings(
         name, renderer, sampling, data.max_prompt_length, data.max_response_length, _tool_format(config, role, renderer)
     )

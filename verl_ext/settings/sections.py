@@ -66,7 +66,8 @@ class Endpoint(Settings):
 
 class Role(Endpoint):
     kind: RoleKind
-    max_tokens: int = Field(default=256, gt=0)
+    max_tokens: int | None = Field(default=256, gt=0)
+    """With None an API is sent no cap, and a local model may write `data.max_response_length` tokens."""
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = None
