@@ -2,6 +2,7 @@
 defaults:
   - ppo_trainer
   - sft_trainer_engine@sft
+  - scaling
   - _self_
   - algo: grpo
   - hardware: cpu  # The command replaces this with what it detects.
@@ -77,6 +78,8 @@ actor_rollout_ref:
     strategy: fsdp2
     ppo_mini_batch_size: ${data.train_batch_size}
     use_dynamic_bsz: true
+    optim:
+      lr: ${scaling.train.lr}  # The command scales this to the model.
     fsdp_config:
       seed: ${seed}
   rollout:
@@ -129,6 +132,9 @@ sft:
   engine:
     strategy: fsdp2
     seed: ${seed}
+  optim:
+    lr: ${scaling.sft.lr}
+    lr_scheduler_type: cosine
   data:
     train_files: null
     max_length: 4096

@@ -7,6 +7,7 @@ defaults:
 experiment: comparative_r1
 model: Qwen/Qwen3-VL-2B-Instruct
 small_gpu: {enable: false}  # The published settings stand.
+token_caps: {follow: false}
 
 env:
   rewards:
@@ -22,6 +23,7 @@ actor_rollout_ref:
     freeze_vision_tower: false
     optim:
       lr: 1e-6
+      lr_warmup_steps: 0
   rollout:
     n: 4
     temperature: 0.7

@@ -15,14 +15,11 @@ roles:
   patient:
     kind: scripted
 
-data:
-  train_batch_size: 8
+token_caps: {follow: false}
 
 actor_rollout_ref:
   actor:
     optim:
-      lr: 3e-5
-      lr_warmup_steps: 3
       betas: [0.5, 0.999]  # With more momentum, one question can take over before the others are tried.
   rollout:
     n: 32  # A rare question is still tried. Equal replies are computed once, so this costs little.
@@ -32,11 +29,6 @@ trainer:
   test_freq: ${trainer.total_training_steps}
 
 sft:
-  data:
-    train_batch_size: 6
-  optim:
-    lr: 2e-4
-    lr_scheduler_type: cosine
   checkpoint:
     save_contents: [model]
   trainer:

@@ -7,6 +7,7 @@ defaults:
 experiment: curv
 model: Qwen/Qwen2.5-VL-3B-Instruct
 small_gpu: {enable: false}  # The published settings stand.
+token_caps: {follow: false}
 
 env:
   accuracy:
@@ -30,6 +31,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 8192
     optim:
       lr: 1e-6
+      lr_warmup_steps: 0
   rollout:
     n: 8
     temperature: 1.0

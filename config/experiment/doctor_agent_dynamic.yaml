@@ -6,7 +6,9 @@ defaults:
 
 experiment: doctor_agent_dynamic
 model: Qwen/Qwen2.5-7B-Instruct
+default_models: {text: Qwen/Qwen2.5-7B-Instruct}  # The patient of an evaluation.
 small_gpu: {enable: false}  # The published settings stand.
+token_caps: {follow: false}
 
 env:
   max_turns: -1
@@ -40,6 +42,7 @@ actor_rollout_ref:
     use_kl_loss: false
     optim:
       lr: 1e-6
+      lr_warmup_steps: 0
   rollout:
     temperature: 0.7
 

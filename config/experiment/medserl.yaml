@@ -7,6 +7,7 @@ defaults:
 experiment: medserl
 model: Qwen/Qwen3-4B
 small_gpu: {enable: false}  # The published settings stand.
+token_caps: {follow: false}
 
 roles:
   injector:
@@ -23,6 +24,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: ${tokens_of:2,${data.max_prompt_length},${data.max_response_length}}
     optim:
       lr: 5e-7
+      lr_warmup_steps: 0
   rollout:
     n: 1
     temperature: 0.7

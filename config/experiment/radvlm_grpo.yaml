@@ -7,6 +7,7 @@ defaults:
 experiment: radvlm_grpo
 model: Qwen/Qwen3-VL-8B-Instruct
 small_gpu: {enable: false}  # The published settings stand.
+token_caps: {follow: false}
 
 data:
   train_batch_size: 512
@@ -21,5 +22,6 @@ actor_rollout_ref:
     clip_ratio_high: 0.28
     optim:
       lr: 1e-6
+      lr_warmup_steps: 0
   rollout:
     n: 8

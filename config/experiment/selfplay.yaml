@@ -16,8 +16,5 @@ actor_rollout_ref:
     lora_rank: 16
     lora_alpha: 32
     target_modules: all-linear
-  actor:
-    optim:
-      lr: 1e-4
   rollout:
     n: 4

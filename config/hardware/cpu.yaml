@@ -6,7 +6,7 @@ default_models:
   vision: HuggingFaceTB/SmolVLM-256M-Instruct
 
 data:
-  train_batch_size: 6
+  train_batch_size: 8  # At most; see scaling.yaml.
   max_prompt_length: 512
   max_response_length: 1536
 
@@ -43,6 +43,6 @@ sft:
     enable_gradient_checkpointing: false
   engine: *fp32
   data:
-    train_batch_size: 4
+    train_batch_size: 8
     max_length: 2048
     max_token_len_per_gpu: 2048

@@ -25,5 +25,9 @@ actor_rollout_ref:
 critic:
   fsdp: *offloaded
 
+sft:
+  data:
+    train_batch_size: 128
+
 trainer:
   n_gpus_per_node: 8  # The command replaces this with the number that it finds.

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from safetensors import safe_open
 from transformers import AutoConfig
 
 from envs.core import Message
 from envs.core.errors import UserError
 from verl_ext.models.families import FAMILIES
+from verl_ext.models.hub import weight_shapes
 from verl_ext.models.processing import auto_class
 from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
@@ -75,10 +74,7 @@ def check_weights(folder: str, trust_remote_code: bool, obstacle: Obstacle | Non
     if hasattr(hf_config, "vision_config") and hf_config.model_type not in FAMILIES:
         known = ", ".join(family.name for family in FAMILIES.values())
         raise ValueError(f"it is a vision model of the type {hf_config.model_type}, and MedRL runs {known}")
-    stored: dict[str, list[int]] = {}
-    for file in Path(folder).glob("model*.safetensors"):
-        with safe_open(file, "pt") as weights:
-            stored |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+    stored = weight_shapes(folder)
     with torch.device("meta"):
         model = auto_class(hf_config).from_config(hf_config, trust_remote_code=trust_remote_code)
     # transformers fills what is missing with random numbers. It also renames some families' weights, so only where

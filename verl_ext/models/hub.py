@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from envs.core.errors import UserError
+from verl_ext.models.families import family_of
 
 ORIGIN = "medrl.json"
 """This file in an exported model names the base model that it was trained from."""
@@ -37,6 +40,24 @@ def origin_of(folder: Path | str) -> dict[str, Any]:
     """Return what an export says of its training. It is empty for a model that MedRL did not export."""
     file = Path(folder, ORIGIN)
     return dict(json.loads(file.read_text())) if file.exists() else {}
+
+
+def weight_shapes(folder: Path | str) -> dict[str, list[int]]:
+    """Return the shape of each stored weight, by its name. Only the files' headers are read."""
+    shapes = {}
+    for file in Path(folder).glob("model*.safetensors"):
+        with safe_open(file, "np") as weights:
+            shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+    return shapes
+
+
+def language_shapes(folder: Path | str) -> list[list[int]]:
+    """Return the shapes of the weights that belong to no vision tower."""
+    try:
+        towers = set(family.tower) if (family := family_of(folder)) else set()
+        return [shape for name, shape in weight_shapes(folder).items() if not towers & set(name.split("."))]
+    except (ValueError, SafetensorError) as error:
+        raise UserError(f"The model {folder} will not load: {error}") from error
 
 
 def _file_problem(folder: Path) -> str | None:

@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import safe_open
 from transformers import AutoConfig
 
 from verl_ext.models.attention import dropout
 from verl_ext.models.checks import as_user_error
-from verl_ext.models.families import FAMILIES
+from verl_ext.models.hub import language_shapes, weight_shapes
 
 _ALTERING_LOGITS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 
@@ -45,13 +44,8 @@ class Size:
         with as_user_error(f"The model {folder} will not load"):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             text, files = config.get_text_config(), list(Path(folder).glob("model*.safetensors"))
-            shapes: dict[str, list[int]] = {}
-            for file in files:
-                with safe_open(file, "np") as weights:
-                    shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+            shapes, language = weight_shapes(folder), language_shapes(folder)
             layers, width, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
-        towers = set(family.tower) if (family := FAMILIES.get(config.model_type)) else set()
-        language = [shape for name, shape in shapes.items() if not towers & set(name.split("."))]
         cached = (getattr(text, "num_key_value_heads", 0) or heads) * (getattr(text, "head_dim", 0) or width // heads)
         linear = [shape for shape in language if len(shape) == 2 and text.vocab_size not in shape]
         parameters = sum(map(math.prod, shapes.values()))

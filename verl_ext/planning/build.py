@@ -16,9 +16,10 @@ from verl_ext.planning.compose import compose_config, overridden, preset
 from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
 from verl_ext.planning.lora import resolve_qlora
 from verl_ext.planning.models import resolve_evaluation_models, resolve_training_models
-from verl_ext.planning.modes import resolve_attention, resolve_length, resolve_optimisers, resolve_repeatable
+from verl_ext.planning.modes import resolve_attention, resolve_optimisers, resolve_repeatable
 from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
+from verl_ext.planning.scaling import fit_batch, resolve_scaling
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
 from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env, stand_in_warnings
@@ -53,6 +54,8 @@ def make_plan(
         section(config, "savings", Savings)
         if not plan.trains:
             policy_endpoint(config)
+        else:
+            fit_batch(plan, plan.tree.data.train_batch_size)
         problems += rules.common_problems(config)
         problems += resolve_asynchronous(plan) if stage == "train" else ()
         if plan.trains:
@@ -119,11 +122,12 @@ def _bind_person(plan: Plan, name: str) -> None:
 def _resolve_models_and_machines(plan: Plan) -> None:
     config, rollout = plan.config, plan.config.actor_rollout_ref.rollout
     if plan.trains:
-        resolve_length(plan)
         resolve_optimisers(config)
         # Or vLLM would want memory for the model's whole context.
         rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     (resolve_training_models if plan.trains else resolve_evaluation_models)(plan)
+    if plan.trains:
+        resolve_scaling(plan)
     resolve_qlora(plan)
     if plan.trains or plan.stage == "eval":
         resolve_vision(plan)

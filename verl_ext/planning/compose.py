@@ -34,7 +34,7 @@ _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
 _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed", "qlora", "repeatable", "checkpoint_minutes", "gpu_memory_gb")
-_SHARED_SECTIONS = ("env.", "roles.", "savings.", "small_gpu.", "sft.")
+_SHARED_SECTIONS = ("env.", "roles.", "savings.", "small_gpu.", "scaling.", "token_caps.", "sft.")
 _NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
 _NAMES_TASKS = re.compile(r"env\.tasks(\.\w+(\.(name|weight))?)?")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
@@ -213,7 +213,7 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
     if isinstance(default, dict) and isinstance(value, dict):
         inner = ((name, _other_kind(f"{key}.{name}", default.get(name), item)) for name, item in value.items())
         return next((f"{kind} for {name}" for name, kind in inner if kind), None)
-    wanted = "a number" if key.endswith("_freq") else _KINDS.get(type(default))
+    wanted = "a number" if key.endswith(("_freq", ".lr")) else _KINDS.get(type(default))
     passes = (
         "${" in str(value)
         or (value is None and _NULLABLE.fullmatch(key))

@@ -8,33 +8,26 @@ from omegaconf import OmegaConf
 from envs.core.errors import UserError
 from verl_ext.models.hub import origin_of
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.scaling import learning_rate, optimiser_key
 from verl_ext.settings.sections import uses_qlora
-
-_RATE_FACTOR, _MAX_RATE = 10, 3e-4
-"""An adapter is trained at this many times the learning rate of all weights, up to a limit."""
-
-
-def _prefix(plan: Plan) -> str:
-    return "" if plan.stage == "sft" else "actor_rollout_ref."
 
 
 def default_lora(plan: Plan) -> dict[str, Any]:
-    """Return the settings that turn LoRA on, or none if the user has decided on it."""
-    model, rank = f"{_prefix(plan)}model", plan.config.small_gpu.lora_rank
-    if OmegaConf.select(plan.tree, f"{model}.lora_rank") or f"{model}.lora_rank" in plan.set_keys:
+    """Return the settings that turn LoRA on, or none if that has been decided."""
+    model, rank = plan.model_key, plan.config.small_gpu.lora_rank
+    if plan.model.lora_rank or plan.is_set(f"{model}.lora_rank"):
         return {}
-    rate_key = "optim.lr" if plan.stage == "sft" else "actor_rollout_ref.actor.optim.lr"
-    rate = float(f"{min(OmegaConf.select(plan.tree, rate_key) * _RATE_FACTOR, _MAX_RATE):g}")
-    settings = {f"{model}.lora_rank": rank, f"{model}.lora_alpha": rank, rate_key: rate}
-    return {key: value for key, value in settings.items() if key not in plan.set_keys}
+    settings: dict[str, Any] = {f"{model}.lora_rank": rank, f"{model}.lora_alpha": rank}
+    settings[f"{optimiser_key(plan)}.lr"] = learning_rate(plan, plan.stage, lora=True)
+    return {key: value for key, value in settings.items() if not plan.is_set(key)}
 
 
 def resolve_qlora(plan: Plan) -> None:
-    config, key = plan.config, f"{_prefix(plan)}model"
+    config, model, key = plan.config, plan.model, plan.model_key
     if not plan.trains:
         plan.notes += ["qlora=true is for training. A model is run as it was saved."] * config.qlora
         return
-    if uses_qlora(OmegaConf.select(plan.tree, key)) != config.qlora:
+    if uses_qlora(model) != config.qlora:
         raise UserError(f"{key}.lora.qlora follows qlora. Set qlora instead.")
     if not config.qlora:
         return
@@ -42,7 +35,6 @@ def resolve_qlora(plan: Plan) -> None:
         OmegaConf.update(plan.tree, name, value)
     if chosen:
         plan.notes.append(f"For QLoRA: {' '.join(f'{name}={value}' for name, value in chosen.items())}")
-    model = OmegaConf.select(plan.tree, key)
     engine = config.sft.engine if plan.stage == "sft" else config.actor_rollout_ref.actor
     problems = {
         f"qlora=true trains an adapter. Raise {key}.lora_rank above 0.": not model.lora_rank,

@@ -1,8 +1,7 @@
-"""Derive the settings that follow from others: a run's length, fused Adam, the repeatable mode and flash attention."""
+"""Derive the settings that follow from others: fused Adam, the repeatable mode and flash attention."""
 
 from omegaconf import DictConfig, OmegaConf
 
-from envs.core.errors import UserError
 from verl_ext.models.families import family_of
 from verl_ext.planning.hardware import nodes_for
 from verl_ext.planning.plan import Plan
@@ -28,29 +27,12 @@ def resolve_repeatable(plan: Plan) -> None:
 
 def resolve_attention(plan: Plan) -> None:
     """Use flash attention if installed. Vision models keep SDPA: Gemma 3 needs it, and all train with padding."""
-    config, key = plan.config, "model" if plan.stage == "sft" else "actor_rollout_ref.model"
-    model = OmegaConf.select(plan.tree, key)
-    chosen = {f"{key}.use_remove_padding", f"{key}.override_config.attn_implementation"} & set(plan.overridden)
+    config, model, key = plan.config, plan.model, plan.model_key
+    chosen = plan.is_set(f"{key}.use_remove_padding") or plan.is_set(f"{key}.override_config.attn_implementation")
     installed = all("flash_attn" in node.packages for node in working(nodes_for(plan.stage)))
     if config.hardware == "gpu" and installed and not chosen and family_of(model.path) is None:
         model.use_remove_padding, model.override_config.attn_implementation = True, "flash_attention_2"
         plan.notes.append("flash-attn is installed, and the trainer uses it.")
-
-
-def resolve_length(plan: Plan) -> None:
-    """Fix the number of steps and epochs. veRL ends without a last checkpoint when its epochs run out first."""
-    data, trainer = plan.tree.data, plan.tree.trainer
-    rows = plan.rows["train_files"]
-    if 0 < data.train_max_samples < rows:
-        rows = data.train_max_samples
-    if rows < data.train_batch_size:
-        raise UserError(f"data.train_batch_size={data.train_batch_size}, but there are {rows} training rows. Lower it.")
-    per_epoch = rows // data.train_batch_size
-    if trainer.total_training_steps is None:
-        trainer.total_training_steps = per_epoch * trainer.total_epochs
-    trainer.total_epochs = -(-trainer.total_training_steps // per_epoch)
-    if trainer.save_freq is None:
-        trainer.save_freq = trainer.test_freq if trainer.test_freq > 0 else trainer.total_training_steps
 
 
 def resolve_optimisers(config: DictConfig) -> None:

@@ -27,8 +27,8 @@ class Plan:
     """The keys that the experiment's file sets."""
     person: str | None = None
     """The role that the user plays opposite the policy, in `medrl play`."""
-    resumes: bool = False
-    """Whether `run_dir` holds a run, whose stored config is then the base of this one."""
+    stored: frozenset[str] = frozenset()
+    """The keys whose values are those of the run that is resumed."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)
@@ -42,6 +42,8 @@ class Plan:
     """Lines for the user that say what each GPU holds."""
     fitted: dict[str, Any] = field(default_factory=dict)
     """The settings that were chosen to make the run fit its GPUs, and that change what it learns."""
+    short_caps: list[str] = field(default_factory=list)
+    """What is wrong with the limits on tokens that the user has set. They stand in a run, and fail `medrl check`."""
     env: Env[Any] = field(init=False)
     scorer_files: dict[str, Path] = field(default_factory=dict)
     cases: Sequence[Case] = ()
@@ -58,6 +60,11 @@ class Plan:
         return self.stage in ("train", "sft")
 
     @property
+    def resumes(self) -> bool:
+        """Return whether `run_dir` holds a run, whose stored config is then the base of this one."""
+        return bool(self.stored)
+
+    @property
     def policy_name(self) -> str:
         policy = self.config.policy
         return self.models[POLICY_PATH] if self.local_policy else f"{policy.model} at {policy.url}"
@@ -67,10 +74,13 @@ class Plan:
         """Return the keys that the command line or the experiment sets, spelt as this command takes them."""
         return {*self.overridden, *self.preset}
 
+    def is_set(self, key: str) -> bool:
+        return key in self.set_keys or key in self.stored
+
     def default(self, key: str, value: Any) -> None:
-        """Set a key of the config, unless the command line or the experiment has."""
-        if key not in self.set_keys:
-            OmegaConf.update(self.config, key, value)
+        """Set a key, unless the command line, the experiment or the run that is resumed has."""
+        if not self.is_set(key):
+            OmegaConf.update(self.tree, key, value)
 
     @property
     def local_policy(self) -> bool:
@@ -83,9 +93,18 @@ class Plan:
         return self.config.sft if self.stage == "sft" else self.config
 
     @property
+    def model_key(self) -> str:
+        return "model" if self.stage == "sft" else "actor_rollout_ref.model"
+
+    @property
+    def model(self) -> Any:
+        """Return veRL's config section of the model that is trained or evaluated."""
+        return OmegaConf.select(self.tree, self.model_key)
+
+    @property
     def remarks(self) -> list[str]:
         notes = (f"Note: {note}" for note in self.notes)
-        return [*self.layout, *notes, *(f"Warning: {warning}" for warning in self.warnings)]
+        return [*self.layout, *notes, *(f"Warning: {warning}" for warning in (*self.warnings, *self.short_caps))]
 
     def describe_role(self, name: str, policy: str = "policy") -> str:
         if name == self.person:
