@@ -26,6 +26,7 @@ def source(module, name):
         ("ray._private.node", "start_head_processes", "self.start_monitor()"),
         ("ray.dashboard.modules.usage_stats.usage_stats_head", "run", "get_cluster_config_to_report"),
         ("verl.utils.model", "load_valuehead_model", "attn_implementation='flash_attention_2'"),
+        ("verl.models.transformers.monkey_patch", "apply_monkey_patch", "if is_trl_available():"),
         (
             "verl.workers.engine.fsdp.transformer_impl",
             "_build_module",

@@ -1,10 +1,15 @@
-"""Load the critic without `flash_attention_2`, which veRL demands whatever its config says, installed or not."""
+"""Load the critic as transformers' own token classifier, whatever else is installed.
+
+veRL demands `flash_attention_2` for it, whatever its config says. And wherever TRL is installed, veRL imports TRL's
+value head as it builds any model, the policy too, though newer releases of TRL have none.
+"""
 
 from typing import Any
 
 import torch
 import verl.utils.model
 from transformers import AutoModelForTokenClassification
+from verl.models.transformers import monkey_patch
 
 
 def _load(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
@@ -15,3 +20,4 @@ def _load(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_re
 
 def apply() -> None:
     verl.utils.model.load_valuehead_model = _load
+    monkey_patch.is_trl_available = lambda: False

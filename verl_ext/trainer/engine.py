@@ -52,6 +52,7 @@ class _BaseEngine(FSDPEngineWithLMHead):
         if get_device_name() == "cpu":
             offload_pinning.apply()
             flush_denormals()
+        value_model.apply()
         avoid_cudnn_attention()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
@@ -103,9 +104,7 @@ class _BaseEngine(FSDPEngineWithLMHead):
 
 @EngineRegistry.register(model_type="value_model", **_REGISTRATION)
 class CriticEngine(_BaseEngine, FSDPEngineWithValueHead):
-    def initialize(self) -> None:
-        value_model.apply()
-        super().initialize()
+    """The critic's engine, which is veRL's own but for what all of MedRL's engines share."""
 
 
 @EngineRegistry.register(model_type="language_model", **_REGISTRATION)

@@ -1,6 +1,7 @@
 """The update itself: ranks, savings, credit, and episodes that fail."""
 
 import math
+import os
 from collections import defaultdict
 
 import pytest
@@ -70,7 +71,10 @@ def test_failed_episodes_are_named_and_left_out_and_the_step_goes_on(two_ranks):
     assert all(weights.isfinite().all() for weights in full_state(find_weights(two_ranks.folder)).values())
 
 
-def test_ppo_with_a_critic_and_a_reference_policy_on_two_ranks(tmp_path, tiny_model):
+def test_ppo_with_a_critic_and_a_reference_policy_trains_on_two_ranks_beside_trl(tmp_path, tiny_model):
+    (tmp_path / "installed/trl").mkdir(parents=True)
+    (tmp_path / "installed/trl/__init__.py").touch()  # Like TRL 1.20, it has no value head for veRL to import.
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path / "installed")]))
     run = toy_run(
         tmp_path,
         tiny_model,
@@ -79,6 +83,7 @@ def test_ppo_with_a_critic_and_a_reference_policy_on_two_ranks(tmp_path, tiny_mo
         "trainer={total_training_steps:3,n_gpus_per_node:2,val_before_train:false}",
         "actor_rollout_ref.actor={ppo_mini_batch_size:2,optim:{lr:1e-2}}",
         "critic.optim.lr=1e-2",
+        variables={"PYTHONPATH": path},
     ).succeeded()
     assert "savings.skip_old_log_probs is off: a batch gets several updates" in run.console
     assert max(run.series("actor/log_prob_gap_max")) < 1e-3
