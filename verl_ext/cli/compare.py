@@ -9,21 +9,20 @@ from envs.core.errors import UserError, suggestion
 from verl_ext.registry import stored_env_class
 from verl_ext.reporting.comparison import Cell, by_case, caveats, compare
 from verl_ext.reporting.console import printable
-from verl_ext.reporting.systems import System, read_systems
+from verl_ext.reporting.systems import DATA_MARK, System, read_systems, with_distinct_cases
 from verl_ext.reporting.tables import Table, number, with_interval
 
 _ENDS: Final = ("mean", "low", "high")
 
 
 def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, by_group: bool, cases: bool) -> None:
-    systems = [system for argument in arguments for system in read_systems(argument)]
+    systems = with_distinct_cases([system for argument in arguments for system in read_systems(argument)])
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
-    notes, name = list(caveats(systems)), systems[0].runs[0].env_name
-    task = stored_env_class(name)
-    if task is Env:
-        notes.append("This task is not built in, so metrics from its `summarize` are left out.")
-    cells = compare(systems, task.summarize, by_group)
+    notes, tasks = list(caveats(systems)), [stored_env_class(system.runs[0].env_name) for system in systems]
+    if Env in tasks:
+        notes.append("A task is not built in, so metrics from its `summarize` are left out.")
+    cells = compare(systems, by_group)
 
     known = list(dict.fromkeys(cell.metric for cell in cells))
     for metric in metrics:
@@ -31,7 +30,8 @@ def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, b
             raise UserError(
                 f"No run has the metric {metric}.{suggestion(metric, known)} They have: {', '.join(known)}."
             )
-    headline = [metric for metric in ("reward", *task.headline) if metric in known]
+    named = dict.fromkeys(metric for task in tasks for metric in ("reward", *task.headline))
+    headline = [metric for metric in named if metric in known]
     shown = list(metrics) or (headline if cases else list(dict.fromkeys([*headline, *known])))
     cells = sorted((c for c in cells if c.metric in shown), key=lambda c: (c.group or "", shown.index(c.metric)))
     table = (
@@ -54,23 +54,25 @@ def _wide(systems: Sequence[System], cells: Sequence[Cell], by_group: bool) -> T
         return with_interval(found.estimate, "+") + counts
 
     names, placed = [system.name for system in systems], {(c.group, c.metric, c.system): c for c in cells}
-    rows = []
+    paired, rows = {cell.system: cell.reference for cell in cells if cell.reference}, []
+    paired = {name: paired[name] for name in names if name in paired}
     for group, metric in dict.fromkeys((cell.group, cell.metric) for cell in cells):
-        row = [placed.get((group, metric, name)) for name in names]
-        rows.append([*([group or "all"] if by_group else []), metric, *map(value, row), *map(change, row[1:])])
-    differences = [f"{name} minus {names[0]}" for name in names[1:]]
+        row = [value(placed.get((group, metric, name))) for name in names]
+        row += [change(placed.get((group, metric, name))) for name in paired]
+        rows.append([*([group or "all"] if by_group else []), metric, *row])
+    differences = [f"{name} minus {reference}" for name, reference in paired.items()]
     return Table([*(["group"] if by_group else []), "metric", *names, *differences], rows)
 
 
 def _long(cells: Sequence[Cell]) -> Table:
     header = ["group", "metric", "system", "cases", *_ENDS, "sd_over_runs"]
-    header += ["difference", "difference_low", "difference_high", "pairs", "higher", "lower"]
+    header += ["difference", "difference_low", "difference_high", "pairs", "higher", "lower", "paired_with"]
     rows = []
     for cell in cells:
         row: list[str | float | None] = [cell.group, cell.metric, cell.system, cell.cases]
         row += [*(cell.estimate[end] for end in _ENDS), cell.sd_over_runs]
         if found := cell.difference:
-            row += [*(found.estimate[end] for end in _ENDS), found.pairs, found.higher, found.lower]
+            row += [*(found.estimate[end] for end in _ENDS), found.pairs, found.higher, found.lower, cell.reference]
         rows.append(row + [None] * (len(header) - len(row)))
     return Table(header, rows)
 
@@ -78,5 +80,5 @@ def _long(cells: Sequence[Cell]) -> Table:
 def _case_table(systems: Sequence[System], metrics: Sequence[str]) -> Table:
     columns = {f"{metric}, {s.name}": by_case(s.outcomes, metric) for metric in metrics for s in systems}
     cases = sorted({case for column in columns.values() for case in column})
-    rows = [[*case, *(column.get(case) for column in columns.values())] for case in cases]
-    return Table(["patient", "case", *columns], rows)
+    rows = [[case[0], *case[1].rsplit(DATA_MARK, 1), *(each.get(case) for each in columns.values())] for case in cases]
+    return Table(["patient", "case", *["data"] * any(DATA_MARK in case for _, case in cases), *columns], rows)

@@ -1,11 +1,13 @@
-"""Compare systems (runs, or pools of runs), pairing each case by case with the first."""
+"""Compare systems (runs, or pools of runs), pairing each case by case with the first that has its cases."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean, stdev
 
-from envs.core import Outcome
+from envs.core import Env, Outcome
+from verl_ext.registry import stored_env_class
 from verl_ext.reporting.bootstrap import Corpus, Estimate, corpus_intervals, interval
 from verl_ext.reporting.summary import means, scored
 from verl_ext.reporting.systems import System
@@ -28,6 +30,8 @@ class Cell:
     estimate: Estimate
     sd_over_runs: float | None
     difference: Difference | None
+    reference: str | None
+    """The system from which the difference is taken."""
 
 
 def by_case(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str], float]:
@@ -39,25 +43,40 @@ def by_case(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str], f
     return {case: fmean(some) for case, some in sorted(values.items())}
 
 
-def compare(systems: Sequence[System], corpus: Corpus, by_group: bool) -> list[Cell]:
+def references(systems: Sequence[System]) -> dict[str, System]:
+    """Return, by a system's name, the first system before it that has played some of its cases."""
+    cases = [{(each.patient, each.case) for each in system.outcomes} for system in systems]
+    found: dict[str, System] = {}
+    for (earlier, theirs), (later, own) in combinations(zip(systems, cases, strict=True), 2):
+        if not own.isdisjoint(theirs):
+            found.setdefault(later.name, earlier)
+    return found
+
+
+def compare(systems: Sequence[System], by_group: bool) -> list[Cell]:
     groups = sorted({each.group for system in systems for each in system.outcomes if each.group}) if by_group else []
-    return [cell for group in [None, *groups] for cell in _cells(systems, corpus, group)]
+    paired = references(systems)
+    return [cell for group in [None, *groups] for cell in _cells(systems, paired, group)]
 
 
-def _cells(systems: Sequence[System], corpus: Corpus, group: str | None) -> Iterator[Cell]:
+def _cells(systems: Sequence[System], paired: Mapping[str, System], group: str | None) -> Iterator[Cell]:
     def members(outcomes: Sequence[Outcome]) -> list[Outcome]:
         return [each for each in scored(outcomes) if group is None or each.group == group]
 
-    first = members(systems[0].outcomes)
     for system in systems:
-        own = members(system.outcomes)
+        own, task = members(system.outcomes), system.runs[0].env_name
+        corpus, changes = stored_env_class(task).summarize, {}
         of_runs = [means(members(run.outcomes), corpus) for run in system.runs]
-        changes = {} if system is systems[0] else differences(own, first, corpus)
+        if reference := paired.get(system.name):
+            shared = corpus if reference.runs[0].env_name == task else Env.summarize
+            changes = differences(own, members(reference.outcomes), shared)
         for metric, estimate in over_cases(own, corpus).items():
             cases = len(by_case(own, metric) or by_case(own, "reward"))
             values = [found[metric] for found in of_runs if metric in found]
             spread = stdev(values) if len(values) > 1 else None
-            yield Cell(group, metric, system.name, cases, estimate, spread, changes.get(metric))
+            yield Cell(
+                group, metric, system.name, cases, estimate, spread, changes.get(metric), reference and reference.name
+            )
 
 
 def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimate]:
@@ -87,18 +106,21 @@ def differences(
 
 def caveats(systems: Sequence[System]) -> Iterator[str]:
     """Yield the caveats that a reader of the comparison should know."""
-    first = systems[0]
+    paired = references(systems)
     for system in systems:
         if len(system.runs) > 1:
             models = list(dict.fromkeys(run.model for run in system.runs if run.model))
             named = f" Their models are {', '.join(models)}." * (len(models) > 1)
             yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds.{named}"
-        if failed := sum(each.status == "failed" for each in system.outcomes):
-            yield f"{failed} failed episodes of {system.name} are left out."
         if any(run.chosen_on_these_cases for run in system.runs):
             yield f"The checkpoint of {system.name} was chosen on these very cases. Publish the test split."
-        if {run.data for run in system.runs} != {run.data for run in first.runs}:
-            yield f"{system.name} and {first.name} were played on different files. Cases are paired by their ids."
+        if system is not systems[0] and system.name not in paired:
+            yield f"{system.name} has no case in common with the columns before it, so no difference is given."
+            gone = {run.data.name for each in systems for run in each.runs if not run.data.rows}
+            yield from (
+                f"Restore {name} as it was played, if it may hold such cases or a fold." for name in sorted(gone)
+            )
+        first = paired.get(system.name, system)
         usual = first.runs[0].conditions
         odd = {
             key for run in system.runs for key in usual | run.conditions if usual.get(key) != run.conditions.get(key)

@@ -1,7 +1,7 @@
 """Read the arguments of `medrl compare`: runs, their steps or baselines, and pools of them."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,15 @@ from envs.core import Outcome
 from envs.core.env import LIMITS
 from envs.core.errors import UserError, suggestion
 from verl_ext.reporting import variants
+from verl_ext.reporting.datasets import Files, data_of, distinct_names, partition
+from verl_ext.reporting.faults import read_summary
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.runs.episode_store import read_episodes
-from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, read_config, read_run
+from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, read_config, read_run
 
 _WHERE_SCORERS_RUN = ("gpu", "placement", "replicas", "gpu_memory_utilization", "batch_size")
+DATA_MARK = "\0"
+"""This stands between a case's id and the name of its data, where ids alone would not tell cases apart."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,9 @@ class Run:
     env_name: str
     conditions: dict[str, Any]
     """The settings that must be equal in two runs for their scores to be comparable."""
-    data: str
+    data: Files
+    player: str
+    """What played: a baseline, by its name, or else the model, in `eval` or in `train`."""
     chosen_on_these_cases: bool
     model: str | None = None
 
@@ -43,7 +49,7 @@ class System:
 def read_systems(argument: str) -> list[System]:
     """Read `[NAME=]RUN[:STEP_OR_BASELINE][,RUN...]`, where a folder of runs stands for them all.
 
-    Runs that differ only in seed or fold are one system. Others are named by their settings.
+    Runs that differ only in seed or fold are one system. Others are named by their task, data and settings.
     """
     name, places = argument, [argument]
     if not Path(argument).is_dir():
@@ -62,22 +68,44 @@ def read_systems(argument: str) -> list[System]:
     # Whoever lists runs one by one says that their models belong together.
     for run, settings in zip(runs, variants.differing([run.folder for run in runs], len(places) == 1), strict=True):
         own = " ".join(filter(None, [name if len(places) == 1 or name != argument else "", variants.name_of(settings)]))
-        if repr(settings) not in alike and any(system.name == own for system in alike.values()):
+        key, own = repr((settings, run.player)), own or name
+        if key not in alike and any(system.name == own for system in alike.values()):
             own += f" ({run.folder.name})"
-        alike.setdefault(repr(settings), System(own or name, [])).runs.append(run)
+        alike.setdefault(key, System(own, [])).runs.append(run)
     return list(alike.values())
 
 
+def with_distinct_cases(systems: Sequence[System]) -> list[System]:
+    """Return the systems with ids that are equal only where the cases are, so that no others are paired or averaged."""
+    data = [run.data for system in systems for run in system.runs]
+    firsts = partition(data, Files.agrees_with)
+    if not any(firsts):
+        return list(systems)
+    names = iter(distinct_names(data, firsts))
+
+    def marked(run: Run, name: str) -> Run:
+        return replace(run, outcomes=[replace(each, case=f"{each.case}{DATA_MARK}{name}") for each in run.outcomes])
+
+    return [System(system.name, [marked(run, next(names)) for run in system.runs]) for system in systems]
+
+
 def _read_run(folder: Path, part: str) -> Run:
-    described, config = read_run(folder), read_config(folder)
-    if described["command"] not in ("eval", "train") or not (folder / SUMMARY).exists():
-        raise UserError(f"{folder} holds no finished evaluation or validation. Run `medrl eval` to its end first.")
+    described, config, summary = read_run(folder), read_config(folder), read_summary(folder)
+    if described["command"] not in ("eval", "train"):
+        raise UserError(
+            f"{folder} is a run of `medrl {described['command']}`, which scores no model. Use `medrl eval`."
+        )
+    if not summary:
+        raise UserError(
+            f"{folder} holds no finished evaluation or validation. Run the same command with run_dir={folder} to its "
+            "end, or score a checkpoint with `medrl eval`."
+        )
     trained = described["command"] == "train"
     key, file, wanted = "step", folder / INTERACTIONS, None
     if part and not part.isdecimal():
         key, file, wanted = "strategy", folder / BASELINES, part
     elif part or trained:
-        wanted = part or str(json.loads((folder / SUMMARY).read_text())["step"])
+        wanted = part or str(summary.get("step"))
 
     by_part: dict[str | None, list[Outcome]] = {}
     for _, line in read_episodes(file) if file.exists() else ():
@@ -89,6 +117,11 @@ def _read_run(folder: Path, part: str) -> Run:
             f"{folder} has no episodes of {key} {wanted}. It has: {', '.join(choices) or 'none'}."
             + suggestion(str(wanted), choices)
         )
+    # A baseline's score does not depend on how the model's episodes ended.
+    if reasons := _incomplete({} if key == "strategy" else summary, by_part[wanted]):
+        again = f"the same command with run_dir={folder}"
+        way_out = "score the model with `medrl eval`" if trained else f"run {again}. A new setting needs --force"
+        raise UserError(f"{folder} has no whole score. {' '.join(reasons)} Remove the cause, and {way_out}.")
     hashes = described["fingerprints"]
     others = {
         f"roles.{name}": (role["kind"], hashes.get(f"roles.{name}.model") or role.get("model"))
@@ -100,4 +133,13 @@ def _read_run(folder: Path, part: str) -> Run:
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")
     outcomes = by_part[wanted] if key == "strategy" else with_repeat_metrics(by_part[wanted])
-    return Run(folder, outcomes, config["env"]["name"], rules | others, hashes["data.val_files"], chosen, model)
+    data, player = data_of(folder, described, config).held_out, part if key == "strategy" else described["command"]
+    return Run(folder, outcomes, config["env"]["name"], rules | others, data, player, chosen, model)
+
+
+def _incomplete(summary: dict[str, Any], outcomes: Sequence[Outcome]) -> list[str]:
+    """Return why these episodes give no score. The cases that failed are seldom like the rest."""
+    if summary.get("complete") is False:
+        return list(summary["incomplete"])
+    failed = sum(each.status == "failed" for each in outcomes)
+    return [f"{failed} of its {len(outcomes)} episodes failed."] if failed else []

@@ -1,5 +1,6 @@
 """Validate the current policy during training, with the metrics that `medrl eval` reports."""
 
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ class Validation:
 
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
         """Play the validation cases, and return the summary, the step's metrics and the episodes for the trackers."""
-        cases, rollouts = self._cases(self._val), self._config.actor_rollout_ref.rollout.val_kwargs.n
+        cases, rollouts = self._held_out(), self._config.actor_rollout_ref.rollout.val_kwargs.n
         self._run_logger.validating()
         # The trainer waits here, so the weights stay the same even while episodes of later steps are played.
         groups = self._loop.run(self._loop.dispatcher.play_all(cases, rollouts, None))
@@ -58,12 +59,17 @@ class Validation:
     def _cases(self, rows: CaseRows) -> list[Case]:
         return [self._runner.env.case_of(row) for row in rows.rows]
 
+    def _held_out(self) -> list[Case]:
+        """Return the validation cases with distinct ids. Two files may give the same id to different cases."""
+        cases = self._cases(self._val)
+        counts = Counter(case.id for case in cases)
+        return [
+            case.model_copy(update={"id": f"{case.id}#{place}"}) if counts[case.id] > 1 else case
+            for place, case in enumerate(cases)
+        ]
+
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:
         strategies = baseline_strategies(self._runner, self._cases(self._train))
-        # Ids need to be distinct only within a file.
-        cases = self._cases(self._val)
-        if len({case.id for case in cases}) < len(cases):
-            cases = [case.model_copy(update={"id": f"{case.id}#{place}"}) for place, case in enumerate(cases)]
-        evaluator = Evaluator(self._runner, cases, lambda *_: None, self._run_logger.note)
+        evaluator = Evaluator(self._runner, self._held_out(), lambda *_: None, self._run_logger.note)
         return self._loop.run(evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES)))

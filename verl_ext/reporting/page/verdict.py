@@ -12,12 +12,20 @@ from verl_ext.reporting.tables import number, with_interval
 _CASES_FOR_A_SIGN_TEST = 6
 
 
+def is_incomplete(summary: Mapping[str, Any]) -> bool:
+    """Return whether a summary is of an evaluation that gave no score. A validation's has a `step`."""
+    return not summary.get("complete", "step" in summary or not summary.get("failed"))
+
+
 def basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], cases: int) -> str:
     """Return a sentence that says which weights the result is of, and on which cases."""
     if command == "sft":
         return "SFT plays no episodes. `medrl eval` scores its checkpoint beside the baselines."
     if "audit" in summary:
         return f"Each scripted strategy played {cases} training cases."
+    if is_incomplete(summary):
+        reasons = " ".join(summary.get("incomplete", ()))
+        return f"The result is incomplete, so these figures are not the model's score. {reasons}".rstrip()
     if "metrics" not in summary:
         return "The run has no result: " + ("it kept no validated step." if command == "train" else "it did not end.")
     if command != "train":
@@ -49,6 +57,8 @@ def against(metric: str, own: Sequence[Outcome], other: Sequence[Outcome], name:
 def against_baselines(
     metric: str, summary: Mapping[str, Any], own: Sequence[Outcome], played: Mapping[str, Sequence[Outcome]]
 ) -> str:
+    if is_incomplete(summary):
+        return "It is not compared with the baselines. Remove the cause, and run the same command in the same run_dir."
     means = {name: found[metric] for name, found in summary.get("baselines", {}).items() if metric in found}
     if not means or metric not in summary["metrics"]:
         return (
