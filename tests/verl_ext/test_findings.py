@@ -2,33 +2,51 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from data_builders.writer import sha256
+from envs.core import Case, Env, Episode
+from envs.core.record import Record
 from verl_ext.reporting import variants
 from verl_ext.reporting.bootstrap import interval
 from verl_ext.reporting.faults import training_faults
 from verl_ext.reporting.systems import read_systems
 from verl_ext.reporting.tables import with_interval
 from verl_ext.runs.run_folder import append_lines
+from verl_ext.trainer.run_logger import RunLogger
 
 POLICY = "actor_rollout_ref.model.path"
 
 
-def stored(folder, lines=(), command="train", lr=1e-5, seed=0, n=8, val="v", model="base", kept=1, **more):
+def fold_files(home, held_out, topic):
+    """Of the cases a, b, v and w, one is for validation and the others for training."""
+    (folder := home / f"{topic}-{held_out}").mkdir(exist_ok=True)
+    for split, names in (("train", sorted(set("abvw") - {held_out})), ("val", [held_out])):
+        rows = [{"reward_model": {topic: name}, "extra_info": {"sample_id": name, "split": split}} for name in names]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
+    return {f"{split}_files": folder / f"{split}.parquet" for split in ("train", "val")}
+
+
+def stored(folder, lines=(), command="train", lr=1e-5, seed=0, n=8, val="v", model="base", kept=1, taught="x", **more):
     folder.mkdir(parents=True)
+    files = fold_files(folder.parent, val, "x") | {"train_files": fold_files(folder.parent, val, taught)["train_files"]}
     config = {
         "seed": seed,
         "best_by": "reward",
         "env": {"name": "consultation"},
         "roles": {},
         "algorithm": {"adv_estimator": "grpo"},
-        "data": {"train_files": [f"train-{val}"], "val_files": [val], "seed": seed},
+        "data": {key: [str(file)] for key, file in files.items()} | {"seed": seed},
         "actor_rollout_ref": {"model": {"path": str(model)}, "actor": {"optim": {"lr": lr}}, "rollout": {"n": n}},
     }
     config |= more
-    prints = {"data.train_files": f"t{val}", "data.val_files": val, POLICY: f"of {model}"}
+    prints = {f"data.{key}": sha256(file) for key, file in files.items()} | {POLICY: f"of {model}"}
     described = {"format_version": 1, "command": command, "fingerprints": prints, "models": {POLICY: str(model)}}
+    described["data"] = {str(file): sha256(file) for file in files.values()}
     for name, content in {"config.yaml": config, "run.json": described, "summary.json": {"step": kept}}.items():
         (folder / name).write_text(json.dumps(content).replace("e-05", ".0e-05"))
     episode = {"case": "a", "patient": "a", "group": None, "rollout": 0, "status": "scored", "reward": 1, "metrics": {}}
@@ -61,6 +79,19 @@ def test_folds_have_models_of_their_own_and_one_fold_has_one(tmp_path):
     assert variants.differing(folds) == [{}, {}]
     rivals = [stored(tmp_path / name, model=name) for name in ("small", "large")]
     assert variants.differing(rivals) == [{"model": "small"}, {"model": "large"}]
+
+
+def test_runs_that_learnt_from_different_data_are_no_seeds_and_nor_are_their_evaluations(tmp_path):
+    runs = [stored(tmp_path / topic, seed=seed, taught=topic) for seed, topic in enumerate("xy")]
+    names = ["train_files=x-v/train.parquet", "train_files=y-v/train.parquet"]
+    assert [each.name for each in read_systems(",".join(map(str, runs)))] == names
+
+    def evaluations(*trained):
+        weights = (run / "checkpoints/global_step_1/actor" for run in trained)
+        return [stored(tmp_path / f"test-{each.parts[-4]}", command="eval", model=each) for each in weights]
+
+    assert list(map(variants.name_of, variants.differing(evaluations(*runs)))) == names
+    assert variants.differing(evaluations(*(stored(tmp_path / fold, val=fold) for fold in "ab"))) == [{}, {}]
 
 
 def test_a_length_that_follows_from_a_fold_is_no_setting_and_an_added_key_is_one(tmp_path):
@@ -108,7 +139,7 @@ def validated(*scores):
         (validated(2, 1), ["ended below its start", "model of step 1 is worse than the one that training began"]),
         (steps([5, 4, 5, 4, 3, 3, 3, 3, 1, 2, 1, 2]), ["training reward was 4.500 in its first 4 steps, and 1.500"]),
         (steps([5, 1, 5, 1, 3, 3, 3, 3, 1, 4, 1, 4]), []),
-        (steps([2] * 5, **{"train/flat_groups": 1}), ["Collapse: from step 1 to 5"]),
+        (steps([1] * 5, **{"train/flat_groups": 1}), ["The reward does not vary: from step 1 to 5"]),
         (steps([2] * 4, **{"train/flat_groups": 1}), []),
         (steps([2], **{"actor/grad_norm": None}), ["The run diverged"]),
     ],
@@ -120,3 +151,78 @@ def test_a_runs_faults_are_named(tmp_path, lines, said):
 
 def test_single_rollouts_are_no_collapse(tmp_path):
     assert training_faults(stored(tmp_path / "run", steps([2] * 9, **{"train/flat_groups": 1}), n=1)) == []
+
+
+def with_flat_groups(folder, varied, flat, val, scale, answers):
+    """A run whose steps play 20 cases. Its figures are shares of right answers, and a guess gets a quarter right."""
+
+    def episodes(share, **fields):
+        for number in range(20):
+            right = number < round(20 * share)
+            line = {"case": str(number), "patient": str(number), "group": None, "rollout": 0, "status": "scored"}
+            line |= {"reward": scale[right], "metrics": {}, "stop": "done", "error": None, "chats": []} | fields
+            yield line | {"final_answer": {"answer": "A", "correct": right}} if answers else line
+
+    def reward(share):
+        return scale[0] + share * (scale[1] - scale[0])
+
+    shares = [*varied, *flat]
+    lines = [
+        line | {"train/flat_groups": 0.3 + 0.7 * (line["step"] > len(varied))} for line in steps(map(reward, shares))
+    ]
+    lines[-1] |= {"val/reward": reward(val)}
+    stored(folder, lines)
+    (folder / "interactions.jsonl").unlink()
+    for step, share in enumerate(shares, 1):
+        append_lines(folder / "interactions.jsonl", episodes(share, step=step, split="train"))
+    append_lines(folder / "interactions.jsonl", episodes(val, step=len(shares), split="val"))
+    append_lines(folder / "baselines.jsonl", episodes(0.25, strategy="blind_guess"))
+    return folder
+
+
+@pytest.mark.parametrize(("scale", "answers"), [((0, 1), True), ((-9, 6), False), ((100, 100.5), False)])
+@pytest.mark.parametrize(
+    ("varied", "flat", "val", "cause", "advice"),
+    [
+        ([0.3, 0.6, 0.8], [1] * 5, 0.95, "The task is solved: from step 4 to 8", "score the test split"),
+        ([], [1] * 5, 0.5, "The model knew its training cases by heart", "cases that SFT did not see"),
+        ([0.3, 0.6, 0.8], [1] * 5, 0.5, "The model has learnt its training cases by heart", "more cases"),
+        ([], [0] * 5, 0, "The task is too hard", "Warm-start"),
+        ([0.05], [0] * 5, 0, "The task is too hard", "Warm-start"),
+        ([], [0.2, 0.3, 0.25, 0.2, 0.3], 0.25, "The task is too hard", "Warm-start"),
+        ([], [0.6, 0.7, 0.5, 0.6, 0.6], 0.6, "The model has stopped exploring", "temperature"),
+        ([0.3, 0.6, 0.8], [0] * 5, 0, "Collapse", "lower learning rate"),
+        ([0.7, 0.8, 0.8, 0.9, 0.8], [0.5, 0.6, 0.4, 0.5, 0.5], 0.5, "Collapse", "lower learning rate"),
+        ([], [1] * 5 + [0] * 5, 0, "Collapse", "lower learning rate"),
+    ],
+)
+def test_flat_groups_are_explained_on_any_scale(tmp_path, scale, answers, varied, flat, val, cause, advice):
+    said = training_faults(with_flat_groups(tmp_path / "run", varied, flat, val, scale, answers))[-1]
+    assert said.startswith(cause) and advice in said, said
+    assert ("Warm-start" in said) == (advice == "Warm-start")
+
+
+def test_a_slow_start_that_the_run_overcame_is_no_fault(tmp_path):
+    run = with_flat_groups(tmp_path / "run", [], [0] * 5, 0, (0, 1), True)
+    append_lines(run / "metrics.jsonl", steps([0] * 5 + [0.2, 0.4, 0.5, 0.6, 0.7])[5:])
+    assert training_faults(run) == []
+
+
+def test_the_console_waits_for_a_validation_before_it_calls_a_task_solved(tmp_path):
+    def played(*rewards):
+        """Rollouts of one case."""
+        episodes = [Episode("a", lambda *_: ("policy", None), seed=0, training=True) for _ in rewards]
+        for episode, reward in zip(episodes, rewards, strict=True):
+            episode.chat("solver").rewards["answer"] = reward
+        return [Record(Case(id="a", patient="a"), 0, episode, "scored", "done") for episode in episodes]
+
+    said = []
+    events = SimpleNamespace(send=lambda _, text=None, **__: text and said.append(text))
+    logger = RunLogger(stored(tmp_path / "run"), events, SimpleNamespace(summarize=Env.summarize, headline=()))
+    logger.validated(played(0, 0, 0, 1), 0)
+    for step in range(1, 10):
+        logger.trained_on(played(0, 1) if step == 1 else played(1, 1), step)
+        figures = {"timing_s/step": 1, "critic/advantages/max": 0, "critic/advantages/min": 0}
+        logger.step_ended(step, figures | (logger.validated(played(1, 1, 1, 1), step) if step == 8 else {}))
+    titles = ["The training cases are solved: from step 2 to 6", "The task is solved: from step 2 to 8"]
+    assert [text.partition(",")[0] for text in said[1:]] == titles and "warm" not in " ".join(said).lower()

@@ -2,23 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, variance
 from typing import Any
 
 from envs.core.errors import UserError
+from verl_ext.reporting.flat_groups import Line, compares_rollouts, findings
 from verl_ext.runs.run_folder import METRICS, SUMMARY, read_config, read_run
 
-FLAT_STEPS = 5
-"""A collapse is so many steps in a row with flat groups, whose rollouts all earn the same reward."""
-_FLAT_SHARE, _MIN_STEPS_TO_COMPARE, _MAX_COLLAPSES = 0.95, 4, 2
+_MIN_STEPS_TO_COMPARE = 4
 _GRADIENTS = ("actor/grad_norm", "critic/grad_norm", "train/grad_norm")
 _SCORING = ("env.", "roles.", "seed", "data.val_", "data.max_", "actor_rollout_ref.rollout.val_kwargs")
-_LEARNING_FROM_FLAT_GROUPS = ("gae", "reinforce_plus_plus", "brpo", "apo")
-
-Line = Mapping[str, Any]
 
 
 def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
@@ -51,18 +46,30 @@ def training_faults(folder: Path, step: int | None = None) -> list[str]:
     found = list(_not_finite(lines))
     if read_run(folder)["command"] != "sft":
         found += rescorings(folder) or _below_start(lines, config["best_by"], step)
-        found += collapses(lines)[:_MAX_COLLAPSES] if compares_rollouts(config) else []
+        if compares_rollouts(config):
+            found += [each.text for each in findings(folder, scored_alike(folder, lines))]
     return found
+
+
+def scored_alike(folder: Path, lines: Sequence[Line]) -> list[Line]:
+    """Return the lines since the scoring was last changed."""
+    changed = max((step for step, _ in _rescored(folder)), default=-1)
+    return [line for line in lines if line["step"] > changed]
 
 
 def rescorings(folder: Path) -> list[str]:
     """Describe each forced resume that changed the scoring or the cases. Earlier scores are then not comparable."""
     return [
-        f"The scoring was changed after step {resume['step']}, so figures from before and after cannot be compared: "
+        f"The scoring was changed after step {step}, so figures from before and after cannot be compared: "
         f"{', '.join(keys)}."
-        for resume in read_run(folder).get("resumed", ())
-        if resume["step"] and (keys := [text.split()[0] for text in resume["forced"] if text.startswith(_SCORING)])
+        for step, keys in _rescored(folder)
     ]
+
+
+def _rescored(folder: Path) -> Iterator[tuple[int, list[str]]]:
+    for resume in read_run(folder).get("resumed", ()):
+        if resume["step"] and (keys := [text.split()[0] for text in resume["forced"] if text.startswith(_SCORING)]):
+            yield resume["step"], keys
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -105,27 +112,3 @@ def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Itera
                 f"The run ended below its start: the training reward was {fmean(early):.3f} in its first {count} "
                 f"steps, and {fmean(late):.3f} in its last {count}."
             )
-
-
-def compares_rollouts(config: Any) -> bool:
-    """Return whether a run learns only from differences between the rollouts of a case."""
-    in_groups = config["algorithm"]["adv_estimator"] not in _LEARNING_FROM_FLAT_GROUPS
-    return bool(in_groups and config["actor_rollout_ref"]["rollout"]["n"] > 1)
-
-
-def collapses(lines: Sequence[Line]) -> list[str]:
-    """Describe each long stretch of steps whose groups were flat."""
-    trained = [line for line in lines if line.get("train/reward") is not None]
-    stretches = groupby(trained, lambda line: line.get("train/flat_groups", 0) >= _FLAT_SHARE)
-    found = []
-    for steps in (list(steps) for flat, steps in stretches if flat):
-        if len(steps) >= FLAT_STEPS:
-            first, level = trained[0]["train/reward"], fmean(line["train/reward"] for line in steps)
-            found.append(
-                f"Collapse: from step {steps[0]['step']} to {steps[-1]['step']}, a case's rollouts all earned the "
-                f"same, so nothing was learnt. The reward was {level:.3f}, against {first:.3f} in the first step. "
-                + "Unless that is the most that can be earned, try" * (level > first)
-                + "Try" * (level <= first)
-                + " a lower learning rate, a warm-up, more rollouts or cases a step, a KL term, or a warm start by SFT."
-            )
-    return found

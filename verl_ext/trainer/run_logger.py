@@ -10,7 +10,7 @@ from envs.core.record import Record
 from envs.core.two_player import TwoPlayerEnv
 from rewards.groups import all_equal
 from verl_ext.evaluation.evaluator import TooManyFailures
-from verl_ext.reporting import faults
+from verl_ext.reporting import faults, flat_groups
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import means, step_figures
 from verl_ext.runs.events import Events
@@ -26,9 +26,10 @@ class RunLogger:
         self._noted: set[str] = set()
         self._step_records: list[Record] = []
         self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, TwoPlayerEnv) else None
-        self._compares_rollouts, self._warned_of_collapse = compares_rollouts, False
+        self._compares_rollouts = compares_rollouts
+        self._explained: flat_groups.Cause | None = None
         lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
-        self._lines = [faults.kept_figures(line) for line in lines if "train/reward" in line]
+        self._lines = [faults.kept_figures(line) for line in lines]
 
     def note(self, text: str) -> None:
         if text not in self._noted:
@@ -55,20 +56,22 @@ class RunLogger:
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
         if "val/reward" in metrics:
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
-        for warning in [*warnings, *self._new_collapse({"step": step, **metrics})]:
+        for warning in [*warnings, *self._explain_flat_groups({"step": step, **metrics})]:
             self.warn(warning)
         if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
-            self.note(
-                "A step's rewards were equal within every group, so it taught nothing. "
-                "If the model cannot keep the format yet, warm-start it with `medrl sft`."
-            )
+            self.note("A step's rewards were equal within every group, so it taught nothing.")
 
-    def _new_collapse(self, line: dict[str, Any]) -> list[str]:
-        """Return a warning, once per stretch, when the rewards within groups have been equal for many steps."""
+    def _explain_flat_groups(self, line: dict[str, Any]) -> list[str]:
+        """Return a warning as a stretch of flat steps is found, and another if it had to wait for a validation."""
         self._lines.append(faults.kept_figures(line))
-        ongoing = self._compares_rollouts and bool(faults.collapses(self._lines[-faults.FLAT_STEPS :]))
-        is_new, self._warned_of_collapse = ongoing and not self._warned_of_collapse, ongoing
-        return faults.collapses(self._lines)[-1:] if is_new else []
+        latest = self._lines[-flat_groups.FLAT_STEPS :]
+        if not self._compares_rollouts or sum(map(flat_groups.is_flat, latest)) < flat_groups.FLAT_STEPS:
+            self._explained = None
+        elif self._explained is None or (self._explained is flat_groups.Cause.UNVALIDATED and "val/reward" in line):
+            for found in flat_groups.findings(self._run_dir, faults.scored_alike(self._run_dir, self._lines))[-1:]:
+                self._explained = found.cause
+                return [found.text]
+        return []
 
     def validating(self) -> None:
         self._events.send("validating")
@@ -83,6 +86,7 @@ class RunLogger:
             raise RuntimeError(f"No validation episode of step {step} was scored: all were void")
         if step == 0:
             append_lines(self._run_dir / METRICS, [{**self._step_fields(step), **metrics}])
+            self._lines.append(faults.kept_figures({"step": step, **metrics}))
             self._events.send("validation", step=step, figures=self._headline(metrics, "val"))
         return metrics
 
