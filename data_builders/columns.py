@@ -1,8 +1,9 @@
 """List the usual column names and missing-value markers of users' tables. Every builder reads by these."""
 
-import re
 from collections.abc import Hashable
 from functools import lru_cache
+
+from rewards.names import name_key
 
 GROUPING = ("patient", "study", "split")
 """These columns decide a row's split. Every builder of a user's own table reads them."""
@@ -26,8 +27,8 @@ MISSING = frozenset(
 
 @lru_cache(maxsize=1024, typed=True)
 def column_key(name: Hashable) -> str:
-    """Return a column's name without case, spaces and punctuation, which do not tell columns apart."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
+    """Return a column's name without case, spaces and punctuation. It is empty for a column that has no name."""
+    return key if any(map(str.isalnum, key := name_key(str(name)))) else ""
 
 
 def usual_keys(name: str) -> tuple[str, ...]:

@@ -5,19 +5,18 @@ Each reader returns None for a text that gives no answer or several, so that a l
 
 import math
 import re
-import unicodedata
 from collections.abc import Hashable, Iterable
 from datetime import date
 from typing import TypeVar
 
 import regex
 
+from rewards.names import joined, name_tokens, with_plain_dashes
+
 _Value = TypeVar("_Value", bound=Hashable)
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
-# Signs tell answers apart: ER+ from ER-, <5 from >5, -2 from 2. A hyphen between two words does not.
-_TOKEN = regex.compile(r"\d++(?:\.\d++)?|\.\d++|[\p{L}\p{M}]++|[+<>≤≥↑↓%]|(?<=\w)-(?!\w)|(?<!\w)-(?=\d)|(?<=\d)/(?=\d)")
 _OPENING_VERDICT = re.compile(r"(yes|no|maybe|true|false)\b(?!-\w| (?:idea|clue|answer|way|one)\b)")
 _LATER_VERDICT = re.compile(
     r"\b(yes\b|(?:no|maybe|true|false)\b(?= ?(?:$|[^\w\s-]|(?:or|and|yes|no)\b)))", re.MULTILINE
@@ -42,7 +41,7 @@ _WEEKS = regex.compile(
 
 
 def _plain(text: str) -> str:
-    return re.sub("[\u2010-\u2013\u2212]", "-", text.casefold()).strip()
+    return with_plain_dashes(text.casefold()).strip()
 
 
 def only(values: Iterable[_Value]) -> _Value | None:
@@ -52,11 +51,11 @@ def only(values: Iterable[_Value]) -> _Value | None:
 
 
 def normalize(text: str) -> str:
-    """Return a short answer without case, punctuation, a leading article, or spaces between letters."""
-    words = _TOKEN.findall(_plain(unicodedata.normalize("NFKC", text)))
+    """Return a short answer's `name_key`, without a leading article and with small numbers as digits."""
+    words = name_tokens(text)
     if len(words) > 1 and words[0] in ("a", "an", "the") and words[1].isalpha():
         del words[0]
-    return regex.sub(r"(?<!\d) | (?![\d.])", "", " ".join(_DIGITS.get(word, word) for word in words))
+    return "" if words == ["-"] else joined(_DIGITS.get(word, word) for word in words)
 
 
 def read_yes_no(text: str) -> str | None:

@@ -8,8 +8,9 @@ from data_builders.reader import Row
 from data_builders.splits import Shares, draw_splits
 from data_builders.symptoms.teachers import Questions, Teacher
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
-from envs.symptoms.replies import Diagnosis, Question, spelling
+from envs.symptoms.replies import Diagnosis, Question
 from envs.symptoms.wording import SPOKEN, Wording
+from rewards.names import name_key
 
 
 @dataclass
@@ -52,10 +53,10 @@ def _dialogue(case: SymptomCase, questions: Questions, wording: Wording, max_que
 
 
 def _listed(names: Iterable[str]) -> dict[str, str]:
-    """Return the first form of each name, by its spelling. A comma replaces the character that separates names."""
+    """Return the first form of each name, by its key. A comma replaces the character that separates names."""
     found: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        found.setdefault(spelling(name), " ".join(name.replace(SEPARATOR.strip(), ",").split()))
+        found.setdefault(name_key(name), " ".join(name.replace(SEPARATOR.strip(), ",").split()))
     return found
 
 
@@ -68,7 +69,7 @@ def _cases(records: Sequence[PatientRecord], data: Dataset) -> list[SymptomCase]
     all_diseases, all_symptoms = (SEPARATOR.join(sorted(names.values())) for names in (diseases, listed))
 
     def kept(answers: Mapping[str, Answer]) -> dict[str, Symptom]:
-        found = {listed.get(spelling(name), ""): answer for name, answer in answers.items()}
+        found = {listed.get(name_key(name), ""): answer for name, answer in answers.items()}
         data.counts["symptoms dropped for naming a diagnosis"] += found.pop("", None) is not None
         return {name: Symptom(name=name, answer=answer) for name, answer in found.items()}
 
@@ -78,7 +79,7 @@ def _cases(records: Sequence[PatientRecord], data: Dataset) -> list[SymptomCase]
         explicit = {name: each for name, each in explicit.items() if each.answer != "unknown"}
         data.counts["implicit symptoms dropped for being explicit too"] += len(explicit.keys() & implicit.keys())
         with Row(record.place, {}).parsing():
-            disease = diseases[spelling(record.disease)]
+            disease = diseases[name_key(record.disease)]
             case = SymptomCase(
                 id=record.id,
                 patient=record.patient,

@@ -16,8 +16,8 @@ from data_builders.symptoms.examples import PatientRecord, add_records
 from data_builders.symptoms.teachers import Teacher
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
-from envs.symptoms.replies import spelling
 from envs.symptoms.wording import Wording
+from rewards.names import name_key
 
 _PICKLES, _JSON = (".p", ".pk", ".pkl", ".pickle"), (".json", ".jsonl")
 _FIELDS = {
@@ -48,7 +48,7 @@ def build(
         required = ["explicit", "implicit", "diagnosis"]
         for row in reader.rows(file, required, GROUPING, _records(file, reader.encoding)):
             with row.parsing():
-                if not spelling(row.text("diagnosis")):
+                if not any(map(str.isalnum, row.text("diagnosis"))):
                     raise ValueError("it has no diagnosis in disease_tag or label")
                 own, answers = f"{name}-{row.get('position')}", (_answers(row, "explicit"), _answers(row, "implicit"))
                 # Dxy's `pid` only numbers the rows of a file.
@@ -113,12 +113,14 @@ def _answers(row: Row, kind: str) -> dict[str, Answer]:
     if not isinstance(symptoms := row.get(kind), dict):
         names = " or ".join(name for name, ours in _FIELDS.items() if ours == kind)
         raise ValueError(f"it needs {names}, as an object that maps each symptom to its answer")
-    found = {}
+    found: dict[str, tuple[str, Answer]] = {}
     for name, value in symptoms.items():
-        if (answer := _ANSWERS.get(as_text(value).casefold())) is None or not spelling(as_text(name)):
+        if (answer := _ANSWERS.get(as_text(value).casefold())) is None or not any(map(str.isalnum, as_text(name))):
             raise ValueError(
                 f"the symptom {as_text(name)[:40]!r} has the answer {as_text(value)[:20]!r}. "
                 f"It needs a name, and one of {', '.join(_ANSWERS)}"
             )
-        found[as_text(name)] = answer
-    return found
+        first, said = found.setdefault(name_key(as_text(name)), (as_text(name), answer))
+        if said != answer:
+            raise ValueError(f"{first[:40]!r} and {as_text(name)[:40]!r} spell one symptom, and have different answers")
+    return dict(found.values())

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from envs.core import Reply
 from envs.core.reasoning import standard_form, thinking_as_think
 from envs.core.tags import answer_of
+from rewards.answers import only
+from rewards.names import name_key
 
 _WORD = re.compile(r"[^\W_]+\+*")
 
@@ -28,9 +30,12 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _bare(text: str) -> str:
-    """Normalise case, spaces and outer punctuation. Plus and minus signs stay, since they tell ER- from ER."""
-    return " ".join(text.casefold().replace("_", " ").split()).strip(" *`\"'().")
+def _option_named(answer: str, options: Sequence[str]) -> str | None:
+    """Return the option that an answer spells. Case and punctuation count only where the options need them."""
+    for key in (str, lambda text: text.casefold().strip(" `\"'."), name_key):
+        if named := [option for option in options if key(answer) in (key(option), key(f"image {option}"))]:
+            return only(named)
+    return None
 
 
 def parse(raw: str, options: Sequence[str]) -> Parsed:
@@ -39,6 +44,4 @@ def parse(raw: str, options: Sequence[str]) -> Parsed:
     before, closed, _ = raw.rpartition("</think>")
     _, opened, thinking = before.partition("<think>")
     answer = answer_of(Reply(raw))
-    said = _bare(answer or "")
-    named = [option for option in options if said in (_bare(option), f"image {_bare(option)}")]
-    return Parsed(thinking if opened and closed else None, answer, named[0] if said and named else None)
+    return Parsed(thinking if opened and closed else None, answer, _option_named(answer, options) if answer else None)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Sequence
 
 from envs.core import Reply
-from envs.core.tags import TAG, tagged, without_markdown
+from envs.core.tags import TAG, finished_text, tagged, without_markdown
 from envs.qa.case import LETTERS, READERS, Question
 from rewards.answers import normalize, only
 
@@ -26,6 +26,9 @@ _LETTER_FIRST = re.compile(
 _ANOTHER_LETTER = re.compile(r"(?<!\w)([A-Z])(?:\)|[.:](?= \S))|(?:^|[,/&]|\b(?:or|and)\b) ?([A-Z])(?! ?[a-z]{3}|\w)")
 _LETTER_ON_A_LINE = re.compile(r"^\(?([A-Z])(?:[.):]|$)", re.MULTILINE)
 _MARKED_LETTER = re.compile(r"(?<!\w)([A-Z])[.):] ")
+_CLOSED_VERDICT = re.compile(r"(?:yes|no|maybe|true|false) ?[\n,.;:!\u2014]", re.IGNORECASE)
+_FIRST_SENTENCE = re.compile(r".{4,}?[.!](?= [A-Z])|.*")
+_VALUE_ALONE = re.compile(r"-?[\d.,/+-]*\d(?: ?[^\s\d.)]\S*| weeks?,?(?: and)? \d days?)?\.?")
 
 
 def write(answer: str, thought: str = "") -> str:
@@ -35,16 +38,21 @@ def write(answer: str, thought: str = "") -> str:
 def stated_answers(reply: Reply) -> list[str]:
     """Return what a reply offers as its answer: in `<answer>`, in `\\boxed`, after "the answer is", or else all."""
     text = reply.text
+    if reply.cut and not TAG.search(text):
+        return list(dict.fromkeys(_boxed(text) or _announced(finished_text(reply))))
     # A reply may quote the prompt's "<answer> and </answer>".
     blocks = [each for each in _BLOCK.findall(text) if each.strip() != "and"] if TAG.search(text) else [text]
-    return list(dict.fromkeys(said for block in dict.fromkeys(blocks) for said in _offered(block)))
+    offered = (_boxed(block) or _announced(block) or [_plain(block)] for block in dict.fromkeys(blocks))
+    return list(dict.fromkeys(said for each in offered for said in each))
 
 
-def _offered(text: str) -> list[str]:
-    if boxed := _BOXED.findall(text):
-        return list(map(_plain, boxed))
-    announced = _ANNOUNCED.findall(_ANNOUNCEMENT_AHEAD.sub("\n", text := _plain(text)))
-    return [said for final, said in announced if final] or [said for _, said in announced] or [text]
+def _boxed(text: str) -> list[str]:
+    return list(map(_plain, _BOXED.findall(text)))
+
+
+def _announced(text: str) -> list[str]:
+    announced = _ANNOUNCED.findall(_ANNOUNCEMENT_AHEAD.sub("\n", _plain(text)))
+    return [said for final, said in announced if final] or [said for _, said in announced]
 
 
 def _plain(text: str) -> str:
@@ -63,7 +71,22 @@ def read_answer(reply: Reply, case: Question) -> Hashable | None:
             return read(last)
         return found
 
-    return only(each for each in map(read_or_its_conclusion, stated_answers(reply)) if each is not None)
+    if (stated := stated_answers(reply)) or not reply.cut:
+        return only(each for each in map(read_or_its_conclusion, stated) if each is not None)
+    opening = _opening_answer(reply, case)
+    return opening if opening is not None and opening == read_answer(Reply(reply.raw), case) else None
+
+
+def _opening_answer(reply: Reply, case: Question) -> Hashable | None:
+    """Return the answer that a cut reply gave by itself, before it began to explain. Other text may be reasoning."""
+    if case.kind == "yes_no" and (verdict := _CLOSED_VERDICT.match(_plain(reply.text))):
+        return READERS["yes_no"](verdict[0])
+    first = next(_FIRST_SENTENCE.finditer(_plain(finished_text(reply))))[0].strip()
+    if case.options:
+        # "A." with words after it, on its line, may open a review of all the options.
+        opens_a_line = _LETTER_ALONE.fullmatch(first) and first != _plain(reply.text).partition("\n")[0].strip()
+        return None if opens_a_line else _just_an_option(first, case.options)
+    return READERS[case.kind](first) if case.kind != "text" and _VALUE_ALONE.fullmatch(first) else None
 
 
 def read_choice(text: str, options: Sequence[str]) -> str | None:

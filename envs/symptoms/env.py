@@ -9,7 +9,7 @@ from pydantic import Field
 from envs.core import Chat, Env, EnvConfig, Episode, Message, OutOfTokens, Strategy
 from envs.core.env import Settings
 from envs.symptoms.case import SymptomCase
-from envs.symptoms.replies import Diagnosis, Question, disease_named, parse, symptom_named
+from envs.symptoms.replies import Diagnosis, Question, disease_named, move_of, parse, symptom_named
 from envs.symptoms.strategies import strategies
 from envs.symptoms.wording import SPOKEN, Wording
 
@@ -78,12 +78,12 @@ class Symptoms(Env[SymptomCase]):
 
     async def _consult(self, visit: _Visit, prompt: str) -> Diagnosis | None:
         for questions_left in reversed(range(self.config.max_questions)):
-            move = parse((await visit.doctor.ask(prompt)).text)
+            move = move_of(await visit.doctor.ask(prompt))
             if isinstance(move, Diagnosis):
                 return move
             visit.turns += 1
             prompt = self._answer(move, visit, questions_left)
-        move = parse((await visit.doctor.ask(prompt)).text)
+        move = move_of(await visit.doctor.ask(prompt))
         return move if isinstance(move, Diagnosis) else None
 
     def _answer(self, question: Question | None, visit: _Visit, questions_left: int) -> str:

@@ -5,9 +5,10 @@ import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 
-from envs.core.tags import without_markdown
+from envs.core import Reply
+from envs.core.tags import finished_text, without_markdown
 from envs.symptoms.case import SEPARATOR
-from rewards.words import content_words
+from rewards.names import name_key, name_words
 
 _ANSWER_BLOCK = re.compile(r"<answer>([^<]*)</answer>")
 _LABEL = re.compile(r"(question|diagnosis) ?:", re.IGNORECASE)
@@ -44,27 +45,25 @@ def parse(reply: str) -> Question | Diagnosis | None:
     return Question(text[:-1].strip()) if len(text) > 1 and text.endswith("?") else None
 
 
-def spelling(name: str) -> str:
-    """Return a name without what does not tell names apart: case, spacing and punctuation."""
-    return "".join(
-        each for each in unicodedata.normalize("NFKC", name).casefold() if unicodedata.category(each)[0] in "LMN"
-    )
+def move_of(reply: Reply) -> Question | Diagnosis | None:
+    """Return a reply's move. One that the token limit cut short is none: "hepatitis" may have been "hepatitis B"."""
+    return parse(reply.text) if finished_text(reply) == reply.text else None
 
 
 @lru_cache(maxsize=16)
 def _index(names: str) -> tuple[dict[str, str], dict[frozenset[str], str | None]]:
     by_words: dict[frozenset[str], str | None] = {}
     for name in names.split(SEPARATOR):
-        by_words[content_words(name)] = None if content_words(name) in by_words else name
-    return {spelling(name): name for name in names.split(SEPARATOR)}, by_words | {frozenset(): None}
+        by_words[name_words(name)] = None if name_words(name) in by_words else name
+    return {name_key(name): name for name in names.split(SEPARATOR)}, by_words | {frozenset(): None}
 
 
 def disease_named(text: str, all_diseases: str) -> str | None:
     """Return the listed disease that the text spells, and nothing more. A hedge or a denial names none."""
-    return _index(all_diseases)[0].get(spelling(text))
+    return _index(all_diseases)[0].get(name_key(text))
 
 
 def symptom_named(text: str, all_symptoms: str) -> str | None:
     """Return the one listed symptom that a question is about, as in "Do you have a fever". A list names none."""
-    by_spelling, by_words = _index(all_symptoms)
-    return by_spelling.get(spelling(text)) or by_words.get(content_words(text))
+    by_key, by_words = _index(all_symptoms)
+    return by_key.get(name_key(text)) or by_words.get(name_words(text))

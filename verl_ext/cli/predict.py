@@ -39,12 +39,12 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
         plan.warnings += [f"Skipped: {each['reason']}" for each in image_store.skipped] + image_store.warnings()
         print_plan(plan, plan.policy_name)
         task = find_task(plan.env.config.name)
-        lines = failed = unreadable = 0
+        lines = failed = unreadable = cut = 0
         with open_runner(plan, scratch) as runner, EvaluationDisplay() as display:
             runner = replace(runner, env=PredictionEnv(plan.env))
 
             async def answer_all() -> None:
-                nonlocal lines, failed, unreadable
+                nonlocal lines, failed, unreadable, cut
                 for start in range(0, len(items), _AT_ONCE):
                     some = items[start : start + _AT_ONCE]
                     played = await runner.play_all([item.case for item in some], 1, None)
@@ -54,10 +54,13 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
                     _append(output, answers)
                     lines, failed = lines + len(answers), failed + sum("error" in answer for answer in answers)
                     unreadable += sum(answer.get("readable") is False for answer in answers)
+                    cut += sum(answer.get("cut", False) for answer in answers)
                     display.advance("cases", lines, len(items))
 
             asyncio.run(answer_all())
     print(printable(f"Wrote {lines} answers to {output}. In {unreadable} the reply could not be read."))
+    if cut:
+        print(f"The token limit cut {cut} of the replies short. Their lines have `cut`. Raise the role's max_tokens.")
     if failed:
         raise RunFailed(f"{failed} cases failed. Their lines have an `error`.")
 
