@@ -12,9 +12,34 @@ def area(box: Box) -> float:
     return max(0.0, box[2] - box[0]) * max(0.0, box[3] - box[1])
 
 
+def _shared_area(a: Box, b: Box) -> float:
+    return area((max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])))
+
+
 def iou(a: Box, b: Box) -> float:
-    shared = area((max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])))
+    shared = _shared_area(a, b)
     return shared / (area(a) + area(b) - shared) if shared else 0.0
+
+
+def scored_boxes(
+    predicted: Sequence[Box],
+    truths: Sequence[Box],
+    difficult: Sequence[Box],
+    crowds: Sequence[Box],
+    threshold: float = 0.5,
+) -> list[Box]:
+    """Return the predictions without those that are neither right nor wrong.
+
+    As in Pascal VOC, such a box overlaps a difficult object most, with an IoU of `threshold` or more. As in COCO, it
+    may also hit no truth and have that share of its area within a crowd.
+    """
+
+    def is_scored(box: Box) -> bool:
+        best, other = (max((iou(box, each) for each in some), default=0.0) for some in (truths, difficult))
+        in_a_crowd = area(box) and any(_shared_area(box, crowd) >= threshold * area(box) for crowd in crowds)
+        return best >= max(other, threshold) or (other < threshold and not in_a_crowd)
+
+    return list(filter(is_scored, predicted)) if difficult or crowds else list(predicted)
 
 
 def matched_iou(predicted: Sequence[Box], truths: Sequence[Box], threshold: float = 0.0) -> float:

@@ -18,6 +18,7 @@ class AnnotatedFolder:
     """Each is its place, for messages, and its cells."""
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    counts_from_1: bool = False
 
     def name_of(self, file: Path) -> str:
         return str(file.relative_to(self.root) if file.is_relative_to(self.root) else file)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.grounding.source import Sample, Source
@@ -22,7 +23,10 @@ class Groundings(Dataset):
     wording: Wording = field(default_factory=Wording)
     _numbers: Counter[tuple[str, str]] = field(default_factory=Counter)
 
-    def add(self, source: Source, sample: Sample, picture: StoredImage, boxes: Sequence[Box], split: str) -> None:
+    def add(
+        self, source: Source, sample: Sample, picture: StoredImage, boxes: Sequence[Box], split: str, **unscored: Any
+    ) -> None:
+        """Add a case. `unscored` has its `difficult` boxes and `crowds`, which all rows of a file store, or none."""
         case = GroundingCase(
             id=f"{source.name}_{split}_{self._numbers[source.name, split]}",
             patient=sample.patient,
@@ -32,14 +36,19 @@ class Groundings(Dataset):
             source=source.name,
             ground_truth=tuple(sorted(boxes)),
             label=sample.label,
+            **unscored,
         )
         self._numbers[source.name, split] += 1
-        reply = Convention("radvlm").write(case.ground_truth, picture.original_size, case.label)
+        reply = Convention("radvlm").write(case.taught_boxes, picture.original_size, case.label)
         dialogue = dialogue_of([Message("user", self.wording.request(case.question, "radvlm"))], reply)
         columns = {"data_source": source.name, "ability": source.ability}
         info = {"image_path": sample.name, "dataset_source": source.name}
-        self.examples.append(Example(case, [Message("user", case.question)], [dialogue], split, columns, info))
-        self.counts.update({f"samples of {source.name}": 1, "boxes": len(boxes), "samples without a box": not boxes})
+        prompt, fields = [Message("user", case.question)], case.task_fields() | unscored
+        self.examples.append(Example(case, prompt, [dialogue], split, columns, info, fields=fields))
+        self.counts["difficult boxes and crowds, which are not scored"] += sum(map(len, unscored.values()))
+        self.counts.update(
+            {f"samples of {source.name}": 1, "boxes": len(boxes), "samples without a box": not case.taught_boxes}
+        )
 
 
 def new_dataset(sources: Sequence[Source], image_store: ImageStore, wording: Wording) -> Groundings:
@@ -71,19 +80,21 @@ def build(
     if "train" in wanted and "val" not in wanted and shares.val:
         data.notes.append("No validation patients are drawn, so train has them. Take no val from another build.")
     leak_check = SplitLeakCheck()
+    uses = sorted({"ground_truth", *(region.use for _, sample, _ in chosen for region in sample.regions)})
     image_store.load({sample.image: sample.place for _, sample, _ in chosen})
     for source, sample, split in chosen:
         with image_store.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
             picture = image_store.picture(sample.image, sample.place)
             leak_check.require(picture.digest, split, sample.place)
             with Row(sample.place, {}).parsing():
-                data.add(source, sample, picture, _boxes(sample, picture.original_size, source.fuse_at), split)
+                boxes = {use: _boxes(sample, use, picture.original_size, source.fuse_at) for use in uses}
+                data.add(source, sample, picture, boxes.pop("ground_truth"), split, **boxes)
     return data
 
 
-def _boxes(sample: Sample, size: Size, fuse_at: float | None) -> list[Box]:
+def _boxes(sample: Sample, use: str, size: Size, fuse_at: float | None) -> list[Box]:
     by_kind = defaultdict(list)
-    for region in sample.regions:
+    for region in (region for region in sample.regions if region.use == use):
         by_kind[region.kind].append(region.box(size))
     found = (box for boxes in by_kind.values() for box in (boxes if fuse_at is None else fuse(boxes, fuse_at)))
     return list(dict.fromkeys(found))

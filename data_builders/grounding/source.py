@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from data_builders.reader import as_number
 from envs.core.errors import UserError
 from envs.core.imaging import Size
 from rewards.boxes import Box
+from rewards.names import name_key
 
 _LARGEST_SIDE = 9999
 _PIXELS_OF_SLACK = 1.5
@@ -26,6 +28,10 @@ class Region:
     """The coordinates refer to an image of this size, if the file states one. 1 by 1 means that they are normalised."""
     kind: str = ""
     """Only boxes of one kind are fused."""
+    counts_from_1: bool = False
+    """In Pascal VOC the first pixel is 1, and a box includes its last."""
+    use: Literal["ground_truth", "difficult", "crowds"] = "ground_truth"
+    """The field of the case that takes the box."""
 
     def box(self, size: Size) -> Box:
         if len(self.cells) != 4:
@@ -38,14 +44,16 @@ class Region:
             raise UserError(
                 f"{self.place}: the image is {size[0]} x {size[1]}, not a copy of one of {width:g} x {height:g}."
             )
-        shares = (x1 / width, y1 / height, x2 / width, y2 / height)
         shown = f"the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
+        if self.counts_from_1 and (width, height) != (1, 1):
+            x1, y1 = (start - 1 if start >= 1 else start for start in (x1, y1))  # Some tools write 0 at the edge.
+        shares = (x1 / width, y1 / height, x2 / width, y2 / height)
         if any(abs(share - 0.5) > 0.5 + _PIXELS_OF_SLACK / side for share, side in zip(shares, size * 2, strict=True)):
             raise UserError(f"{self.place}: {shown} lies outside its image of {width:g} x {height:g}.")
         x1, y1, x2, y2 = (round(min(1.0, max(0.0, share)), 6) for share in shares)
         if x1 >= x2 or y1 >= y2:
             raise UserError(f"{self.place}: {shown} has no area.")
-        if (x2 - x1) * size[0] <= 1 and (y2 - y1) * size[1] <= 1 and width > 1:
+        if round((x2 - x1) * size[0], 2) <= 1 and round((y2 - y1) * size[1], 2) <= 1 and width > 1:
             raise UserError(f"{self.place}: {shown} is within one pixel. If it is from 0 to 1, add --normalised.")
         return x1, y1, x2, y2
 
@@ -91,7 +99,7 @@ def merged(samples: Iterable[Sample]) -> list[Sample]:
     """Merge the samples of single rows into one sample for each image and phrase."""
     found: dict[tuple[Path, str], Sample] = {}
     for sample in samples:
-        first = found.setdefault((sample.image, sample.phrase.casefold()), sample)
+        first = found.setdefault((sample.image, name_key(sample.phrase)), sample)
         if (first.patient, first.split) != (sample.patient, sample.split):
             raise UserError(f"{sample.place}: {sample.name} has another patient or split than in {first.place}.")
         if first is not sample:

@@ -3,7 +3,9 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from data_builders.columns import GROUPING, column_key
 from data_builders.grounding import coco, voc, yolo
@@ -16,12 +18,14 @@ from data_builders.reader import Reader, Row, as_label, as_number
 from data_builders.splits import split_folders
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
+from rewards.names import name_key
 
 PATTERNS = ("boxes.csv", "boxes.*")
 _IN_A_FOLDER = (*PATTERNS, "_annotations.coco.json", "_annotations.csv")
 _CORNERS = (("x1", "y1", "x2", "y2"), ("x_min", "y_min", "x_max", "y_max"))
 _SIZED = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
 _OPTIONAL = [*dict.fromkeys(sum(_CORNERS + _SIZED, ())), "image_width", "image_height", "phrase", *GROUPING]
+_OPTIONAL += ["difficult", "ignore", "iscrowd"]
 _NO_FINDING = ("", "nofinding", "nofindings", "normal")
 _NEGATIVE = ("0", "-1", "false", "no", "negative", "neg", "healthy", "absent", "control", "background")
 
@@ -43,7 +47,8 @@ def read(
                 find_image(name, [*image_dirs, file if folder else file.parent]),
                 posixpath.normpath(name.replace("\\", "/")),
             )
-            stated, regions = split or row.split, [region] if region else []
+            stated, from_1 = split or row.split, bool(folder and folder.counts_from_1)
+            regions = [replace(region, counts_from_1=from_1, use=_use_of(row))] if region else []
             patient = row.patient or _default_patient(name, stated, bool(split))
             samples.append(Sample(row.place, image, name, own, row.text("phrase") or own, patient, stated, regions))
             named = named or bool(row.patient)
@@ -53,7 +58,7 @@ def read(
         raise UserError(f"{first} has no box.{'' if folder else advice}")
     spelling: dict[str, str] = {}
     for sample in samples:
-        sample.label = spelling.setdefault(sample.label.casefold(), sample.label)
+        sample.label = spelling.setdefault(name_key(sample.label), sample.label)
     notes = [*(folder.notes if folder else ()), *_label_notes(samples)]
     if not named:
         notes.append("There is no patient column, so each image counts as a patient of its own.")
@@ -64,6 +69,20 @@ def read(
     home = first if folder else (path if files[first] else first.parent).absolute()
     inputs = folder.files if folder else list(files)
     return Source(home.name or "boxes", "The user's own boxes.", inputs, merged(samples), notes=notes)
+
+
+def _use_of(row: Row) -> Literal["ground_truth", "difficult", "crowds"]:
+    """Return whether a row's box must be found, or is marked as one that Pascal VOC or COCO does not score."""
+
+    def is_marked(column: str) -> bool:
+        text = as_label(row.text(column)).casefold() if row.has(column) else ""
+        if text not in ("", "0", "false", "no", "unspecified", "1", "true", "yes"):
+            raise UserError(f"{row.place}: {column} must be 0 or 1. To ignore the column, add --column {column}=")
+        return text in ("1", "true", "yes")
+
+    if is_marked("iscrowd"):
+        return "crowds"
+    return "difficult" if is_marked("difficult") or is_marked("ignore") else "ground_truth"
 
 
 def _annotated_folder(path: Path, reader: Reader, image_dirs: Sequence[Path]) -> AnnotatedFolder | None:

@@ -22,7 +22,7 @@ _NOTHING = {"label": None} | dict.fromkeys(_FLAGS, "0")
 def read(root: Path, encoding: str | None, image_dirs: Sequence[Path]) -> AnnotatedFolder | None:
     """Return a record for each object and for each image without any, or None if the folder has no XML file."""
     files = [file for file in files_under(root) if file.suffix.lower() == ".xml"]
-    found, unlisted, unseen = AnnotatedFolder(root), list[str](), dict[tuple[Path, str], None]()
+    found, unlisted, unseen = AnnotatedFolder(root, counts_from_1=True), list[str](), dict[tuple[Path, str], None]()
 
     @cache
     def lists_in(home: Path) -> dict[str, list[str]]:

@@ -19,6 +19,15 @@ class GroundingCase(ImageCase):
     source: Text = Field(exclude=True)
     ground_truth: tuple[Box, ...]
     label: Text = "finding"
+    difficult: tuple[Box, ...] = Field(default=(), exclude=True)
+    """Pascal VOC's difficult objects. To miss one costs nothing, and a box on one is not scored."""
+    crowds: tuple[Box, ...] = Field(default=(), exclude=True)
+    """COCO's regions of many objects. A box within one is not scored."""
+
+    @property
+    def taught_boxes(self) -> tuple[Box, ...]:
+        """Return the boxes that SFT teaches. It never teaches that a finding which is there is absent."""
+        return tuple(sorted(self.ground_truth + self.difficult)) if self.difficult else self.ground_truth or self.crowds
 
     @classmethod
     def fields_beside_reward_model(cls, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +46,7 @@ class GroundingCase(ImageCase):
         group = info.get("group") or f"{source}: {label}"
         return images | {"question": question, "source": source, "label": label, "group": group}
 
-    @field_validator("ground_truth")
+    @field_validator("ground_truth", "difficult", "crowds")
     @classmethod
     def _inside_the_image(cls, boxes: tuple[Box, ...]) -> tuple[Box, ...]:
         for x1, y1, x2, y2 in boxes:

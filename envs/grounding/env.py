@@ -13,7 +13,7 @@ from envs.grounding.conventions import QWEN2_5_PIXELS, Convention, Name, native_
 from envs.grounding.replies import read_boxes
 from envs.grounding.strategies import strategies
 from envs.grounding.wording import Wording
-from rewards.boxes import Box, average_precision, matched_iou, soft_f1
+from rewards.boxes import Box, average_precision, matched_iou, scored_boxes, soft_f1
 
 
 class GroundingConfig(EnvConfig):
@@ -44,15 +44,18 @@ class Grounding(ImageEnv[GroundingCase]):
     async def play(self, case: GroundingCase, episode: Episode) -> None:
         reader = episode.chat("reader")
         written = await self._ask(reader, case)
-        boxes, truths = written or [], case.ground_truth
+        truths, unscored = case.ground_truth, case.difficult + case.crowds
+        boxes = scored_boxes(written or [], truths, case.difficult, case.crowds)
 
         reader.reward(iou=0.0 if written is None else self._score(boxes, truths))
-        found = {"map50": average_precision(boxes, truths)}
+        found = {"map50": average_precision(boxes, truths)} if truths or boxes or not unscored else {}
         if truths:
             found["mean_iou"] = matched_iou(boxes, truths) / len(truths)
         by_source = {f"{name}/{case.source}": value for name, value in found.items()}
-        episode.measure(**found, **by_source, unreadable=written is None, boxes=len(boxes))
-        episode.log(label=case.label, predicted_boxes=boxes, true_boxes=truths)
+        episode.measure(**found, **by_source, unreadable=written is None, boxes=len(written or []))
+        episode.log(label=case.label, predicted_boxes=written or [], true_boxes=truths)
+        if unscored:
+            episode.log(unscored_boxes=unscored)
         episode.stopped("unreadable" if written is None else "answered")
 
     async def predict(self, case: GroundingCase, episode: Episode) -> dict[str, Any]:
@@ -61,7 +64,8 @@ class Grounding(ImageEnv[GroundingCase]):
 
     async def _ask(self, reader: Chat, case: GroundingCase) -> list[Box] | None:
         [request] = self.opening(case)
-        written = read_boxes((await reader.ask(request.content, images=request.images)).raw, case.label)
+        reply = await reader.ask(request.content, images=request.images)
+        written = read_boxes(reply.raw, case.label, reply.cut)
         size = size_of(case.images[0].read())
         return None if written is None else [self._convention.read(numbers, size) for numbers in written]
 
@@ -83,7 +87,7 @@ class Grounding(ImageEnv[GroundingCase]):
         return found
 
     def demonstration(self, case: GroundingCase) -> str:
-        return self._write([self._taught(box) for box in case.ground_truth], case)
+        return self._write([self._taught(box) for box in case.taught_boxes], case)
 
     def _taught(self, box: Box) -> Box:
         """Return the box as SFT teaches it. One that rounding would leave without an area stays as it is."""

@@ -10,7 +10,7 @@ SPLITS = {"a": "train", "b": "val", "c": "test"}
 
 
 def xml(*labels, filename="stale.jpg", size=(100, 50)):
-    box = "<bndbox><xmin>10</xmin><ymin>10.0</ymin><xmax>50</xmax><ymax> 30 </ymax></bndbox>"
+    box = "<bndbox><xmin>11</xmin><ymin>11.0</ymin><xmax>50</xmax><ymax> 30 </ymax></bndbox>"
     part = "<part><name>rim</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox></part>"
     objects = "".join(f"<object>{part}<name>{label}</name>{box}</object>" for label in labels)
     sides = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
@@ -193,4 +193,4 @@ def test_bccd_keeps_its_published_splits(real_data, build, attempt, tmp_path):
         built = {row["extra_info"]["image_path"] for row in rows(tmp_path / "out", split)}
         assert built <= {f"JPEGImages/{name}.jpg" for name in listed}
     status, printed = attempt("--max_size", 64, path=real_data / "bccd")
-    assert (status, "has no area" in printed) == (2, True), printed
+    assert (status, "is within one pixel" in printed) == (2, True), printed
