@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from data_builders.dataset import Example
 from data_builders.overview import Overview
 from data_builders.splits import SPLITS
 from envs.core.errors import UserError
 from verl_ext.models.hub import tokenizer_file
 from verl_ext.reporting.tables import Table
 
-_GROUPS_SHOWN, _CHARACTERS_SHOWN = 12, 400
+_GROUPS_SHOWN, _START_SHOWN, _END_SHOWN = 12, 200, 400
 _CHARACTERS_A_TOKEN = 4
 
 TokenCounter = tuple[str, Callable[[str], int]]
@@ -49,12 +50,7 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
     if overview.sample:
         example = overview.first or overview.sample[0]
         yield f"\nCase {example.case.id}:"
-        taught = [turn for dialogue in example.dialogues[-1:] for turn in dialogue if turn.train][-1:]
-        shown: list[tuple[str, str]] = [(each.role, each.content) for each in example.prompt[-1:]]
-        shown += [("taught", each.content) for each in taught]
-        for role, content in shown:
-            text = " ".join(content.split())
-            yield f"  {role}: {text[:_CHARACTERS_SHOWN]}{'...' if len(text) > _CHARACTERS_SHOWN else ''}"
+        yield from _preview(example)
     yield ""
     for kind, pairs in manifest["shared"].items():
         for pair, count in pairs.items():
@@ -72,6 +68,26 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
             "can flatter a held-out score. manifest.json lists them. Give copies one patient."
         )
     yield manifest["credit"]
+
+
+def _preview(example: Example) -> Iterator[str]:
+    """Yield the first and last replies that a case's SFT dialogue teaches, each after the message that it answers."""
+    turns = example.dialogues[-1] if example.dialogues else []
+    taught = [place for place, turn in enumerate(turns) if turn.train]
+    if not taught:
+        yield from (_shortened(each.role, each.content) for each in example.prompt[-1:])
+    for place in dict.fromkeys(taught[:1] + taught[-1:]):
+        yield from ["  ..."] * (place > taught[0] + 2)
+        yield from (_shortened(turn.role, turn.content) for turn in turns[:place][-1:])
+        yield _shortened("taught", turns[place].content)
+
+
+def _shortened(role: str, content: str) -> str:
+    """Leave out the middle of a long message. Its end has a question's options, or a reply's answer."""
+    text = " ".join(content.split())
+    if len(text) > _START_SHOWN + _END_SHOWN:
+        text = f"{text[:_START_SHOWN]} ... {text[-_END_SHOWN:]}"
+    return f"  {role}: {text}"
 
 
 def _lengths(overview: Overview, cases: int, tokens: TokenCounter) -> Iterator[str]:
