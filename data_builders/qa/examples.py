@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -75,12 +75,13 @@ def build(
     return data
 
 
-def _cases(
-    file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]
-) -> Iterator[_PlacedCase]:
-    folders = [*image_dirs, *(file.path.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
-    places = {name: place for place, entry in reversed(file.entries) for name in entry.images}
-    names = dict.fromkeys(name for _, entry in file.entries for name in entry.images if isinstance(name, str))
+def load_images(
+    rows: Sequence[tuple[str, Sequence[str | bytes]]], file: Path, image_store: ImageStore, image_dirs: Sequence[Path]
+) -> Callable[[str | bytes, str], StoredImage]:
+    """Load the images that each place in a file names or embeds. Return a function from one, and its place, to it."""
+    folders = [*image_dirs, *(file.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
+    places = {name: place for place, images in reversed(rows) for name in images}
+    names = dict.fromkeys(name for _, images in rows for name in images if isinstance(name, str))
     paths = {name: find_image(name, folders) for name in names}
     image_store.load({path: places[name] for name, path in paths.items()})
 
@@ -91,14 +92,21 @@ def _cases(
         except BadImage as error:
             raise ValueError(f"its image {error}") from error
 
+    return lambda image, place: (
+        embedded(image) if isinstance(image, bytes) else image_store.picture(paths[image], place)
+    )
+
+
+def _cases(
+    file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]
+) -> Iterator[_PlacedCase]:
+    named = [(place, entry.images) for place, entry in file.entries]
+    picture = load_images(named, file.path, image_store, image_dirs)
     for number, (place, entry) in enumerate(file.entries, 1):
         with image_store.row(place), Row(place, {}).parsing():
             if not entry.answer:
                 raise ValueError("it has no answer")
-            images = [
-                embedded(each) if isinstance(each, bytes) else image_store.picture(paths[each], place)
-                for each in entry.images
-            ]
+            images = [picture(each, place) for each in entry.images]
             # Questions about the same images or the same vignette stay in one split.
             about = sorted(image.digest for image in images) or [_subject(entry)]
             split = file.split or entry.split

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from data_builders import formats
 from data_builders.columns import column_key
-from data_builders.qa.layouts import KNOWN_FIELDS, OWN_TABLE, Entry, Layout, layout_of, without_none
-from data_builders.qa.options import OPTION_COLUMNS, right_letters
+from data_builders.prompt_columns import prompt_rows, row_images
+from data_builders.qa.layouts import KNOWN_FIELDS, OWN_TABLE, Entry, Layout, context_of, layout_of, without_none
+from data_builders.qa.options import right_letters
 from data_builders.reader import Reader
 from data_builders.records import SUFFIXES, records_of
 from data_builders.splits import as_split
@@ -102,11 +103,15 @@ def _read(
 ) -> QuestionFile:
     # An option may be None, and in a public set it is never a spreadsheet's mark for an empty cell.
     reader = reader.keeping(["none"] if layout is OWN_TABLE else reader.missing)
-    mapped = [name for name in chain(*OPTION_COLUMNS.values()) if column_key(name) in map(column_key, reader.columns)]
     entries, has_kinds = [], False
-    for row in reader.rows(path, layout.required, [*layout.optional, *mapped], records):
+    rows = prompt_rows(reader, path, layout.required, [*layout.optional, "context", "image"], records)
+    for row in map(without_none, rows):
         with row.parsing():
-            entries.append((row.place, layout.read(without_none(row))))
+            entry = layout.read(row)
+            entry.images = entry.images or row_images(row, reader)
+            if not entry.more.get("context"):
+                entry.more["context"] = context_of(row)
+        entries.append((row.place, entry))
         has_kinds = row.has("kind")
     if layout is OWN_TABLE and not has_kinds:
         _review_letters(entries)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from data_builders.cells import as_collection, image_names
+from data_builders.cells import as_collection
 from data_builders.columns import GROUPING, column_key, is_missing
-from data_builders.qa.options import FORMATS, OPTION_COLUMNS, question_and_options
+from data_builders.prompt_columns import OPTION_COLUMN, option_cells
+from data_builders.qa.options import FORMATS, OPTION_CELLS, question_and_options
 from data_builders.qa.spellings import SPELLINGS, kind_of, number_spelling
 from data_builders.reader import Row, as_number, as_text
 from envs.qa.case import Kind
@@ -39,10 +40,15 @@ class Layout:
     required: tuple[str, ...]
     """A file with all of these fields has this layout."""
     optional: tuple[str, ...]
+    """Every layout may have `context` and `image` too."""
     read: Callable[[Row], Entry]
     answer_formats: tuple[str, ...] = ("letter",)
     shares_images: bool = False
     """Whether the makers' splits may have images in common, which is then reported and not refused."""
+
+
+def context_of(row: Row) -> str:
+    return " ".join(map(as_text, cell)) if isinstance(cell := row.get("context"), list) else row.text("context")
 
 
 def _choice(row: Row, answer: str, **fields: Any) -> Entry:
@@ -51,8 +57,7 @@ def _choice(row: Row, answer: str, **fields: Any) -> Entry:
 
 
 def _medqa(row: Row) -> Entry:
-    context = " ".join(map(as_text, cell)) if isinstance(cell := row.get("context"), list) else as_text(cell)
-    return _choice(row, row.text("answer_idx"), more={"context": context}, group=row.text("meta_info"))
+    return _choice(row, row.text("answer_idx"), group=row.text("meta_info"))
 
 
 def _medxpertqa(row: Row) -> Entry:
@@ -60,7 +65,7 @@ def _medxpertqa(row: Row) -> Entry:
     if len(labels) != 1:
         raise ValueError("label must have exactly one letter")
     group = row.text("body_system") or row.text("subject_name")
-    return _choice(row, as_text(labels[0]), group=group, images=_images(row.get("images")))
+    return _choice(row, as_text(labels[0]), group=group)
 
 
 def _pubmedqa(row: Row) -> Entry:
@@ -115,20 +120,11 @@ def _own(row: Row) -> Entry:
     if answer and kind in SPELLINGS:
         answer = SPELLINGS[kind](answer)
     others += filter(None, map(as_text, as_collection(row.get("also_accepted"), "also_accepted")))
-    more = {"context": row.text("context"), "also_accepted": others, **limits}
+    more = {"also_accepted": others, **limits}
     entry = Entry(question, answer, kind, options, more, row.text("id"), row.patient, row.text("category"), row.split)
-    return replace(entry, images=_images(row.get("image")), explanation=row.text("explanation"))
+    return replace(entry, explanation=row.text("explanation"))
 
 
-def _images(cell: Any) -> list[str | bytes]:
-    """Return a cell's image paths, or the bytes that a parquet file of Hugging Face's embeds."""
-    items = cell if isinstance(cell, list) else [cell]
-    if items and all(isinstance(item, dict) and item.get("bytes") for item in items):
-        return [item["bytes"] for item in items]
-    return list(image_names(cell))
-
-
-_OPTIONS = ("options", "choices")
 _PUBLIC = (
     Layout(
         "medcalc",
@@ -141,7 +137,7 @@ _PUBLIC = (
         "pubmedqa",
         "PubMedQA: Jin et al., github.com/pubmedqa/pubmedqa (MIT).",
         ("question", "final_decision"),
-        ("id", "pubid", "contexts", "context"),
+        ("id", "pubid", "contexts"),
         _pubmedqa,
     ),
     Layout(
@@ -157,7 +153,7 @@ _PUBLIC = (
         "medqa",
         "MedQA: Jin et al., github.com/jind11/MedQA.",
         ("question", "options", "answer_idx"),
-        ("id", "context", "meta_info"),
+        ("id", "meta_info"),
         _medqa,
         ("letter", "from_0", "from_1"),
     ),
@@ -183,25 +179,35 @@ _MEDXPERTQA = Layout(
     "In the layout of MedXpertQA: Zuo et al., github.com/TsinghuaC3I/MedXpertQA (MIT). Its copies of MedQA and "
     "MedMCQA are by Jin et al. and Pal et al.",
     ("id", "question", "label"),
-    ("options", "body_system", "subject_name", "images"),
+    ("options", "body_system", "subject_name"),
     _medxpertqa,
 )
-_OWN_COLUMNS = ("context", "kind", "lower", "upper", "also_accepted", "image", "explanation", "category", "id")
+_OWN_COLUMNS = ("kind", "lower", "upper", "also_accepted", "explanation", "category", "id")
 OWN_TABLE = Layout(
-    "qa", "The user's own questions.", ("question", "answer"), (*_OPTIONS, *_OWN_COLUMNS, *GROUPING), _own, (*FORMATS,)
+    "qa",
+    "The user's own questions.",
+    ("question", "answer"),
+    (*OPTION_CELLS, *_OWN_COLUMNS, *GROUPING),
+    _own,
+    (*FORMATS,),
 )
 KNOWN_FIELDS = {column_key(name) for each in (*_PUBLIC, _MEDXPERTQA, OWN_TABLE) for name in each.required}
-_ANSWERS = {column_key(name) for names in (["answer"], *OPTION_COLUMNS.values()) for name in names}
 
 
 def layout_of(fields: Collection[str], first: dict[str, Any]) -> Layout | None:
     """Return the layout of a file with these field keys and this first record, or None if it has no questions."""
     lists_options = any(isinstance(cell, str) and "Answer Choices: (A)" in cell for cell in first.values())
-    layouts = (*_PUBLIC, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
+    # VQA-RAD and SLAKE have no options. A table with their fields and with options is a user's own.
+    has_options = bool(option_cells(Row("", dict.fromkeys(fields, "-")))) or any(
+        column_key(n) in fields for n in OPTION_CELLS
+    )
+    public = (each for each in _PUBLIC if not (has_options and each.shares_images))
+    layouts = (*public, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
     return next((each for each in layouts if all(column_key(name) in fields for name in each.required)), None)
 
 
 def without_none(row: Row) -> Row:
     """Return the row without the cells that say None, but for its answer and options, where that is a real word."""
-    cells = {key: "" if key not in _ANSWERS and is_missing(cell) else cell for key, cell in row.cells.items()}
-    return replace(row, cells=cells)
+    missing = (key for key, cell in row.cells.items() if is_missing(cell))
+    emptied = {key: "" for key in missing if key != "answer" and not OPTION_COLUMN.fullmatch(key)}
+    return replace(row, cells={**row.cells, **emptied})

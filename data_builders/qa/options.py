@@ -5,18 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_builders.cells import as_collection
+from data_builders.prompt_columns import option_cells
 from data_builders.reader import Row, as_label, as_text
 from envs.core.errors import UserError
 from envs.qa.case import LETTERS
 from envs.qa.replies import letter_of_wording
 from rewards.answers import only
 
-_COLUMN_FORMS = [f"{word}_{{{mark}}}" for word in ("option", "choice", "answer") for mark in ("letter", "number")]
-_COLUMN_FORMS += ["op{letter}", "{letter}"]
-OPTION_COLUMNS = {
-    form: [form.format(letter=letter.lower(), number=number) for number, letter in enumerate(LETTERS, 1)]
-    for form in _COLUMN_FORMS
-}
+OPTION_CELLS = ("options", "choices", "answer_options", "answer_choices")
 _LIST_IN_QUESTION = re.compile(r"\s(?:Answer Choices|Options):\s*(?=\(A\))")
 _FIRST_ON_A_LINE = re.compile(r"\n(?=\(?A[.):] )")
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
@@ -25,7 +21,8 @@ _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
 def question_and_options(row: Row) -> tuple[str, tuple[str, ...]]:
     """Return the question without any list of options at its end, and the options."""
     question, *listed = _LIST_IN_QUESTION.split(row.text("question"), maxsplit=1)
-    options = _in_one_cell(row.get("options") or row.get("choices")) or _in_columns(row) or _in_text("".join(listed))
+    cell = next(filter(None, map(row.get, OPTION_CELLS)), None)
+    options = _in_one_cell(cell) or _in_columns(row) or _in_text("".join(listed))
     # Lines with letters may be statements, as in "How many of these are true?". Then the answer names none of them.
     if not options and (first := _FIRST_ON_A_LINE.search(question)):
         lines = [line.strip() for line in question[first.end() :].split("\n") if line.strip()]
@@ -37,6 +34,11 @@ def question_and_options(row: Row) -> tuple[str, tuple[str, ...]]:
         options = []
     while options and not options[-1]:
         options.pop()
+    if len(options) > len(LETTERS):
+        raise ValueError(
+            f"it has {len(options)} options, and at most {len(LETTERS)} can have a letter. Keep fewer, or list them in "
+            "the question and give the answer as text"
+        )
     if "" in options:
         raise ValueError(f"option {LETTERS[options.index('')]} is empty, and a later one is not")
     return _without_list(question, options), tuple(options)
@@ -72,9 +74,10 @@ def _in_one_cell(cell: Any) -> list[str]:
 
 
 def _in_columns(row: Row) -> list[str]:
-    names = next((names for names in OPTION_COLUMNS.values() if row.has(names[0]) and row.has(names[1])), [])
-    count = next((place for place, name in enumerate(names) if not row.has(name)), len(names))
-    return [row.text(name) for name in names[:count]]
+    texts = option_cells(row)
+    while texts and not texts[-1]:
+        texts.pop()
+    return _without_letters(texts) or texts
 
 
 def _in_text(text: str) -> list[str]:

@@ -1,34 +1,30 @@
 """Read the questions of `medrl predict`, which have no answers."""
 
-from data_builders.cells import image_names
-from data_builders.images.files import find_image
 from data_builders.images.store import ImageStore
-from data_builders.qa.layouts import without_none
-from data_builders.qa.options import question_and_options
+from data_builders.prompt_columns import prompt_rows, row_images
+from data_builders.qa.examples import load_images
+from data_builders.qa.layouts import context_of, without_none
+from data_builders.qa.options import OPTION_CELLS, question_and_options
 from data_builders.unlabelled import Request, Unlabelled
 from envs.qa.case import ANY_ANSWER, ImageQuestion, Question
 
 
 def read(request: Request, image_store: ImageStore) -> list[Unlabelled]:
-    optional = ["id", "context", "options", "choices", "kind", "image"]
-    rows = list(map(without_none, request.reader.keeping(["none"]).rows(request.path, ["question"], optional)))
-    names = {}
-    for row in rows:
+    reader, asked = request.reader.keeping(["none"]), []
+    rows = prompt_rows(reader, request.path, ["question"], ["id", "context", *OPTION_CELLS, "kind", "image"])
+    for number, row in enumerate(map(without_none, rows), 1):
         with row.parsing():
-            names[row.place] = image_names(row.get("image"))
-    paths = {
-        name: find_image(name, [*request.image_dirs, request.path.parent]) for own in names.values() for name in own
-    }
-    image_store.load({paths[name]: place for place, own in names.items() for name in own})
-    found = []
-    for number, row in enumerate(rows, 1):
-        with image_store.row(row.place), row.parsing():
             question, options = question_and_options(row)
             kind = row.text("kind").casefold() or ("choice" if options else "text")
-            images = [image_store.picture(paths[name], row.place) for name in names[row.place]]
-            fields = {"question": question, "context": row.text("context"), "options": options, "kind": kind}
-            rest = {"id": row.place, "patient": row.place, "ground_truth": ANY_ANSWER.get(kind, "none")}
-            case = (ImageQuestion if images else Question).model_validate({**fields, **rest, "images": images})
-            origin = {"id": row.text("id") or f"row-{number}", **({"images": names[row.place]} if images else {})}
-            found.append(Unlabelled(case, origin))
+            fields = {"question": question, "context": context_of(row), "options": options, "kind": kind}
+            fields |= {"id": row.place, "patient": row.place, "ground_truth": ANY_ANSWER.get(kind, "none")}
+            asked.append((row, row.text("id") or f"row-{number}", fields, row_images(row, reader)))
+    named = [(row.place, images) for row, _, _, images in asked]
+    picture, found = load_images(named, request.path, image_store, request.image_dirs), []
+    for row, name, fields, images in asked:
+        with image_store.row(row.place), row.parsing():
+            pictures = [picture(each, row.place) for each in images]
+            case = (ImageQuestion if images else Question).model_validate(fields | {"images": pictures})
+            names = [each if isinstance(each, str) else None for each in images]
+            found.append(Unlabelled(case, {"id": name, **({"images": names} if images else {})}))
     return found

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_builders.cells import as_collection, deserialised
+from data_builders.cells import deserialised
 from data_builders.columns import GROUPING
 from data_builders.dataset import Dataset
-from data_builders.reader import Reader, Row, as_number, as_text
+from data_builders.prompt_columns import prompt_rows
+from data_builders.reader import Reader, Row, as_text
+from data_builders.rubric.criteria import criteria_of, tags_of
 from data_builders.rubric.examples import example_of
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.rubric.case import Criterion, RubricCase
 
 _OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", "id", "prompt_id")
-_POINTS = ("points", "weight", "score")
-_POINTS_FIRST = re.compile(r"(?:\[|\(?(?=[+-]))([+-]?\d+(?:\.\d+)?)(?:[\])]:?|:)?\s+(.+)", re.DOTALL)
 _NESTED = ("reward_model", "extra_info", "ideal_completions_data")
 _HEALTHBENCH = "In the layout of HealthBench, which is OpenAI's. Its makers ask that its examples not be posted."
 
@@ -43,32 +43,6 @@ def conversation_of(cell: Any) -> list[dict[str, str]]:
     return messages
 
 
-def _tags(cell: Any) -> list[str]:
-    return [tag.strip() for each in as_collection(cell, "tags") for tag in re.split("[,;]", each) if tag.strip()]
-
-
-def _criterion(item: Any) -> Criterion:
-    if not isinstance(item, dict):
-        marked = _POINTS_FIRST.fullmatch(item)
-        return Criterion(criterion=marked[2] if marked else item, points=as_number(marked[1]) if marked else 1)
-    if not (points := next((as_text(item[name]) for name in _POINTS if name in item), "")):
-        raise ValueError("a criterion has no points")
-    return Criterion(criterion=item["criterion"], points=as_number(points), tags=tuple(_tags(item.get("tags"))))
-
-
-def _criteria(row: Row, nested: dict[str, Any]) -> list[Criterion]:
-    if row.has("criterion"):
-        if not (column := next(filter(row.has, _POINTS), None)):
-            raise ValueError("a table of criteria needs the column points. Map yours with --column points=YOURS")
-        return [_criterion({"criterion": row.text("criterion"), "points": row.get(column), "tags": row.get("tags")})]
-    listed = as_collection(row.get("rubrics") or nested.get("rubrics"), "rubrics")
-    if not listed:
-        raise ValueError("it has no rubrics, reward_model.rubrics or criterion")
-    if isinstance(listed, dict):
-        listed = [listed] if "criterion" in listed else [{"criterion": k, "points": v} for k, v in listed.items()]
-    return list(map(_criterion, listed))
-
-
 def _prompt(row: Row) -> _Prompt:
     nested: dict[str, Any] = {}
     for column in _NESTED:
@@ -81,16 +55,16 @@ def _prompt(row: Row) -> _Prompt:
         "patient": row.patient or story,
         "group": row.text("category") or None,
         "conversation": conversation,
-        "example_tags": _tags(row.get("example_tags") or nested.get("example_tags")),
+        "example_tags": tags_of(row.get("example_tags") or nested.get("example_tags")),
         "ground_truth": ideal,
     }
-    return _Prompt(row, fields, _criteria(row, nested))
+    return _Prompt(row, fields, criteria_of(row, nested.get("rubrics")))
 
 
 def build(path: Path, reader: Reader, split: str | None) -> Dataset:
     """Build a file's cases. With `split`, all go there."""
     prompts: dict[object, _Prompt] = {}
-    for number, row in enumerate(reader.rows(path, ["prompt"], [*_OPTIONAL, *_NESTED, *GROUPING])):
+    for number, row in enumerate(prompt_rows(reader, path, ["prompt"], [*_OPTIONAL, *_NESTED, *GROUPING])):
         with row.parsing():
             read = _prompt(row)
         # The rows of one prompt's criteria have the same id, or else the same text.
