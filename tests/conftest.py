@@ -18,6 +18,7 @@ os.environ |= {
     "VERL_USE_EXTERNAL_MODULES": "verl_ext.cpu.platform",
     "VERL_ENGINE_VENDOR": "medrl",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_CACHE": str(Path(__file__).with_name("no-models")),  # As on a machine that has downloaded none.
 }
 DEVICE = os.environ.get("MEDRL_TEST_DEVICE", "cpu")
 """`make test-cuda` sets it. All other tests keep off the GPU."""

@@ -71,8 +71,6 @@ class Task:
     """The role that answers in `medrl predict`, if that is not always the policy's."""
     prediction_options: ClassVar[Mapping[str, str]] = {}
     """The options that a built-in task adds to `medrl predict`, with their help texts."""
-    former_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """An earlier release's defaults, which resumed runs keep: by experiment, and under `env` the task's own keys."""
 
     @property
     def env_class(self) -> type[Env[Any]]:

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tests.images import rows
 from tests.verl_ext.stack.runs import Run
 from verl_ext.planning.compose import compose_config
-from verl_ext.planning.former_defaults import with_former_defaults
 from verl_ext.runs.run_folder import read_config, read_lines
+from verl_ext.settings.sections import leaves
 
 pytestmark = pytest.mark.slow
 TASK = ("experiment=consultation", "model=model")
@@ -42,30 +42,35 @@ def test_every_tasks_data_loads_whole(home):
             assert len(load([str(folder / name)], env, verify=True)) == count
 
 
+def settings_changed_since(before, folder):
+    now = dict(leaves(read_config(folder), ""))
+    return {key.removeprefix("sft.") for key, value in leaves(before, "") if now[key] != value}
+
+
 @pytest.mark.stack
-def test_an_rl_run_resumes_with_the_defaults_that_it_began_with(home):
-    before = read_lines(home / "rl/metrics.jsonl")
+@pytest.mark.parametrize(("command", "name"), [("train", "rl"), ("sft", "sft")])
+def test_a_run_resumes_from_its_folder_with_the_settings_that_it_began_with(home, command, name):
+    before, config = read_lines(home / name / "metrics.jsonl"), read_config(home / name)
+    run = Run(home, command, "trainer.total_training_steps=3", run_dir=name).succeeded()
+    assert "Resuming after step 2" in run.console
+    *earlier, last = read_lines(home / name / "metrics.jsonl")
+    assert (earlier, last["step"]) == (before, 3)
+    if command == "train":
+        assert (last["actor/lr"], last["actor/grad_norm"] > 0) == (1e-6, True)
+    else:
+        assert last["train/lr"] == 1e-3
+    assert settings_changed_since(config, home / name) <= {
+        "trainer.total_training_steps",
+        "trainer.total_epochs",
+        "model",
+    }
+
+
+def test_the_command_that_began_a_run_still_resumes_it(home, medrl):
     settings = ("data.val_files=data/consultation/val.parquet", "data.train_batch_size=2")
-    settings += ("env.custom_rewards.noise.function=noise.py:score", "trainer.total_training_steps=3")
-    run = Run(home, "train", *TASK, *PLAY, *settings, run_dir="rl").succeeded()
-    assert "Resuming after step 2" in run.console and "keeps env.rewards.unanswered=-1.0" in run.console
-    *earlier, last = read_lines(home / "rl/metrics.jsonl")
-    assert (earlier, last["step"], last["actor/grad_norm"] > 0) == (before, 3, True)
-    config = read_config(home / "rl")
-    assert (config["env"]["rewards"]["unanswered"], config["actor_rollout_ref"]["rollout"]["temperature"]) == (-1, 1)
-
-
-def test_a_new_run_has_todays_defaults_and_a_typed_value_stands(home):
-    assert with_former_defaults([*TASK, "run_dir=new"], "train") == [*TASK, "run_dir=new"]
-    kept = with_former_defaults([*TASK, "run_dir=rl", "env.rewards.unanswered=-2"], "train")
-    assert compose_config(kept)[0].env.rewards.unanswered == -2
-
-
-@pytest.mark.stack
-def test_an_sft_run_resumes(home):
-    settings = ("data.train_files=data/consultation/sft_train.parquet", "trainer.total_training_steps=3")
-    assert "Resuming after step 2" in Run(home, "sft", *TASK, *settings, run_dir="sft").succeeded().console
-    assert [line["step"] for line in read_lines(home / "sft/metrics.jsonl")] == [1, 2, 3]
+    settings += ("env.custom_rewards.noise.function=noise.py:score", "trainer.total_training_steps=2")
+    status, printed = medrl("train", *TASK, *PLAY, *settings, "hardware=cpu", "run_dir=rl")
+    assert (status, "has done its 2 steps" in printed) == (0, True), printed
 
 
 def test_runs_are_exported_evaluated_compared_and_reported(home, medrl):
@@ -76,8 +81,8 @@ def test_runs_are_exported_evaluated_compared_and_reported(home, medrl):
     succeed("export", "rl", "again")
     torch.testing.assert_close(load_file("again/model.safetensors"), load_file("export/model.safetensors"))
     stored = read_lines(home / "eval/interactions.jsonl")
-    succeed("eval", *TASK, *PLAY, "hardware=cpu", "model=export", "run_dir=eval")
-    succeed("eval", *TASK, *PLAY, "hardware=cpu", "model=rl", "run_dir=anew")
+    succeed("eval", "token_caps.max_cut_share=1", "run_dir=eval")
+    succeed("eval", *TASK, *PLAY, "hardware=cpu", "model=rl", "token_caps.max_cut_share=1", "run_dir=anew")
     assert read_lines(home / "eval/interactions.jsonl") == stored
     assert [line["chats"] for line in read_lines(home / "anew/interactions.jsonl")] == [
         line["chats"] for line in stored

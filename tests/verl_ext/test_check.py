@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny, tiny_vision
-from verl_ext.planning import rules
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.compose import compose_config, sweep
+from verl_ext.planning.compose import compose_config
+from verl_ext.planning.overrides import sweep
 
 NO_SYSTEM_ROLE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + tiny.CHATML
@@ -24,7 +24,7 @@ NO_SYSTEM_ROLE = (
 def check(medrl, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return lambda *overrides, command="check": medrl(
-        command, "experiment=consultation", f"model={tiny_model}", *overrides
+        command, "experiment=consultation", f"default_models.text={tiny_model}", f"model={tiny_model}", *overrides
     )
 
 
@@ -276,9 +276,7 @@ def test_export_refuses_what_is_no_checkpoint(medrl, tmp_path):
     assert (status, "holds no checkpoint" in printed) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["qa", "vqa", "rubric", "agentclinic"])
-def test_an_experiments_own_limits_agree(name):
-    for hardware in ("cpu", "gpu"):
-        config, _ = compose_config([f"experiment={name}", f"hardware={hardware}"])
-        found = [*rules.rl_problems(config), *rules.sft_problems(config.sft)]
-        assert not [problem for problem in found if "cannot hold" in problem]
+def test_a_micro_batch_grows_with_the_limits_that_the_user_raises(check):
+    assert check("data.max_response_length=6000")[0] == check("--sft", "data.max_length=7000")[0] == 0
+    status, printed = check("data.max_response_length=6000", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096")
+    assert (status, "cannot hold the longest episode" in printed) == (2, True), printed

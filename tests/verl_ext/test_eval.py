@@ -15,8 +15,9 @@ import pytest
 
 from data_builders.consultation.sample_content import PRESENTATIONS
 from envs.consultation.moves import Question, Verdict, write_move
-from tests.mock_api import Raw, said
-from verl_ext.runs.run_folder import read_lines
+from tests.mock_api import MockApi, Raw, said
+from verl_ext.evaluation.completeness import cut_short
+from verl_ext.runs.run_folder import append_lines, read_config, read_lines
 
 
 def doctor(body):
@@ -102,15 +103,63 @@ def test_killed_halfway_and_resumed_it_loses_and_repeats_nothing(command, medrl,
     assert summary(tmp_path / "run") == summary(tmp_path / "unbroken")
 
 
-def test_failed_episodes_are_left_out_and_played_again_by_the_same_command(command, medrl, api, tmp_path):
-    api.answer = lambda body: Raw(500) if "high" in body["messages"][-1]["content"] else doctor(body)
+@pytest.mark.parametrize("failure", [Raw(500), said("", "content_filter")])
+def test_with_failed_episodes_there_is_no_score_until_it_is_resumed(command, medrl, api, tmp_path, failure):
+    api.answer = lambda body: failure if "high" in body["messages"][-1]["content"] else doctor(body)
     status, printed = medrl(*command)
-    assert (status, "4 of the 24 episodes of the policy failed and are left out" in printed) == (0, True), printed
-    assert summary(tmp_path / "run")["metrics"]["diagnosis_accuracy"]["mean"] == pytest.approx(4 / 20)
+    assert (status, "4 of the 24 episodes of the policy failed" in printed, "0.200" in printed) == (1, True, False)
+    found = summary(tmp_path / "run")
+    assert (found["complete"], found["metrics"], (tmp_path / "run/summary.md").exists()) == (False, {}, False)
+    assert found["partial"]["metrics"]["diagnosis_accuracy"]["mean"] == pytest.approx(4 / 20)
     api.answer, api.bodies = doctor, []
-    assert medrl(*command)[0] == 0
-    assert (len(api.bodies), summary(tmp_path / "run")["failed"]) == (8, 0)
+    assert medrl("eval", "run_dir=run")[0] == 0
+    found = summary(tmp_path / "run")
+    assert (len(api.bodies), found["failed"], found["complete"]) == (8, 0, True)
     assert len(read_lines(tmp_path / "run/interactions.jsonl")) == 24
+
+
+def test_a_baseline_whose_judge_fails_leaves_it_incomplete_too(command, medrl, api):
+    def answer(body):
+        if body["model"] == "doctor":
+            return write_move("", Verdict("scurvy"))
+        return Raw(500) if "scurvy" not in str(body) and len(api.bodies) % 9 == 0 else "Fair.\nGrade: 3"
+
+    api.answer = answer
+    status, printed = medrl(*command, f"roles.judge={{kind:api,url:'{api.url}',model:judge,retries:0,concurrency:1}}")
+    assert (status, "is incomplete" in printed, "of the policy failed" in printed) == (1, True, False), printed
+
+
+@pytest.mark.parametrize("role", ["policy", "roles.judge"])
+def test_a_finished_score_is_never_another_servers(command, medrl, api, tmp_path, role):
+    api.answer = lambda body: "Grade: 3" if body["model"] == "judge" else doctor(body)
+    assert medrl(*command, f"roles.judge={{kind:api,url:'{api.url}',model:judge}}")[0] == 0
+    with MockApi() as other:
+        other.answer = lambda body: "Grade: 1" if body["model"] == "judge" else "Who knows?"
+        for _ in ("with its summary", "after a command that was stopped had removed that"):
+            status, printed = medrl("eval", "run_dir=run", f"{role}.url={other.url}")
+            assert (status, f"{role}.url was {api.url}" in printed, other.bodies) == (2, True, []), printed
+            (tmp_path / "run/summary.json").unlink(missing_ok=True)
+        assert medrl("eval", "run_dir=run", f"{role}.url={other.url}", "--force")[0] == 0
+    assert summary(tmp_path / "run")["metrics"]["judge_score"]["mean"] == (0 if role == "policy" else 20)
+
+
+def test_a_secret_must_be_given_again(command, medrl, tmp_path):
+    assert medrl(*command, "policy.params.access_token=hush")[0] == 0
+    status, printed = medrl("eval", "run_dir=run")
+    assert (status, "policy.params.access_token is a secret" in printed) == (2, True), printed
+    assert medrl("eval", "run_dir=run", "policy.params.access_token=hush")[0] == 0
+    assert "hush" not in (tmp_path / "run/config.yaml").read_text()
+
+
+def test_a_mix_resumes_from_its_folder(medrl, api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = ("eval", "env.tasks={qa:2,symptoms:1}", "env.tasks.symptoms.max_questions=1", "data.val_max_samples=4")
+    first += (f"policy={{url:'{api.url}',model:any}}",)
+    assert medrl(*first, "run_dir=run")[0] == 0
+    stored, asked = read_config(tmp_path / "run"), len(api.bodies)
+    for again in (("eval",), first):
+        status, printed = medrl(*again, "run_dir=run")
+        assert (status, read_config(tmp_path / "run"), len(api.bodies)) == (0, stored, asked), printed
 
 
 def test_an_api_that_refuses_everything_stops_it_early(command, medrl, api, tmp_path):
@@ -142,7 +191,7 @@ def test_other_settings_are_not_mixed_into_a_finished_evaluation(command, medrl,
 def test_a_forced_change_plays_again_all_that_it_touches(command, medrl, api, tmp_path):
     medrl(*command, "data.val_max_samples=10")
     api.bodies.clear()
-    assert medrl(*command, "--force")[0] == 0
+    assert medrl(*command, "data.val_max_samples=-1", "--force")[0] == 0
     assert sum(len(body["messages"]) == 2 for body in api.bodies) == 14
     api.answer = lambda _: "Who knows?"
     assert medrl(*command, "policy.model=other", "--force")[0] == 0
@@ -150,11 +199,40 @@ def test_a_forced_change_plays_again_all_that_it_touches(command, medrl, api, tm
     assert len(read_lines(tmp_path / "run/interactions.jsonl.discarded")) == 24
 
 
-def test_a_policy_that_runs_out_of_tokens_is_pointed_out(command, medrl, api, tmp_path):
+def test_a_score_that_the_limit_on_tokens_decided_is_not_given(command, medrl, api, tmp_path):
     api.in_turn(said(None, "length", reasoning="Let me see"))
-    status, printed = medrl(*command, "env.max_turns=1")
-    assert (status, "In 24 episodes a reply of the doctor was cut short" in printed) == (0, True), printed
+    status, printed = medrl(*command, "env.max_turns=1", "roles.doctor.max_tokens=50")
+    assert (status, "In 24 of 24 episodes the policy was cut short by roles.doctor.max_tokens=50" in printed) == (
+        1,
+        True,
+    )
+    assert (summary(tmp_path / "run")["complete"], summary(tmp_path / "run")["metrics"]) == (False, {})
     assert read_lines(tmp_path / "run/interactions.jsonl")[0]["chats"][0]["cut_replies"] == 2
+    api.bodies.clear()
+    assert (medrl("eval", "run_dir=run", "token_caps.max_cut_share=1")[0], api.bodies) == (0, [])
+    assert summary(tmp_path / "run")["metrics"]["diagnosis_accuracy"]["mean"] == 0
+
+
+def test_a_few_cut_replies_are_noted_beside_the_score(command, medrl, api):
+    api.answer = lambda body: said("Let me", "length") if len(api.bodies) == 1 else doctor(body)
+    status, printed = medrl(*command, "policy.concurrency=1")
+    assert (status, "In 1 of 24 episodes the policy was cut short by the server's own limit" in printed) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "limit"),
+    [
+        ("It may be a cold, or it may be", "done", "roles.doctor.max_tokens"),
+        ("It may be a cold, or it may be", "out_of_tokens", "data.max_response_length"),
+        ("Well. " + "It is a cold. " * 9 + "It is", "done", None),
+    ],
+)
+def test_no_limit_is_blamed_for_a_greedy_reply_that_is_in_a_loop(tmp_path, reply, stop, limit):
+    chat = {"role": "doctor", "kind": "policy", "cut_replies": 1, "turns": [{"role": "assistant", "content": reply}]}
+    line = {"case": "a", "patient": "a", "group": None, "rollout": 0, "status": "scored", "reward": 0, "metrics": {}}
+    append_lines(tmp_path / "log", [line | {"stop": stop, "chats": [chat]}])
+    assert list(cut_short(tmp_path / "log", loops_are_final=True)) == [limit] * bool(limit)
+    assert cut_short(tmp_path / "log", loops_are_final=False).total() == 1
 
 
 @pytest.mark.parametrize(
@@ -264,6 +342,7 @@ def test_an_evaluation_uses_every_gpu(tiny_model, medrl, monkeypatch, tmp_path, 
         monkeypatch.setitem(sys.modules, module, fake)
     status, printed = medrl(
         *("eval", "experiment=consultation", "hardware=gpu", f"model={tiny_model}", f"run_dir={tmp_path}"),
+        f"roles.patient.model={tiny_model}",
         *("data.val_max_samples=2", "env.max_turns=1", "roles.patient={placement:own,quantization:fp8}"),
     )
     assert status == 0, printed

@@ -11,9 +11,11 @@ from omegaconf import OmegaConf
 from envs.core.errors import UserError
 from tests import tiny
 from verl_ext.cli.finalize import describe_checkpoints
+from verl_ext.planning import compose
 from verl_ext.runs import checkpoints
 from verl_ext.runs.checkpoints import Progress
-from verl_ext.runs.run_folder import append_lines, read_lines
+from verl_ext.runs.run_folder import append_lines, read_config, read_lines
+from verl_ext.settings.sections import leaves
 
 
 def save(run, step):
@@ -65,9 +67,65 @@ def test_a_longer_run_goes_on_wherever_its_files_have_moved(train, tiny_model, t
 
 
 @pytest.mark.parametrize(
+    "first",
+    [
+        "train algo=gspo actor_rollout_ref.model.lora_rank=2 env.rewards.answered=1 roles.doctor.top_k=5 seed=3",
+        "train trainer.v1.trainer_mode=separate_async algorithm.rollout_correction.rollout_is=null",
+        "train experiment=grounding model=vision actor_rollout_ref.model.lora_rank=2",
+        "sft optim.lr=0.01 model.lora_rank=2 data.train_batch_size=2",
+    ],
+)
+def test_its_folder_is_enough_from_anywhere(train, medrl, tiny_model, vision_model, tmp_path, monkeypatch, first):
+    command, *given = first.split()
+    shutil.copytree(tiny_model, "start")
+    shutil.copytree(vision_model("qwen3_vl"), "vision")
+    usual = ("experiment=consultation", "model=start", "trainer.total_training_steps=2", "run_dir=own")
+    assert medrl(command, *usual, *given)[0] == 0
+    before = read_config(tmp_path / "own")
+    monkeypatch.chdir(tmp_path / "own")
+    status, printed = medrl(command, "run_dir=.", "trainer.total_training_steps=3")
+    assert (status, "Resuming after step 2" in printed) == (0, True), printed
+    old, new = (dict(leaves(each, "")) for each in (before, read_config(tmp_path / "own")))
+    changed = {key.removeprefix("sft.") for key in old | new if old.get(key) != new.get(key)}
+    assert changed == {"model", "trainer.total_training_steps"}  # The model's path has become absolute.
+
+
+def test_more_epochs_make_it_longer(train, medrl):
+    assert "Training: 64 steps" in medrl("train", "run_dir=run", "trainer.total_epochs=2")[1]
+
+
+def test_a_changed_default_does_not_reach_a_stored_run(train, medrl, tmp_path, monkeypatch):
+    shutil.copytree(compose.CONFIG_DIR, tmp_path / "config")
+    for name, old, new in (("scaling", "max_lr: 3e-4", "max_lr: 1e-4"), ("env/consultation", "fact: 1.0", "fact: 2.0")):
+        file = tmp_path / f"config/{name}.yaml"
+        file.write_text(file.read_text().replace(old, new))
+    monkeypatch.setattr(compose, "CONFIG_DIR", tmp_path / "config")
+    monkeypatch.setattr(compose, "_composed", compose._composed.__wrapped__)
+    assert (train()[0], train("run_dir=new")[0]) == (0, 0)
+    configs = [read_config(tmp_path / name) for name in ("run", "new")]
+    found = [
+        (each["actor_rollout_ref"]["actor"]["optim"]["lr"], each["env"]["rewards"]["new_fact"]) for each in configs
+    ]
+    assert found == [(3e-4, 1), (1e-4, 2)]
+
+
+def test_each_run_of_a_sweep_resumes(train):
+    for steps in (2, 3):
+        status, printed = train("run_dir=sweep", "seed=1,2", f"trainer.total_training_steps={steps}", "--multirun")
+    assert (status, printed.count("Resuming after step 2")) == (0, 2), printed
+
+
+def test_another_commands_folder_is_named_as_such(train, medrl):
+    status, printed = medrl("sft", "run_dir=run")
+    assert (status, "holds no run that this command could resume" in printed) == (2, True), printed
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["actor_rollout_ref.actor.optim.lr=0.5"], "optim.lr was 1e-06, and is now 0.5"),
+        (["algo=ppo"], "algorithm.adv_estimator was grpo"),
+        (["experiment=agentclinic"], "env.max_turns was -1"),
+        (["actor_rollout_ref.actor.optim.lr=0.5"], "optim.lr was 0.0003, and is now 0.5"),
         (["env.rewards.answered=1"], "env.rewards.answered was 0.0"),
         (["roles.doctor.top_k=5"], "roles.doctor.top_k was None"),
         (["model=other"], "actor_rollout_ref.model.path has other content"),

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from verl_ext.planning.build import make_plan
 pytestmark = pytest.mark.slow
 TASKS = ("consultation", "symptoms", "selfplay", "grounding", "comparative", "report", "qa", "vqa", "rubric")
 LORA = {"actor_rollout_ref.model.lora_rank": 32, "actor_rollout_ref.model.lora_alpha": 32}
-LORA |= {"actor_rollout_ref.actor.optim.lr": 1e-5}
+LORA |= {"actor_rollout_ref.actor.optim.lr": 4.3e-5}
 QWEN_HALF_B = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
 QWEN_HALF_B |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
@@ -46,7 +45,7 @@ def arguments(models):
 def plan(arguments, tmp_path):
     def of(*given, stage="train"):
         made = make_plan(arguments(*given), stage, tmp_path / "sample")
-        name_folders([made], multirun=False)
+        name_folders([made])
         review_machines(made)
         return made
 
@@ -61,8 +60,7 @@ def test_the_models_have_the_published_sizes(models):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_passes_the_check_on_24_gb(medrl, arguments, task):
-    room = ["data.max_prompt_length=2048"] * (task in TASKS[:2])  # This tokenizer takes a token for each byte.
-    status, printed = medrl("check", *arguments(task, 24), *room)
+    status, printed = medrl("check", *arguments(task, 24))
     assert (status, "out of memory" in printed) == (0, False), printed
     assert ("To fit 24 GB: actor_rollout_ref.model.lora_rank=32" in printed) == (task != "selfplay")
 
@@ -100,7 +98,7 @@ def test_what_the_user_has_set_stands(plan):
 
 
 def test_sft_with_lora_by_default_has_a_rate_that_an_adapter_can_take(plan):
-    assert plan("consultation", 24, stage="sft").fitted["optim.lr"] == 3e-4
+    assert plan("consultation", 24, stage="sft").fitted["optim.lr"] == 2.9e-4
 
 
 def test_a_run_whose_activations_may_just_not_fit_is_only_warned(plan):
@@ -109,8 +107,8 @@ def test_a_run_whose_activations_may_just_not_fit_is_only_warned(plan):
 
 
 def test_what_an_experiments_file_sets_stands(plan, models):
-    made = plan("consultation", 24, "experiment=consultation_demo")
-    assert (made.config.actor_rollout_ref.actor.optim.lr, made.config.actor_rollout_ref.model.lora_rank) == (3e-5, 32)
+    made = plan("consultation", 24, "experiment=doctor_agent_dynamic", "small_gpu.enable=true")
+    assert (made.config.actor_rollout_ref.actor.optim.lr, made.config.actor_rollout_ref.model.lora_rank) == (1e-6, 32)
 
 
 def test_lora_is_not_taken_where_the_rules_refuse_it(plan):
@@ -126,19 +124,10 @@ def test_without_sharing_all_logits_count(plan, unshared):
     assert plain - usual == pytest.approx((8 * 8192 * 151_936 - 20 * 2**27) / 2**30)
 
 
-def test_an_evaluation_of_a_run_has_the_patient_that_it_was_trained_with(plan, models, tmp_path):
-    with open_run(plan("consultation", 16, f"run_dir={tmp_path / 'run'}"), tmp_path / "sample", False) as (folder, _):
-        (actor := folder / "checkpoints/global_step_1/actor").mkdir(parents=True)
-        (actor / "fsdp_config.json").touch()
-    shutil.copytree(models / "small", actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
-    made = make_plan(["experiment=consultation", f"model={actor}"], "eval", tmp_path / "other")
-    assert made.config.roles.patient.model == str(models / "small")
-
-
 def test_on_a_cpu_an_evaluation_takes_a_gpu_runs_overrides(tiny_model, tmp_path):
     given = [
         "experiment=consultation",
-        f"model={tiny_model}",
+        f"default_models.text={tiny_model}",
         "actor_rollout_ref.rollout={name:vllm,tensor_model_parallel_size:2}",
     ]
     made = make_plan(given, "eval", tmp_path / "sample")
@@ -156,7 +145,8 @@ def test_a_run_goes_on_as_it_began_on_a_card_of_another_size(plan, tmp_path, fir
         made = plan("consultation", gb, f"run_dir={tmp_path / 'run'}")
         with open_run(made, tmp_path / "sample", force=False) as (folder, _):
             (folder / "metrics.jsonl").touch()
-        assert json.loads((folder / "run.json").read_text()).get("fitted", {}) == made.fitted == fitted
+        assert json.loads((folder / "run.json").read_text()).get("fitted", {}) == fitted
+        assert made.config.actor_rollout_ref.model.lora_rank == 32 * bool(fitted)
 
 
 def test_a_frozen_tower_has_no_gradient_and_no_optimiser_state(plan, models):

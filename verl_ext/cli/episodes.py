@@ -17,6 +17,7 @@ from verl_ext.planning.environment import NO_TELEMETRY, ON_LOOPBACK
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.scorers import scoring_models
+from verl_ext.planning.token_caps import describe_token_caps
 from verl_ext.reporting.console import EvaluationDisplay, printable
 from verl_ext.rollout.players import Player
 from verl_ext.rollout.role_binding import bind_roles
@@ -95,4 +96,5 @@ def open_evaluator(plan: Plan, runner: EpisodeRunner, folder: Path, step: int | 
 def print_plan(plan: Plan, policy: str) -> None:
     role_lines = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
     lines = [f"Roles: {role_lines}", f"Cases: {len(plan.cases)} of {plan.source}"]
+    lines += [describe_token_caps(plan)] if plan.stage == "eval" else []
     print(printable("\n".join([*lines, *plan.remarks])), flush=True)

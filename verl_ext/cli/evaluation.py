@@ -1,52 +1,67 @@
 """`medrl eval` plays the policy and the baselines on the chosen cases, and writes their summary."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
+from envs.core.errors import RunFailed, UserError
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.cli.episodes import check_models, load_scorers, open_evaluator, open_runner, print_plan, scratch_folder
 from verl_ext.cli.finalize import write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.cli.reward_trial import try_custom_rewards
+from verl_ext.evaluation.completeness import cut_short, failures
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.former_defaults import runs_of
+from verl_ext.planning.overrides import runs_of
 from verl_ext.planning.plan import Plan
 from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import summarize
+from verl_ext.reporting.summary import summarize, without_scores
 from verl_ext.reporting.tables import groups_table, summary_table
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
+
+_TABLES = "summary.md"
 
 
 def check_eval(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
         plan = make_plan(arguments, "eval", scratch / "data")
-        name_folders([plan], multirun=False)
+        name_folders([plan])
         check_models(plan, scratch)
         review_machines(plan)
         lacking = require_machines(plan)
         try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
+    if plan.short_caps:
+        raise UserError(*plan.short_caps)
     print_plan(plan, plan.policy_name)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))
 
 
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
     with scratch_folder() as root:
-        runs = runs_of(arguments, "eval", multirun)
+        runs = runs_of(arguments, multirun)
         scratches = [root / str(number) for number in range(len(runs))]
         plans = [make_plan(run, "eval", each / "data") for run, each in zip(runs, scratches, strict=True)]
-        name_folders(plans, multirun)
+        name_folders(plans)
+        incomplete = []
         for plan, scratch in zip(plans, scratches, strict=True):
             with open_run(plan, scratch / "data", force) as (folder, _):
                 print_plan(plan, plan.policy_name)
-                (folder / SUMMARY).unlink(missing_ok=True)  # It marks an evaluation as finished.
+                for name in (SUMMARY, _TABLES):  # They mark an evaluation as finished.
+                    (folder / name).unlink(missing_ok=True)
                 with open_runner(plan, scratch) as runner, open_evaluator(plan, runner, folder) as evaluator:
                     summary = asyncio.run(_evaluation(plan, evaluator, folder))
-                report(summary, ("reward", *plan.env.headline), folder)
+                try:
+                    report(summary, ("reward", *plan.env.headline), folder)
+                except RunFailed as error:  # The other runs of a sweep are still worth having.
+                    incomplete.append(str(error))
+        if incomplete:
+            raise RunFailed("\n".join(incomplete))
 
 
 async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any]:
@@ -57,18 +72,46 @@ async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[st
         baselines = await evaluator.play_strategies("baselines", strategies, folder / BASELINES)
     if all(outcome.status != "scored" for outcome in outcomes):
         raise TooManyFailures("No episode was scored: all were void or failed")
+    summary = summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
+    reasons = [*failures({"the policy": outcomes, **baselines}), *_cuts(plan, folder, len(outcomes), evaluator)]
+    if reasons:
+        return without_scores(summary, reasons)
     if isinstance(plan.env, TwoPlayerEnv):
         places = {case.id: place for place, case in enumerate(plan.cases)}
         for name, text in plan.env.result_files(sorted(outcomes, key=lambda each: places[each.case])).items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-    return summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
+    return summary | {"complete": True}
+
+
+def _cuts(plan: Plan, folder: Path, episodes: int, evaluator: Evaluator) -> Iterator[str]:
+    """Yield why the limits on tokens have decided the score, if they have. A few cut replies are only noted."""
+    greedy = plan.local_policy and not plan.config.actor_rollout_ref.rollout.val_kwargs.temperature
+    if limits := cut_short(folder / INTERACTIONS, loops_are_final=greedy):
+        caps = ((key, OmegaConf.select(plan.config, key)) for key in limits)
+        named = " and ".join(f"{key}={cap}" if cap else f"the server's own limit ({key})" for key, cap in caps)
+        said = f"In {limits.total()} of {episodes} episodes the policy was cut short by {named}."
+        if limits.total() <= plan.config.token_caps.max_cut_share * episodes:
+            evaluator.on_note(said)
+        else:
+            yield (
+                f"{said} Raise that in a new run_dir. To score the model under this limit on purpose, resume it with "
+                "token_caps.max_cut_share=1."
+            )
 
 
 def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> None:
-    count = f"{summary['episodes']} episodes, {summary['failed']} failed"
+    """Write and print an evaluation's results. Raise `RunFailed` if it is incomplete, and so has none."""
+    if reasons := summary.get("incomplete"):
+        write_json(folder / SUMMARY, summary)
+        write_run_report(folder)
+        raise RunFailed(
+            "\n  - ".join(["The evaluation is incomplete, and gives no score.", *reasons])
+            + f"\nTo resume it: medrl eval run_dir={folder}"
+        )
+    count = f"{summary['episodes']} episodes"
     whole, groups = summary_table(summary, headline), groups_table(summary, list(summary["metrics"]))
     page = [count, whole.render("markdown"), *([groups.render("markdown")] if groups.rows else [])]
-    (folder / "summary.md").write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
+    (folder / _TABLES).write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
     write_json(folder / SUMMARY, summary)
     write_run_report(folder)
     print(f"\n{whole.render()}")

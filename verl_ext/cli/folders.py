@@ -18,17 +18,18 @@ from verl_ext.planning.fingerprints import fingerprints
 from verl_ext.planning.plan import Plan
 from verl_ext.registry import find_task
 from verl_ext.runs import changes, checkpoints, run_folder
-from verl_ext.runs.episode_store import has_outcomes
+from verl_ext.runs.episode_store import read_episodes
 from verl_ext.settings.sections import file_list
 
 
-def name_folders(plans: Sequence[Plan], multirun: bool) -> None:
+def name_folders(plans: Sequence[Plan], multirun: bool = False) -> None:
     """Check and resolve each `run_dir` that the user has set, before any of the runs starts."""
-    for number, plan in enumerate(plans):
+    for plan in plans:
         if plan.config.run_dir is not None:
-            requested = Path(str(plan.config.run_dir), str(number) if multirun else "")
             resumes = plan.stage in ("train", "sft", "eval") and plan.tree.trainer.resume_mode != "disable"
-            plan.config.run_dir = str(run_folder.choose(requested, plan.stage if resumes else None))
+            plan.config.run_dir = str(
+                run_folder.choose(Path(str(plan.config.run_dir)), plan.stage if resumes else None)
+            )
 
 
 @contextmanager
@@ -57,7 +58,8 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
                 earlier = run_folder.read_run(folder)
                 step, forced = _prepare_resume(plan, folder, hashes, force)
                 resumed = [*earlier.get("resumed", []), {"at": now, "step": step, "forced": forced}]
-                details |= {"started": earlier["started"], "resumed": resumed, "id": earlier.get("id", details["id"])}
+                details |= {key: earlier[key] for key in ("started", "id", "fitted") if key in earlier}
+                details["resumed"] = resumed
             _keep_sample(plan, built_sample, folder / "data")
             files = [file for key in ("train_files", "val_files") for file in file_list(tree.data[key])]
             details["data"] = {file: sha256(Path(file)) for file in files}
@@ -70,12 +72,17 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
 
 def _prepare_resume(plan: Plan, folder: Path, hashes: dict[str, str], force: bool) -> tuple[int, list[str]]:
     """Prepare to resume, and return the step and the forced changes. No file is touched until all checks pass."""
-    found = changes.since(folder, plan.config, plan.stage, plan.overridden, hashes)
+    log = folder / run_folder.INTERACTIONS
+    episodes = read_episodes(log) if plan.stage == "eval" and log.exists() else ()
+    played = sum(bool(line and line["status"] != "failed") for _, line in episodes)
+    wanted = len(plan.cases) * plan.config.actor_rollout_ref.rollout.val_kwargs.n
+    finished = bool(played) and (played >= wanted or (folder / run_folder.SUMMARY).exists())
+    found = changes.since(folder, plan.config, plan.stage, plan.overridden, hashes, finished)
     progress = checkpoints.latest(folder)
     if progress and (binding := [change.text for change in found if not change.can_be_forced]):
         raise _refusal(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", binding)
     # A wrong model name fails every episode, and leaves nothing that the right one could be mixed with.
-    nothing_played = plan.stage == "eval" and not has_outcomes(folder / run_folder.INTERACTIONS)
+    nothing_played = plan.stage == "eval" and not played
     if found and not force and not nothing_played:
         advice = f"The run in {folder} had other settings. Name a new run_dir, or add --force to go on with these."
         raise _refusal(advice, [change.text for change in found])
@@ -91,7 +98,7 @@ def _prepare_resume(plan: Plan, folder: Path, hashes: dict[str, str], force: boo
         elif progress.step < plan.tree.trainer.total_training_steps:
             plan.notes.append(f"Resuming after step {progress.step}.")
     elif not nothing_played and any(change.alters_episodes for change in found):
-        run_folder.cut_log(folder / run_folder.INTERACTIONS, 0)
+        run_folder.cut_log(log, 0)
         plan.notes.append(f"All is played again. The earlier episodes are in {run_folder.INTERACTIONS}.discarded.")
     if rescored:
         run_folder.cut_log(folder / run_folder.BASELINES, 0)

@@ -21,9 +21,11 @@ from verl_ext.cpu.environment import logical_gpus
 from verl_ext.planning import asynchronous
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, process_variables
-from verl_ext.planning.former_defaults import runs_of
 from verl_ext.planning.hardware import core_count
+from verl_ext.planning.overrides import runs_of
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.scaling import describe_scaling
+from verl_ext.planning.token_caps import describe_token_caps
 from verl_ext.reporting.console import RunDisplay, printable
 from verl_ext.runs.run_folder import METRICS, read_run
 from verl_ext.settings.sections import Stage, episode_workers, roles
@@ -33,11 +35,11 @@ from verl_ext.startup import quick_imports
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
-        runs = runs_of(arguments, stage, multirun)
+        runs = runs_of(arguments, multirun)
         scratches = [Path(temporary, str(number)) for number in range(len(runs))]
         # A mistake in the last of a sweep is found before the first has run.
         plans = [make_plan(run, stage, scratch / "data") for run, scratch in zip(runs, scratches, strict=True)]
-        name_folders(plans, multirun)
+        name_folders(plans)
         for plan in plans:
             review_machines(plan)
         if problems := [problem for plan in plans for problem in plan.machine_problems]:
@@ -86,9 +88,9 @@ def _print_plan(plan: Plan) -> None:
         lines += asynchronous.describe(config)
         if (workers := episode_workers(config)) > 1:
             lines.append(f"Episodes: played by {workers} workers on this node")
-    lines.append(
-        f"Training: {tree.trainer.total_training_steps} steps of {batch}, from {plan.rows['train_files']} rows"
-    )
+    steps = tree.trainer.total_training_steps
+    lines.append(f"Training: {steps} steps of {batch}, from {plan.rows['train_files']} rows")
+    lines += [*describe_scaling(plan), describe_token_caps(plan)]
     print(printable("\n".join([*lines, *plan.remarks])), flush=True)
 
 
@@ -96,7 +98,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
         plan = make_plan(arguments, stage, Path(temporary, "data"))
-        name_folders([plan], multirun=False)
+        name_folders([plan])
         review_machines(plan)
         lacking = require_machines(plan)
         os.environ.update(platform_variables(plan.config, 1, core_count()) | {"VERL_LOGGING_LEVEL": "ERROR"})
@@ -106,5 +108,7 @@ def check_run(arguments: Sequence[str], stage: Stage) -> None:
                 from verl_ext.trainer import preflight
             plan.warnings += preflight.check(plan.config, stage)
         try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
+    if plan.short_caps:
+        raise UserError(*plan.short_caps)
     _print_plan(plan)
     print("\n".join([*lacking, "The config, the data and the models are in order."]))

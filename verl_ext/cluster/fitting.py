@@ -7,7 +7,6 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -19,7 +18,6 @@ from verl_ext.planning.lora import default_lora
 from verl_ext.planning.placement import Service, place, services
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.vision import fit_lora_to_family
-from verl_ext.runs import run_folder
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import roles
 
@@ -37,20 +35,17 @@ def fit(plan: Plan, card_gb: float | None) -> bool:
 
     A resumed run keeps what it was given at its start.
     """
-    earlier = _fitted_at_start(plan)
-    _apply(plan, earlier or {})
-    plan.fitted, sampling, solved = earlier or {}, Settings(), True
-    if card_gb and plan.config.small_gpu.enable and not _may_fit(plan, card_gb):
-        tries = _fallbacks(plan, card_gb) if earlier is None else iter([{}])
-        chosen = next((each for each in tries if _can_fit(_changed(plan, each), card_gb)), None)
-        if solved := chosen is not None:
-            _apply(plan, chosen or {})
-            plan.fitted, sampling = plan.fitted | (chosen or {}), _sampler_settings(plan, card_gb)
-            _apply(plan, sampling)
-    if settings := " ".join(f"{key}={value}" for key, value in (plan.fitted | sampling).items()):
-        why = "As when this run began" if earlier and not sampling else f"To fit {card_gb:.0f} GB"
-        plan.notes.append(f"{why}: {settings}")
-    return solved
+    if not (card_gb and plan.config.small_gpu.enable) or _may_fit(plan, card_gb):
+        return True
+    chosen = next((each for each in _fallbacks(plan, card_gb) if _can_fit(_changed(plan, each), card_gb)), None)
+    if chosen is None:
+        return False
+    _apply(plan, chosen)
+    plan.fitted, sampling = chosen, _sampler_settings(plan, card_gb)
+    _apply(plan, sampling)
+    if settings := " ".join(f"{key}={value}" for key, value in (chosen | sampling).items()):
+        plan.notes.append(f"To fit {card_gb:.0f} GB: {settings}")
+    return True
 
 
 def _may_fit(plan: Plan, card_gb: float) -> bool:
@@ -60,14 +55,6 @@ def _may_fit(plan: Plan, card_gb: float) -> bool:
     return not found.problems and all(max(load.sampling, load.training - margin) <= card_gb for load in found.loads)
 
 
-def _fitted_at_start(plan: Plan) -> Settings | None:
-    folder = Path(str(plan.config.run_dir))
-    began = plan.config.run_dir and (folder / "run.json").exists() and run_folder.has_results(folder)
-    if plan.stage not in ("train", "sft") or not began:
-        return None
-    return _unset(plan, run_folder.read_run(folder).get("fitted", {}))
-
-
 def _unset(plan: Plan, settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key not in plan.set_keys}
 
@@ -75,7 +62,7 @@ def _unset(plan: Plan, settings: Settings) -> Settings:
 def _fallbacks(plan: Plan, card_gb: float) -> Iterator[Settings]:
     """Yield the changes of settings that might make the run fit, from the mildest to the most drastic."""
     yield {}
-    if plan.stage not in ("train", "sft"):
+    if not plan.trains or plan.resumes:
         return
     small = plan.config.small_gpu
     frozen = (plan.config.sft if plan.stage == "sft" else plan.config.actor_rollout_ref.actor).freeze_vision_tower

@@ -1,6 +1,5 @@
 """Play cases without training, by the policy or by scripted strategies in its place."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +48,6 @@ class Evaluator:
         if 0 < len(store.outcomes) < total:
             self.on_note(f"Resuming: {len(store.outcomes)} of {total} {title} are done.")
         self.on_progress(title, len(store.outcomes), total)
-        cut: Counter[str] = Counter()
         for who, (runner, requests) in plays.items():
             config = runner.env.config
             # Enough to keep every server busy. More would end together, late, and be lost together.
@@ -61,15 +59,12 @@ class Evaluator:
             ) -> None:
                 store.add(who, record)
                 self.on_progress(title, len(store.outcomes), total)
-                cut.update({chat.role for chat in record.episode.chats if chat.kind == "policy" and chat.cut_replies})
                 failures.count(record)
 
             left = [each for each in requests if (who, each.case.id, each.rollout) not in store.outcomes]
             await runner.play_each(left, self.step, on_end, concurrency)
             if failures.errors:
-                self.on_note(f"{failures.tally} and are left out. The first: {failures.errors[0]}")
-        for role, count in cut.items():
-            self.on_note(f"In {count} {title} a reply of the {role} was cut short. See roles.{role}.max_tokens.")
+                self.on_note(f"{failures.tally}. The first: {failures.errors[0]}")
         return store
 
 

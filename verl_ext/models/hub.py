@@ -42,9 +42,14 @@ def origin_of(folder: Path | str) -> dict[str, Any]:
     return dict(json.loads(file.read_text())) if file.exists() else {}
 
 
+def description_folder(model: str) -> Path:
+    """Return the folder with a model's config and tokenizer. A checkpoint keeps them beside its weights."""
+    return inner if (inner := Path(model, "huggingface")).is_dir() else Path(model)
+
+
 def weight_shapes(folder: Path | str) -> dict[str, list[int]]:
     """Return the shape of each stored weight, by its name. Only the files' headers are read."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in Path(folder).glob("model*.safetensors"):
         with safe_open(file, "np") as weights:
             shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118

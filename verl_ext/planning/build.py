@@ -12,23 +12,25 @@ from envs.core.mix import Mix
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.planning import rules
 from verl_ext.planning.asynchronous import resolve_asynchronous
-from verl_ext.planning.compose import compose_config, overridden, preset
+from verl_ext.planning.compose import compose_config, preset, resumed_config
 from verl_ext.planning.data import resolve_evaluation_data, resolve_training_data
 from verl_ext.planning.lora import resolve_qlora
 from verl_ext.planning.models import resolve_evaluation_models, resolve_training_models
 from verl_ext.planning.modes import resolve_attention, resolve_optimisers, resolve_repeatable
+from verl_ext.planning.overrides import overridden
 from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.scaling import fit_batch, resolve_scaling
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
 from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env, stand_in_warnings
+from verl_ext.planning.token_caps import fit_micro_batches, resolve_token_caps
 from verl_ext.planning.tools import toolbox
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import resolve_vision
 from verl_ext.registry import find_task
 from verl_ext.settings.backends import keep_to_usable_backend
-from verl_ext.settings.sections import Role, Savings, Stage, policy_endpoint, roles, section
+from verl_ext.settings.sections import Role, Savings, Stage, leaves, policy_endpoint, roles, section
 
 _HUMAN_DEADLINE_SECONDS = 365 * 24 * 3600
 
@@ -46,8 +48,10 @@ def make_plan(
     With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored.
     `person` is a role that the user plays, and that so needs neither a model nor a script.
     """
-    config, problems = compose_config(arguments, stage)
-    plan = Plan(stage, config, overridden(arguments), preset(arguments, stage), person)
+    stored = {} if person or unlabelled else resumed_config(arguments, stage)
+    config, problems = compose_config(arguments, stage, stored)
+    kept = frozenset(dict(leaves(stored["sft"] if stored and stage == "sft" else stored, "")) if stored else ())
+    plan = Plan(stage, config, list(overridden(arguments)), preset(config.experiment, stage), person, kept)
     plan.notes += () if plan.trains else keep_to_usable_backend(config)
     with collecting(problems):
         OmegaConf.to_container(config, resolve=True)
@@ -56,12 +60,10 @@ def make_plan(
             policy_endpoint(config)
         else:
             fit_batch(plan, plan.tree.data.train_batch_size)
+            fit_micro_batches(plan)
         problems += rules.common_problems(config)
         problems += resolve_asynchronous(plan) if stage == "train" else ()
-        if plan.trains:
-            problems += rules.rl_problems(config) if stage == "train" else rules.sft_problems(config.sft)
-        else:
-            problems += rules.evaluation_problems(config, stage)
+        problems += rules.stage_problems(config, stage)
     with collecting(problems):
         scripted = _resolve_roles(plan, stand_ins, problems, scored=not unlabelled)
         if plan.trains:
@@ -77,7 +79,8 @@ def make_plan(
             if stage in ("eval", "audit", "play") and not unlabelled:  # An audit plays by the rules of training.
                 review_two_player(plan, plan.env, *((plan.cases, ()) if stage == "audit" else ((), plan.cases)))
             _bind_stand_ins(plan, [name for name in scripted if name in roles(config)])
-            _resolve_models_and_machines(plan)
+            _resolve_models_and_machines(plan, scored=not unlabelled)
+            problems += rules.stage_problems(config, stage) if plan.trains else ()  # Of what has been derived.
     if problems:
         raise UserError(*dict.fromkeys(problems))
     plan.warnings += rules.rl_warnings(config) if stage == "train" else ()
@@ -119,15 +122,12 @@ def _bind_person(plan: Plan, name: str) -> None:
     OmegaConf.update(plan.config, f"roles.{name}", {"kind": "scripted"}, merge=False, force_add=True)
 
 
-def _resolve_models_and_machines(plan: Plan) -> None:
+def _resolve_models_and_machines(plan: Plan, scored: bool) -> None:
     config, rollout = plan.config, plan.config.actor_rollout_ref.rollout
-    if plan.trains:
-        resolve_optimisers(config)
-        # Or vLLM would want memory for the model's whole context.
-        rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     (resolve_training_models if plan.trains else resolve_evaluation_models)(plan)
     if plan.trains:
         resolve_scaling(plan)
+        resolve_optimisers(config)
     resolve_qlora(plan)
     if plan.trains or plan.stage == "eval":
         resolve_vision(plan)
@@ -135,6 +135,11 @@ def _resolve_models_and_machines(plan: Plan) -> None:
     if chosen := scoring_models(config, plan.stage):
         plan.notes.append(f"Scoring models: {', '.join(chosen.names)}.")
     plan.env = make_env(config)  # The model and the scorers have set some of its keys.
+    resolve_token_caps(plan, scored)
+    if plan.trains:
+        fit_micro_batches(plan)
+        # Or vLLM would want memory for the model's whole context.
+        rollout.max_model_len = rollout.max_model_len or config.data.max_prompt_length + config.data.max_response_length
     resolve_placement(plan)
     if plan.trains:
         resolve_attention(plan)

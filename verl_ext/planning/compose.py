@@ -8,38 +8,29 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from verl_ext.planning.hardware import nodes_for
-from verl_ext.planning.other_trainers import translation
+from verl_ext.planning.overrides import apply, overridden, parse, picks_a_file, unread_keys
+from verl_ext.planning.resuming import missing_secrets, overlay, stored_config
+from verl_ext.planning.rules import GROUP_ESTIMATORS
 from verl_ext.planning.scheduling import size_by_hardware
 from verl_ext.planning.tasks import fill_in_tasks, make_env
-from verl_ext.registry import BUILT_IN
-from verl_ext.settings.sections import Role, Stage, leaves
+from verl_ext.registry import BUILT_IN, MIX
+from verl_ext.settings.sections import Stage, leaves
 
 _HYDRA_IN_USE = threading.Lock()
 _PACKAGE = Path(__file__).parents[1]
 CONFIG_DIR = _PACKAGE / "config_files" if (_PACKAGE / "config_files").is_dir() else _PACKAGE.parent / "config"
-_GROUPS = ("experiment", "hardware", "algo", "env")
-_SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed", "qlora", "repeatable", "checkpoint_minutes", "gpu_memory_gb")
-_SHARED_SECTIONS = ("env.", "roles.", "savings.", "small_gpu.", "scaling.", "token_caps.", "sft.")
-_NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
 _NAMES_TASKS = re.compile(r"env\.tasks(\.\w+(\.(name|weight))?)?")
-_KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
-_ROLLOUTS = "actor_rollout_ref.rollout.n"
-_ALIASES = {"rollout.n_agent": _ROLLOUTS, "actor_rollout_ref.rollout.n_agent": _ROLLOUTS}
+_ESTIMATORS = (*GROUP_ESTIMATORS, "gae", "reinforce_plus_plus", "brpo", "apo")
 
 # Lets a published mini-batch follow a batch that the user has made smaller. The rules name a value that is no number.
 OmegaConf.register_new_resolver("gcd", lambda a, b: math.gcd(a, b) if type(b) is int else a, replace=True)
@@ -55,14 +46,9 @@ OmegaConf.register_new_resolver(
 )
 
 
-def overridden(arguments: Sequence[str]) -> list[str]:
-    typed = {_ALIASES.get(each.key_or_group, each.key_or_group): each for each in _parse(arguments)}
-    return [leaf.removeprefix("sft.") for key, each in typed.items() for leaf in dict(leaves(each.value(), key))]
-
-
-def preset(arguments: Sequence[str], stage: Stage) -> list[str]:
+def preset(experiment: str | None, stage: Stage) -> list[str]:
     """Return the keys that the chosen experiment's file sets, with the experiment files that it builds on."""
-    names = [str(each.value()) for each in _parse(arguments) if each.key_or_group == "experiment"][-1:]
+    names = [experiment] if experiment else []
     keys: list[str] = []
     while names:
         if (file := CONFIG_DIR / "experiment" / f"{names.pop()}.yaml").is_file():
@@ -74,41 +60,73 @@ def preset(arguments: Sequence[str], stage: Stage) -> list[str]:
     return keys
 
 
-def sweep(arguments: Sequence[str]) -> Iterator[list[str]]:
-    """Yield the overrides of each run of `--multirun`."""
-    choices = [
-        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-        if override.is_sweep_override()
-        else [argument]
-        for argument, override in zip(arguments, _parse(arguments), strict=True)
-    ]
-    return map(list, product(*choices))
+def resumed_config(arguments: Sequence[str], stage: Stage) -> dict[str, Any]:
+    """Return the stored config of the run that these overrides resume, or nothing if they start a new one."""
+    folder = (typed := overridden(arguments)).get("run_dir")
+    if folder is None or stage not in ("train", "sft", "eval"):
+        return {}
+    if "${" in str(folder):
+        folder = OmegaConf.select(compose_config(arguments, stage)[0], "run_dir", throw_on_resolution_failure=False)
+    return stored_config(Path(str(folder)).expanduser().resolve(), stage, typed)
 
 
-def compose_config(arguments: Sequence[str], stage: Stage = "train") -> tuple[DictConfig, list[str]]:
-    """Return the config and all that is wrong with the overrides. Hydra would stop at the first mistake."""
-    overrides = _parse(arguments)
-    for override in overrides:
-        if override.is_sweep_override():
-            raise UserError(f"{override.input_line} gives several values. Add --multirun, or write a list as [a,b].")
-    nodes = nodes_for(stage)
+def compose_config(
+    arguments: Sequence[str], stage: Stage = "train", stored: dict[str, Any] | None = None
+) -> tuple[DictConfig, list[str]]:
+    """Return the config and all that is wrong with the overrides. Hydra would stop at the first mistake.
+
+    With the `stored` config of a run, the config files give only the keys that it lacks.
+    """
+    overrides, nodes, stored = parse(arguments), nodes_for(stage), stored or {}
+    if several := next((each.input_line for each in overrides if each.is_sweep_override()), None):
+        raise UserError(f"{several} gives several values. Add --multirun, or write a list as [a,b].")
     chosen = {"hardware": ("cpu", "gpu", "cluster")[min(2, sum(node.has_cards for node in nodes))]}
-    chosen |= {override.key_or_group: str(override.value()) for override in overrides if _picks_a_file(override)}
+    picked, began = {each.key_or_group: str(each.value()) for each in overrides if picks_a_file(each)}, _groups(stored)
+    # Another experiment brings its own task and algorithm.
+    kept = began if picked.get("experiment") in (None, began.get("experiment")) else {"hardware": began.get("hardware")}
+    chosen |= {group: name for group, name in kept.items() if name} | picked
     config: DictConfig = pickle.loads(_composed(tuple(chosen.items())))
+    # Another experiment, algorithm or kind of hardware than the run's brings the keys in which it differs.
+    same = not stored or began == _groups(config)
+    left_out = set() if same else _differing(config, pickle.loads(_composed(tuple(began.items()))))
     size_by_hardware(config, nodes)
     # The tasks of a mix come first, since they bring keys that other overrides may set.
     mixing = [each for each in overrides if _NAMES_TASKS.fullmatch(each.key_or_group)]
-    if config.env.name or any(each.key_or_group == "env.name" for each in overrides):
+    if stored and stored["env"]["name"] == MIX:
+        # The command may give the tasks' weights again, and with `env.tasks={...}` it names all the tasks.
+        tasks = stored["env"]["tasks"]
+        named: Any = next((each.value() for each in mixing if each.key_or_group == "env.tasks"), tasks)
+        own = {name: {key: tasks[name][key] for key in ("name", "weight")} for name in tasks if name in named}
+        OmegaConf.update(config, "env.tasks", own, force_add=True)
+        left_out |= {f"env.tasks.{name}" for name in tasks.keys() - own.keys()}
+        left_out |= {f"env.tasks.{name}.{key}" for name in own for key in ("name", "weight")}
+    elif config.env.name or stored or any(each.key_or_group == "env.name" for each in overrides):
         if mixing and config.env.name in BUILT_IN:
             raise UserError("env.tasks takes the place of experiment. Give one of them.")
         mixing = []  # A user's own task may have a key of that name.
-    problems = [_apply(config, override, stage, adds=True) for override in mixing]
+    problems = [apply(config, override, stage, adds=True) for override in mixing]
     if mixing and not isinstance(config.env.get("tasks"), DictConfig):
         raise UserError("env.tasks takes tasks and their weights, as in env.tasks={FIRST:2,SECOND:1}.")
-    if mixing:
+    if mixing or (stored and stored["env"]["name"] == MIX):
         fill_in_tasks(config, CONFIG_DIR / "env")
-    problems += [_apply(config, each, stage) for each in overrides if not (_picks_a_file(each) or each in mixing)]
-    return config, [problem for problem in problems if problem]
+    overlay(config, stored, left_out)
+    known = OmegaConf.to_container(config)
+    problems += [apply(config, each, stage) for each in overrides if not (picks_a_file(each) or each in mixing)]
+    if any(each.is_add() or each.is_force_add() for each in overrides):
+        problems += unread_keys(known, OmegaConf.to_container(config), " ".join(arguments))
+    return config, [*filter(None, problems), *(missing_secrets(config) if stored else ())]
+
+
+def _groups(config: Any) -> dict[str, str]:
+    """Return the file of each config group from which a config was composed."""
+    named = {group: config.get(group) for group in ("hardware", "experiment", "algo")}
+    named["env"] = task if (task := config.get("env", {}).get("name")) in BUILT_IN else None
+    return {group: name for group, name in named.items() if name}
+
+
+def _differing(first: DictConfig, second: DictConfig) -> set[str]:
+    one, other = (dict(leaves(OmegaConf.to_container(each), "")) for each in (first, second))
+    return {key for key in one.keys() | other.keys() if one.get(key, ...) != other.get(key, ...)}
 
 
 def default_env(name: str, prompts: Path | None) -> Env[Any]:
@@ -117,23 +135,6 @@ def default_env(name: str, prompts: Path | None) -> Env[Any]:
     sections = [OmegaConf.to_container(OmegaConf.load(CONFIG_DIR / file))["env"] for file in files]  # type: ignore
     given = {"name": name} | ({"prompts": str(prompts)} if prompts else {})
     return make_env(OmegaConf.create({"env": OmegaConf.merge(*sections, given)}))
-
-
-def _picks_a_file(override: Override) -> bool:
-    """Return whether an override chooses a config group's file. `env={max_turns:3}` sets that section's keys."""
-    return override.key_or_group in _GROUPS and not (override.key_or_group == "env" and type(override.value()) is dict)
-
-
-def _parse(arguments: Sequence[str]) -> list[Override]:
-    overrides = []
-    for argument in arguments:
-        try:
-            overrides += OverridesParser.create().parse_overrides([argument])
-        except HydraException as error:
-            raise UserError(
-                f"{argument} is not a key=value override. Put a value with special characters in quotes: \"key='a=b'\"."
-            ) from error
-    return overrides
 
 
 @cache
@@ -158,7 +159,10 @@ def _compose_groups(chosen: dict[str, str]) -> DictConfig:
     for group, name in chosen.items():
         names = sorted(file.stem for file in (CONFIG_DIR / group).glob("*.yaml"))
         if name not in names:
-            raise UserError(f"{group}={name} does not exist. Choose from: {', '.join(names)}.{suggestion(name, names)}")
+            hint = suggestion(name, names) * (name not in _ESTIMATORS)
+            if group == "algo" and not hint:
+                hint = f" For another of veRL's advantage estimators, write algorithm.adv_estimator={name}."
+            raise UserError(f"{group}={name} does not exist. Choose from: {', '.join(names)}.{hint}")
     verl = importlib.util.find_spec("verl")
     if verl is None or verl.origin is None:
         raise UserError("veRL is not installed. Run `make install`.")
@@ -166,64 +170,3 @@ def _compose_groups(chosen: dict[str, str]) -> DictConfig:
     search = f"hydra.searchpath=['file://{Path(verl.origin).parent}/trainer/config']"
     with _own_hydra(), initialize_config_dir(str(CONFIG_DIR), version_base=None):
         return compose("train", [search, *(f"{group}={name}" for group, name in chosen.items())])
-
-
-def _apply(config: DictConfig, override: Override, stage: Stage, adds: bool = False) -> str | None:
-    typed = override.key_or_group
-    key = _ALIASES.get(typed, typed)
-    if stage == "sft" and key not in _SHARED_WITH_SFT and not key.startswith(_SHARED_SECTIONS):
-        key = f"sft.{key}"
-    section_key, _, name = key.rpartition(".")
-    try:
-        section = OmegaConf.select(config, section_key) if section_key else config
-        values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else {}
-        assert isinstance(values, dict)
-        role_setting = key.startswith("roles.") and key.count(".") == 2 and name in Role.model_fields
-        # Built-in tasks name their roles in config, so there a misspelt one is caught here.
-        role_setting &= bool(values) or config.env.name not in BUILT_IN
-        adds |= (
-            role_setting
-            or bool(re.fullmatch(r"(policy|roles\.\w+)\.params\.\w+|.*data\.mm_processor_kwargs\.\w+", key))
-            or bool(re.match(r"env(\.tasks\.\w+)?\.custom_rewards", key))
-            or override.is_add()
-            or override.is_force_add()
-        )
-        if name not in values and not adds:
-            if name in ("api_key", "key"):
-                return f"{typed}: keys come from the environment. Export OPENAI_API_KEY, or set api_key_env."
-            if translated := translation(typed, stage == "sft"):
-                return translated
-            return f"Unknown key {typed}.{_nearest(config, key, typed)} To add a key on purpose, write +{typed}=..."
-        if override.is_delete():
-            with open_dict(section):
-                del section[name]
-        elif kind := _other_kind(key, values.get(name), override.value()):
-            return f"{override.input_line}: this key takes {kind}."
-        else:
-            is_open = adds or name in ("params", "mm_processor_kwargs") or not isinstance(values.get(name), dict)
-            is_open |= section_key == "roles"  # Its keys are checked as it is parsed.
-            OmegaConf.update(config, key, override.value(), force_add=is_open)
-    except OmegaConfBaseException as error:
-        return f"{override.input_line}: {str(error).splitlines()[0]}"
-    return None
-
-
-def _other_kind(key: str, default: Any, value: Any) -> str | None:
-    """Return the type that a key takes, if the value has another. veRL's untyped config would fail in a worker."""
-    if isinstance(default, dict) and isinstance(value, dict):
-        inner = ((name, _other_kind(f"{key}.{name}", default.get(name), item)) for name, item in value.items())
-        return next((f"{kind} for {name}" for name, kind in inner if kind), None)
-    wanted = "a number" if key.endswith(("_freq", ".lr")) else _KINDS.get(type(default))
-    passes = (
-        "${" in str(value)
-        or (value is None and _NULLABLE.fullmatch(key))
-        or (value == "after_each_epoch" and key.startswith("sft."))
-        or (wanted == "a list" and type(value) is str)
-    )
-    return wanted if not passes and wanted != _KINDS.get(type(value)) else None
-
-
-def _nearest(config: DictConfig, key: str, typed: str) -> str:
-    prefix = key.removesuffix(typed)
-    keys = dict(leaves(OmegaConf.to_container(config), ""))
-    return suggestion(typed, [leaf.removeprefix(prefix) for leaf in keys if leaf.startswith(prefix)])

@@ -11,7 +11,7 @@ from envs.core.errors import suggestion
 from verl_ext.planning.other_trainers import translation
 from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.backends import backend_problems
-from verl_ext.settings.sections import Endpoint, Role, has_own_sampler, policy_endpoint
+from verl_ext.settings.sections import Endpoint, Role, has_own_sampler, leaves, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _LENGTHS = ("data.max_prompt_length", "data.max_response_length")
@@ -46,6 +46,7 @@ _FIXED = {
     f"{_ROLLOUT}.mode": ("async", "veRL has no other"),
     f"{_ROLLOUT}.pipeline_model_parallel_size": (1, "a replica is split by tensor parallelism alone"),
 }
+_ABOVE_ZERO = ("batch", "steps_per_epoch", "lr", "lora_factor")
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _VERLS_QUANTIZATION = ("fp8", "torchao")
 _POLICY_ENDPOINT_KEYS = Endpoint.model_fields.keys() - {"model"}
@@ -96,6 +97,11 @@ def common_problems(config: DictConfig) -> Iterator[str]:
         yield "served_memory_share must be above 0 and below 1."
     if config.checkpoint_minutes < 0 or config.resource_timeout <= 0:
         yield "checkpoint_minutes must be at least 0, and resource_timeout above 0."
+    for key, value in (
+        each for name in ("scaling", "token_caps") for each in leaves(OmegaConf.to_container(config[name]), name)
+    ):
+        if not key.endswith(("exponent", "follow")) and (value < 0 or (value == 0 and key.endswith(_ABOVE_ZERO))):
+            yield f"{key}={value} is too low."
     yield from backend_problems(config)
 
 
@@ -202,7 +208,7 @@ def rl_warnings(config: DictConfig) -> Iterator[str]:
         yield "A quantised rollout is off-policy. Consider algorithm.rollout_correction.rollout_is=token."
 
 
-def sft_problems(sft: DictConfig) -> Iterator[str]:
+def _sft_problems(sft: DictConfig) -> Iterator[str]:
     if sft.trainer.nnodes != 1:
         yield "trainer.nnodes must stay 1: SFT runs on one node."
     yield from _output_problems(sft)
@@ -215,7 +221,13 @@ def sft_problems(sft: DictConfig) -> Iterator[str]:
         yield f"data.max_token_len_per_gpu cannot hold the longest dialogue. Raise it to {sft.data.max_length}."
 
 
-def evaluation_problems(config: DictConfig, stage: str) -> Iterator[str]:
+def stage_problems(config: DictConfig, stage: str) -> Iterator[str]:
+    if stage == "sft":
+        return _sft_problems(config.sft)
+    return rl_problems(config) if stage == "train" else _evaluation_problems(config, stage)
+
+
+def _evaluation_problems(config: DictConfig, stage: str) -> Iterator[str]:
     """Yield the problems in the settings of a command that trains nothing, such as `medrl eval`."""
     yield from _not_counts(config, _EVALUATION_COUNTS)
     yield from _validation_problems(config.actor_rollout_ref.rollout.val_kwargs)

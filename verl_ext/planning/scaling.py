@@ -5,8 +5,11 @@ import math
 from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
+from verl_ext.models.families import family_of
 from verl_ext.models.hub import language_shapes
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.rules import has_critic
+from verl_ext.settings.sections import VisionConfig
 
 _BATCH, _MINI_BATCH = "data.train_batch_size", "actor_rollout_ref.actor.ppo_mini_batch_size"
 _UPDATES = "trainer.v1.separate_async.parameter_sync_step"
@@ -63,3 +66,21 @@ def resolve_scaling(plan: Plan) -> None:
         plan.default(f"{optim}.lr_warmup_steps", min(steps, rule[plan.stage].max_warmup))
     if plan.stage == "train":
         plan.default("critic.optim.lr", learning_rate(plan, "sft", plan.config.critic.model.lora_rank > 0))
+
+
+def describe_scaling(plan: Plan) -> list[str]:
+    """Return the lines that tell the user the learning rate with its schedule, and which weights are trained."""
+    optim, model = OmegaConf.select(plan.tree, optimiser_key(plan)), plan.model
+    warm_up = optim.lr_warmup_steps
+    if not warm_up or warm_up < 0:
+        warm_up = int(optim.lr_warmup_steps_ratio * plan.tree.trainer.total_training_steps)
+    decay = "cosine decay" if optim.lr_scheduler_type == "cosine" else "no decay"
+    critic = f"; the critic's is {plan.config.critic.optim.lr:g}" * (plan.stage == "train" and has_critic(plan.config))
+    billions = _billions(plan)
+    size = f"{billions:.1f}B" if billions >= 1 else f"{1000 * billions:.3g}M"
+    trained = f"a LoRA adapter of rank {model.lora_rank} on" if model.lora_rank else "all of"
+    trained += f" the language model's {size} weights" + ", held in 4 bits" * plan.config.qlora
+    if family_of(model.path):
+        frozen = VisionConfig.of(plan.config, sft=plan.stage == "sft").frozen
+        trained += "; the vision tower is frozen" if frozen else ", and the vision tower"
+    return [f"Learning rate: {optim.lr:g}, with {warm_up} steps of warm-up and {decay}{critic}", f"Trained: {trained}"]

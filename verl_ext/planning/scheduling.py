@@ -1,7 +1,6 @@
 """Fit a run onto the available nodes, so that Ray never waits for resources that cannot come."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -10,7 +9,6 @@ from verl_ext.planning.hardware import Node, cluster_address, nodes_for
 from verl_ext.planning.placement import Placement, Service, own_sampler, place, services, sharing_problems
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.sampler_size import size_sampler
-from verl_ext.runs.run_folder import read_config
 from verl_ext.settings.backends import NAME_KEY, Capabilities, capabilities
 from verl_ext.settings.sections import has_own_sampler
 
@@ -31,9 +29,7 @@ def resolve_placement(plan: Plan) -> None:
     if plan.stage == "train":
         if has_own_sampler(config):
             size_sampler(plan, nodes, wanted)
-        if earlier := _checkpoints_shape(plan):
-            trainer.nnodes, trainer.n_gpus_per_node = earlier
-        elif config.hardware == "gpu" and any(node.has_cards for node in nodes):
+        if config.hardware == "gpu" and any(node.has_cards for node in nodes):
             trainer.nnodes, trainer.n_gpus_per_node = _largest_trainer(plan, nodes, wanted)
         shape = trainer.nnodes, trainer.n_gpus_per_node
     else:
@@ -60,23 +56,11 @@ def _unsupported(wanted: Sequence[Service], backend: Capabilities) -> Iterator[s
             )
 
 
-def _checkpoints_shape(plan: Plan) -> tuple[int, int] | None:
-    """Return a resumed run's node count and GPUs per node. It keeps them, however many are free now."""
-    folder = Path(str(plan.config.run_dir)).expanduser()
-    if plan.config.hardware != "gpu" or not plan.config.run_dir or not any(folder.glob("checkpoints/*/progress.json")):
-        return None
-    earlier, now = read_config(folder)["trainer"], plan.config.trainer
-    count, size = (
-        (now if f"trainer.{key}" in plan.overridden else earlier)[key] for key in ("nnodes", "n_gpus_per_node")
-    )
-    return count, size
-
-
 def _largest_trainer(plan: Plan, nodes: Sequence[Node], wanted: list[Service]) -> tuple[int, int]:
     trainer = plan.config.trainer
     count, size = trainer.nnodes, trainer.n_gpus_per_node
-    counts = [count] if "trainer.nnodes" in plan.overridden else range(count, 0, -1)
-    sizes = [size] if "trainer.n_gpus_per_node" in plan.overridden else range(size, 0, -1)
+    counts = [count] if plan.is_set("trainer.nnodes") else range(count, 0, -1)
+    sizes = [size] if plan.is_set("trainer.n_gpus_per_node") else range(size, 0, -1)
     sampler = own_sampler(plan.config, plan.stage)
     parallel = [] if sampler else [plan.config.actor_rollout_ref.rollout.tensor_model_parallel_size]
     parallel += [service.tensor_parallel for service in wanted if not service.own]

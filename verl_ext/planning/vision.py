@@ -11,7 +11,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageCase, ImageEnv, Viewer
 from envs.core.mix import tasks_of
 from verl_ext.models.families import FAMILIES, Family, family_of, stored_settings
-from verl_ext.models.hub import ORIGIN
+from verl_ext.models.hub import ORIGIN, description_folder
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.rules import has_critic
 from verl_ext.planning.tasks import make_env
@@ -34,10 +34,9 @@ def resolve_vision(plan: Plan) -> None:
     if config.policy.url:
         _resolve_env(plan, Viewer(str(config.policy.model)))
         return
-    model = config.sft.model if plan.stage == "sft" else config.actor_rollout_ref.model
-    name, folder = next(iter(plan.models.values())), Path(model.path)
-    checkpoint = (folder / "huggingface").is_dir()
-    folder = folder / "huggingface" if checkpoint else folder
+    model, name = plan.model, next(iter(plan.models.values()))
+    folder = description_folder(model.path)
+    checkpoint = folder != Path(model.path)
     try:
         described = stored_settings(folder)
         processor = stored_settings(folder, "processor_config.json").get("image_processor")
@@ -76,7 +75,8 @@ def fit_lora_to_family(plan: Plan) -> None:
         if not trained.freeze_vision_tower:
             plan.notes.append("With LoRA the vision tower is frozen, since vLLM takes no adapter there.")
         towers = rf"(.*\.)?({'|'.join(family.tower)})\..*"
-        model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
+        if towers not in (model.exclude_modules or ""):
+            model.exclude_modules = f"{model.exclude_modules}|{towers}" if model.exclude_modules else towers
         backend = capabilities(plan.config)
         if plan.stage == "train" and stored_settings(model.path)["model_type"] in backend.merged_lora_only:
             model.lora.merge = True

@@ -33,6 +33,7 @@ _EXEMPT = _keys(
     r".*\b(profiler|trace|engine_kwargs\.local|enable_prefix_caching|gpu_memory_utilization|max_num_\w+)",
     r".*\b(\w*max_token_len_per_gpu|enable_gradient_checkpointing|(param|optimizer)_offload)",
 )
+_ADDRESS = _keys(r"(policy|roles\.\w+)\.url")
 _SCORING = _keys(
     *("env", "roles", "policy", "seed", "best_by", r"actor_rollout_ref\.rollout\.(val_kwargs|multi_turn)"),
     r"data\.(val_\w+|max_(prompt|response)_length|apply_chat_template_kwargs|mm_processor_kwargs)",
@@ -65,8 +66,14 @@ class Change:
 
 
 def since(
-    folder: Path, config: DictConfig, stage: str, typed_keys: Sequence[str], fingerprints: Mapping[str, str]
+    folder: Path,
+    config: DictConfig,
+    stage: str,
+    typed_keys: Sequence[str],
+    fingerprints: Mapping[str, str],
+    finished: bool,
 ) -> list[Change]:
+    """Return the changes that matter. A server may move while it is asked, but a `finished` score is that server's."""
     old = _settings(read_config(folder), stage, read_run(folder)["fingerprints"])
     new = _settings(without_secrets(OmegaConf.to_container(config, resolve=True)), stage, fingerprints)
     old.setdefault("model.lora.qlora" if stage == "sft" else "qlora", False)  # An earlier release had none.
@@ -76,7 +83,8 @@ def since(
         # A key that a later release has added is no change, unless this command sets it.
         novel = key not in old and not any(f"{key}.".startswith(f"{typed}.") for typed in typed_keys)
         matters = stage != "eval" or _is_evaluated(key)
-        if before == after or novel or _EXEMPT.match(key) or not matters:
+        exempt = _EXEMPT.match(key) and not (finished and _ADDRESS.match(key))
+        if before == after or novel or exempt or not matters:
             continue
         text = f"{key} was {str(before)[:_SHOWN]}, and is now {str(after)[:_SHOWN]}."
         if key in fingerprints and before is not None:

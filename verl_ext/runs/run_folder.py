@@ -21,6 +21,7 @@ from envs.core.errors import UserError
 FORMAT_VERSION = 1
 METRICS, INTERACTIONS, SUMMARY, LOG = "metrics.jsonl", "interactions.jsonl", "summary.json", "train.log"
 BASELINES = "baselines.jsonl"
+HIDDEN = "<hidden>"
 
 _PACKAGES = ("medrl", "verl", "ray", "torch", "transformers", "peft", "TransferQueue")
 _SECRET = re.compile(
@@ -104,7 +105,7 @@ def data_file(folder: Path, file: str) -> Path:
 def without_secrets(node: Any) -> Any:
     if isinstance(node, dict):
         return {
-            key: "<hidden>" if isinstance(value, str) and _SECRET.search(str(key)) else without_secrets(value)
+            key: HIDDEN if isinstance(value, str) and _SECRET.search(str(key)) else without_secrets(value)
             for key, value in node.items()
         }
     return [without_secrets(item) for item in node] if isinstance(node, list) else node

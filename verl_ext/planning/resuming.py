@@ -1,0 +1,105 @@
+"""Read the settings of the run that a command resumes, which are the base for its overrides."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from verl_ext.runs import run_folder
+from verl_ext.runs.episode_store import has_outcomes
+from verl_ext.settings.sections import Stage, leaves
+
+_ROLLOUT = "actor_rollout_ref.rollout"
+_DERIVED = {
+    "trainer.total_epochs": ["trainer.total_training_steps"],
+    "trainer.test_freq": ["trainer.save_freq"],
+    "data.max_prompt_length": [f"{_ROLLOUT}.max_model_len"],
+    "data.max_response_length": [f"{_ROLLOUT}.max_model_len"],
+    "actor_rollout_ref.actor.ppo_mini_batch_size": ["trainer.v1.separate_async.parameter_sync_step"],
+    "trainer.v1.trainer_mode": [
+        *("trainer.v1", "algorithm.rollout_correction.rollout_is", "env.deadline", "actor_rollout_ref.hybrid_engine"),
+        *(f"{_ROLLOUT}.{name}" for name in ("nnodes", "n_gpus_per_node", "checkpoint_engine")),
+        *(f"{_ROLLOUT}.gpu_memory_utilization", "actor_rollout_ref.model.lora.merge"),
+    ],
+}
+"""Where a command sets one of these keys, those that the plan derives from it are derived again."""
+
+
+def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str, Any]:
+    """Return the config of the run in `folder`, with its paths as they are now, or nothing if it starts anew."""
+    if not (folder / "run.json").is_file() or not (folder / "config.yaml").is_file():
+        return {}
+    run_folder.choose(folder, stage)
+    run = run_folder.read_run(folder)
+    began = has_outcomes(folder / run_folder.INTERACTIONS) if stage == "eval" else run_folder.has_results(folder)
+    # A run without results may have failed for its settings, which a whole command replaces.
+    names_task = any(key in ("experiment", "env", "env.name") or key.startswith("env.tasks") for key in typed)
+    if run["command"] != stage or (names_task and not began):
+        return {}
+    config = run_folder.read_config(folder)
+    flat, moved = dict(leaves(config, "")), {config["run_dir"]: str(folder)}
+    for key, name in run.get("models", {}).items():
+        # A hub's model is found again by its name, on another machine too.
+        found = name if f"models--{name.replace('/', '--')}" in Path(flat[key]).parts else flat[key]
+        moved[flat[key]] = found
+        if name == config["model"]:
+            config["model"] = found
+    prefix = "sft." if stage == "sft" else ""
+    for key in ("trainer.resume_mode", *_derived(flat, stage, typed)):
+        *sections, name = f"{prefix}{key}".split(".")
+        section = config
+        for each in sections:
+            section = section.get(each, {})
+        section.pop(name, None)
+    return dict(_with_paths(config, moved))
+
+
+def _derived(stored: dict[str, Any], stage: Stage, typed: dict[str, Any]) -> Iterator[str]:
+    for key in typed:
+        yield from _DERIVED.get(key, ())
+    files = {"data.train_files", "data.val_files"}
+    if stage == "eval" and files & typed.keys():
+        yield from files
+    unvalidated = stage == "train" and stored["data.val_files"] == stored["data.train_files"]
+    if (unvalidated and "data.train_files" in typed) or typed.get("split", stored.get("split")) != stored.get("split"):
+        yield "data.val_files"
+
+
+def _with_paths(node: Any, moved: dict[str, str]) -> Any:
+    if isinstance(node, dict):
+        return {name: _with_paths(value, moved) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_with_paths(value, moved) for value in node]
+    within = (old for old in moved if isinstance(node, str) and f"{node}/".startswith(f"{old}/"))
+    return moved[old] + node.removeprefix(old) if (old := next(within, None)) else node
+
+
+def overlay(config: DictConfig, stored: dict[str, Any], left_out: Collection[str]) -> None:
+    """Write the stored values into the config. A key that follows another goes on doing so, if they still agree."""
+    following = []
+
+    def write(node: DictConfig, values: dict[str, Any], path: str) -> None:
+        for name, value in values.items():
+            if (key := f"{path}{name}") in left_out:
+                continue
+            if name in node.keys() and OmegaConf.is_interpolation(node, name):  # noqa: SIM118
+                following.append((node, name, value))
+            elif isinstance(value, dict) and isinstance(node.get(name), DictConfig):
+                write(node[name], value, f"{key}.")
+            elif not isinstance(value, dict) or not {leaf for leaf, _ in leaves(value, key)} & {*left_out}:
+                node[name] = value
+
+    with open_dict(config):
+        write(config, stored, "")
+        for node, name, value in following:
+            if node[name] != value:
+                node[name] = value
+
+
+def missing_secrets(config: DictConfig) -> list[str]:
+    return [
+        f"{key} is a secret, which the run's folder does not keep. Give it again."
+        for key, value in leaves(OmegaConf.to_container(config), "")
+        if run_folder.HIDDEN in str(value)
+    ]
