@@ -3,12 +3,12 @@ env:
   name: consultation
   max_turns: -1  # The doctor's replies; -1 draws 2 to 10 for each group, and allows 10 outside training.
   repeat_similarity: 0.8  # A question this alike an earlier one (Jaccard of content words) is a repeat.
-  withhold_diagnosis: true  # A patient's reply that gives the diagnosis away becomes "I don't know."
+  withhold_diagnosis: true  # A patient's reply that gives the diagnosis away becomes "I don't know.", and no result names it.
   prompts: null  # A folder of templates that replace the built-in ones.
   tests:
     enable: false  # The doctor may order examinations and tests, whose results the patient then does not know.
     cost: 0.25  # For each one that an order names.
-    missing: unavailable  # What the doctor is told of one that the record lacks; or normal, as in AgentClinic.
+    missing: unavailable  # What the doctor is told of one that the record lacks; or normal, for a common test of which it has no trace.
   rewards:
     malformed: -2.0
     not_one_question: -2.0

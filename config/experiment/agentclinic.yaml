@@ -1,5 +1,5 @@
 # @package _global_
-# AgentClinic's protocol: 20 turns, and results from the record, where a test that it lacks is normal.
+# AgentClinic's protocol: 20 turns, and results from the record. Unlike there, a test that it lacks is not called normal.
 defaults:
   - consultation
 
@@ -9,7 +9,6 @@ env:
   max_turns: 20
   tests:
     enable: true
-    missing: normal
 
 data:
   max_response_length: 6144

@@ -67,7 +67,7 @@ class Consultations(Dataset):
         self.add(case, [*exchanges, Exchange(verdict)])
 
     def order(self, case: ConsultationCase, name: str, thought: str) -> Exchange:
-        results = self.wording.results(tests_named(name, case.record), "unavailable")
+        results = self.wording.results(case, tests_named(name, case.record), "unavailable", withhold=True)
         return Exchange(write_move(thought, Order(name)), results)
 
     def _orders(self, case: ConsultationCase) -> list[Exchange]:

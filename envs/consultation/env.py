@@ -13,12 +13,13 @@ from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, s
 from envs.consultation.settings import ConsultationConfig
 from envs.consultation.strategies import strategies
 from envs.consultation.wording import BUDGETS, Fault, Wording
-from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Strategy
+from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, RoleFailed, Strategy
 from envs.core.scripted import Script
 from rewards import ngrams, words
 from rewards.diagnosis import gives_away
 from rewards.language import is_english
 
+_CUT_OFF = "... [cut off]"
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
 
 
@@ -36,6 +37,7 @@ class Consultation(Env[ConsultationCase]):
     ability = "consultation"
     roles = ("doctor", "patient", "judge")
     scripted_roles = ("patient", "judge")
+    sample_source = "sample"
     case_type = ConsultationCase
     config_type = ConsultationConfig
     headline = ("diagnosis_accuracy", "diagnosis_f1", "judge_score", "turns")
@@ -112,19 +114,22 @@ class Consultation(Env[ConsultationCase]):
         found = sum(entry is not None for _, entry in named)
         visit.counts.update(tests_ordered=len(named), tests_found=found, effective_actions=found > 0)
         visit.doctor.reward(tests=-self.config.tests.cost * len(named))
-        return self.wording.results(named, self.config.tests.missing)
+        return self.wording.results(visit.case, named, self.config.tests.missing, self.config.withhold_diagnosis)
 
     async def _put_to_patient(self, question: str, visit: _Visit) -> str:
         case, rewards = visit.case, self.config.rewards
         visit.asked.append(question)
-        answer = (await visit.patient.ask(question)).text
+        reply = await visit.patient.ask(question)
+        if reply.cut and not reply.text:
+            raise RoleFailed("no_answer", "the patient was cut off before it answered; raise roles.patient.max_tokens")
+        answer, ending = reply.text, _CUT_OFF * reply.cut
         if self.config.withhold_diagnosis and gives_away(answer, case.ground_truth.diagnosis, known=case.complaint):
             # The patient's slip is not the doctor's fault, and the doctor cannot tell it from not knowing.
             visit.counts["withheld_replies"] += 1
             return DOES_NOT_KNOW
         if cannot_answer(question, answer, case):
             visit.doctor.reward(unanswered=rewards.unanswered)
-            return answer or DOES_NOT_KNOW
+            return answer + ending or DOES_NOT_KNOW
         visit.counts.update(["effective_actions", "answered"])
         visit.doctor.reward(answered=rewards.answered)
         fact = fact_told(question, answer, case)
@@ -133,7 +138,7 @@ class Consultation(Env[ConsultationCase]):
             visit.counts["new_facts"] += 1
             if len(visit.learned) <= rewards.max_paid_facts:
                 visit.doctor.reward(new_fact=rewards.new_fact)
-        return answer
+        return answer + ending
 
     async def _score(self, verdict: Verdict, visit: _Visit, episode: Episode) -> None:
         """Reward and measure the consultation. In training, the judge is asked only for what the reward needs."""
@@ -182,7 +187,7 @@ class Consultation(Env[ConsultationCase]):
         return scripted_grade if role == "judge" else lambda messages: scripted_answer(messages[-1].content, case)
 
     def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
-        return strategies(train, self.config.rewards, self.config.tests.enable, self._longest_budget)
+        return strategies(train, self.config, self._longest_budget)
 
     def data_warnings(self, cases: Sequence[ConsultationCase]) -> list[str]:
         warnings = [

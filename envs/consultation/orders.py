@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from envs.consultation.case import Finding
-from envs.consultation.lexicon import GENERAL, METHODS, ORGANS, PARTS, TECHNIQUE, name_words, specimens
+from envs.consultation.lexicon import GENERAL, KNOWN, METHODS, ORGANS, PARTS, TECHNIQUE, name_words, specimens
 from rewards.sets import jaccard
 
 _MAX_OTHER_WORDS = 2
@@ -38,7 +38,7 @@ def entries(record: tuple[Finding, ...]) -> tuple[RecordEntry, ...]:
             trail[-1],
             tuple(findings),
             (own := name_words(trail[-1])) - GENERAL - TECHNIQUE or own,
-            name_words(" ".join(trail)),
+            frozenset().union(*map(name_words, trail)),
         )
         for trail, findings in under.items()
     )
@@ -82,6 +82,16 @@ def _names(order: str) -> list[str]:
 
 def is_specific(name: str) -> bool:
     return bool(name_words(name) - GENERAL)
+
+
+def is_absent(name: str, record: tuple[Finding, ...]) -> bool:
+    """Return whether a test is a known one, of which the record has no trace: no word, panel or part of a panel."""
+    asked = name_words(name) - GENERAL - TECHNIQUE
+    related = asked.union(*(panel | parts for panel, parts in PARTS.items() if asked & (panel | parts)))
+    texts = (text for finding in record for text in (*finding.headings, finding.result))
+    # A result under "Imaging" alone may be that of any scan.
+    all_named = all(any(map(is_specific, finding.headings)) for finding in record)
+    return bool(asked) and asked <= KNOWN and all_named and not any(related & name_words(text) for text in texts)
 
 
 def _best_entry(name: str, record: tuple[Finding, ...]) -> RecordEntry | None:

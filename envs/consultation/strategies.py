@@ -11,8 +11,9 @@ from envs.consultation.guesses import Guesses
 from envs.consultation.moves import Order, Question, Verdict, write_move
 from envs.consultation.orders import entries, widest_names
 from envs.consultation.patient import fact_asked_for
-from envs.consultation.settings import Rewards
+from envs.consultation.settings import ConsultationConfig
 from envs.consultation.verdicts import WORD_OVERLAP
+from envs.consultation.withholding import without_diagnosis
 from envs.core import SILENCE, Cue, Strategy
 from rewards.diagnosis import PHRASING, gives_away
 from rewards.words import content_words
@@ -42,7 +43,8 @@ class _WastefulOracle(Strategy):
         return False
 
 
-def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool, longest_budget: int) -> list[Strategy]:
+def strategies(train: Sequence[ConsultationCase], config: ConsultationConfig, longest_budget: int) -> list[Strategy]:
+    rewards, tests = config.rewards, config.tests.enable
     guesses = Guesses(train, *WORD_OVERLAP.get(rewards.overlap, WORD_OVERLAP["concise_f1"]))
 
     def oracle_questions(case: ConsultationCase) -> Iterator[str]:
@@ -71,7 +73,8 @@ def strategies(train: Sequence[ConsultationCase], rewards: Rewards, tests: bool,
 
     def named_by_the_record(case: ConsultationCase) -> Verdict:
         diagnosis = case.ground_truth.diagnosis
-        is_named = any(gives_away(str(finding), diagnosis, case.complaint) for finding in case.record)
+        shown = (without_diagnosis(each, diagnosis, "") if config.withhold_diagnosis else each for each in case.record)
+        is_named = any(gives_away(str(finding), diagnosis, case.complaint) for finding in shown)
         return replace(guesses.blind, diagnosis=diagnosis) if is_named else guesses.blind
 
     with_tests = [

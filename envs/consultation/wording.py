@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.orders import RecordEntry, is_specific
+from envs.consultation.orders import RecordEntry, is_absent, is_specific
 from envs.consultation.patient import DOES_NOT_KNOW
+from envs.consultation.withholding import without_diagnosis
 from envs.core import Message
 from envs.core.prompts import Prompts
 
@@ -44,11 +45,17 @@ class Wording:
     def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
         return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
 
-    def results(self, named: Iterable[tuple[str, RecordEntry | None]], missing: str) -> str:
-        tests = [
-            {"name": name, "findings": entry.findings if entry else (), "specific": is_specific(name)}
-            for name, entry in named
-        ]
+    def results(
+        self, case: ConsultationCase, named: Iterable[tuple[str, RecordEntry | None]], missing: str, withhold: bool
+    ) -> str:
+        """Return what the doctor is told of the tests that it named. With `withhold`, no result has the diagnosis."""
+        tests = []
+        for name, entry in named:
+            findings = entry.findings if entry else ()
+            if withhold:
+                findings = tuple(without_diagnosis(each, case.ground_truth.diagnosis, name) for each in findings)
+            absent = not findings and is_absent(name, case.record)
+            tests.append({"name": name, "findings": findings, "specific": is_specific(name), "absent": absent})
         return self._prompts.render("results", tests=tests, missing=missing)
 
     def opening(self, case: ConsultationCase, budget: int) -> list[Message]:

@@ -58,7 +58,9 @@ class Env(ABC, Generic[AnyCase]):
     roles: ClassVar[tuple[str, ...]]
     scripted_roles: ClassVar[tuple[str, ...]] = ()
     stand_in_roles: ClassVar[tuple[str, ...]] = ()
-    """The scripted roles whose script only stands in for a model. A run that uses it is warned."""
+    """The scripted roles whose script only stands in for a model. It serves only the sample and the audit."""
+    sample_source: ClassVar[str | None] = None
+    """The `data_source` of a built-in sample's rows, if that is not `ABILITY-sample`."""
     case_type: ClassVar[type[Case]]
     config_type: ClassVar[type[EnvConfig]] = EnvConfig
     headline: ClassVar[tuple[str, ...]] = ()

@@ -7,12 +7,15 @@ import pytest
 
 from data_builders.consultation.findings import findings_in
 from data_builders.loader import load_cases, load_dialogues
-from envs.consultation.case import ConsultationCase, Fact, Reference
+from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
 from envs.consultation.orders import entries
 from envs.consultation.orders import tests_named as named
+from envs.consultation.withholding import without_diagnosis
+from envs.consultation.wording import Wording
+from envs.core import Reply
 from envs.core.tags import tagged
 from tests.envs.one_turn import env_of
-from verl_ext.rollout.players import ScriptedPlayer, StrategyPlayer
+from verl_ext.rollout.players import Player, ScriptedPlayer, StrategyPlayer
 from verl_ext.rollout.runner import EpisodeRunner
 
 RECORD = findings_in(
@@ -97,9 +100,79 @@ def test_results_come_from_the_record_at_a_cost_and_the_patient_knows_none():
     )
 
 
-def test_by_agentclinics_protocol_a_missing_test_is_normal():
-    record, heard = consult(["Test: MRI"], "experiment=agentclinic")
-    assert (heard, record.episode.fields["turn_budget"]) == (["[Result] MRI: normal"], 20)
+def test_a_test_is_called_normal_only_on_request_and_only_if_the_record_has_no_trace_of_it():
+    order = "Test: MRI, thoracic CT, hemoglobin, roentgen picture"
+    record, [heard] = consult([order], "experiment=agentclinic")
+    assert ("normal" in heard, record.episode.fields["turn_budget"]) == (False, 20)
+    _, [heard] = consult([order], "experiment=agentclinic", "env.tests.missing=normal")
+    assert heard.splitlines() == [
+        "[Result] MRI: normal",
+        *(f"[{name}: not available.]" for name in ("thoracic CT", "hemoglobin", "roentgen picture")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("diagnosis", "written", "shown"),
+    [
+        ("Varicella", "Giant cells, consistent with chickenpox.", "Giant cells, consistent with [withheld]."),
+        ("Paroxysmal atrial fibrillation", "Atrial fibrillation at 140.", "[withheld] at 140."),
+        ("Deep vein thrombosis", "DVT in the left calf", "[withheld] in the left calf"),
+        ("Seborrheic keratosis", "Two seborrheic keratoses", "Two [withheld]"),
+        ("Coarctation of the aorta", "Coarctation of the aorta, 4 mm wide", "[withheld], 4 mm wide"),
+        (
+            "C. difficile colitis",
+            "Plaques typical of C. difficile. No ulcer.",
+            "Plaques typical of [withheld]. No ulcer.",
+        ),
+        ("肺炎", "右下叶肺炎", "[withheld]"),
+        ("Aortic valve stenosis", "Small aortic valve area", "Small aortic valve area"),
+        ("Migraine", "No lesion suggestive of a stroke", "No lesion suggestive of a stroke"),
+    ],
+)
+def test_a_result_keeps_its_findings_and_loses_the_diagnosis(diagnosis, written, shown):
+    assert without_diagnosis(Finding(headings=("Scan",), result=written), diagnosis, "scan").result == shown
+
+
+def test_an_evaluation_gives_no_false_normal_and_no_diagnosis(medrl, api, tmp_path):
+    results = {"Intravenous_Pyelogram": "Cysts, as in medullary sponge kidney", "Labs": {"Sponge_Kidney_Gene": "Found"}}
+    osce = {"Patient_Actor": {"History": "Pain.", "Demographics": "40"}, "Test_Results": results}
+    row = {"OSCE_Examination": osce | {"Correct_Diagnosis": "Medullary sponge kidney"}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    options = ("--data_path", tmp_path / "in.jsonl", "--output_dir", tmp_path, "--val_share", "0", "--test_share", "0")
+    assert medrl("data", "agentclinic", *options, "--with_tests")[0] == 0
+    [(_, turns)] = load_dialogues([f"{tmp_path}/sft_train.parquet"])
+    assert "[Result] Intravenous Pyelogram: Cysts, as in [withheld]" in [turn.content for turn in turns]
+
+    def heard(*overrides):
+        moves = ["Test: excretory urogram, pyelogram, gene", "Diagnosis: cysts"]
+        api.answer = lambda body: tagged("", moves[len(body["messages"]) // 2 - 1])
+        settings = (f"data.val_files={tmp_path}/train.parquet", f"run_dir={tmp_path}/run{len(overrides)}", *overrides)
+        players = (f"policy.url={api.url}", "policy.model=m", "roles.patient.kind=scripted")
+        status, printed = medrl("eval", "experiment=agentclinic", *players, *settings)
+        assert status == 0, printed
+        return api.bodies[-1]["messages"][-1]["content"]
+
+    assert heard().splitlines() == [
+        "[excretory urogram: not available.]",
+        "[Result] Intravenous Pyelogram: Cysts, as in [withheld]",
+        "[Result] Labs, [withheld] Gene: Found",
+    ]
+    assert "as in medullary sponge kidney" in heard("env.withhold_diagnosis=false")
+
+
+def test_a_patient_that_was_cut_off_while_reasoning_fails_the_episode():
+    class Thinker(Player):
+        kind = "served"
+
+        def speaker(self, context):
+            return self
+
+        async def reply(self, messages, tools=()):
+            return Reply("<think>My notes say", cut=True)
+
+    players = {"doctor": StrategyPlayer(lambda _: tagged("", "Question: Do you smoke?")), "patient": Thinker()}
+    [[record]] = asyncio.run(EpisodeRunner(env_of("experiment=consultation"), players, 0).play_all([CASE], 1, None))
+    assert record.status == "failed" and "raise roles.patient.max_tokens" in str(record.error)
 
 
 def test_by_default_an_order_is_malformed_and_the_patient_knows_all():
@@ -138,6 +211,10 @@ def test_agentclinics_patients_know_their_own_part_and_every_result_can_be_order
         assert all(fact.text.partition(": ")[2] in actor for fact in case.without_results().facts)
         fetched = (entry for each in entries(case.record) for _, entry in named(each.name, case.record))
         assert {finding for entry in fetched for finding in entry.findings} == set(case.record)
+        for each in entries(case.record):
+            told = Wording().results(case, [(each.name, each)], "unavailable", withhold=True)
+            diagnosis = case.ground_truth.diagnosis.casefold()
+            assert diagnosis not in told.casefold() or diagnosis in each.name.casefold()
     audit = ("experiment=agentclinic", f"data.train_files={tmp_path}/train.parquet", "data.val_max_samples=32")
     status, printed = medrl("audit", *audit, f"run_dir={tmp_path}/audit")
     assert status == 0, printed
