@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from envs.core.case import AnyCase
 from envs.core.chat import RoleKind
@@ -30,9 +30,8 @@ class PlayerStrategy(Strategy):
 class Setup:
     """This describes the roles and the cases of a run that is about to begin."""
 
-    kinds: Mapping[str, RoleKind]
-    chosen: Collection[str]
-    """The roles whose kind the command line sets."""
+    kinds: Mapping[str, RoleKind | Literal["person"]]
+    is_audit: bool
     trained_on: Sequence[Any]
     """The cases that are played by the rules of training."""
     evaluated_on: Sequence[Any]

@@ -22,9 +22,14 @@ _PLACE = re.compile(
 _CORRECTION = re.compile(r"(?:^|[\n.])\W{0,4}correct(?:ion|ed sentence| sentence|ed)?\**:\**", re.IGNORECASE)
 
 
+def _finished_answer(reply: Reply) -> str | None:
+    """Return the reply's answer. One that is followed by text which was cut off may have been a draft."""
+    return None if reply.cut and not reply.raw.rstrip().endswith("</answer>") else answer_of(reply)
+
+
 def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
     """Return the edits in the injector's answer, or the reason why there are none."""
-    answer = answer_of(reply)
+    answer = _finished_answer(reply)
     if not reply.raw.strip() or answer == "":
         return "empty_generated"
     before, *pieces = _NUMBERED.split(answer or "")
@@ -61,7 +66,7 @@ def verdict_word(has_error: bool) -> str:
 
 def read_verdict(reply: Reply) -> Verdict | None:
     """Return the assessor's verdict, or None if the answer does not begin with one, or gives both."""
-    answer = answer_of(reply) or ""
+    answer = _finished_answer(reply) or ""
     if not (found := _VERDICT.match(answer)):
         return None
     word, rest = found[1].upper(), answer[found.end() :]

@@ -18,8 +18,9 @@ _NO_REFEREE = (
 )
 NEEDS_THE_SAMPLE = (
     "The scripted referee knows only the built-in sample's notes, and {case} is none of them. "
-    "Set roles.referee.kind to served or api."
+    "Set roles.referee.kind to served or api, with roles.referee.model, and for an API roles.referee.url."
 )
+_ON_PURPOSE = "To play without a referee, as MedSeRL did, set roles.referee.kind=null: tricks then win the game."
 
 
 def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
@@ -39,8 +40,8 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
         return found
 
     unknown = next((case for case in edited if not referee.knows(case)), None)
-    if setup.kinds.get("referee") == "scripted" and unknown and "referee" in setup.chosen:
-        found.problems.append(NEEDS_THE_SAMPLE.format(case=unknown.id))
+    if setup.kinds.get("referee") == "scripted" and unknown and not setup.is_audit:
+        found.problems.append(f"{NEEDS_THE_SAMPLE.format(case=unknown.id)} {_ON_PURPOSE}")
     elif setup.kinds.get("referee") == "scripted" and unknown:
         found.idle_roles.append("referee")
         found.warnings.append(_NO_REFEREE.format(why=" (the scripted one knows only the built-in sample)"))

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.envs.selfplay.games import ERROR
+from tests.mock_api import said
 from verl_ext.runs.run_folder import read_lines
 
 HISTORY = "A man of {} reports a cough and a fever for three days, after a long flight home. Crackles are present."
@@ -154,8 +155,7 @@ def test_the_scripted_referee_agrees_with_the_sample_and_refuses_real_notes(self
 @pytest.mark.parametrize(
     ("overrides", "status", "message"),
     [
-        ([], 0, "Warning: There is no referee (the scripted one knows only the built-in sample)"),
-        (["roles.referee.kind=null"], 0, "It can win by passing off a harmless edit as an error"),
+        ([], 0, "It can win by passing off a harmless edit as an error"),
         (["env.vcf.max_jaccard=0.9"], 0, "any one-word edit is rejected as too_similar"),
         (["env.mix.harmless=0.1"], 0, "69% of the games will have an error"),
         (["env.vcf.max_chars=50"], 0, "7 note(s), such as n0, exceed env.vcf.max_chars"),
@@ -169,10 +169,27 @@ def test_the_scripted_referee_agrees_with_the_sample_and_refuses_real_notes(self
     ],
 )
 def test_the_check_on_real_notes(selfplay, real_notes, tiny_model, overrides, status, message):
-    printed = selfplay(
-        "check", *real_notes, f"model={tiny_model}", "data.train_batch_size=2", *overrides, status=status
-    )
+    settings = (f"model={tiny_model}", "data.train_batch_size=2", "roles.referee.kind=null")
+    printed = selfplay("check", *real_notes, *settings, *overrides, status=status)
     assert message in printed, printed
+
+
+def test_real_notes_are_not_played_until_a_referee_or_none_is_chosen(selfplay, real_notes, api, tmp_path):
+    frozen = (f"policy.url={api.url}", "policy.model=m", *by_api("assessor", api))
+    for command in (["train"], ["eval", *frozen]):
+        printed = selfplay(*command, *real_notes, status=2)
+        assert "kind to served or api" in printed and "roles.referee.kind=null" in printed
+    assert not (tmp_path / "run").exists() and not api.bodies
+    assert "There is no referee" in selfplay("audit", *real_notes, status=1)
+
+
+def test_a_draft_in_a_reply_that_was_cut_off_is_no_verdict(selfplay, real_notes, medrl, api, tmp_path):
+    (tmp_path / "new.csv").write_text("note\nHe is well.\nHe is ill.\n")
+    replies = {"well": "<answer>CORRECT</answer>", "ill": "Say <answer>CORRECT</answer>? No, since the"}
+    api.answer = lambda body: said(replies[body["messages"][1]["content"].split()[-1].rstrip(".")], "length")
+    policy = (f"policy.url={api.url}", "policy.model=m")
+    medrl("predict", "experiment=selfplay", *policy, "--data_path", "new.csv", "--output", "out.jsonl")
+    assert [line["has_error"] for line in read_lines(tmp_path / "out.jsonl")] == [False, None]
 
 
 def test_error_notes_without_a_correction_unbalance_the_games_and_the_check_says_so(
@@ -181,7 +198,7 @@ def test_error_notes_without_a_correction_unbalance_the_games_and_the_check_says
     (tmp_path / "notes.csv").write_text("note,label,patient\n" + "".join(f"Note {n}.,{n % 2},{n}\n" for n in range(20)))
     medrl("data", "notes", "--data_path", "notes.csv", "--output_dir", "d", "--val_share", "0", "--test_share", "0")
     files = (f"data.{key}_files=d/train.parquet" for key in ("train", "val"))
-    printed = selfplay("check", f"model={tiny_model}", *files)
+    printed = selfplay("check", f"model={tiny_model}", "roles.referee.kind=null", *files)
     assert "70% of the games will have an error" in printed
     assert "10 error note(s) have no correction" in printed
 

@@ -1,9 +1,10 @@
 """Check the roles of a two-player task once its cases are known, and drop those that it will not use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from envs.core import Case, Env
+from envs.core.chat import RoleKind
 from envs.core.errors import UserError
 from envs.core.mix import cases_of, tasks_of
 from envs.core.two_player import Setup, TwoPlayerEnv
@@ -24,8 +25,10 @@ def _review(plan: Plan, env: TwoPlayerEnv[Any], trained_on: Sequence[Case], eval
         raise UserError(f"The policy must play the {' or the '.join(env.player_roles)}.")
     if others := [name for name, kind in kinds.items() if kind == "policy" and name not in env.player_roles]:
         raise UserError(f"The {others[0]} cannot be the policy, which would then judge its own game.")
-    chosen = [name for name in kinds if f"roles.{name}.kind" in plan.overridden]
-    review = env.review(Setup(kinds, chosen, trained_on, evaluated_on))
+    played: dict[str, RoleKind | Literal["person"]] = {
+        name: "person" if name == plan.person else kind for name, kind in kinds.items()
+    }
+    review = env.review(Setup(played, plan.stage == "audit", trained_on, evaluated_on))
     if review.problems:
         raise UserError(*review.problems)
     plan.warnings += review.warnings
