@@ -12,7 +12,7 @@ roles:
     kind: policy
     max_tokens: 1024
   judge:
-    kind: scripted  # It matches words, which serves the sample alone. Set it to served or api, with its model.
+    kind: scripted  # It matches words, which serves the sample and the audit. Else set it to served or api, with its model.
     model: null
     max_tokens: 512
     temperature: 0.0

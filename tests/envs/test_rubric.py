@@ -189,6 +189,7 @@ def test_a_verdict_is_the_judges_own(said, judged, holds):
 def test_the_audit_passes_on_the_sample_and_says_that_a_script_judged(medrl, tmp_path):
     status, printed = medrl("audit", "experiment=rubric", f"run_dir={tmp_path}")
     assert status == 0 and "The judge is a script that matches words" in printed, printed
+    assert json.loads((tmp_path / "summary.json").read_text())["scripted_roles"] == ["judge"]
 
 
 def test_a_judges_model_without_its_kind_is_refused(medrl):

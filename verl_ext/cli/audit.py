@@ -19,6 +19,7 @@ from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import Table
 from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, write_json
+from verl_ext.settings.sections import roles
 
 
 def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
@@ -47,8 +48,9 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
                 raise RunFailed(f"No episode of {unscored[0]} was scored, so it cannot be ranked. See {folder}")
             standings = audit.standings(strategies, {name: m["reward"] for name, m in summary["baselines"].items()})
             findings = [each.finding for each in standings if each.finding]
+            scripted = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
             verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
-            write_json(folder / SUMMARY, summary | {"audit": verdict})
+            write_json(folder / SUMMARY, summary | {"audit": verdict, "scripted_roles": scripted})
             write_run_report(folder)
 
     for role, same_role in groupby(standings, lambda each: each.role):
@@ -56,6 +58,8 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
         print(f"\n{Table(header, list(map(_row, same_role))).render()}")
     conclusion = "The reward fails the audit:" if findings else "The reward passes the audit."
     print(printable("\n".join(["", conclusion, *findings])))
+    if scripted:
+        print(f"No model was tested as the {' or the '.join(scripted)}, which a script played.")
     print(f"Results are in {folder}")
     return not findings
 

@@ -19,6 +19,7 @@ from envs.core.mix import Mix, cases_of, tasks_of
 from envs.core.two_player import TwoPlayerEnv
 from verl_ext.planning.own_code import absolute
 from verl_ext.planning.plan import Plan, collecting
+from verl_ext.planning.roles import refuse_stand_ins
 from verl_ext.planning.tasks import data_warnings, first_cases
 from verl_ext.planning.two_player import review_two_player
 from verl_ext.planning.vision import require_images
@@ -32,6 +33,7 @@ SAMPLE_CASES = 320
 def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> None:
     env, data, trainer = plan.env, plan.tree.data, plan.tree.trainer
     prefix = "sft_" if plan.stage == "sft" else ""
+    given = [key for key in ("train_files", "val_files") if data[key]]
     if not data.train_files:
         folders = write_samples(env, sample_dir, for_sft=plan.stage == "sft")
         if not all((folder / f"{prefix}train.parquet").exists() for folder in folders):
@@ -58,6 +60,7 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
                 plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
+        refuse_stand_ins(plan, [case for key in given for case in cases[key]])
         plan.warnings += data_warnings(env, cases["train_files"])
         plan.first_cases = first_cases(env, cases["train_files"])
         review_two_player(plan, env, cases["train_files"], evaluated)
@@ -98,6 +101,7 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
     if plan.stage != "audit":
         require_images(everything, played)
     plan.cases = at_most(everything, data.val_max_samples)
+    refuse_stand_ins(plan, () if synthetic else plan.cases)
     plan.first_cases = first_cases(plan.env, plan.cases)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)

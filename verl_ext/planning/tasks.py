@@ -18,25 +18,34 @@ from verl_ext.settings.sections import parsed, roles, section
 
 _CASES_TO_REVIEW = 200
 
+# A limit may follow another key, which an override has yet to set.
+OmegaConf.register_new_resolver("highest_limit", lambda *each: None if None in each else max(each), replace=True)
+
 
 def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
     own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
     return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
 
 
+def stand_ins(config: DictConfig, env: Env[Any]) -> list[str]:
+    """Return the roles that are played by a script which only stands in for a model."""
+    declared = {name for task in tasks_of(env).values() for name in task.stand_in_roles}
+    return [name for name, role in roles(config).items() if name in declared and role.kind == "scripted"]
+
+
 def stand_in_warnings(config: DictConfig, env: Env[Any]) -> list[str]:
-    """Return a warning for each role that is played by a script which only stands in for a model."""
-    warnings, played = [], roles(config)
-    for name in {name for task in tasks_of(env).values() for name in task.stand_in_roles} & played.keys():
-        if played[name].kind == "scripted":
-            choice = f"Set roles.{name}.kind to served or api"
-            if played[name].model or played[name].url:
-                raise UserError(f"roles.{name} has a model, but its kind is scripted. {choice}.")
-            warnings.append(
-                f"The {name} is a script that matches words, so its scores are not those of a model. {choice}, and "
-                f"roles.{name}.model."
-            )
+    warnings = []
+    for name in stand_ins(config, env):
+        if config.roles[name].get("model") or config.roles[name].get("url"):
+            raise UserError(f"roles.{name} has a model, but its kind is scripted. {model_hint(name)}")
+        warnings.append(
+            f"The {name} is a script that matches words, so its scores are not those of a model. {model_hint(name)}"
+        )
     return warnings
+
+
+def model_hint(role: str) -> str:
+    return f"Set roles.{role}.kind to served or api, with roles.{role}.model, and for an API roles.{role}.url."
 
 
 def judge_roles(env: Env[Any]) -> set[str]:
@@ -87,19 +96,24 @@ def task_sections(config: DictConfig) -> dict[str, DictConfig]:
     return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
 
 
+def default_kinds(task: Env[Any]) -> dict[str, str]:
+    """Give each required role its script, if it has one. The policy gets the first role that has none."""
+    required = task.required_roles()
+    lead = [name for name in required if name not in task.scripted_roles][:1]
+    return dict.fromkeys(lead, "policy") | {name: "scripted" for name in required if name in task.scripted_roles}
+
+
 def bind_default_roles(config: DictConfig, env: Env[Any]) -> None:
-    """Give each role without a kind its script, if it has one. The policy gets the first role that has none."""
+    """Give each role without a kind its default one."""
     for task in tasks_of(env).values():
-        required = task.required_roles()
-        lead = next((name for name in required if name not in task.scripted_roles), None)
         with open_dict(config):
-            for name in required:
-                if (name == lead or name in task.scripted_roles) and "kind" not in config.roles.setdefault(name, {}):
-                    config.roles[name].kind = "policy" if name == lead else "scripted"
+            for name, kind in default_kinds(task).items():
+                if "kind" not in config.roles.setdefault(name, {}):
+                    config.roles[name].kind = kind
 
 
 def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
-    """Add the default keys and roles of a mix's built-in tasks. Of two tasks with the same role, the first wins."""
+    """Add the default keys and roles of a mix's built-in tasks."""
     config.env.name = config.env.name or MIX
     with open_dict(config):
         for name, given in config.env.tasks.items():
@@ -109,8 +123,16 @@ def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
             assert isinstance(brought, DictConfig)
             config.env.tasks[name] = OmegaConf.merge({"name": kind, "weight": 1}, brought.get("env", {}), given)
             for role, settings in brought.get("roles", {}).items():
-                if role not in config.roles:
-                    config.roles[role] = settings
+                shared = _shared_defaults(config.roles[role], settings) if role in config.roles else settings
+                config.roles[role] = shared
             if kind in BUILT_IN and issubclass(find_task(kind).env_class, ImageEnv):
                 config.model = "${default_models.vision}"
                 config.actor_rollout_ref.actor.freeze_vision_tower = True
+
+
+def _shared_defaults(first: DictConfig, second: DictConfig) -> dict[str, Any]:
+    """Return a role's defaults for two tasks, in either order: what one of them sets, and the higher token limit."""
+    both: list[Any] = [OmegaConf.to_container(each) for each in (first, second)]
+    shared = both[0] | both[1] | {key: value for key, value in both[0].items() if value is not None}
+    limits = [each.get("max_tokens") for each in both]
+    return shared | {"max_tokens": None if None in limits else "${highest_limit:" + ",".join(map(str, limits)) + "}"}
