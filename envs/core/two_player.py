@@ -43,6 +43,8 @@ class Review:
     """The roles that no model or script needs to play in this run."""
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    can_validate: bool = True
+    """This is false if the evaluated cases would pick a model that always gives one answer."""
 
 
 class TwoPlayerEnv(Env[AnyCase]):

@@ -30,6 +30,7 @@ def review(setup: Setup, config: SelfPlayConfig, vcf: Filter) -> Review:
     edited = [case for case in played if case.clean and mix.error + mix.harmless]
     if not frozen_assessor:
         found.warnings += [*_balance_warnings(setup.trained_on, mix), *_label_warnings(setup.evaluated_on)]
+        found.can_validate = len({case.ground_truth.has_error for case in setup.evaluated_on}) != 1
     if not edited:
         found.idle_roles.append("referee")
         if played and (frozen_assessor or not (mix.real and any(case.labelled for case in played))):

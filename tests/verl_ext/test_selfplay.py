@@ -7,6 +7,7 @@ import pytest
 
 from tests.envs.selfplay.games import ERROR
 from tests.mock_api import said
+from verl_ext.planning.build import make_plan
 from verl_ext.runs.run_folder import read_lines
 
 HISTORY = "A man of {} reports a cough and a fever for three days, after a long flight home. Crackles are present."
@@ -201,6 +202,18 @@ def test_error_notes_without_a_correction_unbalance_the_games_and_the_check_says
     printed = selfplay("check", f"model={tiny_model}", "roles.referee.kind=null", *files)
     assert "70% of the games will have an error" in printed
     assert "10 error note(s) have no correction" in printed
+
+
+def test_notes_without_labels_pick_no_checkpoint(medrl, tiny_model, tmp_path):
+    (tmp_path / "notes.csv").write_text("note\n" + "".join(f"Note {n} shows a rash.\n" for n in range(20)))
+    medrl("data", "notes", "--data_path", tmp_path / "notes.csv", "--output_dir", tmp_path / "d")
+    settings = ["experiment=selfplay", f"model={tiny_model}", "roles.referee.kind=null"]
+    settings += [f"data.{key}_files={tmp_path}/d/{key}.parquet" for key in ("train", "val")]
+    assert "validation is off and the last is kept" in medrl("check", *settings)[1]
+    trainers = (
+        make_plan([*settings, *more], "train", tmp_path).config.trainer for more in ([], ["trainer.test_freq=3"])
+    )
+    assert [each.test_freq for each in trainers] == [-1, 3]
 
 
 def test_the_sample_needs_no_warning_and_a_frozen_assessor_is_served(selfplay, tiny_model):

@@ -32,5 +32,10 @@ def _review(plan: Plan, env: TwoPlayerEnv[Any], trained_on: Sequence[Case], eval
     if review.problems:
         raise UserError(*review.problems)
     plan.warnings += review.warnings
+    chosen = plan.resumes or plan.set_keys & {"trainer.test_freq", "best_by"}
+    if plan.trains and not review.can_validate and env is plan.env and not chosen:
+        plan.config.trainer.test_freq = -1
+        plan.default("trainer.val_before_train", False)
+        plan.notes.append("The validation cases cannot pick a checkpoint, so validation is off and the last is kept.")
     for name in set(review.idle_roles) & set(kinds) - judge_roles(plan.env):
         plan.config.roles[name].kind = None
