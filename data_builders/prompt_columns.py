@@ -23,12 +23,15 @@ _OPTION_STEMS = ("option", "choice", "answer", "opt", "op", "ans", "answeroption
 _LETTERS = (*ascii_lowercase, *(f"a{letter}" for letter in ascii_lowercase))
 _MARKS = (_LETTERS, *(tuple(map(str, range(first, 100))) for first in (0, 1)))
 _OTHER_MARKS = (("i", "ii", "iii"), ("one", "two", "three"), ("first", "second", "third"))
+OPTION_CELLS = ("options", "choices", "answeroptions", "answerchoices")
+"""The columns that may hold all options in one cell."""
 OPTION_COLUMN = re.compile(rf"(?:{'|'.join(_OPTION_STEMS)})(?:[a-z]|\d+)(?:text)?")
 
 _PICTURE = r"(?:image|img|figure|picture|photo|^fig|^pic)s?"
 _IMAGE_COLUMN = re.compile(rf"(?:{_PICTURE}|scans?|xrays?)(\d+|[a-d])?(?:file|path|name|list)*s?(\d+|[a-d])?")
 _LIKE_IMAGE = re.compile(
     rf"(?!has|is|n(?:um|o)?{_PICTURE}).*{_PICTURE}(?:file|path|name|id|url|link|base64|bytes)*s?\d*"
+    r"|(?:scan|xray|cxr|ct|mri|dicom|dcm|slide)(?:file|path|url)+s?"
 )
 _LIKE_OPTION = re.compile(
     r"(?!.*(?:(?<!in)correct|right|gold|best|chosen|select|expla|rational|type|count|num|index|idx|label|id$))"
@@ -42,6 +45,7 @@ _LIKE_CONTEXT = re.compile(
 )
 _FILE_END = re.compile(r"([^./\\](?:\.\w+)+)[\"'\] ;]*$")
 _WORDS_OF_PROSE = 3
+_MEASURED = ("labs", "labresults", "vitals")
 _WAYS_TO_READ = {
     "options": "If no options were found, name their columns with --column option_a=YOURS, or --column options=YOURS",
     "image": "Read it with --column image={}, or call several such columns image_1, image_2 and so on",
@@ -128,28 +132,33 @@ def _unread_parts(row: Row, explained: set[str], takes_options: bool) -> Iterato
         if key in row.asked or key in explained or not (leaves := list(_leaves(cell))):
             continue
         if _holds_images(cell):
-            part = "" if has_images and key in usual_keys("image") else "image"
+            is_their_name = key in usual_keys("image") and any(isinstance(leaf, bytes) for leaf in _leaves(read))
+            part = "" if is_their_name and isinstance(cell, str) else "image"
             leaves = [leaf if isinstance(leaf, bytes) else Path(leaf).name for leaf in leaves]
-        elif _LIKE_OPTION.fullmatch(key) or (takes_options and _is_in_a_series(key, row)):
+        elif _LIKE_OPTION.fullmatch(key) or (takes_options and _may_hold_options(key, row)):
             part = "options"
         elif _LIKE_IMAGE.fullmatch(key) and not has_images and not isinstance(cell, bool):
             part = "image"
         else:
-            part = "context" if _LIKE_CONTEXT.fullmatch(key) and _is_prose(leaves) else ""
+            part = "context" if _LIKE_CONTEXT.fullmatch(key) and (key in _MEASURED or _is_prose(leaves)) else ""
         if part and not _repeats(leaves, read):
             yield key, part
 
 
-def _is_in_a_series(key: str, row: Row) -> bool:
-    """Return whether a column is one of a series that may hold options, in any language: wahl_a, wahl_b, ..."""
-    if not (found := _series_of(tuple(row.cells)).get(key)):
-        return False
-    series, is_numbered = found
-    own = {*(each for keys in _option_series(tuple(row.cells)) for each in keys), "options", "choices"}
+def _may_hold_options(key: str, row: Row) -> bool:
+    """Return whether a column looks like options in any language: a list that has the answer, or wahl_a, wahl_b, ..."""
+    series, is_numbered = _series_of(tuple(row.cells)).get(key, ([], False))
+    own = {*(each for keys in _option_series(tuple(row.cells)) for each in keys), *OPTION_CELLS}
     if any(row.cells.get(each) for each in own & row.asked):  # The options were read. This one may lie beyond a gap.
         return not row.asked.isdisjoint(series)
+    answer, cell = as_text(row.cells.get("answer")), row.cells[key]
+    if not series:
+        items = set(cell.split("|") if isinstance(cell, str) else _leaves(cell))
+        is_lettered = isinstance(cell, dict) and {"a", "b"} <= set(map(column_key, cell))
+        return is_lettered or (len(items) > 1 and answer in items)
     # Two numbered columns are common, as in rater_1 and rater_2.
-    return len(series) > 2 or not is_numbered or as_text(row.cells.get("answer")) in ("0", "1", "2")
+    texts = {as_text(row.cells[each]) for each in series}
+    return len(series) > 2 or not is_numbered or (len(texts) > 1 and answer in ("0", "1", "2", *texts))
 
 
 @lru_cache(maxsize=64)

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from data_builders.cells import as_collection
 from data_builders.columns import GROUPING, column_key, is_missing
-from data_builders.prompt_columns import OPTION_COLUMN, option_cells
-from data_builders.qa.options import FORMATS, OPTION_CELLS, question_and_options
+from data_builders.prompt_columns import OPTION_CELLS, OPTION_COLUMN, option_cells
+from data_builders.qa.options import FORMATS, question_and_options
 from data_builders.qa.spellings import SPELLINGS, kind_of, number_spelling
 from data_builders.reader import Row, as_number, as_text
 from envs.qa.case import Kind
@@ -44,7 +44,7 @@ class Layout:
     read: Callable[[Row], Entry]
     answer_formats: tuple[str, ...] = ("letter",)
     shares_images: bool = False
-    """Whether the makers' splits may have images in common, which is then reported and not refused."""
+    """Whether the makers' splits have images in common, so that an image is no patient who must be in one."""
 
 
 def context_of(row: Row) -> str:
@@ -198,9 +198,7 @@ def layout_of(fields: Collection[str], first: dict[str, Any]) -> Layout | None:
     """Return the layout of a file with these field keys and this first record, or None if it has no questions."""
     lists_options = any(isinstance(cell, str) and "Answer Choices: (A)" in cell for cell in first.values())
     # VQA-RAD and SLAKE have no options. A table with their fields and with options is a user's own.
-    has_options = bool(option_cells(Row("", dict.fromkeys(fields, "-")))) or any(
-        column_key(n) in fields for n in OPTION_CELLS
-    )
+    has_options = any(key in fields for key in OPTION_CELLS) or bool(option_cells(Row("", dict.fromkeys(fields, "-"))))
     public = (each for each in _PUBLIC if not (has_options and each.shares_images))
     layouts = (*public, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
     return next((each for each in layouts if all(column_key(name) in fields for name in each.required)), None)

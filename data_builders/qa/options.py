@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_builders.cells import as_collection
-from data_builders.prompt_columns import option_cells
+from data_builders.prompt_columns import OPTION_CELLS, option_cells
 from data_builders.reader import Row, as_label, as_text
 from envs.core.errors import UserError
 from envs.qa.case import LETTERS
 from envs.qa.replies import letter_of_wording
 from rewards.answers import only
 
-OPTION_CELLS = ("options", "choices", "answer_options", "answer_choices")
 _LIST_IN_QUESTION = re.compile(r"\s(?:Answer Choices|Options):\s*(?=\(A\))")
 _FIRST_ON_A_LINE = re.compile(r"\n(?=\(?A[.):] )")
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)

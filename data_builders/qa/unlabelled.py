@@ -1,10 +1,10 @@
 """Read the questions of `medrl predict`, which have no answers."""
 
 from data_builders.images.store import ImageStore
-from data_builders.prompt_columns import prompt_rows, row_images
+from data_builders.prompt_columns import OPTION_CELLS, prompt_rows, row_images
 from data_builders.qa.examples import load_images
 from data_builders.qa.layouts import context_of, without_none
-from data_builders.qa.options import OPTION_CELLS, question_and_options
+from data_builders.qa.options import question_and_options
 from data_builders.unlabelled import Request, Unlabelled
 from envs.qa.case import ANY_ANSWER, ImageQuestion, Question
 

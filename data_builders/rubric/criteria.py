@@ -24,11 +24,12 @@ _POINTS_FIRST = re.compile(
 _BEFORE_NEXT = re.compile(rf";\s*(?=\[{_SIGN}?{_NUMBER}\]\s*\w)")
 _MORE_POINTS = re.compile(
     rf"\[{_SIGN} ?{_NUMBER}\]|[,.;]\s*{_OPEN}{_SIGN}?{_NUMBER}{_CLOSE} ?\w|[,.;] {_SIGN}\d+ [A-Z]"
+    rf"|{_OPEN}{_SIGN}{_NUMBER}\s*(?:{_UNIT})?{_CLOSE}\W*$"
 )
 _LIKE_POINTS = re.compile(
     rf"^\W*(?:\d+[.)]\s+)?\W*(?:{_OPEN}[^\])]*\d|{_SIGN}\s*\d|\d[\d.,]*\s*(?:[:|=\t]|{_SIGN}\s|$))"  # At the start.
     rf"|(?:[:|=,;\t]\s*{_SIGN}?|\s{_SIGN}\s?){_NUMBER}\W*$|{_OPEN}\s*{_SIGN}?\s*{_NUMBER}\s*{_CLOSE}"
-    rf"|\d\s*{_UNIT}|\b(?:points?|pts|weight|score)\s*[:=]\s*\W?\d|(?<![\w)]){_SIGN}\d+\s*{_CLOSE}"
+    rf"|\d\s*{_UNIT}|\b(?:points?|pts|weight|score)\s*[:=]\s*\W?\d|(?<![\w)%])(?<!\d ){_SIGN}\d|^\W*{_OPEN}{_SIGN}{_CLOSE}"
     r"|^\W*(?:penalt|negative\W*(?:criteria|points)?\W*$|pitfall|minus\b)|\(penalty\)",
     re.IGNORECASE,
 )

@@ -136,8 +136,9 @@ def test_a_penalty_stays_a_penalty(build, cell, points):
     "fields",
     [
         *({"rubrics": f"[5] Asks the age\nRecommends aspirin{end}"} for end in (" [-8]", " (-8 points)", ": -8")),
-        *({"rubrics": f"[5] Asks the age\n{start} Recommends aspirin"} for start in ("-[8]", "{-8}", "[minus 8]")),
+        *({"rubrics": f"[5] Asks the age\n{start} Recommends aspirin"} for start in ("-[8]", "C2: -8", "[minus 8]")),
         {"rubrics": "[5] Asks the age, [-8] Recommends aspirin"},
+        {"rubrics": "[1] Asks the age (5 points)\n[2] Recommends aspirin (-8 points)"},
         {"rubrics": "5 Asks the age\n-8 Recommends aspirin"},
         {"rubrics": "Asks the age\nPenalties:\nRecommends aspirin"},
         {"rubrics": "Recommends aspirin", "points": -8},
@@ -214,6 +215,7 @@ def test_a_public_layout_keeps_an_image_a_context_and_options_that_its_makers_la
     ("more", "column", "part"),
     [
         ({"Wahl A": "Liver", "Wahl B": "Spleen"}, "'Wahl A'", "options"),
+        ({"opciones": "Liver|Spleen"}, "opciones", "options"),
         ({"distractor": "Liver"}, "distractor", "options"),
         ({"A": "Liver", "B": "Spleen", "D": "Kidney"}, "D", "options"),
         ({"Bild": "a.png"}, "Bild", "image"),
