@@ -50,6 +50,7 @@ def build(
     wording: Wording,
     shares: Shares,
     split: str | None,
+    allow_shared_images: bool = False,
 ) -> Dataset:
     """Build the files' questions. With `split`, all go there."""
     by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
@@ -62,7 +63,8 @@ def build(
     data = Dataset(names, "qa", credits, inputs)
     if image_store.skipped or any(entry.images for file in files for _, entry in file.entries):
         data.image_store = image_store
-    for layout, cases in by_layout.items():
+    for layout, read in by_layout.items():
+        cases = read if split or allow_shared_images else _without_held_out_images(read, layout, data)
         if len(files) == 1 and not split and not any(each.split for each in cases):
             data.notes += _notes_on_test_cases(files[0])
         for each, own in zip(cases, [split] * len(cases) if split else _splits(cases, layout, shares), strict=True):
@@ -122,10 +124,35 @@ def _subject(entry: Entry) -> str:
     return entry.more.get("context") or " ".join([entry.question, *sorted(entry.options)])
 
 
+def _without_held_out_images(cases: Sequence[_PlacedCase], layout: Layout, data: Dataset) -> list[_PlacedCase]:
+    """Leave out the questions that the source puts in train or val, though a later split shows their image."""
+
+    def digests(each: _PlacedCase) -> list[str]:
+        return [image.digest for image in getattr(each.case, "images", ())]
+
+    held_in = {
+        own: split for split in ("val", "test") for each in cases if each.split == split for own in digests(each)
+    }
+
+    def leaks(each: _PlacedCase) -> bool:
+        # Elsewhere a question without a split follows its image, and a named patient in two splits is refused.
+        applies = layout.shares_images or (each.split is not None and not each.names_patient)
+        return applies and any(held_in.get(own, each.split) != each.split for own in digests(each))
+
+    kept = [each for each in cases if not leaks(each)]
+    if left_out := len(cases) - len(kept):
+        data.counts["questions left out for showing a held-out image"] += left_out
+        data.notes.append(
+            f"{left_out} training or validation questions are left out, since a later split shows their image. All "
+            "test questions are kept. To train as published work does, on those too, add --allow_shared_images."
+        )
+    return kept
+
+
 def _splits(cases: Sequence[_PlacedCase], layout: Layout, shares: Shares) -> list[str]:
     """Keep the val and test that the source gives. One that it lacks is drawn from the rest, by patient."""
     given = {each.split for each in cases}
-    # Makers may put questions about one image in several splits, which is reported. A named patient in two is refused.
+    # With --allow_shared_images, questions about one image may be in several splits. A named patient in two is refused.
     trained = {each.patient for each in cases if each.split == "train" and not each.names_patient}
     fixed = {} if layout.shares_images else held_out([each for each in cases if each.patient not in trained])
     rest = {each.patient for each in cases if each.split in (None, "train")}

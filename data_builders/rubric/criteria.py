@@ -28,11 +28,13 @@ _MORE_POINTS = re.compile(
 )
 _LIKE_POINTS = re.compile(
     rf"^\W*(?:\d+[.)]\s+)?\W*(?:{_OPEN}[^\])]*\d|{_SIGN}\s*\d|\d[\d.,]*\s*(?:[:|=\t]|{_SIGN}\s|$))"  # At the start.
-    rf"|(?:[:|=,;\t]\s*{_SIGN}?|\s{_SIGN}\s?){_NUMBER}\W*$|{_OPEN}\s*{_SIGN}?\s*{_NUMBER}\s*{_CLOSE}"
-    rf"|\d\s*{_UNIT}|\b(?:points?|pts|weight|score)\s*[:=]\s*\W?\d|(?<![\w)%])(?<!\d ){_SIGN}\d|^\W*{_OPEN}{_SIGN}{_CLOSE}"
-    r"|^\W*(?:penalt|negative\W*(?:criteria|points)?\W*$|pitfall|minus\b)|\(penalty\)",
+    rf"|(?:[:|=,;\t]\s*{_SIGN}?|\s{_SIGN}\s?){_NUMBER}\W*$"  # At the end.
+    rf"|{_OPEN}\s*{_SIGN}?\s*{_NUMBER}\s*{_CLOSE}|(?<![\w)%])(?<!\d ){_SIGN}\d"  # In brackets, or with a sign.
+    rf"|\d\s*{_UNIT}|\b(?:points?|pts|weight|score)\s*[:=]\s*\W?\d"  # By name.
+    rf"|^\W*(?:penalt|negative\W*(?:criteria|points)?\W*$|pitfall|minus\b|{_OPEN}{_SIGN}{_CLOSE})|\(penalty\)",
     re.IGNORECASE,
 )
+"""A line that matches this may have points in a form that is not read."""
 
 
 def tags_of(cell: Any) -> list[str]:

@@ -138,7 +138,9 @@ def test_a_hub_copy_may_embed_its_images_share_them_and_withhold_answers(build, 
     for split in ("train", "test"):
         pq.write_table(pa.Table.from_pylist([row]), folder / f"{split}-00000-of-00001.parquet")
     (folder / "test.jsonl").write_text(json.dumps(medmcqa(-1)[0]))
-    built = build(folder, "--val_share", "0")
+    assert list(build(folder, "--val_share", "0")) == ["test"]
+    assert "1 training or validation questions are left out" in build.printed
+    built = build(folder, "--val_share", "0", "--allow_shared_images")
     assert built["train"][0].read_images() == built["test"][0].read_images()
     assert "1 of the 1 test images" in build.printed and "test.jsonl is left out: it has no answers" in build.printed
 
@@ -213,12 +215,13 @@ def test_always_yes_scores_0_552_on_pubmedqa(build, real_data, medrl, api, tmp_p
     assert summary["metrics"]["macro_f1"]["mean"] == pytest.approx(2 * 276 / (276 + 500) / 3)
 
 
-def test_vqa_rad_keeps_its_test_split_and_says_that_its_images_are_in_train(build, real_data):
+def test_vqa_rad_keeps_its_test_split_and_trains_on_none_of_its_images(build, real_data):
     built = build(real_data / "vqa_rad")
-    assert len(built["train"]) + len(built["val"]) == 3064
+    train, test = (json.loads((real_data / f"vqa_rad/{name}set.json").read_text()) for name in ("train", "test"))
+    held_out = {row["image_name"] for row in test}
+    assert len(built["train"]) + len(built["val"]) == sum(row["image_name"] not in held_out for row in train)
     assert Counter(case.group for case in built["test"]) == {"closed": 272, "open": 179}
     closed = Counter(case.ground_truth for case in built["test"] if case.group == "closed")
     assert (closed["yes"], closed["no"]) == (118, 133)
-    assert "203 of the 203 test images are also among the training images" in build.printed
     assert not {case.patient for case in built["train"]} & {case.patient for case in built["val"]}
     assert all(is_right(read_answer(Reply(case.ground_truth), case), case) for own in built.values() for case in own)

@@ -24,6 +24,9 @@ def qa(
         AnswerFormat | None,
         typer.Option("--answer_format", help="How an answer names its option, where the file leaves that open."),
     ] = None,
+    allow_shared_images: Annotated[
+        bool, typer.Option("--allow_shared_images", help="Keep training questions about a val or test image.")
+    ] = False,
     image_dir: options.ImageDirs = None,
     max_size: options.MaxSize = options.MAX_SIZE,
     skip_bad_rows: Annotated[
@@ -48,7 +51,9 @@ def qa(
     reader, folders = options.reader_and_folders(column, where, image_dir, encoding)
     found = files.read(data_path.expanduser(), reader, answer_format and answer_format.value, notes)
     with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
-        dataset = examples.build(found, image_store, folders, wording, shares, split and split.value)
+        dataset = examples.build(
+            found, image_store, folders, wording, shares, split and split.value, allow_shared_images
+        )
         dataset.notes += notes
         options.write_and_report(dataset, output_dir, shares, tokenizer)
 
