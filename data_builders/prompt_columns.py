@@ -164,7 +164,7 @@ def _may_hold_options(key: str, row: Row) -> bool:
 @lru_cache(maxsize=64)
 def _series_of(keys: tuple[str, ...]) -> dict[str, tuple[list[str], bool]]:
     """Map each key to the keys that differ from it only in a letter or a number, and to whether it is a number."""
-    found = {}
+    found: dict[str, tuple[list[str], bool]] = {}
     for key, marks in product(keys, (*_MARKS, *_OTHER_MARKS)):
         for start in (start for start in range(len(key)) if key.startswith(marks[0], start)):
             series = [key[:start] + mark + key[start + len(marks[0]) :] for mark in marks]
