@@ -53,4 +53,6 @@ PYTHON
 options=(--address "${RAY_ADDRESS:-http://127.0.0.1:8265}" --working-dir "$stage/job" --runtime-env "$stage/runtime.json")
 [[ -z ${JOB_GPUS:-} ]] || options+=(--entrypoint-num-gpus "$JOB_GPUS")
 [[ ${NO_WAIT:-0} == 0 ]] || options+=(--no-wait)
-"$bin/ray" job submit "${options[@]}" -- bash job.sh
+# The request holds the keys, so a proxy must not get one that is meant for this machine.
+exempt='import os, sys; from verl_ext.compat import proxies; proxies.exempt_this_machine(); os.execv(sys.argv[1], sys.argv[1:])'
+PYTHONPATH=$checkout "$bin/python" -P -c "$exempt" "$bin/ray" job submit "${options[@]}" -- bash job.sh

@@ -1,15 +1,74 @@
-"""Run users' synchronous functions on a thread, so that one that blocks delays neither deadlines nor signals."""
+"""Run users' code so that it can neither block the run nor end it.
+
+Synchronous functions run on a thread, where they delay neither deadlines nor signals. Whatever any code raises reaches
+its caller as an ordinary exception.
+"""
 
 import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+import traceback
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, TypeVar
 
 _Call = tuple[Callable[[], Any], Future[Any]]
+Result = TypeVar("Result")
+
+
+class Escaped(Exception):
+    """Users' code raised what Python or asyncio would take as an order to stop, such as `SystemExit`."""
+
+
+class DeadlinePassed(Exception):
+    """Work did not end in time. It is no `TimeoutError`, which the work itself may raise."""
+
+
+def as_exception(error: BaseException) -> Exception:
+    """Return an exception that is safe to pass through futures and tasks, in place of one that may not be."""
+    # A future refuses StopIteration, and so never ends. asyncio takes a thread's CancelledError for its own.
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+        return error
+    escaped = Escaped(repr(error))
+    escaped.__cause__ = error
+    return escaped
+
+
+async def within(seconds: float, work: Coroutine[Any, Any, Result]) -> Result:
+    """Await the work as a task of its own. Raises `DeadlinePassed`, or the work's error through `as_exception`."""
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(_task_that_cannot_exit)  # Also for those that the work starts, as with `asyncio.gather`.
+    task = loop.create_task(work)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+        if not task.done():
+            raise DeadlinePassed(f"no end within {seconds:g} s")
+    finally:
+        task.cancel()
+    try:
+        return task.result()
+    except BaseException as error:
+        failure = as_exception(error)
+    raise failure
+
+
+def _task_that_cannot_exit(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    """Make a task as asyncio does, but one whose own code cannot stop the whole loop by an exception."""
+
+    async def run() -> Any:
+        try:
+            return await work
+        except (SystemExit, KeyboardInterrupt) as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__") == "asyncio.runners":  # Its handler raises this on a second Ctrl-C.
+                raise
+            raise as_exception(error) from error
+
+    task = asyncio.Task(run(), loop=loop, **options)
+    task.add_done_callback(lambda _: work.close())  # If it was cancelled before it began, Python would warn.
+    return task
 
 
 class CallThread:
@@ -59,7 +118,7 @@ class CallThread:
                 try:
                     report = partial(result.set_result, function())
                 except BaseException as error:
-                    report = partial(result.set_exception, error)
+                    report = partial(result.set_exception, as_exception(error))
                 if self._current is own:
                     self._busy_since = None
                 report()
@@ -73,10 +132,8 @@ async def on_own_thread(function: Callable[[], Any]) -> Any:
         if result.set_running_or_notify_cancel():
             try:
                 result.set_result(function())
-            except StopIteration as error:  # An asyncio future cannot hold this one, and would never end.
-                result.set_exception(RuntimeError(repr(error)))
             except BaseException as error:
-                result.set_exception(error)
+                result.set_exception(as_exception(error))
 
     Thread(target=work, daemon=True).start()
     return await asyncio.wrap_future(result)

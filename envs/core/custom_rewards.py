@@ -87,7 +87,7 @@ def _build(key: str, reward: CustomReward) -> Call:
     try:
         function, options = (found(**reward.options), {}) if isinstance(found, type) else (found, reward.options)
         call = adapted(function, options | ({"judge": None} if reward.judge else {}))
-    except Exception as error:
+    except BaseException as error:
         raise UserError(
             f"{key}: {reward.function} must take {SIGNATURES}, and its options: {type(error).__name__}: {error}"
         ) from error

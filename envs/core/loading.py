@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +28,9 @@ def load(name: str, key: str) -> object:
         raise UserError(f"{key}: there is no file {where}.")
     try:
         module = _run_file(where) if in_file(name) else importlib.import_module(where)
-    except Exception as error:
+    except BaseException as error:  # A script that parses its arguments as it is imported, for one, exits.
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
         raise UserError(f"{key}: {where} does not load: {type(error).__name__}: {error}") from error
     return getattr(module, attribute, None)
 

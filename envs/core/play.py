@@ -1,10 +1,10 @@
 """Play one episode under its deadline, and record how it ended."""
 
-import asyncio
 import logging
 from typing import Any
 
 from envs.core import custom_rewards
+from envs.core.blocking import DeadlinePassed, within
 from envs.core.case import Case
 from envs.core.chat import BadReward, OutOfTokens
 from envs.core.env import Env
@@ -29,13 +29,10 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
         if env.config.custom_rewards:
             await custom_rewards.apply_rewards(env.config.custom_rewards, case.unmixed(), episode, env.config.deadline)
 
-    task = asyncio.ensure_future(play_and_reward())
     try:
-        # Not `wait_for`, whose TimeoutError could not be told from one that the environment raised.
-        await asyncio.wait([task], timeout=env.config.deadline)
-        if not task.done():
-            return failed("deadline", f"no end within env.deadline={env.config.deadline:g} s")
-        task.result()
+        await within(env.config.deadline, play_and_reward())
+    except DeadlinePassed:
+        return failed("deadline", f"no end within env.deadline={env.config.deadline:g} s")
     except Void as void:
         return Record(case, rollout, episode, "void", str(void))
     except BadReward as error:
@@ -47,6 +44,4 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
     except Exception as error:
         logger.exception("Case %s failed", case.id)
         return failed("error", f"{type(error).__name__}: {error}")
-    finally:
-        task.cancel()
     return Record(case, rollout, episode, "scored", episode.stop_reason)

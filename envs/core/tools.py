@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from envs.core.blocking import on_own_thread
+from envs.core.blocking import Escaped, on_own_thread
 from envs.core.errors import RoleFailed, Void, complaints
 
 _ERROR_CHARACTERS = 300
@@ -78,7 +78,11 @@ class Toolbox:
                 return self._shortened(await self._result(call)), False
             except (RoleFailed, Void):  # A tool raises these where the fault is not the model's.
                 raise
-            except (Exception, SystemExit) as error:
+            except (KeyboardInterrupt, GeneratorExit):  # These may be Python's own, and fail the episode otherwise.
+                raise
+            except BaseException as error:
+                if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                    raise  # It is the episode that was cancelled.
                 return f"Error: {_in_words(error)[:_ERROR_CHARACTERS]}", True
 
         return [await run(number, call) for number, call in enumerate(calls, used)]
@@ -115,4 +119,4 @@ class _Refused(Exception):
 def _in_words(error: BaseException) -> str:
     if isinstance(error, ValidationError):
         return "; ".join(complaints(error))
-    return str(error) if isinstance(error, _Refused) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, _Refused | Escaped) else f"{type(error).__name__}: {error}"

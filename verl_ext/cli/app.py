@@ -4,19 +4,38 @@ import importlib.util
 import inspect
 import signal
 import sys
+import traceback
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from verl_ext.cli import data
 from verl_ext.cli import data_options as options
+from verl_ext.compat import proxies
 from verl_ext.planning.other_trainers import translation
 from verl_ext.registry import built_in_tasks
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Run a command. None calls `sys.exit`, so where users' code does, that must not pass for the command's end."""
+        try:
+            return super().invoke(ctx)
+        except (Exception, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            from envs.core.errors import UserError
+
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(f"{place.filename}, line {place.lineno}, raised {error!r}.") from error
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Reinforcement-learning post-training for medical language and vision-language models.",
     no_args_is_help=True,
     add_completion=False,
@@ -249,6 +268,7 @@ def _refuse_other_trainers_flags() -> None:
 
 def main() -> None:
     _refuse_name_clashes()
+    proxies.exempt_this_machine()
     # In place of Python's own handler, and of no other, asyncio puts one that cancels its tasks in good order.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

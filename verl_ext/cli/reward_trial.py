@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from envs.core import Case, Env, Episode, custom_rewards
+from envs.core.blocking import within
 from envs.core.chat import RoleKind, Speaker
 from envs.core.env import CustomReward
 from envs.core.episode import Scorer
@@ -52,7 +53,7 @@ async def _no_judge(*_: Any, **__: Any) -> NoReturn:
 async def _try(plan: Plan, task: Env[Any], case: Case, rewards: Mapping[str, CustomReward], episode: Episode) -> None:
     deadline = plan.env.config.deadline
     try:
-        await asyncio.wait_for(task.play(case, episode), deadline)
+        await within(deadline, task.play(case, episode))
     except Exception as error:  # A user's task may need more than a fixed reply from its frozen models.
         plan.warnings.append(f"No custom reward was tried, since case {case.id} needs a model's replies: {error!r}")
         return
@@ -62,9 +63,7 @@ async def _try(plan: Plan, task: Env[Any], case: Case, rewards: Mapping[str, Cus
             continue
         try:
             with suppress(_JudgeAsked):
-                await asyncio.wait_for(
-                    custom_rewards.score(name, reward, case, chats[0], _no_judge, deadline), deadline
-                )
+                await within(deadline, custom_rewards.score(name, reward, case, chats[0], _no_judge, deadline))
         except Exception as error:
             raise UserError(
                 f'env.custom_rewards.{name} fails on case {case.id}, where the policy says "{_REPLY}": '

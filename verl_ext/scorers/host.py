@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from envs.core.blocking import as_exception
 from envs.core.episode import Scorer
 from verl_ext.models.attention import avoid_cudnn_attention
 from verl_ext.models.checks import as_user_error
@@ -32,8 +33,12 @@ class Host:
 
     def read(self, name: str, texts: Sequence[str]) -> list[Any]:
         with self._one_at_a_time, torch.no_grad():
-            # Tokenizers refuse a lone surrogate, which JSON from an API can hold.
-            return list(self._models[name]([text.encode(errors="replace").decode() for text in texts]))
+            try:
+                # Tokenizers refuse a lone surrogate, which JSON from an API can hold.
+                return list(self._models[name]([text.encode(errors="replace").decode() for text in texts]))
+            except BaseException as error:
+                failure = as_exception(error)
+        raise failure
 
 
 def in_process(chosen: ScoringModels, gpu: int | None = None) -> dict[str, Scorer]:

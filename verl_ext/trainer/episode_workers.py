@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envs.core import Case
 from verl_ext.cluster.restarts import BorrowedActor, Death, RestartableActor
+from verl_ext.compat import proxies
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.dispatcher import Dispatcher, Group, InProcess
@@ -46,6 +47,7 @@ class EpisodeWorker:
         os.chdir(folder)
         keys = {role.key_variable for role in roles(config).values()}
         os.environ.update({name: value for name, value in variables.items() if name in keys or name not in os.environ})
+        proxies.exempt_this_machine()
         sys.path += [path for path in paths if path not in sys.path]
         self._config, self._env = copy.deepcopy(config), make_env(config)
         own = partial(share, workers=episode_workers(config), number=number)

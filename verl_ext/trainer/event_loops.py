@@ -32,9 +32,14 @@ class BackgroundLoop:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._loop, self._connection = dispatcher, asyncio.new_event_loop(), AsyncExitStack()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._closed, self._thread = False, threading.Thread(target=self._work, daemon=True)
         self._thread.start()
         self.run(self._connection.enter_async_context(dispatcher.connected()))
+
+    def _work(self) -> None:
+        self._loop.run_forever()
+        if not self._closed:
+            raise RuntimeError("the episodes' event loop was stopped")
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -44,6 +49,7 @@ class BackgroundLoop:
 
     def close(self) -> None:
         """Abandon the episodes in play. One that called Ray after its shutdown would end the process."""
+        self._closed = True
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CLOSING_SECONDS)
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -22,9 +23,26 @@ def _end_with_the_command() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _report(events: Events, error: BaseException) -> None:
+    with contextlib.suppress(OSError):  # The log's disk may be full.
+        traceback.print_exception(error)
+    cause = getattr(error, "cause", None) or error  # Ray wraps what a worker raised.
+    events.send("failed", cause=f"{type(cause).__name__}: {cause}")
+
+
+def _on_thread_death(events: Events, death: threading.ExceptHookArgs) -> None:
+    """End the run if the thread is one of its own, whose work it would otherwise wait for for ever."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(death.exc_traceback))
+    if death.exc_value and next((each for each in modules if each != "threading"), "").startswith("verl_ext."):
+        _report(events, death.exc_value)
+    else:
+        threading.__excepthook__(death)
+
+
 def main(stage: Any, config_file: str, events_fd: str) -> int:
     threading.Thread(target=_end_with_the_command, daemon=True).start()
     events = Events(int(events_fd), rank=int(os.environ.get("RANK", "0")))
+    threading.excepthook = partial(_on_thread_death, events)
     config = OmegaConf.load(config_file)
     assert isinstance(config, DictConfig)
     try:
@@ -43,11 +61,8 @@ def main(stage: Any, config_file: str, events_fd: str) -> int:
     except UserError as error:
         events.send("refused", problems=error.problems)
         return 2
-    except Exception as error:
-        with contextlib.suppress(OSError):  # The log's disk may be full.
-            traceback.print_exc()
-        cause = getattr(error, "cause", None) or error  # Ray wraps what a worker raised.
-        events.send("failed", cause=f"{type(cause).__name__}: {cause}")
+    except BaseException as error:
+        _report(events, error)
         return 1
     return 0
 
