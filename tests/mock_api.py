@@ -4,6 +4,7 @@ import contextlib
 import json
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Raw:
     status: int
     body: object = ""
+    """Text, bytes, JSON, or an iterator of bytes, which are sent as they come."""
     headers: dict = field(default_factory=dict)
 
 
@@ -60,13 +62,18 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.open -= 1
         answer = answer if isinstance(answer, Raw) else said(answer)
-        payload = (answer.body if isinstance(answer.body, str) else json.dumps(answer.body)).encode()
+        chunks, length = answer.body, {}
+        if not isinstance(chunks, Iterator):
+            payload = chunks if isinstance(chunks, str | bytes) else json.dumps(chunks)
+            chunks = [payload.encode() if isinstance(payload, str) else payload]
+            length = {"Content-Length": len(chunks[0])}
         with contextlib.suppress(ConnectionError):
             self.send_response(answer.status)
-            for name, value in {"Content-Length": len(payload), **answer.headers}.items():
+            for name, value in (length | answer.headers).items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(payload)
+            for chunk in chunks:
+                self.wfile.write(chunk)
 
     def log_message(self, *_):
         pass

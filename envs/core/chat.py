@@ -1,9 +1,9 @@
 """Define chats, their messages and replies, and the errors that they raise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from envs.core.reasoning import thinking_as_think, without_reasoning
 from envs.core.tools import Tool, Toolbox, ToolCall
@@ -34,6 +34,8 @@ class Message:
     """This is true of the history that a chat was opened with, which no model generated in this episode."""
     calls: tuple[ToolCall, ...] = field(default=(), repr=False)
     """An assistant's message has the tool calls that were answered, and a tool's has the one that it answers."""
+    original: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """An assistant's message as its API sent it, in a chat with tools. It goes back to that API unchanged."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Reply:
     cut: bool = False
     """This is true if the token limit truncated the reply."""
     calls: tuple[ToolCall, ...] = field(default=(), repr=False)
+    original: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -93,7 +96,7 @@ class Chat:
             reply = await self._reply_with_tools(new)
         else:
             reply = await self.speaker.reply([*self.messages, *new])
-        self.messages += [*new, Message("assistant", reply.raw)]
+        self.messages += [*new, Message("assistant", reply.raw, original=reply.original)]
         self.cut_replies += reply.cut
         return reply
 
@@ -106,7 +109,7 @@ class Chat:
             used += len(results)
             self.tool_calls += len(results)
             self.tool_errors += sum(is_error for _, is_error in results)
-            exchange = [Message("assistant", reply.raw, calls=reply.calls)]
+            exchange = [Message("assistant", reply.raw, calls=reply.calls, original=reply.original)]
             exchange += [
                 Message("tool", text, calls=(call,)) for call, (text, _) in zip(reply.calls, results, strict=True)
             ]

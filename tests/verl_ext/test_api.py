@@ -13,7 +13,7 @@ import yaml
 from envs.consultation.moves import Question, parse_move
 from envs.core import Message, RoleFailed
 from tests.mock_api import MockApi, Raw, said
-from verl_ext.rollout import api as api_module
+from verl_ext.rollout import api_client as api_module
 from verl_ext.rollout.api import Api, ApiPlayer
 from verl_ext.runs.run_folder import read_lines
 from verl_ext.settings.sections import Endpoint
@@ -107,9 +107,9 @@ def test_a_quota_that_is_used_up_is_not_waited_for(api):
 
 
 def test_azures_address_gets_its_version_and_its_header(api, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("AZURE_KEY", KEY)
     api.path += "?api-version=2024-10-21"
-    assert ask_all(player(f"{api.url}?api-version=2024-10-21"), [HELLO])[0].text == "Hello."
+    assert ask_all(player(f"{api.url}?api-version=2024-10-21", api_key_env="AZURE_KEY"), [HELLO])[0].text == "Hello."
     assert api.headers["api-key"] == KEY
 
 
@@ -182,11 +182,13 @@ def test_reasoning_in_a_field_of_its_own_is_the_thought(api, field, own_thought)
     assert (parse_move(reply.raw), reply.text, "I could write" in reply.raw) == (Question("Any fever?"), move, True)
 
 
-def test_the_default_key_crosses_no_network_in_the_clear(monkeypatch):
+def test_only_openais_own_addresses_have_a_default_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    urls = ("https://judge.invalid/v1", "http://127.0.0.1:1/v1", "http://judge.invalid/v1")
-    assert [Endpoint(url=url).key() for url in urls] == [KEY, KEY, None]
-    assert Endpoint(url=urls[2], api_key_env="OPENAI_API_KEY").key() == KEY
+    own = ("https://api.openai.com/v1", "https://EU.api.openai.com/v1")
+    others = ("http://api.openai.com/v1", "https://api.openai.com.invalid/v1", "https://notapi.openai.com/v1")
+    others += ("https://judge.invalid/api.openai.com", "https://ours.openai.azure.com/v1", "http://127.0.0.1:1/v1")
+    assert [Endpoint(url=url).key() for url in own + others] == [KEY] * 2 + [None] * 6
+    assert Endpoint(url=others[-1], api_key_env="OPENAI_API_KEY").key() == KEY
 
 
 def test_the_key_is_sent_and_stands_in_no_file_or_message(api, medrl, tmp_path, monkeypatch):

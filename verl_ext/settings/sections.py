@@ -54,11 +54,15 @@ class Endpoint(Settings):
         return name
 
     @property
-    def key_variable(self) -> str | None:
-        """Return the name of the API key's variable. The default key is never sent over a network unencrypted."""
+    def is_openai(self) -> bool:
+        """Return whether the address is OpenAI's own API, or one of its regions, over HTTPS."""
         address = urlsplit(self.url or "")
-        private = address.scheme == "https" or address.hostname in ("localhost", "127.0.0.1", "::1")
-        return self.api_key_env or ("OPENAI_API_KEY" if private else None)
+        return address.scheme == "https" and f".{address.hostname}".endswith(".api.openai.com")
+
+    @property
+    def key_variable(self) -> str | None:
+        """Return the name of the API key's variable. Only OpenAI's has a default."""
+        return self.api_key_env or ("OPENAI_API_KEY" if self.is_openai else None)
 
     def key(self) -> str | None:
         return os.environ.get(self.key_variable or "", "").strip() or None
