@@ -3,8 +3,10 @@
 import asyncio
 import json
 import threading
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
 from envs.core import Episode, RoleFailed
 from envs.core.loading import load
@@ -112,6 +114,51 @@ def chat_saying(*replies, template=TEMPLATE, in_prompt=False, room=2000, tools=(
     episode = Episode("c", lambda *_: ("policy", Transcript(settings, generate, 0)), seed=0, training=True)
     chat = episode.chat("a", tools=tools)
     return chat, asyncio.run(chat.ask("Six sevens?")), tokenizer
+
+
+class Drug(BaseModel):
+    name: str
+    oral: bool = False
+
+
+def dose(
+    drug: Drug | None = None, renal: bool = False, code: str = "", days: list[bool] = (), tier: Literal[1, 2] = 1
+) -> str:
+    """Show the arguments."""
+    return f"{drug} {renal} {code!r} {list(days)} {tier}"
+
+
+def qwen(**arguments):
+    written = "".join(f"<parameter={name}>\n{text}\n</parameter>\n" for name, text in arguments.items())
+    return "qwen3_coder", f"<tool_call>\n<function=dose>\n{written}</function>\n</tool_call>"
+
+
+_GLM = "<tool_call>dose<arg_key>code</arg_key><arg_value>250.00</arg_value></tool_call>"
+_MINIMAX = '<minimax:tool_call><invoke name="dose"><parameter name="code">1</parameter></invoke></minimax:tool_call>'
+_GEMMA = '<|tool_call>call:dose{drug:{name:<|"|>a, b: c<|"|>,oral:true},days:[true,false]}<tool_call|>'
+_KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>functions.dose:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parser", "written", "result"),
+    [
+        (*qwen(renal="yes"), "None True '' [] 1"),
+        (*qwen(renal="False", code="250.00", tier="2"), "None False '250.00' [] 2"),
+        (*qwen(renal="unknown"), "Error: renal: Input should be a valid boolean"),
+        (*qwen(drug='{"name": "a", "oral": true}', days="[true, false]"), "name='a' oral=True False '' [True, False]"),
+        (*qwen(drug="{'name': 'a', 'oral': True}", code="[1]"), "name='a' oral=True False '[1]' [] 1"),
+        (*qwen(code="a\n<parameter=renal>\ntrue"), "Error: the call is not well formed"),
+        ("glm", _GLM, "None False '250.00' [] 1"),
+        ("minimax", _MINIMAX, "None False '1' [] 1"),
+        ("gemma4", _GEMMA, "name='a, b: c' oral=True False '' [True, False] 1"),
+        ("kimi", _KIMI.format('{"renal": true}'), "None True '' [] 1"),
+        ("kimi", _KIMI.format('{"renal": true'), "Error: the arguments must be a JSON object"),
+    ],
+)
+def test_a_tool_gets_the_value_that_the_model_wrote_or_the_model_an_error(parser, written, result):
+    [call] = asyncio.run(CallParser(parser, Renderer(tiny.tokenizer(TEMPLATE)))(written, [tool_of(dose)]))
+    assert run(dose, call.arguments, call.name)[0].startswith(result)
 
 
 @pytest.mark.slow

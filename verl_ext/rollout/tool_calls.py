@@ -1,13 +1,19 @@
 """Find the tool calls in a model's reply with veRL's parser for that model's format."""
 
+import json
 import logging
+import re
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from envs.core import Message, Reply
 from envs.core.tools import Tool, ToolCall
+from verl_ext.compat import tool_arguments
 from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer
+
+_NEXT_ARGUMENT = re.compile(r"<parameter[= ]|<arg_key>")
+"""A value holds this if the model has not closed it, and it has swallowed the next one."""
 
 
 @cache
@@ -31,7 +37,9 @@ class CallParser:
     def _parser(self) -> Any:
         if self._name not in _parsers():
             raise ValueError(f"veRL has no tool parser {self._name}. It has: {', '.join(_parsers())}")
-        return _parsers()[self._name](self._tokenizer)
+        parser = _parsers()[self._name](self._tokenizer)
+        tool_arguments.mend(self._name, parser)
+        return parser
 
     async def check_template(self, tools: Sequence[Tool]) -> None:
         """Raise an error unless this parser reads a call as the template writes it, and the template shows results."""
@@ -63,21 +71,32 @@ class CallParser:
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         _, found = await self._parser.extract_tool_calls(ids, list(map(_verl_schema, tools)))
         calls = tuple(ToolCall(each.name, each.arguments, each.tool_call_id or "") for each in found)
+        if self._name in tool_arguments.BARE_TEXT:
+            calls = tuple(_with_types(call, tools) for call in calls)
         # The parsers drop what they cannot read.
         opening = getattr(self._parser, "tool_call_start_token", None)
         return (*calls, ToolCall("", "")) if opening and text.count(opening) > len(calls) else calls
 
 
+def _with_types(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
+    """Return a call whose arguments, which are bare text, have the types of the tool's parameters."""
+    schema = next((tool.schema["function"]["parameters"] for tool in tools if tool.name == call.name), {})
+    arguments = json.loads(call.arguments)
+    for name, text in arguments.items():
+        if text is None:  # Qwen3-Coder's parser has read `null` itself.
+            continue
+        if _NEXT_ARGUMENT.search(text):
+            return ToolCall("", "")
+        arguments[name] = tool_arguments.typed(
+            text, schema.get("properties", {}).get(name, {}), schema.get("$defs", {})
+        )
+    return ToolCall(call.name, json.dumps(arguments, ensure_ascii=False), call.id)
+
+
 @lru_cache(maxsize=256)
 def _verl_schema(tool: Tool) -> Any:
-    """Return the schema by which a parser converts the arguments of formats that are not JSON."""
+    """Return a tool's schema for a parser. It has no parameters, so that the parser converts no argument."""
     from verl.tools.schemas import OpenAIFunctionToolSchema
 
-    function = tool.schema["function"]
-    types = {name: {"type": _type_of(each)} for name, each in function["parameters"]["properties"].items()}
-    parameters = {"type": "object", "properties": types}
-    return OpenAIFunctionToolSchema(type="function", function=function | {"parameters": parameters})
-
-
-def _type_of(schema: dict[str, Any]) -> str:
-    return next((each["type"] for each in (schema, *schema.get("anyOf", ())) if "type" in each), "string")
+    parameters = {"type": "object", "properties": {}}
+    return OpenAIFunctionToolSchema(type="function", function=tool.schema["function"] | {"parameters": parameters})
