@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 
 from tests import tiny, tiny_vision
 from tests.gpu import on_cpu
-from tests.verl_ext.stack.runs import HERE, Run, toy_run
+from tests.verl_ext.stack.runs import HERE, Run, can_isolate, toy_run
 from verl_ext.runs.run_folder import read_lines
 
 LORA = "actor_rollout_ref.model.lora_rank=8"
@@ -69,6 +69,11 @@ def engine_log(home):
     return read_lines(home / "engines.jsonl")
 
 
+def assert_listens_on_loopback_alone(run):
+    if can_isolate():  # Otherwise the sockets seen are the whole machine's.
+        assert run.listening and all(address.is_loopback for address in run.listening), run.listening
+
+
 def assert_sampler_follows_trainer(run, steps=3):
     """The first gap is from before any update, and each later one from after one more."""
     gaps = run.succeeded().series("actor/log_prob_gap_max")
@@ -76,3 +81,4 @@ def assert_sampler_follows_trainer(run, steps=3):
     assert len(gaps) == steps and max(gaps) < 1e-3
     assert min(run.series("actor/grad_norm")) > 0
     assert {episode["status"] for episode in run.episodes} == {"scored"}
+    assert_listens_on_loopback_alone(run)

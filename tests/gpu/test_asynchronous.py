@@ -25,6 +25,7 @@ def assert_stale_episodes_are_corrected(run):
     assert 1 <= max(run.series("training/off_policy/trajectory_staleness_worst/max")) <= 3
     assert max(run.series("rollout_corr/rollout_is_max")) > 1.01
     assert {episode["status"] for episode in run.episodes} == {"scored"}
+    runs.assert_listens_on_loopback_alone(run)
 
 
 @pytest.mark.parametrize("overrides", [(), (runs.LORA,)], ids=["full", "lora"])

@@ -111,7 +111,8 @@ def test_a_vision_run_resumes_and_its_checkpoint_is_evaluated_and_predicts(tmp_p
     runs.assert_sampler_follows_trainer(run)  # The third step samples with the checkpoint's adapter.
 
     # The greedy replies of the merged export, from an engine of its own, are those of the run's validation.
-    runs.command(tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", run_dir="eval").succeeded()
+    evaluation = runs.command(tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", run_dir="eval")
+    runs.assert_listens_on_loopback_alone(evaluation.succeeded())
 
     def replies(episodes):
         return sorted(json.dumps(each["chats"][0]["turns"][-1]) for each in episodes if each.get("split") != "train")

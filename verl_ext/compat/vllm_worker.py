@@ -8,8 +8,10 @@ from typing import Any
 
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 
+from verl_ext.compat.vllm_store import LoopbackStore
 
-class WorkerExtension(vLLMColocateWorkerExtension):
+
+class WorkerExtension(vLLMColocateWorkerExtension, LoopbackStore):
     def update_weights_from_ipc(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().update_weights_from_ipc(*args, **kwargs)

@@ -48,4 +48,4 @@ class Completion:
     versions: tuple[int, ...] = ()
     """These versions of the policy's weights sampled the tokens. A version is the number of steps trained."""
     aborted: bool = False
-    """Whether the server broke the reply off, because its weights were about to change."""
+    """Whether the server broke the reply off, as it does when its weights are about to change."""

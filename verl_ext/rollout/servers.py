@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from envs.core.episode import derive_seed
+from envs.core.errors import RoleFailed
 from verl_ext.rollout.async_cache import AsyncCache
 from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 
 Generate = Callable[[list[int], Sampling, ImageInputs | None], Awaitable[Completion]]
+_TRIES_WHEN_ABORTED = 3
 
 
 def remote(server: Any, arguments: Callable[[list[int], Sampling, ImageInputs | None], dict[str, Any]]) -> Generate:
@@ -32,6 +34,14 @@ def remote(server: Any, arguments: Callable[[list[int], Sampling, ImageInputs | 
         return completion
 
     return generate
+
+
+async def finished(generate: Generate, prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> Completion:
+    """Return a reply that the model ended, or its token limit. One that the server broke off is sampled anew."""
+    for _ in range(_TRIES_WHEN_ABORTED):
+        if not (completion := await generate(prompt, sampling, vision)).aborted:
+            return completion
+    raise RoleFailed("aborted", f"the model's server broke off its reply, in {_TRIES_WHEN_ABORTED} tries")
 
 
 def continuing(generate: Generate, limit: int) -> Generate:
@@ -72,4 +82,4 @@ class CompletionCache:
             return await self._generate(prompt, sampling, vision)
         images = tuple(hashlib.sha256(image).digest() for image in vision.images) if vision else ()
         key = (array("i", prompt).tobytes(), replace(sampling, seed=None), images)
-        return await self._cache(key, lambda: self._generate(prompt, sampling, vision))
+        return await self._cache(key, lambda: finished(self._generate, prompt, sampling, vision))

@@ -13,7 +13,7 @@ from envs.core.tools import Tool
 from verl_ext.models.renderer import Renderer
 from verl_ext.models.tool_prompts import results_as_text
 from verl_ext.rollout.sampling import ImageInputs, Sampling
-from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.servers import Generate, finished
 from verl_ext.rollout.tool_calls import CallParser
 
 
@@ -85,7 +85,7 @@ class Transcript:
         if tools:
             sampling = replace(sampling, stop_token_ids=self._stop_ids_with_tools)
         vision = self._image_inputs(messages, tools)
-        completion = await self.generate([*prompt, *self.response, *bridge], sampling, vision)
+        completion = await finished(self.generate, [*prompt, *self.response, *bridge], sampling, vision)
 
         ids = completion.token_ids
         if vision:
@@ -97,11 +97,11 @@ class Transcript:
         self.turns += 1
         self.versions.update(completion.versions)
         # vLLM does not say whether a reply was finished or cut, so the last token has to.
-        finished = ids[-1] in sampling.stop_token_ids
+        ended = ids[-1] in sampling.stop_token_ids
         calls = (
-            await self._tool_format.parser(renderer.prefill + renderer.decode(ids), tools) if tools and finished else ()
+            await self._tool_format.parser(renderer.prefill + renderer.decode(ids), tools) if tools and ended else ()
         )
-        return Reply(renderer.prefill + renderer.decode(ids[:-1] if finished else ids), not finished, calls)
+        return Reply(renderer.prefill + renderer.decode(ids[:-1] if ended else ids), not ended, calls)
 
     @property
     def _tool_format(self) -> ToolFormat:

@@ -39,6 +39,7 @@ def engine_arguments(config: DictConfig, service: Service, gpus: range, is_polic
         "seed": secrets.randbits(31),
         "generation_config": "vllm",  # Or the model's own file would change the sampling.
         "disable_log_stats": True,
+        "worker_extension_cls": "verl_ext.compat.vllm_store.LoopbackStore",
     }
 
 
@@ -64,7 +65,9 @@ def engine(config: DictConfig, service: Service, gpus: range, is_policy: bool) -
             given = {"prompt_token_ids": request["prompt_ids"], "multi_modal_data": {"image": images}}
             given["mm_processor_kwargs"] = request["mm_processor_kwargs"]
         stream = llm.generate(given, SamplingParams(**settings), uuid.uuid4().hex)
-        sampled = [output async for output in stream][-1].outputs[0]
+        sampled = next(iter([output async for output in stream][-1].outputs), None)
+        if sampled is None or sampled.finish_reason not in ("stop", "length"):
+            return Completion([], [], aborted=True)
         ids = list(sampled.token_ids)
         return Completion(ids, [logprobs[token].logprob for token, logprobs in zip(ids, sampled.logprobs, strict=True)])
 

@@ -32,7 +32,7 @@ class VllmServer(PortlessServer):
         output = await super().generate(image_data=await self._decoded(images) or None, **request)
         version = output.extra_fields["global_steps"]
         versions = () if version is None else (version,)
-        return Completion(list(output.token_ids), output.log_probs or [], versions, output.stop_reason == "aborted")
+        return Completion(list(output.token_ids), output.log_probs or [], versions, output.stop_reason != "completed")
 
 
 class VllmReceiver(CheckpointEngineWorker):
