@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,19 @@ def test_what_the_environment_holds_for_openai_goes_to_no_other_server(medrl, ap
     status, printed = medrl(*COMMAND, f"policy.url={url}")
     assert (status, "Name the key's variable in api_key_env" in " ".join(printed.split())) == (1, True), printed
     assert server.headers["Host"] == url.split("/")[2] and KEY not in str(server.headers)
+
+
+def test_a_job_for_this_machines_ray_is_submitted_past_the_proxy(proxy, tmp_path):
+    stand_ins = {"medrl": "", "python": f'exec {sys.executable} "$@"', "ray": 'echo "$1 $no_proxy"'}
+    for name, text in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    script = Path(__file__).parents[2] / "scripts_exp/ray_submit.sh"
+    variables = os.environ | {"HTTP_PROXY": proxy.url, "MEDRL": str(tmp_path / "medrl")}
+    printed = subprocess.run(
+        ["bash", script, "train"], env=variables, capture_output=True, text=True, check=True
+    ).stdout
+    assert printed.startswith("job ") and "127.0.0.1" in printed.split(",")
 
 
 TWO_RANKS = """

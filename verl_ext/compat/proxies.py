@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from functools import cache
 from urllib.request import getproxies
 
 import psutil
@@ -15,6 +16,7 @@ def is_set() -> bool:
     return bool(getproxies().keys() - {"no"})
 
 
+@cache  # A resolver that knows no outside names may take seconds to say so.
 def is_this_machine(host: str) -> bool:
     """Return whether a name or an address, however it is spelt, leads to this machine. It may ask the resolver."""
     name = host.lower().rstrip(".")

@@ -8,15 +8,20 @@ malformed JSON as no arguments at all.
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 BARE_TEXT = ("qwen3_coder", "glm", "seed", "minimax")
 """These parsers return each argument as text, which `typed` converts. Qwen3-Coder's does so if it is given no types."""
+_NUMBERS = {"integer", "number"}
 _JSON_TYPES = {
-    **{type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}},
-    **{str: set(), list: {"array"}, dict: {"object"}},
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: _NUMBERS,
+    float: _NUMBERS,
+    list: {"array"},
+    dict: {"object"},
 }
 
 
@@ -35,14 +40,14 @@ def mend(name: str, parser: Any) -> None:
 
 def typed(text: str, schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> Any:
     """Return the value that the text spells, if the schema allows its type. Otherwise return the text."""
-    readers = [json.loads]
+    readers: list[Callable[[str], Any]] = [json.loads]
     if re.match(r"\s*([\[{(]|(True|False|None)\s*$)", text):  # Templates write earlier calls as Python would.
         readers.append(lambda text: json.loads(json.dumps(ast.literal_eval(text.strip()))))
     allowed = _types(schema, definitions)
     for read in readers:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = read(text)
-            if not allowed or allowed & _JSON_TYPES[type(value)]:
+            if not allowed or allowed & _JSON_TYPES.get(type(value), set()):
                 return value
     return text
 

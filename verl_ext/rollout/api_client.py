@@ -103,12 +103,12 @@ class _HttpClient(openai.DefaultAioHttpClient):
             # The `openai` client adds an organisation, a project and any headers that it finds in the environment.
             length = {"Content-Length": str(len(request.content))}
             request.headers = httpx2.Headers({**self._own_headers, **length})
-        body = bytearray()
+        body, options["stream"] = bytearray(), True
         try:
             # The library's own time-out starts anew with every byte.
             async with (
                 asyncio.timeout(self._endpoint.timeout),
-                aclosing(await super().send(request, **options | {"stream": True})) as response,
+                aclosing(await super().send(request, **options)) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     body += chunk

@@ -80,7 +80,7 @@ class CallParser:
 
 def _with_types(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
     """Return a call whose arguments, which are bare text, have the types of the tool's parameters."""
-    schema = next((tool.schema["function"]["parameters"] for tool in tools if tool.name == call.name), {})
+    schema = {tool.name: tool.schema["function"]["parameters"] for tool in tools}.get(call.name, {})
     arguments = json.loads(call.arguments)
     for name, text in arguments.items():
         if text is None:  # Qwen3-Coder's parser has read `null` itself.
