@@ -135,4 +135,6 @@ def _shared_defaults(first: DictConfig, second: DictConfig) -> dict[str, Any]:
     both: list[Any] = [OmegaConf.to_container(each) for each in (first, second)]
     shared = both[0] | both[1] | {key: value for key, value in both[0].items() if value is not None}
     limits = [each.get("max_tokens") for each in both]
-    return shared | {"max_tokens": None if None in limits else "${highest_limit:" + ",".join(map(str, limits)) + "}"}
+    if all(isinstance(limit, int) for limit in limits):
+        return shared | {"max_tokens": max(limits)}
+    return shared | {"max_tokens": "${highest_limit:" + ",".join(str(limit or "null") for limit in limits) + "}"}
