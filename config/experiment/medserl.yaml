@@ -14,6 +14,8 @@ roles:
     max_tokens: 1024
   assessor:
     max_tokens: 1024
+  referee:
+    kind: null
 
 data:
   train_batch_size: 64

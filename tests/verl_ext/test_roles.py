@@ -118,3 +118,21 @@ def test_a_patient_that_was_cut_off_is_not_taken_to_have_finished(run, api, tmp_
     run("eval", *settings)
     [episode] = read_lines(tmp_path / "run/interactions.jsonl")
     assert "It was 3... [cut off]" in json.dumps(episode["chats"][0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["experiment=rubric", "roles.judge.tools=quiz.py:Quiz"], "roles.judge.tools would have no effect"),
+        (["experiment=consultation", "roles.patient={kind:scripted,model:big}"], "the patient has kind=scripted"),
+        (["experiment=consultation", "roles.patient.params.seed=1"], "set roles.patient.kind to api"),
+        (["experiment=selfplay", "roles.assessor.model=big"], "the assessor has kind=policy"),
+        (["experiment=qa", "roles.judge.temperature=0.5"], "nobody plays it"),
+        (
+            ["env.tasks={consultation:1,ward:{name:quiz.py:Ward}}"],
+            "the patient as scripted, and another task as served",
+        ),
+    ],
+)
+def test_a_role_setting_without_effect_is_refused(run, settings, message):
+    assert message in run("eval", *settings, status=2)

@@ -184,6 +184,13 @@ def test_real_notes_are_not_played_until_a_referee_or_none_is_chosen(selfplay, r
     assert "There is no referee" in selfplay("audit", *real_notes, status=1)
 
 
+def test_medserl_trains_on_real_notes_without_a_referee_as_published(medrl, real_notes, tiny_model):
+    status, printed = medrl(
+        "check", "experiment=medserl", *real_notes, f"model={tiny_model}", "data.train_batch_size=2"
+    )
+    assert (status, "There is no referee" in printed) == (0, True), printed
+
+
 def test_a_draft_in_a_reply_that_was_cut_off_is_no_verdict(selfplay, real_notes, medrl, api, tmp_path):
     (tmp_path / "new.csv").write_text("note\nHe is well.\nHe is ill.\n")
     replies = {"well": "<answer>CORRECT</answer>", "ill": "Say <answer>CORRECT</answer>? No, since the"}

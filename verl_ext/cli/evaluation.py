@@ -24,6 +24,7 @@ from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize, without_scores
 from verl_ext.reporting.tables import groups_table, summary_table
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
+from verl_ext.settings.sections import roles
 
 _TABLES = "summary.md"
 
@@ -73,6 +74,7 @@ async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[st
     if all(outcome.status != "scored" for outcome in outcomes):
         raise TooManyFailures("No episode was scored: all were void or failed")
     summary = summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
+    summary["scripted_roles"] = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
     reasons = [*failures({"the policy": outcomes, **baselines}), *_cuts(plan, folder, len(outcomes), evaluator)]
     if reasons:
         return without_scores(summary, reasons)

@@ -20,6 +20,7 @@ from verl_ext.planning.modes import resolve_attention, resolve_optimisers, resol
 from verl_ext.planning.overrides import overridden
 from verl_ext.planning.own_code import make_paths_absolute
 from verl_ext.planning.plan import Plan, collecting
+from verl_ext.planning.roles import role_setting_problems
 from verl_ext.planning.scaling import fit_batch, resolve_scaling
 from verl_ext.planning.scheduling import resolve_placement
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
@@ -107,7 +108,7 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str], scored: boo
     if plan.stage != "sft":
         with collecting(problems):
             played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
-            problems += rules.role_problems(config, env, played, plan.person)
+            problems += list(rules.role_problems(config, env, played, plan.person)) or role_setting_problems(plan)
             for name, role in roles(config).items():
                 toolbox(config, name, role)
             plan.warnings += stand_in_warnings(config, env) if scored and not plan.person else ()

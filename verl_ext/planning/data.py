@@ -57,9 +57,13 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
                 if plan.stage == "train":
                     cases[key] = [case for _, case in load_cases(files, env, verify=True)]
                     require_images(cases[key], files)
-                plan.rows[key] = len(load_dialogues(files, env, verify=True) if plan.stage == "sft" else cases[key])
+                    plan.rows[key] = len(cases[key])
+                else:
+                    plan.rows[key] = len(dialogues := load_dialogues(files, env, verify=True))
+                    plan.dialogues += [turns for _, turns in dialogues]
     if plan.stage == "train" and not problems:
         evaluated = at_most(cases["val_files"], data.val_max_samples) if validates else []
+        plan.cases = [*cases["train_files"], *cases["val_files"]]
         refuse_stand_ins(plan, [case for key in given for case in cases[key]])
         plan.warnings += data_warnings(env, cases["train_files"])
         plan.first_cases = first_cases(env, cases["train_files"])

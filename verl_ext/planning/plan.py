@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from data_builders.dataset import Turn
 from envs.core import Case, Env
 from envs.core.errors import UserError
 from verl_ext.planning.placement import Placement
@@ -47,7 +48,9 @@ class Plan:
     env: Env[Any] = field(init=False)
     scorer_files: dict[str, Path] = field(default_factory=dict)
     cases: Sequence[Case] = ()
-    """The cases that an evaluation plays."""
+    """The cases that an evaluation or an RL run may play."""
+    dialogues: list[Sequence[Turn]] = field(default_factory=list)
+    """The rows of an SFT run's files."""
     train: Sequence[Case] = ()
     """The training cases on which an evaluation's scripted strategies are fitted."""
     first_cases: dict[str, Case] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from tokenizers import Tokenizer
 
 from data_builders.dataset import Turn
-from data_builders.loader import at_most, load_cases, load_dialogues
+from data_builders.loader import at_most
 from envs.core import Case, Cue, Env, Episode, Message, Strategy
 from envs.core.chat import Chat, RoleKind, Speaker
 from envs.core.mix import cases_of, tasks_of
@@ -21,7 +21,7 @@ from verl_ext.models.families import family_of, stored_settings
 from verl_ext.models.hub import description_folder
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.tools import toolbox
-from verl_ext.settings.sections import Role, file_list, roles
+from verl_ext.settings.sections import Role, roles
 from verl_ext.startup import quick_imports
 
 Count = Callable[[str], int]
@@ -47,13 +47,12 @@ def resolve_token_caps(plan: Plan, scored: bool) -> None:
     """Raise the limits that nobody has set, and name those that are too low for a right answer."""
     if plan.stage == "sft":
         if plan.tree.data.truncation != "right" and _follows(plan, "data.max_length"):
-            files = [file for key in ("train_files", "val_files") for file in file_list(plan.tree.data[key])]
-            _raise(plan, "data.max_length", _longest(plan, [turns for _, turns in load_dialogues(files, plan.env)]))
+            _raise(plan, "data.max_length", _longest(plan, plan.dialogues))
         return
-    config, cases = plan.config, _cases(plan)
+    config = plan.config
     loaded = plan.stage == "train" or plan.local_policy
     count = _counter(plan.model.tokenizer_path or plan.model.path) if loaded else _words
-    chats = asyncio.run(_oracle_chats(plan, cases)) if scored and plan.stage in ("train", "eval") else []
+    chats = asyncio.run(_oracle_chats(plan)) if scored and plan.stage in ("train", "eval") else []
     for name, role in roles(config).items():
         key, own = f"roles.{name}.max_tokens", [chat for chat in chats if chat.role == name]
         needed = max((count(each.content) + 1 for chat in own for each in _replies(chat)), default=0)
@@ -70,7 +69,7 @@ def resolve_token_caps(plan: Plan, scored: bool) -> None:
             if (free and wanted != role.max_tokens) or role.max_tokens is None:
                 OmegaConf.update(config, key, wanted, force_add=True)
             if role.kind == "policy":
-                _make_room(plan, name, role, own, count, cases)
+                _make_room(plan, name, role, own, count)
         _review(plan, name, needed, loaded)
     if loaded:
         _keep_within_context(plan)
@@ -100,14 +99,7 @@ def _rounded(tokens: float) -> int:
     return _GRAIN * math.ceil(tokens / _GRAIN)
 
 
-def _cases(plan: Plan) -> Sequence[Case]:
-    if plan.stage != "train":
-        return plan.cases
-    files = dict.fromkeys(file for key in ("train_files", "val_files") for file in plan.config.data[key])
-    return [case for _, case in load_cases(list(files), plan.env)]
-
-
-def _make_room(plan: Plan, name: str, before: Role, chats: list[Chat], count: Count, cases: Sequence[Case]) -> None:
+def _make_room(plan: Plan, name: str, before: Role, chats: list[Chat], count: Count) -> None:
     """Raise the limits on a chat of the policy, so that its first prompt, its replies and the oracle's turns fit."""
     config, cap = plan.config, roles(plan.config)[name].max_tokens or 0
     turns = (chat.messages[chat.messages.index(replies[0]) :] for chat in chats if (replies := _replies(chat)))
@@ -116,7 +108,7 @@ def _make_room(plan: Plan, name: str, before: Role, chats: list[Chat], count: Co
     _raise(plan, RESPONSE, max(cap, grown, played * config.token_caps.headroom))
     if _follows(plan, PROMPT):
         schemas = json.dumps([tool.schema for tool in toolbox(config, name, before).tools], indent=1)
-        some = at_most(list(cases), _SAMPLE) if family_of(description_folder(plan.model.path)) else cases
+        some = at_most(list(plan.cases), _SAMPLE) if family_of(description_folder(plan.model.path)) else plan.cases
         tools = (count(schemas) + 2 * _TEMPLATE_TOKENS) * bool(before.tools)
         _raise(plan, PROMPT, _longest(plan, [plan.env.opening(case) for case in some]) + tools)
 
@@ -192,11 +184,11 @@ def _replies(chat: Chat) -> list[Message]:
     return [each for each in chat.messages if each.role == "assistant" and not each.given]
 
 
-async def _oracle_chats(plan: Plan, cases: Sequence[Case]) -> list[Chat]:
+async def _oracle_chats(plan: Plan) -> list[Chat]:
     """Return the policy's chats when each task's oracle plays some cases, as far as they go without another model."""
     episodes, games = [], []
     for key, task in tasks_of(plan.env).items():
-        own = at_most(cases_of(key, cases), _SAMPLE)
+        own = at_most(cases_of(key, plan.cases), _SAMPLE)
         with suppress(Exception):  # The run itself reports what is wrong with a user's strategies.
             oracles = {getattr(each, "role", None): each for each in task.strategies(own) if each.kind == "oracle"}
             for case in own if oracles else ():

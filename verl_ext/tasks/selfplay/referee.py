@@ -25,7 +25,7 @@ from verl_ext.settings.sections import roles
 def measure_referee(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
         plan = _on_pairs(make_plan(arguments, "referee", scratch / "data"))
-        name_folders([plan], multirun=False)
+        name_folders([plan])
         with open_run(plan, scratch / "data", force=False) as (folder, _):
             lines = [f"Roles: {plan.describe_role('referee')}", f"Pairs: {len(plan.cases)} from {plan.source}"]
             print(printable("\n".join([*lines, *plan.remarks])), flush=True)
