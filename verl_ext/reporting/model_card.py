@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from verl_ext.registry import built_in_tasks
 from verl_ext.reporting.tables import Table, summary_table
 from verl_ext.runs.checkpoints import run_of, step_of, validation_of
 from verl_ext.runs.run_folder import data_file, read_config, read_run
@@ -15,6 +16,8 @@ _USE = (
     "**For research only.** This model is no medical device, has not been clinically validated, and must not be used "
     "to care for patients. Its weights may reproduce the data that it was trained on."
 )
+_OWN_DATA = ("The user's own", "Your own data")
+"""The credit of a data set that may be named after its folder begins so."""
 _QLORA = "QLoRA: trained on the language model's linear layers in 4-bit NF4, without double quantisation"
 
 
@@ -50,7 +53,7 @@ def model_card(weights: Path, adapter: bool) -> str:
             "## Data",
             Table(["use", "data set", "file", "SHA-256"], files).render("markdown"),
             "## Scores",
-            _scores(validation_of(run, step)),
+            _scores(validation_of(run, step), described.get("displays", [])),
         ],
     )
 
@@ -80,18 +83,24 @@ def _task(env: dict[str, Any]) -> str:
 
 
 def _data_set(file: Path) -> str:
-    """Return the source that the file's manifest names, if that is still beside it."""
+    """Return the source that the file's manifest names, if that is still beside it and was not named by the user."""
     try:
         manifest = json.loads(file.with_name("manifest.json").read_text())
+        if not manifest["synthetic"] and manifest["credit"].startswith(_OWN_DATA):
+            return "the user's own"
         return str(manifest["source"]) + " (synthetic)" * bool(manifest["synthetic"])
     except (OSError, ValueError, KeyError):
         return "not known"
 
 
-def _scores(summary: dict[str, Any] | None) -> str:
+def _scores(summary: dict[str, Any] | None, displays: list[dict[str, Any]]) -> str:
     if summary is None:
         return "The run kept no scores for these weights. `medrl eval` gives them, beside their baselines."
-    table = summary_table(summary, ["reward"]).render("markdown")
+    # These metrics end in a name from the data. In a mix they begin with their task's.
+    named = {name for task in built_in_tasks().values() for name in task.display.private_metrics}
+    named |= {name for display in displays for name in display["private_metrics"]}
+    metrics = {name: each for name, each in summary["metrics"].items() if named.isdisjoint(name.split("/")[:-1])}
+    table = summary_table(summary | {"metrics": metrics}, ["reward"]).render("markdown")
     return (
         f"These are from {summary['episodes']} validation episodes, of which {summary['failed']} failed, beside "
         f"scripted baselines. They chose this checkpoint, so they may flatter it.\n\n{table}"
