@@ -45,6 +45,9 @@ def source(module, name):
         ("verl.trainer.ppo.v1.trainer_base", "fit", "self.logger = Tracking("),
         ("transfer_queue.interface", "init", "name='TransferQueueController', namespace='transfer_queue'"),
         ("transfer_queue.interface", "_init_from_existing", "ray.get_actor('TransferQueueController', namespace="),
+        ("transfer_queue.controller", "_init_zmq_socket", "bind(format_zmq_address(self._node_ip,"),
+        ("transfer_queue.storage.simple_storage", "_init_zmq_socket", "bind(format_zmq_address(self._node_ip,"),
+        ("transfer_queue.utils.zmq_utils", "to_addr", "format_zmq_address(self.ip,"),
         ("ray._private.state", "available_resources_per_node", "available_resources"),
     ],
 )

@@ -51,6 +51,7 @@ class Run:
                 list(map(str, command)), cwd=home, env=environment, stdout=console, stderr=console
             )
         self.descendants, self.commands, self.listening, self.unroutable = set(), set(), set(), 0
+        self.unix_sockets = set()
 
     def watch(self, until=lambda: False):
         deadline = time.monotonic() + TIME_LIMIT
@@ -77,6 +78,7 @@ class Run:
                     raw = bytes.fromhex(local.partition(":")[0])
                     address = ipaddress.ip_address(b"".join(raw[i : i + 4][::-1] for i in range(0, len(raw), 4)))
                     self.listening.add(getattr(address, "ipv4_mapped", None) or address)
+        self.unix_sockets |= set(re.findall(r" (/\S+)$", (net / "unix").read_text(), re.MULTILINE))
         names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
         self.unroutable = int(values[names.index("OutNoRoutes")])
 

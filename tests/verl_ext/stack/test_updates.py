@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import defaultdict
 
 import pytest
@@ -49,6 +50,11 @@ def test_two_ranks_with_every_saving_make_the_update_of_one_rank_on_verls_own_pa
     first, second = (full_state(find_weights(run.folder)) for run in (plain, two_ranks))
     torch.testing.assert_close(first, second, atol=1e-5, rtol=0)
     assert max((first[name] - start).abs().max() for name, start in tiny.model().state_dict().items()) > 1e-2
+
+
+def test_episodes_are_queued_through_sockets_in_the_runs_private_folder(two_ranks):
+    """The controller has two, and the storage one. Only its owner may enter a temporary folder."""
+    assert sum(bool(re.search(r"/medrl-\w+/0/\d+$", path)) for path in two_ranks.unix_sockets) >= 3
 
 
 def test_each_chat_is_compared_with_those_of_its_own_case_and_role(two_ranks):
