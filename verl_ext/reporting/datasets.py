@@ -44,8 +44,8 @@ def _rows(file: Path, digest: str) -> list[_Row]:
             row.get("extra_info") or {},
             [hashlib.sha256(each.read()).hexdigest() for each in row.get("images")],
         )
-        # A parquet column gives each row the fields of all, as nulls.
-        fields = {name: value for name, value in (row.get("reward_model") or {}).items() if value is not None}
+        # A parquet column gives each row the fields of all, as nulls, and a later release may add empty ones.
+        fields = {name: value for name, value in (row.get("reward_model") or {}).items() if value}
         text = json.dumps([row.get("ability"), fields or row.get("messages"), images], sort_keys=True, default=str)
         name, content = str(info.get("sample_id", info.get("index"))), hashlib.sha256(text.encode()).hexdigest()
         found.append(_Row(name, info.get("split"), content, [*images, content][0]))
