@@ -119,8 +119,7 @@ def _read_run(folder: Path, part: str) -> Run:
         )
     # A baseline's score does not depend on how the model's episodes ended.
     if reasons := _incomplete({} if key == "strategy" else summary, by_part[wanted]):
-        again = f"the same command with run_dir={folder}"
-        way_out = "score the model with `medrl eval`" if trained else f"run {again}. A new setting needs --force"
+        way_out = "score the model with `medrl eval`" if trained else f"evaluate again (run_dir={folder} resumes)"
         raise UserError(f"{folder} has no whole score. {' '.join(reasons)} Remove the cause, and {way_out}.")
     hashes = described["fingerprints"]
     others = {

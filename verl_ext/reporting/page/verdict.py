@@ -25,7 +25,7 @@ def basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], c
         return f"Each scripted strategy played {cases} training cases."
     if is_incomplete(summary):
         reasons = " ".join(summary.get("incomplete", ()))
-        return f"The result is incomplete, so these figures are not the model's score. {reasons}".rstrip()
+        return f"The result is incomplete, so it is not the model's score. {reasons}".rstrip()
     if "metrics" not in summary:
         return "The run has no result: " + ("it kept no validated step." if command == "train" else "it did not end.")
     if command != "train":
@@ -58,7 +58,7 @@ def against_baselines(
     metric: str, summary: Mapping[str, Any], own: Sequence[Outcome], played: Mapping[str, Sequence[Outcome]]
 ) -> str:
     if is_incomplete(summary):
-        return "It is not compared with the baselines. Remove the cause, and run the same command in the same run_dir."
+        return "It is not compared with the baselines. Remove the cause, and evaluate again."
     means = {name: found[metric] for name, found in summary.get("baselines", {}).items() if metric in found}
     if not means or metric not in summary["metrics"]:
         return (
