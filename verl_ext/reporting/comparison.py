@@ -75,7 +75,14 @@ def _cells(systems: Sequence[System], paired: Mapping[str, System], group: str |
             values = [found[metric] for found in of_runs if metric in found]
             spread = stdev(values) if len(values) > 1 else None
             yield Cell(
-                group, metric, system.name, cases, estimate, spread, changes.get(metric), reference and reference.name
+                group,
+                metric,
+                system.name,
+                cases,
+                estimate,
+                spread,
+                changes.get(metric),
+                reference.name if reference else None,
             )
 
 

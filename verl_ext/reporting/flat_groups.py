@@ -155,13 +155,13 @@ def _explain(stretch: Sequence[Line], trained: Sequence[Line], evidence: _Eviden
 
     if (before := _fallen_from(stretch, trained, near, at_top)) is not None:
         cause = Cause.COLLAPSE
-    elif at_top and (validated is None or val is None):
-        cause = Cause.UNVALIDATED
-    elif at_top:
+    elif at_top and validated is not None and val is not None:
         held_out = evidence.accuracy("val", [validated])
         gap = (level - val) / evidence.span if accuracy is None or held_out is None else accuracy - held_out
         by_heart = Cause.KNOWN_AT_THE_START if _level(trained[:1]) >= level - near else Cause.LEARNT_BY_HEART
         cause = by_heart if gap > _WELL_BELOW else Cause.SOLVED
+    elif at_top:
+        cause = Cause.UNVALIDATED
     elif level <= evidence.guess + near or (accuracy is not None and accuracy <= _NEAR):
         cause = Cause.TOO_HARD
     elif not evidence.varies:
