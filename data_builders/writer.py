@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
+from data_builders.output import BUILDING, close_to_others, staging_folder
 from data_builders.overview import Overview
 from data_builders.parquet_file import ParquetFile
 from data_builders.splits import SPLITS, Shares, assign, held_out
@@ -35,13 +35,13 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview
         raise UserError(f"No case is left to write.{first}")
     splits, overview = _divide(dataset, shares), overview or Overview()
     try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output_dir, prefix=".building-") as staging:
-            rows = _write_files(dataset, splits, Path(staging), overview)
+        with staging_folder(output_dir, BUILDING) as staging:
+            rows = _write_files(dataset, splits, staging, overview)
             manifest = _manifest(dataset, shares, rows, overview)
-            Path(staging, _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            close_to_others(*staging.iterdir())
             for name in [*rows, _MANIFEST]:
-                Path(staging, name).replace(output_dir / name)
+                (staging / name).replace(output_dir / name)
         for stale in set(_OUTPUTS) - set(rows):
             (output_dir / stale).unlink(missing_ok=True)
     except (OSError, UnicodeEncodeError, OverflowError, pa.ArrowException) as error:

@@ -72,7 +72,10 @@ def _as_override_value(value: Any) -> str:
 
 def _run(command: str, config: Config) -> Path:
     name = "-".join([config.values.experiment or "run", *([command] if command != "train" else [])])
-    folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
+    try:
+        folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
+    except OSError as error:
+        raise UserError(f"Cannot make a run's folder under runs/: {error.strerror}. Set run_dir.") from error
     arguments = [
         sys.executable,
         "-u",

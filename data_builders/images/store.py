@@ -7,7 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -20,6 +20,7 @@ from data_builders import limits
 from data_builders.images.copies import perceptual_hashes
 from data_builders.images.decoding import as_png, decode
 from data_builders.images.pixels import BadImage, is_nearly_blank
+from data_builders.output import BUILDING, clear_abandoned
 from envs.core.errors import UserError
 from envs.core.imaging import Picture, Size
 
@@ -114,11 +115,15 @@ def open_image_store(output_dir: Path, max_size: int = MAX_SIZE, skip_bad_rows: 
     """Open a store whose images are kept in an unnamed file, on the disk that has to hold the output anyway."""
     folder = next(each for each in (output_dir.absolute(), *output_dir.absolute().parents) if each.is_dir())
     try:
+        clear_abandoned(output_dir, BUILDING)  # The images may need that room.
         spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     except OSError as error:
         raise UserError(f"Cannot write to {output_dir}: {error}") from error
-    with spool:
+    try:
         yield ImageStore(spool, max_size, skip_bad_rows)
+    finally:
+        with suppress(OSError):  # Closing repeats a write that has failed, and would hide its message.
+            spool.close()
 
 
 def _convert(path: Path, max_size: int) -> _Converted | str:

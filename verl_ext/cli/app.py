@@ -1,5 +1,6 @@
 """Declare the subcommands of `medrl`, and turn errors into messages and exit codes."""
 
+import errno
 import importlib.util
 import inspect
 import signal
@@ -268,6 +269,9 @@ def _refuse_other_trainers_flags() -> None:
 
 def main() -> None:
     _refuse_name_clashes()
+    from data_builders.output import close_new_files_to_others
+
+    close_new_files_to_others()
     proxies.exempt_this_machine()
     # In place of Python's own handler, and of no other, asyncio puts one that cancels its tasks in good order.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -283,6 +287,8 @@ def main() -> None:
         if isinstance(error, RunStopped):
             print(f"Stopped. {printable(str(error))}")
             sys.exit(128 + signal.SIGTERM)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error = UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and try again.")
         if not isinstance(error, UserError | RunFailed):
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)

@@ -7,7 +7,6 @@ import json
 import logging
 import pickle
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +15,11 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig
 
+from data_builders.output import EXPORTING, close_to_others, staging_folder
 from envs.core.errors import UserError
 from verl_ext.compat import siglip_names
 from verl_ext.models.families import FAMILIES
@@ -60,9 +61,8 @@ def export_adapter(
 def _staged(weights: Path, out_dir: Path, card: str | None) -> Iterator[Path]:
     """Yield a folder for the weights, add the other files, and move it to `out_dir` once it is whole."""
     try:
-        out_dir.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=".exporting-") as scratch:
-            yield (staging := Path(scratch, "model"))
+        with staging_folder(out_dir.parent, EXPORTING) as scratch:
+            yield (staging := scratch / "model")
             # The tokenizer, the generation config and any custom code.
             kept = shutil.ignore_patterns("config.json", "model*.safetensors*")
             shutil.copytree(weights / "huggingface", staging, ignore=kept, dirs_exist_ok=True)
@@ -70,8 +70,9 @@ def _staged(weights: Path, out_dir: Path, card: str | None) -> Iterator[Path]:
                 (staging / "README.md").write_text(card, encoding="utf-8")
             for file in staging.glob("*.safetensors"):  # The library makes them private, whatever the umask.
                 shutil.copymode(next(staging.glob("*config.json")), file)
+            close_to_others(staging, *staging.rglob("*"))
             staging.replace(out_dir)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write to {out_dir}: {error}") from error
 
 

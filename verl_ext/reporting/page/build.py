@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from data_builders.output import close_to_others
 from envs.core.errors import UserError
 from verl_ext.reporting import variants
 from verl_ext.reporting.page.run import describe_run
@@ -47,6 +48,7 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         write_whole(output, (_ASSETS / "page.html").read_text().format_map(parts))
+        close_to_others(output)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
 
