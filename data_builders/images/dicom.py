@@ -17,6 +17,11 @@ _NARROW_WINDOW = 16
 
 def read(data: bytes) -> Image.Image:
     file = pydicom.dcmread(io.BytesIO(data), force=True)
+    if str(file.get("BurnedInAnnotation") or "").strip().upper() in ("YES", "Y", "TRUE"):
+        raise BadImage(
+            "has text in its pixels that can identify the patient (BurnedInAnnotation is YES). Black the text out, "
+            "as a DICOM de-identification tool does, and set that tag to NO"
+        )
     pixels, kind = _pixels(file), file.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         pixels = processing.apply_color_lut(pixels, file)
