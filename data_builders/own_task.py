@@ -17,7 +17,8 @@ from data_builders.columns import GROUPING, column_key, usual_keys
 from data_builders.dataset import Dataset, Example
 from data_builders.demonstrations import demonstrations
 from data_builders.images.files import find_image
-from data_builders.images.store import ImageStore
+from data_builders.images.store import ImageStore, StoredImage
+from data_builders.links import joined_by_images
 from data_builders.reader import Reader, Row, as_number
 from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
@@ -71,8 +72,11 @@ def dataset_from_table(
     shows_images, folders, pending = issubclass(env.case_type, ImageCase), [*image_dirs, path.parent], []
     optional = ["id", *grouping, *(name for name in fields if name not in required)]
 
-    def add(row: Row, given: dict[str, Any], default_patient: str) -> None:
-        patient = (row.patient if "study" in grouping else row.text("patient")) or default_patient
+    def patient_of(row: Row, given: dict[str, Any], images: Sequence[StoredImage] = ()) -> str:
+        named = row.patient if "study" in grouping else row.text("patient")
+        return named or "+".join(sorted(image.digest for image in images)) or given["id"]
+
+    def add(row: Row, given: dict[str, Any], patient: str) -> None:
         cases.append(env.case_type.model_validate(given | {"patient": patient}))
         if "split" in grouping and row.split:
             stated.append(StatedSplit(row.place, patient, row.split))
@@ -84,14 +88,17 @@ def dataset_from_table(
             if shows_images:
                 pending.append((row, given, [find_image(each, folders) for each in _image_names(row)]))
             else:
-                add(row, given, given["id"])
+                add(row, given, patient_of(row, given))
     image_store.load({file: row.place for row, _, files in pending for file in files})
+    loaded, notes = [(row, given, image_store.readable(files)) for row, given, files in pending], list[str]()
+    names = joined_by_images(((patient_of(row, given, images), images) for row, given, images in loaded), notes)
     for row, given, files in pending:
         with image_store.row(row.place), row.parsing():
             images = [image_store.picture(file, row.place) for file in files]
-            # Several questions about the same images belong in one split.
-            add(row, given | {"images": images}, "+".join(sorted(image.digest for image in images)) or given["id"])
-    return replace(dataset_of(env, cases, [path], image_store), stated=stated)
+            patient = patient_of(row, given, images)
+            add(row, given | {"images": images}, names.get(patient, patient))
+    data = dataset_of(env, cases, [path], image_store)
+    return replace(data, stated=stated, notes=[*notes, *data.notes])
 
 
 def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -> list[Unlabelled]:

@@ -14,8 +14,10 @@ from pydantic import ValidationError
 
 from data_builders import formats
 from data_builders.columns import MISSING, column_key, is_missing, usual_keys
+from data_builders.links import Studies
 from data_builders.records import records_of, require_within_limits
 from data_builders.splits import split_named
+from data_builders.spool import Spool
 from envs.core.errors import UserError, complaints, suggestion
 
 _IGNORED_SHOWN = 30
@@ -56,11 +58,13 @@ class Row:
     cells: Mapping[str, Any]
     asked: set[str] = field(default_factory=set, compare=False)
     """This set collects the keys of the columns that have been read. All rows of a file share it."""
+    joined_patient: str = ""
+    """The one name of the row's patient, if a shared study shows that they have several."""
 
     @property
     def patient(self) -> str:
         """Return what keeps this row in one split with others: its patient, or else its study. It may be empty."""
-        return as_label(self.text("patient") or self.text("study"))
+        return self.joined_patient or as_label(self.text("patient") or self.text("study"))
 
     @property
     def split(self) -> str | None:
@@ -160,7 +164,7 @@ class Reader:
         seen: dict[str, str] = {}
         asked: set[str] = set()
         present: dict[str, list[str]] = {}
-        kept = 0
+        kept, named, waiting = 0, dict[tuple[str, str], None](), Spool[Row]()
         for place, record in records or records_of(path, needed, known, self.encoding):
             require_within_limits(record, f"{path}, {place}")
             cells = {column_key(name): value for name, value in record.items()}
@@ -173,10 +177,21 @@ class Reader:
                 if keys != [ours] and (keys or ours in cells)
             }
             row = Row(f"{path}, {place}", cells, asked)
-            if all(condition.holds(row) for condition in self.where):
-                kept += 1
-                cells |= {key: "" for key, cell in cells.items() if is_missing(cell, self.missing)}
+            passes = all(condition.holds(row) for condition in self.where)
+            cells |= {key: "" for key, cell in cells.items() if is_missing(cell, self.missing)}
+            # Any later row may name this study's patient.
+            if (has_studies := "patient" in sources and present.get("study")) and all(ids := _study_and_patient(row)):
+                named[ids] = None
+            kept += passes
+            if passes and has_studies:
+                waiting.append(row)
+            elif passes:
                 yield row
+        studies = Studies(named)
+        for row in waiting:
+            study, patient = _study_and_patient(row)
+            filled = {"patient": patient} if not patient and (patient := studies.patient_of(study, row.place)) else {}
+            yield Row(row.place, {**row.cells, **filled}, asked, studies.joined.get(patient, ""))
         for name in (condition.column for condition in self.where):
             if seen and not present.get(column_key(name), column_key(name) in seen):
                 raise UserError(f"--where: {path} has no column {name}.{suggestion(name, seen.values())}")
@@ -201,6 +216,10 @@ class Reader:
             ours = key if key in sources else next(ours for ours, keys in sources.items() if key in keys)
             sources[ours] = (column_key(theirs),) if theirs else ()
         return sources
+
+
+def _study_and_patient(row: Row) -> tuple[str, str]:
+    return as_label(as_text(row.cells.get("study"))), as_label(as_text(row.cells.get("patient")))
 
 
 def _chosen(usual: Sequence[str], present: Container[str]) -> list[str]:

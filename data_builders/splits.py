@@ -82,7 +82,8 @@ def held_out(samples: Sequence[_Sample] | Spool[_Sample]) -> dict[str, str]:
         if sample.split and named.setdefault(sample.patient, sample.split) != sample.split:
             first = next(each for each in samples if each.patient == sample.patient and each.split)
             raise UserError(
-                f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}."
+                f"{sample.place}: this patient is in {sample.split}, and in {first.split} by {first.place}. Rows that "
+                "share a study, an image or a DICOM PatientID are one patient's too. Put them in one split."
             )
     return {patient: split for patient, split in named.items() if split != "train"}
 

@@ -11,6 +11,7 @@ from data_builders.comparative.labels import Labelled
 from data_builders.dataset import Dataset
 from data_builders.images.copies import notes_on_split_copies, original_name
 from data_builders.images.store import ImageStore
+from data_builders.links import joined_by_images
 from data_builders.splits import SPLITS, as_split
 from envs.comparative.wording import Wording
 from envs.core.errors import UserError, suggestion
@@ -70,12 +71,10 @@ def build(
                 f"{each.place}: its split is test, and its fold {each.fold} is in {splits[each.fold]}. Leave such "
                 "rows' folds empty, or ignore one column with --column split= or --column fold="
             )
-    if unknown := sum(not each.patient for each in kept):
-        data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
     data.notes += notes_on_split_copies((f"{each.label}/{each.image.name}", each.fold) for each in kept)
 
     image_store.load({each.image: each.place for each in kept})
-    scans = []
+    scans, unknown = [], 0
     for each in kept:
         with image_store.row(each.place):
             picture = image_store.picture(each.image, each.place)
@@ -83,6 +82,14 @@ def build(
             original = original_name(each.name)  # Copies of an image share a patient, and so a new fold.
             own = picture.digest if original == each.name else f"{each.fold}/{original}"
             scans.append(Scan(each.name, picture, label, each.patient or own, each.fold))
+            unknown += not (each.patient or picture.header_ids)
+    if unknown:
+        data.notes.append(f"{unknown} images name no patient, so each counts as its own. Folds may share patients.")
+    shown = [(scan.patient, [scan.picture]) for scan in scans]
+    # A repeated row may name an image's patient where the first does not.
+    shown += [(each.patient, image_store.readable([each.image])) for each in labelled if each.patient]
+    names = joined_by_images(shown, data.notes)
+    scans = [replace(scan, patient=names.get(scan.patient, scan.patient)) for scan in scans]
     if not kept[0].fold:
         folds = stratified(scans, division.folds, mix.seed)
         scans = [replace(scan, fold=folds[scan.patient]) for scan in scans]

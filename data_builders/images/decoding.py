@@ -20,13 +20,17 @@ _BARE_DICOM = (b"\x02\x00", b"\x08\x00")
 
 def decode(data: bytes) -> Image.Image:
     """Return the image upright, in 8-bit grey or RGB, and without any of the file's metadata."""
+    return decode_with_ids(data)[0]
+
+
+def decode_with_ids(data: bytes) -> tuple[Image.Image, tuple[str, ...]]:
+    """Return the image as `decode` does, and the ids of its patient and study if it has a DICOM header."""
     try:
         data = _unpacked(data) if data.startswith(b"\x1f\x8b") else data
         # pydicom's warnings quote header values.
         with warnings.catch_warnings(action="ignore"):
-            image = (
-                _dicom(data) if data[128:132] == b"DICM" or data.startswith(_BARE_DICOM) else _decode_with_pillow(data)
-            )
+            is_dicom = data[128:132] == b"DICM" or data.startswith(_BARE_DICOM)
+            image, ids = _dicom(data) if is_dicom else (_decode_with_pillow(data), ())
     except BadImage:
         raise
     except Image.DecompressionBombError:
@@ -36,7 +40,7 @@ def decode(data: bytes) -> Image.Image:
     except Exception as error:  # Decoders raise every kind of exception over a damaged file.
         raise BadImage(f"cannot be decoded: {' '.join(str(error).split())[:200] or type(error).__name__}") from None
     image.info = {}
-    return image
+    return image, ids
 
 
 def as_png(image: Image.Image, max_size: int | None = None) -> bytes:
@@ -69,10 +73,10 @@ def _unpacked(data: bytes) -> bytes:
     return unpacked
 
 
-def _dicom(data: bytes) -> Image.Image:
+def _dicom(data: bytes) -> tuple[Image.Image, tuple[str, ...]]:
     from data_builders.images import dicom
 
-    return dicom.read(data)
+    return dicom.read(data), dicom.header_ids(data)
 
 
 def _opened(data: bytes) -> Any:

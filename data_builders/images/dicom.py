@@ -33,6 +33,12 @@ def read(data: bytes) -> Image.Image:
     return ImageOps.invert(image) if kind == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE" else image
 
 
+def header_ids(data: bytes) -> tuple[str, ...]:
+    names = ["PatientID", "StudyInstanceUID"]
+    file = pydicom.dcmread(io.BytesIO(data), force=True, stop_before_pixels=True)
+    return tuple(value for name in names if (value := str(file.get(name) or "").strip()))
+
+
 def _pixels(file: pydicom.Dataset) -> Any:
     if not any(f"{kind}PixelData" in file for kind in ("", "Float", "DoubleFloat")):
         raise BadImage("is a DICOM file without an image, or is cut short")

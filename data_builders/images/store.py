@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from rich.progress import track
 
 from data_builders import limits
 from data_builders.images.copies import perceptual_hashes
-from data_builders.images.decoding import as_png, decode
+from data_builders.images.decoding import as_png, decode_with_ids
 from data_builders.images.pixels import BadImage, is_nearly_blank
 from data_builders.output import BUILDING, clear_abandoned
 from envs.core.errors import UserError
@@ -35,6 +35,7 @@ class _Converted(NamedTuple):
     original_size: Size
     hashes: bytes = b""
     nearly_blank: bool = False
+    header_ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,8 @@ class StoredImage(Picture):
     digest: str
     hashes: bytes
     """These perceptual hashes find near copies. They are empty for synthetic and nearly blank images."""
+    header_ids: tuple[str, ...] = ()
+    """The PatientID and StudyInstanceUID of a DICOM file. They decide its split, and are not written."""
 
     def read(self) -> bytes:
         return os.pread(self.spool.fileno(), self.length, self.offset)
@@ -65,8 +68,8 @@ class ImageStore:
             "If a viewer shows more, save them from it as 8-bit PNG."
         ] * bool(count)
 
-    def load(self, places: Mapping[Path, str]) -> None:
-        """Convert and store the images. `places` maps each path to its row, for error messages."""
+    def load(self, places: Mapping[Path, str], required: bool = True) -> None:
+        """Convert and store the images. `places` maps each path to its row, for the error if it is `required`."""
         # Missing files come first, so that the user does not wait an hour to hear of one.
         paths = sorted(places, key=os.path.isfile)
         console = Console(stderr=True)
@@ -76,7 +79,7 @@ class ImageStore:
                 self._pictures[path] = result if isinstance(result, str) else self._keep(result)
                 if not isinstance(result, str) and result.nearly_blank:
                     self.nearly_blank.append(str(path))
-                if not self._skip_bad_rows:
+                if required and not self._skip_bad_rows:
                     with self.row(places[path]):
                         self.picture(path, places[path])
 
@@ -85,8 +88,12 @@ class ImageStore:
             raise UserError(f"{place}: {path} {found}.")
         return found
 
-    def add(self, image: Image.Image) -> StoredImage:
-        return self._keep(_Converted(as_png(image, self.max_size), image.size))
+    def readable(self, paths: Iterable[Path]) -> list[StoredImage]:
+        """Return the images of those paths that were loaded without an error."""
+        return [found for path in paths if isinstance(found := self._pictures.get(path), StoredImage)]
+
+    def add(self, image: Image.Image, header_ids: tuple[str, ...] = ()) -> StoredImage:
+        return self._keep(_Converted(as_png(image, self.max_size), image.size, header_ids=header_ids))
 
     @contextmanager
     def row(self, place: str) -> Iterator[None]:
@@ -99,9 +106,9 @@ class ImageStore:
             self.skipped.append({"rows": place, "reason": str(error)})
 
     def _keep(self, image: _Converted) -> StoredImage:
-        png, size, hashes, _ = image
+        png, size, hashes, _, header_ids = image
         digest = hashlib.sha256(png).hexdigest()[:16]
-        stored = StoredImage(self._spool, self._spool.tell(), len(png), size, digest, hashes)
+        stored = StoredImage(self._spool, self._spool.tell(), len(png), size, digest, hashes, header_ids)
         try:
             self._spool.write(png)
             self._spool.flush()
@@ -133,13 +140,13 @@ def _convert(path: Path, max_size: int) -> _Converted | str:
     try:
         if path.stat().st_size > limits.DOCUMENT_BYTES:
             return f"is larger than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit"
-        image = decode(path.read_bytes())
+        image, ids = decode_with_ids(path.read_bytes())
     except OSError as error:
         return f"cannot be read: {error.strerror}"
     except BadImage as error:
         return str(error)
     blank = is_nearly_blank(image)
-    return _Converted(as_png(image, max_size), image.size, b"" if blank else perceptual_hashes(image), blank)
+    return _Converted(as_png(image, max_size), image.size, b"" if blank else perceptual_hashes(image), blank, ids)
 
 
 def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted | str, None, None]:

@@ -1,10 +1,11 @@
 """Turn studies into a data set: choose views, assign splits, and write prompts and SFT replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images.store import ImageStore, StoredImage
+from data_builders.links import joined_by_images
 from data_builders.report.source import Source, Study, View
 from data_builders.splits import Shares, SplitLeakCheck, draw_splits
 from data_builders.spool import Spool
@@ -56,6 +57,13 @@ def build(source: Source, image_store: ImageStore, wording: Wording, shares: Sha
         data.notes.append(f"{unstated} studies name no view. Their first image is shown, and may be a lateral one.")
     splits, leak_check = draw_splits(kept, shares), SplitLeakCheck()
     image_store.load({view.path: study.place for study in kept for view in study.views})
+    shown = ((study.patient, image_store.readable(view.path for view in study.views)) for study in kept)
+    stated = {study.patient: study.split for study in kept if study.split and study.views}
+    if not choices.text_only and (names := joined_by_images(shown, data.notes, stated)):
+        apart, kept = kept, Spool()
+        for study in apart:
+            kept.append(replace(study, patient=names.get(study.patient, study.patient)))
+        splits = draw_splits(kept, shares)
     for study in kept:
         with image_store.row(study.place):
             pictures = [image_store.picture(view.path, study.place) for view in study.views]

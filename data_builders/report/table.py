@@ -29,7 +29,7 @@ def _studies(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: 
             name = f"row-{first_row.setdefault(hash((patient, *texts)), number) if patient else number}"
         image = row.text("image")
         copied = f"{row.split or ''}/{original_name(image)}" if original_name(image) != image else ""
-        patient = patient or copied or name
+        patient = row.joined_patient or patient or copied or name
         study = Study(row.place, name, patient, findings, impression, indication, row.split, row.text("thinking"))
         if image:
             study.views.append(View(find_image(image, [*image_dirs, path.parent]), view_named(row.text("view"))))
