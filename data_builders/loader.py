@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from data_builders.dataset import FORMAT_VERSION, Turn
 from data_builders.images.decoding import decode
-from data_builders.images.embedded import named_image, pictures
+from data_builders.images.embedded import named_image, path_of, pictures
 from data_builders.images.pixels import BadImage, is_nearly_blank
+from data_builders.pseudonyms import Pseudonyms
 from data_builders.reader import Reader, Row
 from envs.core import Case, Env
+from envs.core.case import PSEUDONYMS
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase, ImageEnv, Picture
 from envs.core.mix import tasks_of
@@ -31,15 +34,26 @@ def at_most(items: list[Item], count: int) -> list[Item]:
 def stored_rows(files: Sequence[str]) -> Iterator[Row]:
     """Yield the rows of built files, with their images left on disk until they are read."""
     for file in map(Path, files):
+        pseudonyms = Pseudonyms(file)
         for number, row in enumerate(Reader(missing=frozenset()).rows(file, [])):
             cell = row.get("images") or named_image(row.get("ability"), row.get("extra_info"))
-            yield replace(row, cells={**row.cells, "images": pictures(file, number, cell)})
+            yield replace(row, cells={**row.cells, "images": pictures(file, number, cell), PSEUDONYMS: pseudonyms})
+
+
+def ids_in(file: Path) -> set[str]:
+    """Return the ids of a built file's cases and patients."""
+    if file.suffix == ".parquet":
+        batches = pq.ParquetFile(file).iter_batches(columns=["extra_info"])
+        rows = (row for batch in batches for row in batch.to_pylist())
+    else:
+        rows = ({"extra_info": row.get("extra_info")} for row in stored_rows([str(file)]))
+    return {name for case in map(Case.from_row, rows) for name in (case.id, case.patient)}
 
 
 def case_columns(row: Row) -> dict[str, Any]:
     """Return the columns of a row that `Case.from_row` needs."""
     more = ("images", "prompt") if row.get("images") else ()
-    return {name: row.get(name) for name in ("ability", "data_source", "reward_model", "extra_info", *more)}
+    return {name: row.get(name) for name in ("ability", "data_source", "reward_model", "extra_info", PSEUDONYMS, *more)}
 
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:
@@ -124,7 +138,7 @@ def _verify(row: Row) -> Iterator[str]:
             if is_nearly_blank(decode(picture.read())):
                 yield f"{row.place}: image {number}"
         except BadImage as error:
-            raise UserError(f"{row.place}: image {number} {error}.") from error
+            raise UserError(f"{row.place}: image {number}{path_of(picture)} {error}.") from error
 
 
 def _builder_for(row: Row) -> str:

@@ -13,6 +13,7 @@ from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
 from data_builders.output import BUILDING, close_to_others, staging_folder
 from data_builders.overview import Overview
 from data_builders.parquet_file import ParquetFile
+from data_builders.pseudonyms import ensure_key
 from data_builders.splits import SPLITS, Shares, assign, held_out
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase
@@ -42,6 +43,8 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview
             close_to_others(*staging.iterdir())
             for name in [*rows, _MANIFEST]:
                 (staging / name).replace(output_dir / name)
+        if not dataset.synthetic:
+            ensure_key(output_dir / _MANIFEST)
         for stale in set(_OUTPUTS) - set(rows):
             (output_dir / stale).unlink(missing_ok=True)
     except (OSError, UnicodeEncodeError, OverflowError, pa.ArrowException) as error:

@@ -41,7 +41,12 @@ class _InFile(Picture):
         try:
             return as_png_or_jpeg(self.path.read_bytes())
         except OSError as error:
-            raise BadImage(f"({self.path}) cannot be read: {error.strerror}") from None
+            raise BadImage(f"cannot be read: {error.strerror}") from None  # Its name could reach a run's logs.
+
+
+def path_of(picture: Picture) -> str:
+    """Return a picture's own file in brackets, for a message, or an empty text if it is embedded."""
+    return f" ({picture.path})" if isinstance(picture, _InFile) else ""
 
 
 def named_image(ability: Any, info: Any) -> list[str]:

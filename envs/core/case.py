@@ -1,6 +1,7 @@
 """Define a case, which is one example of a data set, and read it from a veRL row."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, TypeVar
@@ -10,16 +11,29 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, StringConstraints
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 NESTED_FIELDS = "nested_fields_json"
 """This field holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
+PSEUDONYMS = "pseudonyms"
+"""The loader gives a row this entry: the function from an id to its pseudonym."""
 AnyCase = TypeVar("AnyCase", bound="Case")
+_DISTINCTIVE_LENGTH = 4
+
+
+def masked(text: str, pseudonyms: Mapping[str, str]) -> str:
+    """Replace the ids in a message. A short one could be any number or word, and is replaced only after "case"."""
+    for name in sorted(pseudonyms, key=len, reverse=True):
+        if name in text:
+            before = r"(?<![^\W_])" if len(name) >= _DISTINCTIVE_LENGTH else "(?<=[Cc]ase )"
+            text = pseudonyms[name].join(re.split(rf"{before}{re.escape(name)}(?![^\W_])", text))
+    return text
 
 
 @dataclass(frozen=True)
 class _RowFields:
-    """These are the parts of a case's row that veRL's reward functions take. They leave equal cases equal."""
+    """The parts of a case's row that veRL's reward functions take, and its pseudonyms. Equal cases stay equal."""
 
     data_source: str | None = field(default=None, compare=False)
     ground_truth: Any = field(default=None, compare=False)
     extra_info: dict[str, Any] = field(default_factory=dict, compare=False)
+    pseudonyms: tuple[str, str] | None = field(default=None, compare=False)
 
 
 class Case(BaseModel):
@@ -42,7 +56,8 @@ class Case(BaseModel):
         fields = dict(row.get("reward_model") or {})
         fields |= json.loads(fields.pop(NESTED_FIELDS, None) or "{}")
         case = cls.model_validate({**fields, **identity, **cls.fields_beside_reward_model(row)})
-        case._row_fields = _RowFields(row.get("data_source"), fields.get("ground_truth"), dict(info))
+        pseudonyms = (pseudonym(case.id), pseudonym(case.patient)) if (pseudonym := row.get(PSEUDONYMS)) else None
+        case._row_fields = _RowFields(row.get("data_source"), fields.get("ground_truth"), dict(info), pseudonyms)
         return case
 
     @classmethod
@@ -55,7 +70,26 @@ class Case(BaseModel):
 
     def row_fields(self) -> dict[str, Any]:
         """Return a copy of the `data_source`, `ground_truth` and `extra_info` of the case's row."""
-        return asdict(self._row_fields)
+        return {name: value for name, value in asdict(self._row_fields).items() if name != "pseudonyms"}
+
+    def logged_names(self) -> tuple[str, str]:
+        """Return what a run's files call the case and its patient: their pseudonyms, if it came from a data file."""
+        return self._row_fields.pseudonyms or (self.id, self.patient)
+
+    def logged_as(self: AnyCase, case: str, patient: str) -> AnyCase:
+        """Return a copy with these pseudonyms, for a case whose ids are made from another's."""
+        copy = self.model_copy()
+        copy._row_fields = replace(self._row_fields, pseudonyms=(case, patient))
+        return copy
+
+    def without_ids(self, text: str) -> str:
+        """Return a message with pseudonyms in place of the case's id, its patient's, and its image's name."""
+        names = {}
+        for case in (self.unmixed(), self):
+            logged, logged_patient = case.logged_names()
+            image = case._row_fields.extra_info.get("image_path") or case.id
+            names |= {str(image): logged, case.patient: logged_patient, case.id: logged}
+        return masked(text, names)
 
     def with_answer(self: AnyCase, ground_truth: Any, **fields: Any) -> AnyCase:
         """Return a copy with another right answer, which `row_fields` gives too, and with other fields changed."""

@@ -65,7 +65,8 @@ class Mix(Env[MixedCase]):
         name = self._by_ability[row["ability"]]
         case = self.tasks[name].case_of(row)
         identity = {"id": f"{name}/{case.id}", "patient": f"{name}/{case.patient}", "group": name}
-        return MixedCase(**identity, task=name, ability=row["ability"], inner=case)
+        mixed = MixedCase(**identity, task=name, ability=row["ability"], inner=case)
+        return mixed.logged_as(*(f"{name}/{each}" for each in case.logged_names()))
 
     async def play(self, case: MixedCase, episode: Episode) -> None:
         env = self.tasks[case.task]

@@ -46,6 +46,12 @@ class Record:
     stop: str
     error: str | None = None
 
+    def __post_init__(self) -> None:
+        # Both reach logs and trackers, and an environment's own messages may name the case.
+        if self.status != "scored":
+            object.__setattr__(self, "stop", self.case.without_ids(self.stop))
+            object.__setattr__(self, "error", self.error and self.case.without_ids(self.error))
+
     @property
     def reward_parts(self) -> dict[str, float]:
         """Return the reward parts of the reported role's chats, or else of all the policy's, summed by name."""
@@ -66,6 +72,8 @@ class Record:
         return Outcome.from_json(self._without_chats())
 
     def as_json(self) -> dict[str, Any]:
+        """Return the episode's line in a log, with pseudonyms for its case and patient."""
+        case, patient = self.case.logged_names()
         chats = [
             {
                 "role": chat.role,
@@ -77,7 +85,7 @@ class Record:
             }
             for chat in self.episode.chats
         ]
-        return self._without_chats() | {"chats": chats}
+        return self._without_chats() | {"case": case, "patient": patient, "chats": chats}
 
     def _without_chats(self) -> dict[str, Any]:
         return self.episode.fields | {

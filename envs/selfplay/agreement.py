@@ -30,8 +30,9 @@ def pairs(cases: Sequence[NoteCase]) -> Iterator[Pair]:
             found.append(("rule-made harmless", made[derive_seed(case.id) % len(made)], "SAME"))
         for group, edit, truth in found:
             if edit:
-                name = f"{case.id}/{truth}"
-                yield Pair(id=name, patient=case.patient, group=group, source=case, edit=edit, truth=truth)
+                name, (logged, patient) = f"{case.id}/{truth}", case.logged_names()
+                pair = Pair(id=name, patient=case.patient, group=group, source=case, edit=edit, truth=truth)
+                yield pair.logged_as(f"{logged}/{truth}", patient)
 
 
 class Agreement(Env[Pair]):

@@ -85,6 +85,7 @@ def test_a_build_in_batches_is_that_in_one(medrl, monkeypatch):
         assert pq.read_table(f"batched/{name}").equals(pq.read_table(f"whole/{name}"))
     assert sorted(path.name for path in Path("batched").iterdir()) == [
         "manifest.json",
+        "pseudonyms.key",
         "sft_train.parquet",
         "train.parquet",
     ]

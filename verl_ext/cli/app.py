@@ -132,7 +132,7 @@ def audit(
 @app.command()
 def play(
     overrides: options.Overrides = None,
-    case: Annotated[str | None, typer.Option(help="A case's id. Random by default.")] = None,
+    case: Annotated[str | None, typer.Option(help="A case's id, or its pseudonym. Random by default.")] = None,
     role: Annotated[str | None, typer.Option(help="Play this role, such as the patient, opposite the model.")] = None,
 ) -> None:
     """Play one episode yourself: in the policy's place, or opposite it."""

@@ -16,7 +16,7 @@ from verl_ext.rollout.runner import RolloutRequest
 def play_by_hand(arguments: Sequence[str], case_id: str | None, role: str | None = None) -> None:
     with scratch_folder() as scratch:
         plan = make_plan(arguments, "eval" if role else "play", scratch / "data", person=role)
-        cases = {case.id: case for case in plan.cases}
+        cases = {name: case for case in plan.cases for name in (case.logged_names()[0], case.id)}
         if case_id is not None and case_id not in cases:
             raise UserError(f"There is no case {case_id} in {plan.source}.{suggestion(case_id, cases)}")
         case = cases[case_id] if case_id is not None else random.choice(plan.cases)

@@ -19,6 +19,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
 from envs.core.mix import tasks_of
 from verl_ext.planning.tasks import make_env
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import INTERACTIONS, data_file, read_config, read_run
 
@@ -88,7 +89,7 @@ def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_
     if not (folder / "run.json").exists() or not (folder / INTERACTIONS).exists():
         raise UserError(f"{folder} has no episodes. Give the folder of a `medrl eval` or `medrl train`.")
     config, hashes = read_config(folder), read_run(folder)["data"]
-    env = make_env(OmegaConf.create(config))
+    env, names = make_env(OmegaConf.create(config)), CaseNames([folder])
     data.files.append(folder / INTERACTIONS)
 
     @cache
@@ -109,7 +110,7 @@ def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_
             data.counts["episodes that were void, failed or unfinished"] += 1
             continue
         key = "train_files" if line.get("split") == "train" else "val_files"
-        if (found := origins_in(key).get((line["case"], line["patient"]))) is None:
+        if (found := origins_in(key).get((names.real(line["case"]), names.real(line["patient"])))) is None:
             raise UserError(f"The data files of {folder} do not have exactly one case with the id {line['case']}.")
         chats = [chat for chat in line["chats"] if chat["kind"] == "policy"]
         for chat in chats:

@@ -8,6 +8,7 @@ from typing import Any
 from envs.core import Outcome
 from envs.core.errors import UserError
 from envs.core.record import Record
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.run_folder import append_lines, discarded
 
 Key = tuple[str | None, str, int]
@@ -38,9 +39,10 @@ class EpisodeStore:
         self.outcomes: dict[Key, Outcome] = {}
         if not file.exists():
             return
-        kept, dropped = file.with_name(f".{file.name}.partial"), []
+        kept, dropped, names = file.with_name(f".{file.name}.partial"), [], CaseNames([file.parent])
         with kept.open("wb") as stream:
-            for raw, line in read_episodes(file):
+            for raw, logged in read_episodes(file):
+                line = logged and names.with_ids(logged)
                 key = line and (line.get("strategy"), line["case"], line["rollout"])
                 if line and key and key in wanted and key not in self.outcomes and line["status"] != "failed":
                     self.outcomes[key] = Outcome.from_json(line)

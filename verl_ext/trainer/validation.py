@@ -27,6 +27,11 @@ def _as_text(record: Record) -> str:
     return "\n\n" + "\n".join(f"    {line}" for turn in turns for line in turn.splitlines())
 
 
+def _numbered(case: Case, place: int) -> Case:
+    logged, patient = case.logged_names()
+    return case.model_copy(update={"id": f"{case.id}#{place}"}).logged_as(f"{logged}#{place}", patient)
+
+
 class Validation:
     def __init__(
         self,
@@ -54,7 +59,8 @@ class Validation:
             found = list(summary["metrics"])
             raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
         shown = records[: max(0, self._config.trainer.log_val_generations)]
-        return {"step": step, **summary}, metrics, [(each.case.id, _as_text(each), each.reward) for each in shown]
+        episodes = [(each.case.logged_names()[0], _as_text(each), each.reward) for each in shown]
+        return {"step": step, **summary}, metrics, episodes
 
     def _cases(self, rows: CaseRows) -> list[Case]:
         return [self._runner.env.case_of(row) for row in rows.rows]
@@ -63,10 +69,7 @@ class Validation:
         """Return the validation cases with distinct ids. Two files may give the same id to different cases."""
         cases = self._cases(self._val)
         counts = Counter(case.id for case in cases)
-        return [
-            case.model_copy(update={"id": f"{case.id}#{place}"}) if counts[case.id] > 1 else case
-            for place, case in enumerate(cases)
-        ]
+        return [_numbered(case, place) if counts[case.id] > 1 else case for place, case in enumerate(cases)]
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:

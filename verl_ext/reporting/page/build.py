@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_builders.output import close_to_others
+from data_builders.output import close_to_others, staging_folder
 from envs.core.errors import UserError
 from verl_ext.reporting import variants
 from verl_ext.reporting.page.run import describe_run
@@ -46,9 +46,10 @@ def write_report(folders: Sequence[Path], output: Path, metrics_only: bool = Fal
         "scripts": "".join(f"<script>{script}</script>" for script in scripts),
     }
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(output, (_ASSETS / "page.html").read_text().format_map(parts))
-        close_to_others(output)
+        with staging_folder(output.parent, ".reporting-") as staging:
+            write_whole(page := staging / REPORT, (_ASSETS / "page.html").read_text().format_map(parts))
+            close_to_others(page)
+            page.replace(output)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
 

@@ -14,6 +14,7 @@ from rapidfuzz.distance import Levenshtein
 
 from envs.core.episode import FINAL_ANSWER
 from verl_ext.reporting.page.pictures import Thumbnails
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.task import Display
 
 MAX_CHARACTERS = 6000
@@ -41,14 +42,20 @@ class Index:
 
 
 def sample(
-    file: Path, index: Index, count: int, budget: int, thumbnails: Thumbnails, displays: Sequence[Display]
+    file: Path,
+    index: Index,
+    count: int,
+    budget: int,
+    thumbnails: Thumbnails,
+    displays: Sequence[Display],
+    names: CaseNames,
 ) -> list[dict[str, Any]]:
     """Return at most `count` episodes in the file's order, of about `budget` bytes at most with their images."""
     views, size = {}, 0
     with file.open("rb") as stream:
         for offset in index.drawn(count):
             stream.seek(offset)
-            view = _view(json.loads(stream.readline()), thumbnails, displays)
+            view = _view(names.with_pseudonyms(json.loads(stream.readline())), thumbnails, displays)
             size += len(text := json.dumps(view)) + 5 * sum(map(text.count, "<>&"))
             if size + thumbnails.size > budget:
                 break

@@ -13,15 +13,16 @@ from data_builders.images.pixels import BadImage
 from data_builders.writer import sha256
 from envs.core.errors import UserError
 from envs.core.mix import TASK_FIELD
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.run_folder import data_file
 
 _SIDE = 320
 
 
 class Thumbnails:
-    def __init__(self, folder: Path, data: Mapping[str, Any], hashes: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, data: Mapping[str, Any], hashes: Mapping[str, str], names: CaseNames) -> None:
         """Take the `data` section of the run's config, and the hashes that its files had when the run began."""
-        self._folder, self._data, self._hashes = folder, data, hashes
+        self._folder, self._data, self._hashes, self._names = folder, data, hashes, names
         self.urls: dict[str, str] = {}
         self.notes: dict[str, None] = {}
 
@@ -33,6 +34,7 @@ class Thumbnails:
         """Return the keys in `urls` of the thumbnails of an episode's images."""
         files = self._data["train_files" if line.get("split") == "train" else "val_files"] or []
         prefix = f"{task}/" if (task := line.get(TASK_FIELD, {}).get("name")) else ""
+        line = self._names.with_ids(line)
         case = line["case"].removeprefix(prefix), line["patient"].removeprefix(prefix)
         found = [
             (file, row)

@@ -16,6 +16,7 @@ from verl_ext.reporting.page.curves import read_curves, section_of
 from verl_ext.reporting.page.pictures import Thumbnails
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import scored
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
 from verl_ext.task import Display
@@ -35,18 +36,19 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
     curves, widest = read_curves(folder / METRICS, stacked) if (folder / METRICS).exists() else ({}, 1)
     notes = [f"A point of a curve is the mean of up to {widest} steps."] * (widest > 1)
 
+    names = CaseNames([folder])
     index, validations, offset = episodes.Index(), defaultdict[int | None, list[Outcome]](list), 0
     for raw, line in _episodes(folder / INTERACTIONS):
         index.add(line, offset)
         offset += len(raw)
         if line.get("split") != "train" and line.get("step") in (0, summary.get("step")):
-            validations[line.get("step")].append(Outcome.from_json(line))
+            validations[line.get("step")].append(Outcome.from_json(names.with_ids(line)))
     if described["command"] != "audit":
         validations.update({step: with_repeat_metrics(own) for step, own in validations.items()})
-    thumbnails = Thumbnails(folder, config["data"], described.get("data", {}))
+    thumbnails = Thumbnails(folder, config["data"], described.get("data", {}), names)
     shown = []
     if count and len(index):
-        shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails, displays)
+        shown = episodes.sample(folder / INTERACTIONS, index, count, budget, thumbnails, displays, names)
     if count and len(shown) < len(index):
         notes.append(
             f"{len(shown):,} of its {len(index):,} episodes are shown. They are drawn at random from each split and "
@@ -56,7 +58,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         validations.pop(0, None)
     change = _change(validations, summary, config["env"]["name"], notes)
     baselines = summary.get("baselines", {})
-    played, parts_of = _baselines(folder / BASELINES)
+    played, parts_of = _baselines(folder / BASELINES, names)
     for strategy, parts in parts_of.items():
         unearned = {figure: 0.0 for figure in curves if figure.startswith("reward/")}
         baselines[strategy] = unearned | baselines.get(strategy, {}) | parts
@@ -119,13 +121,13 @@ def _change(
     return {"before": over_cases(before, corpus), "gain": gains}
 
 
-def _baselines(file: Path) -> tuple[dict[str, list[Outcome]], dict[str, dict[str, float]]]:
+def _baselines(file: Path, names: CaseNames) -> tuple[dict[str, list[Outcome]], dict[str, dict[str, float]]]:
     """Return each baseline's scored episodes, and the means of its reward's parts."""
     sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     played = defaultdict(list)
     for _, line in _episodes(file):
         if line["status"] == "scored":
-            played[line["strategy"]].append(Outcome.from_json(line))
+            played[line["strategy"]].append(Outcome.from_json(names.with_ids(line)))
             for chat in (chat for chat in line["chats"] if chat["kind"] == "policy"):
                 for part, value in chat["rewards"].items():
                     sums[line["strategy"]][f"reward/{part}"] += value
