@@ -3,8 +3,10 @@
 Cases are paired by their ids, since runs may have different keys, and those of earlier releases logged the ids.
 """
 
+import os
+import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +16,17 @@ from data_builders.loader import ids_in
 from data_builders.pseudonyms import PSEUDONYM, Pseudonyms, content_key, pseudonym
 from envs.core.case import masked
 from envs.core.errors import UserError
-from verl_ext.runs.run_folder import data_file, read_run
+from verl_ext.runs.run_folder import data_file, read_config, read_run
 
 _FIELDS = ("case", "patient")
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
+    """Yield a run's data files: where they were, or else where they are if they moved together with its folder."""
+    began_in = read_config(folder).get("run_dir") or folder
+    for file in read_run(folder).get("data", ()):
+        usual = data_file(folder, file)
+        yield usual if usual.exists() else Path(os.path.normpath(folder.resolve() / os.path.relpath(file, began_in)))
 
 
 class CaseNames:
@@ -34,10 +44,9 @@ class CaseNames:
         if PSEUDONYM.search(name):
             return name
         # A mix puts its task before the id, and a case that is made from another puts its own name behind it.
-        (task, _, after), (before, _, own) = name.partition("/"), name.rpartition("/")
-        for prefix, known, suffix in (("", name, ""), (f"{task}/", after, ""), ("", before, f"/{own}")):
-            if known in self._pseudonyms:
-                return f"{prefix}{self._pseudonyms[known]}{suffix}"
+        for form in ("()(.*)()", "([^/]*/)(.*)()", "()(.*)([/#][^/#]*)"):
+            if (parts := re.fullmatch(form, name, re.DOTALL)) and parts[2] in self._pseudonyms:
+                return f"{parts[1]}{self._pseudonyms[parts[2]]}{parts[3]}"
         return pseudonym(self._passing_key, name)
 
     def with_ids(self, line: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,10 +61,10 @@ class CaseNames:
     def _files(self) -> dict[Path, tuple[bytes | None, set[str]]]:
         """Return the key and the ids of each data file that can still be read."""
         found = {}
-        named = (data_file(folder, file) for folder in self._folders for file in read_run(folder).get("data", ()))
-        for file in dict.fromkeys(named):
+        for file in dict.fromkeys(file for folder in self._folders for file in _data_files(folder)):
             with suppress(OSError, ValueError, UserError):
-                found[file] = Pseudonyms(file).key, ids_in(file)
+                ids = ids_in(file)
+                found[file] = Pseudonyms(file).key, ids
         return found
 
     @cached_property
