@@ -84,7 +84,7 @@ class Case(BaseModel):
 
     def without_ids(self, text: str) -> str:
         """Return a message with pseudonyms in place of the case's id, its patient's, and its image's name."""
-        names = {}
+        names: dict[str, str] = {}
         for case in (self.unmixed(), self):
             logged, logged_patient = case.logged_names()
             image = case._row_fields.extra_info.get("image_path") or case.id
