@@ -68,7 +68,7 @@ def step_seconds(run: Path) -> list[float]:
 
 
 def shuffled(file: Path, name: str, seed: int) -> Path:
-    """Return a copy of the SFT file in a new order. veRL's is fixed, so more SFT would repeat the warm start's rows."""
+    """Return a copy of the SFT file in an order of this run's own, so that more SFT does not repeat the warm start."""
     table, copy = pq.read_table(file), file.with_stem(f"{file.stem}_{name}")
     order = random.Random(f"{name} {seed}").sample(range(len(table)), len(table))
     pq.write_table(table.take(order), copy, row_group_size=_ROWS_A_GROUP)
@@ -83,7 +83,7 @@ def run_part(recipe: Recipe, raw: Path, home: Path, seed: int, split: str) -> di
 
     def sft(name: str, model: object, *more: str) -> None:
         files = (shuffled(data / "sft_train.parquet", name, seed), data / "sft_val.parquet")
-        given = (f"model={model}", f"data.train_files={files[0]}", f"data.val_files={files[1]}")
+        given = (f"model={model}", "data.seed=0", f"data.train_files={files[0]}", f"data.val_files={files[1]}")
         medrl("sft", *task, *words(recipe.sft), *more, *given, f"run_dir={home / name}")
 
     data, task = home / "data", [*words(recipe.task), f"seed={seed}"]

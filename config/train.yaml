@@ -34,7 +34,7 @@ small_gpu:
 policy:
   url: null
   model: null
-  api_key_env: null  # The environment variable that holds the key. By default OPENAI_API_KEY.
+  api_key_env: null  # The environment variable that holds the key. For OpenAI's own API, OPENAI_API_KEY by default.
   concurrency: 16  # Requests at once.
   timeout: 120  # Seconds for each try.
   retries: 5
@@ -85,6 +85,8 @@ actor_rollout_ref:
   rollout:
     load_format: auto
     tensor_model_parallel_size: 1
+    multi_turn:
+      max_tool_response_length: 4096  # Characters of a tool's result.
     agent:
       num_workers: 1  # Processes that play episodes. With 1 it is the driver.
 
@@ -137,6 +139,7 @@ sft:
     lr_scheduler_type: cosine
   data:
     train_files: null
+    seed: 0  # Of the order of the dialogues. In a new run the command sets it to `seed`.
     max_length: 4096
     mm_processor_kwargs: {}
     num_workers: 0

@@ -15,6 +15,7 @@ from data_builders.links import joined_by_images
 from data_builders.splits import SPLITS, as_split
 from envs.comparative.wording import Wording
 from envs.core.errors import UserError, suggestion
+from rewards.names import name_key
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def build(
     splits, spelling = division.splits(), _classes(labelled, classes)
     if not files:
         labelled = _without_masks(labelled, data)
-    kept = _deduplicated([each for each in labelled if _class_key(each.label) in spelling], data)
-    data.counts["images of other classes"] = sum(_class_key(each.label) not in spelling for each in labelled)
+    kept = _deduplicated([each for each in labelled if name_key(each.label) in spelling], data)
+    data.counts["images of other classes"] = sum(name_key(each.label) not in spelling for each in labelled)
     _require_folds(kept, division)
     for each in kept:
         if each.is_test and not as_split(each.fold) and splits.get(each.fold, "test") != "test":
@@ -78,7 +79,7 @@ def build(
     for each in kept:
         with image_store.row(each.place):
             picture = image_store.picture(each.image, each.place)
-            label = spelling[_class_key(each.label)]
+            label = spelling[name_key(each.label)]
             original = original_name(each.name)  # Copies of an image share a patient, and so a new fold.
             own = picture.digest if original == each.name else f"{each.fold}/{original}"
             scans.append(Scan(each.name, picture, label, each.patient or own, each.fold))
@@ -111,19 +112,15 @@ def build(
     return data
 
 
-def _class_key(label: str) -> str:
-    """Return a label without case or a final full stop. Replies are parsed so, and cannot tell such labels apart."""
-    return label.casefold().rstrip(".")
-
-
 def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, str]:
     """Map each class's key to its spelling, in the order of `asked`, or else alphabetically."""
-    found = {_class_key(each.label): each.label for each in reversed(labelled)}
+    found = {name_key(each.label): each.label for each in reversed(labelled)}
     for name in asked:
-        if _class_key(name) not in found:
-            listed, hint = ", ".join(sorted(found.values()))[:300], suggestion(name, found)
+        if name_key(name) not in found:
+            listed, hint = ", ".join(sorted(found.values()))[:300], suggestion(name, found.values())
             raise UserError(f"--classes: no image is of the class {name}.{hint} There are: {listed}.")
-    chosen = {key: found[key] for key in [_class_key(name) for name in asked] or sorted(found)}
+    alphabetical = sorted(found, key=lambda key: found[key].casefold())
+    chosen = {key: found[key] for key in [name_key(name) for name in asked] or alphabetical}
     if len(chosen) < 2:
         raise UserError(f"Classification needs two classes or more, and there is only: {', '.join(chosen) or 'none'}.")
     return chosen
@@ -146,7 +143,7 @@ def _deduplicated(labelled: Sequence[Labelled], data: Dataset) -> list[Labelled]
     found: dict[Path, Labelled] = {}
     for each in labelled:
         first = found.setdefault(each.image, each)
-        if (_class_key(first.label), first.fold) != (_class_key(each.label), each.fold):
+        if (name_key(first.label), first.fold) != (name_key(each.label), each.fold):
             raise UserError(f"{each.place}: {each.name} has another label or fold than in {first.place}.")
     data.counts["repeated rows dropped"] = len(labelled) - len(found)
     return list(found.values())

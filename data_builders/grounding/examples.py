@@ -8,6 +8,7 @@ from typing import Any
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.grounding.source import Sample, Source
 from data_builders.images.store import ImageStore, StoredImage
+from data_builders.links import joined_by_images
 from data_builders.reader import Row
 from data_builders.splits import SPLITS, Shares, SplitLeakCheck, draw_splits
 from envs.core import Message
@@ -72,7 +73,7 @@ def build(
         cohorts[source.cohort or source.name] += source.samples
         data.counts.update(source.counts)
         data.notes += source.notes
-    splits = {name: draw_splits(samples, shares, "val" in wanted) for name, samples in cohorts.items()}
+    splits = {name: _splits(samples, image_store, shares, wanted, data.notes) for name, samples in cohorts.items()}
     placed = [(s, sample, splits[s.cohort or s.name][sample.patient]) for s in sources for sample in s.samples]
     chosen = [each for each in placed if each[2] in wanted]
     data.counts["samples of splits that were not asked for"] = len(placed) - len(chosen)
@@ -81,7 +82,6 @@ def build(
         data.notes.append("No validation patients are drawn, so train has them. Take no val from another build.")
     leak_check = SplitLeakCheck()
     uses = sorted({"ground_truth", *(region.use for _, sample, _ in chosen for region in sample.regions)})
-    image_store.load({sample.image: sample.place for _, sample, _ in chosen})
     for source, sample, split in chosen:
         with image_store.row("; ".join(dict.fromkeys([sample.place, *(region.place for region in sample.regions)]))):
             picture = image_store.picture(sample.image, sample.place)
@@ -90,6 +90,23 @@ def build(
                 boxes = {use: _boxes(sample, use, picture.original_size, source.fuse_at) for use in uses}
                 data.add(source, sample, picture, boxes.pop("ground_truth"), split, **boxes)
     return data
+
+
+def _splits(
+    samples: Sequence[Sample], image_store: ImageStore, shares: Shares, wanted: Collection[str], notes: list[str]
+) -> dict[str, str]:
+    """Load the images, give one name to the patients whom they link, and return each patient's split."""
+    splits = draw_splits(samples, shares, "val" in wanted)
+    needed = {each.image: each.place for each in samples if splits[each.patient] in wanted}
+    image_store.load(needed)
+    stated = {each.patient: each.split for each in samples if each.split}
+    if any(stated.get(patient) != split for patient, split in splits.items()):
+        # A drawn split must be the same whichever splits are asked for, and any image can alter it.
+        image_store.load({each.image: each.place for each in samples if each.image not in needed}, required=False)
+    names = joined_by_images(((each.patient, image_store.readable([each.image])) for each in samples), notes, stated)
+    for each in samples:
+        each.patient = names.get(each.patient, each.patient)
+    return draw_splits(samples, shares, "val" in wanted)
 
 
 def _boxes(sample: Sample, use: str, size: Size, fuse_at: float | None) -> list[Box]:

@@ -8,10 +8,11 @@ from functools import cache
 from pathlib import Path
 
 from data_builders.dataset import Dataset, Example, dialogue_of
-from data_builders.images.decoding import decode
+from data_builders.images.decoding import decode_with_ids
 from data_builders.images.files import find_image
 from data_builders.images.pixels import BadImage
 from data_builders.images.store import ImageStore, StoredImage
+from data_builders.links import joined_by_images
 from data_builders.qa.files import QuestionFile, split_in_name
 from data_builders.qa.layouts import OWN_TABLE, Entry, Layout
 from data_builders.reader import Row
@@ -32,6 +33,7 @@ class _PlacedCase:
     case: Question
     explanation: str
     names_patient: bool
+    images: Sequence[StoredImage]
 
 
 def example_of(case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = "") -> Example:
@@ -65,6 +67,7 @@ def build(
         data.image_store = image_store
     for layout, read in by_layout.items():
         cases = read if split or allow_shared_images else _without_held_out_images(read, layout, data)
+        _join_patients(cases, data.notes)
         if len(files) == 1 and not split and not any(each.split for each in cases):
             data.notes += _notes_on_test_cases(files[0])
         for each, own in zip(cases, [split] * len(cases) if split else _splits(cases, layout, shares), strict=True):
@@ -90,7 +93,7 @@ def load_images(
     @cache
     def embedded(image: bytes) -> StoredImage:
         try:
-            return image_store.add(decode(image))
+            return image_store.add(*decode_with_ids(image))
         except BadImage as error:
             raise ValueError(f"its image {error}") from error
 
@@ -117,7 +120,7 @@ def _cases(
             fields |= {"id": prefix + (entry.id or f"row-{number}"), "patient": patient, "group": entry.group or None}
             case_type = ImageQuestion if images else Question
             case = case_type.model_validate(fields | {"ground_truth": entry.answer, "images": images})
-            yield _PlacedCase(place, patient, split, case, entry.explanation, bool(entry.patient))
+            yield _PlacedCase(place, patient, split, case, entry.explanation, bool(entry.patient), images)
 
 
 def _subject(entry: Entry) -> str:
@@ -147,6 +150,15 @@ def _without_held_out_images(cases: Sequence[_PlacedCase], layout: Layout, data:
             "test questions are kept. To train as published work does, on those too, add --allow_shared_images."
         )
     return kept
+
+
+def _join_patients(cases: Sequence[_PlacedCase], notes: list[str]) -> None:
+    """Give one patient to the questions that their images link. A DICOM header names a patient as a column does."""
+    joined = joined_by_images(((each.patient, each.images) for each in cases), notes)
+    for each in (each for each in cases if each.patient in joined):
+        each.patient = joined[each.patient]
+        each.case = each.case.model_copy(update={"patient": each.patient})
+        each.names_patient |= any(image.header_ids for image in each.images)
 
 
 def _splits(cases: Sequence[_PlacedCase], layout: Layout, shares: Shares) -> list[str]:

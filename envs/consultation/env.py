@@ -18,6 +18,7 @@ from envs.core.scripted import Script
 from rewards import ngrams, words
 from rewards.diagnosis import gives_away
 from rewards.language import is_english
+from rewards.names import name_words
 
 _CUT_OFF = "... [cut off]"
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
@@ -151,7 +152,7 @@ class Consultation(Env[ConsultationCase]):
             visit.doctor.reward(out_of_turns=rewards.out_of_turns)
         episode.measure(**(measured := verdicts.metrics(verdict, case, graded)))
         if "diagnosis_accuracy" in measured:
-            wording = " ".join(sorted(words.content_words(verdict.diagnosis)))
+            wording = " ".join(sorted(name_words(verdict.diagnosis)))
             episode.answered(wording or None, correct=bool(measured["diagnosis_accuracy"]))
         if visit.asked:
             episode.measure(share_answered=visit.counts["answered"] / len(visit.asked))

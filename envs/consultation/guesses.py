@@ -9,6 +9,7 @@ from functools import cached_property
 from envs.consultation.case import ConsultationCase
 from envs.consultation.moves import Verdict
 from envs.consultation.verdicts import Overlap
+from rewards.names import name_words
 from rewards.words import content_words
 
 _MAX_CASES, _MAX_CANDIDATES, _MAX_GENERIC_WORDS, _NEIGHBOURS, _LISTED = 600, 100, 40, 5, 8
@@ -58,10 +59,10 @@ class Guesses:
 
     @cached_property
     def commonest_diagnoses(self) -> list[str]:
-        """Return the commonest diagnoses, no two of which have the same content words."""
+        """Return the commonest diagnoses, no two of which have the same words and signs."""
         diagnoses = [case.ground_truth.diagnosis for case in self._cases]
-        by_words = {content_words(text): text for text in diagnoses}
-        return [by_words[words] for words, _ in Counter(map(content_words, diagnoses)).most_common(_LISTED)]
+        by_words = {name_words(text): text for text in diagnoses}
+        return [by_words[words] for words, _ in Counter(map(name_words, diagnoses)).most_common(_LISTED)]
 
     def _nearest(self, case: ConsultationCase) -> list[ConsultationCase]:
         words = content_words(case.complaint)

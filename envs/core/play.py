@@ -1,6 +1,7 @@
 """Play one episode under its deadline, and record how it ended."""
 
 import logging
+import traceback
 from typing import Any
 
 from envs.core import custom_rewards
@@ -42,6 +43,6 @@ async def play(env: Env[Any], case: Case, episode: Episode, rollout: int = 0) ->
     except OutOfTokens as error:
         return failed("out_of_tokens", str(error))
     except Exception as error:
-        logger.exception("Case %s failed", case.id)
+        logger.error("%s", case.without_ids(f"Case {case.id} failed\n{traceback.format_exc().rstrip()}"))
         return failed("error", f"{type(error).__name__}: {error}")
     return Record(case, rollout, episode, "scored", episode.stop_reason)

@@ -26,6 +26,8 @@ COLUMNS = {
     "reports": lambda mark: {"findings": f"Clear {mark}.", "impression": "Normal."},
     "comparative": lambda mark: {"label": "cyst" if mark % 4 < 2 else "mass"},
     "cases": lambda mark: {"label": "cyst", "id": mark},
+    "boxes": lambda mark: {"label": "cyst", "x1": 2, "y1": 2, "x2": 20, "y2": 20},
+    "qa": lambda mark: {"question": f"Is it {mark}?", "answer": "yes"},
     "consultation": lambda mark: {"complaint": f"Pain {mark}.", "facts": "Fever.", "diagnosis": "flu"},
 }
 OPTIONS = {"comparative": ["--num_comparative_samples", 0], "cases": ["env.name=task.py:Task"]}
@@ -120,6 +122,14 @@ def test_a_placeholder_in_the_header_links_nobody(build, header):
     unlinked = splits_by_mark()
     assert build("reports", [{"image": scan(n, PatientID=header(n))} for n in range(20)])[0] == 0
     assert splits_by_mark() == unlinked
+
+
+def test_linked_boxes_are_split_alike_whichever_splits_are_built(build):
+    table = [{"image": scan(n, PatientID=f"P{n // 4}")} for n in range(40)]
+    assert build("boxes", table)[0] == 0
+    tested = {mark: splits for mark, splits in splits_by_mark().items() if splits == {"test"}}
+    assert build("boxes", table, "--splits", "test")[0] == 0
+    assert (splits_by_mark(), len(tested)) == (tested, 4)
 
 
 def test_a_study_links_two_record_numbers_and_a_visits_number_links_none(build):

@@ -297,3 +297,12 @@ def test_a_box_within_cocos_crowd_is_not_scored(build, evaluate, api):
     )
     api.answer = lambda _: "[0.6, 0.1, 0.7, 0.2] [0.8, 0.1, 0.9, 0.2] [0, 0, 0.2, 0.5]"
     assert [each["reward"] for each in evaluate("grounding")] == [1]
+
+
+def test_spellings_of_a_class_are_one_and_signed_classes_stay_apart(medrl):
+    labels = ("ER+ tumour", "er+_Tumour", "ER- tumour", "ER\u2212 tumour")
+    scans = [{"image": put(Path(f"{n}.png")).name, "label": label, "fold": 0} for n, label in enumerate(labels)]
+    options = ("--train_splits", 0, "--val_splits", "", "--num_comparative_samples", 2, "--output_dir", "out")
+    status, printed = medrl("data", "comparative", "--data_path", table(scans), *options)
+    assert status == 0, printed
+    assert rows(Path("out"))[0]["reward_model"]["classes"] == ["ER+ tumour", "ER- tumour"]

@@ -261,7 +261,7 @@ def test_an_interrupted_evaluation_ends_quietly(command, api, number):
 @pytest.mark.slow
 def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
     medrl(*command, "run_dir=seeds", "seed=0,1", "--multirun")
-    medrl(*command, "run_dir=other-fold", "split=val")
+    medrl(*command, "run_dir=other-split", "split=val")
     api.answer = lambda _: write_move("", Verdict("asthma"))
     medrl(*command)
 
@@ -280,14 +280,14 @@ def test_runs_are_compared_case_by_case_and_pooled(command, medrl, api):
         "0.0",
     ]
     assert float(blind["difference"]) == pytest.approx(0)
-    assert rows("seeds/0,other-fold")[0]["cases"] == "48"
+    assert [row["cases"] for row in rows("seeds/0,other-split")] == ["24", "24"]
     medrl(*command, "run_dir=few", "data.val_max_samples=5")
     assert float(rows("run,few")[0]["mean"]) == pytest.approx(1 / 6)
     assert len(rows("run", "seeds", "--cases")) == 24
     assert {row["group"] for row in rows("run", "--by_group")} == {"", "respiratory", "digestive", "neurological"}
     assert "+0.167 (" in medrl("compare", "run", "seeds")[1]
     assert r"diagnosis\_accuracy" in medrl("compare", "run", "--format", "latex")[1]
-    assert "played on different files" in medrl("compare", "run", "other-fold")[1]
+    assert "no case in common" in medrl("compare", "run", "other-split")[1]
     for arguments, message in [
         (["data"], "neither a run"),
         (["run,run"], "with itself"),

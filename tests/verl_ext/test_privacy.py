@@ -180,3 +180,51 @@ def test_the_best_episodes_keep_the_users_ids(succeed, evaluation):
     kept = {row["extra_info"]["sample_id"] for row in rows(Path("best"), "sft_train")}
     trained = {row["extra_info"]["sample_id"] for row in rows(Path("data"), "train")}
     assert kept == {name for name in trained if int(name.removeprefix("visit-")) % 2 == 0} != set()
+
+
+@pytest.mark.parametrize("earlier", ["has ids", "has another key", "has ids and was moved", "lost its data"])
+def test_runs_pair_whatever_names_they_logged(succeed, build, evaluation, tmp_path, monkeypatch, earlier):
+    succeed(*evaluation("earlier"))
+    data = "data" if earlier.startswith("has ids") else "other"
+    if data == "data":
+        put_ids_back("earlier")
+    elif earlier == "has another key":
+        build(data)
+    else:
+        Path("data").rename(data)
+    succeed(*evaluation("later", data))
+    if earlier.endswith("moved"):
+        Path("project").mkdir()
+        for folder in ("data", "earlier", "later"):
+            Path(folder).rename(Path("project", folder))
+        monkeypatch.chdir("project")
+    assert "0 up and 0 down of 12" in succeed("compare", "earlier", "later")
+    printed = succeed("compare", "earlier", "later", "--cases")
+    assert (REAL.findall(printed), len(re.findall("anon-", printed))) == ([], 24)
+
+
+def test_an_exception_that_names_the_case_is_logged_with_its_pseudonyms(medrl, evaluation):
+    Path("own.py").write_text("def score(case, chat):\n    raise KeyError(f'{case.patient}/{case.id}.txt')")
+    status, printed = medrl(*evaluation("run"), "env.custom_rewards.own.function=own.py:score")
+    case, patient = logged("run")[0]
+    assert (status, leaks("run"), REAL.findall(printed)) == (1, {}, [])
+    assert f"KeyError: '{patient}/{case}.txt'" in Path("run/errors.log").read_text()
+
+
+def test_an_open_folder_is_closed_when_its_run_resumes(succeed, evaluation):
+    succeed(*evaluation("run"))
+    Path("run").chmod(0o775)
+    succeed(*evaluation("run"))
+    assert stat.S_IMODE(Path("run").stat().st_mode) == 0o770
+
+
+@pytest.mark.parametrize(("ids", "expected"), [("visit-{}", r"anon-\w{16}"), ("ms-test-{}", r"ms-test-\d")])
+def test_a_run_file_has_pseudonyms_unless_its_ids_are_medecs(succeed, evaluation, api, ids, expected):
+    notes = (f"{ids.format(n)},P{n},She has had pain for {n} days. Give aspirin.,0,test" for n in range(3))
+    Path("notes.csv").write_text("\n".join(["id,patient,note,label,split", *notes]))
+    succeed("data", "notes", "--data_path", "notes.csv", "--output_dir", "notes")
+    succeed(
+        *evaluation("run", task=["experiment=selfplay"]), "data.train_files=null", "data.val_files=notes/test.parquet"
+    )
+    [file] = Path("run").glob("*.txt")
+    assert re.fullmatch(f"({expected} 0 -1 NA\\n){{3}}", file.read_text())

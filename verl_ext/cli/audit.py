@@ -28,7 +28,7 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
         plan = make_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
         strategies = all_strategies(plan.env, plan.train)
         audit.require_auditable(type(plan.env).__name__, strategies)
-        name_folders([plan], multirun=False)
+        name_folders([plan])
         with open_run(plan, scratch / "data", force=False) as (folder, _):
             print_plan(plan, "each strategy in turn")
             # The reward that matters is that of training, with its drawn budgets.

@@ -9,14 +9,16 @@ from envs.core.errors import UserError, suggestion
 from verl_ext.registry import stored_env_class
 from verl_ext.reporting.comparison import Cell, by_case, caveats, compare
 from verl_ext.reporting.console import printable
-from verl_ext.reporting.systems import DATA_MARK, System, read_systems, with_distinct_cases
+from verl_ext.reporting.systems import DATA_MARK, System, read_systems, with_distinct_cases, with_ids
 from verl_ext.reporting.tables import Table, number, with_interval
+from verl_ext.runs.case_names import CaseNames
 
 _ENDS: Final = ("mean", "low", "high")
 
 
 def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, by_group: bool, cases: bool) -> None:
-    systems = with_distinct_cases([system for argument in arguments for system in read_systems(argument)])
+    systems, names = with_ids([system for argument in arguments for system in read_systems(argument)])
+    systems = with_distinct_cases(systems)
     if len({system.name for system in systems}) < len(systems):
         raise UserError("Two of these have the same name. Name them, as in before=RUN.")
     notes, tasks = list(caveats(systems)), [stored_env_class(system.runs[0].env_name) for system in systems]
@@ -35,7 +37,11 @@ def compare_runs(arguments: Sequence[str], metrics: Sequence[str], style: str, b
     shown = list(metrics) or (headline if cases else list(dict.fromkeys([*headline, *known])))
     cells = sorted((c for c in cells if c.metric in shown), key=lambda c: (c.group or "", shown.index(c.metric)))
     table = (
-        _case_table(systems, shown) if cases else _long(cells) if style == "csv" else _wide(systems, cells, by_group)
+        _case_table(systems, shown, names)
+        if cases
+        else _long(cells)
+        if style == "csv"
+        else _wide(systems, cells, by_group)
     )
     print(table.render(style))
     for note in notes:
@@ -77,8 +83,12 @@ def _long(cells: Sequence[Cell]) -> Table:
     return Table(header, rows)
 
 
-def _case_table(systems: Sequence[System], metrics: Sequence[str]) -> Table:
+def _case_table(systems: Sequence[System], metrics: Sequence[str], names: CaseNames) -> Table:
     columns = {f"{metric}, {s.name}": by_case(s.outcomes, metric) for metric in metrics for s in systems}
     cases = sorted({case for column in columns.values() for case in column})
-    rows = [[case[0], *case[1].rsplit(DATA_MARK, 1), *(each.get(case) for each in columns.values())] for case in cases]
+    rows = []
+    for patient, marked in cases:
+        case, *data = marked.rsplit(DATA_MARK, 1)
+        values = (each.get((patient, marked)) for each in columns.values())
+        rows.append([names.shown(patient), names.shown(case), *data, *values])
     return Table(["patient", "case", *["data"] * any(DATA_MARK in case for _, case in cases), *columns], rows)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,9 @@ async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[st
         return without_scores(summary, reasons)
     if isinstance(plan.env, TwoPlayerEnv):
         places = {case.id: place for place, case in enumerate(plan.cases)}
-        for name, text in plan.env.result_files(sorted(outcomes, key=lambda each: places[each.case])).items():
+        ordered = sorted(outcomes, key=lambda each: places[each.case])
+        logged = [replace(each, case=plan.cases[places[each.case]].logged_names()[0]) for each in ordered]
+        for name, text in plan.env.result_files(logged).items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
     return summary | {"complete": True}
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from data_builders.output import close_to_others
 from data_builders.writer import sha256
 from envs.core.errors import UserError
 from envs.core.mix import tasks_of
@@ -22,7 +23,7 @@ from verl_ext.runs.episode_store import read_episodes
 from verl_ext.settings.sections import file_list
 
 
-def name_folders(plans: Sequence[Plan], multirun: bool = False) -> None:
+def name_folders(plans: Sequence[Plan]) -> None:
     """Check and resolve each `run_dir` that the user has set, before any of the runs starts."""
     for plan in plans:
         if plan.config.run_dir is not None:
@@ -47,6 +48,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
         try:
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(run_folder.locked(folder))
+            close_to_others(folder)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             hashes = fingerprints(plan)
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": hashes}

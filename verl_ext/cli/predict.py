@@ -7,6 +7,7 @@ from pathlib import Path
 
 from data_builders import unlabelled
 from data_builders.images.store import open_image_store
+from data_builders.output import close_to_others
 from envs.core import Case, Env
 from envs.core.errors import RunFailed, UserError
 from envs.core.mix import Mix
@@ -69,5 +70,6 @@ def _append(output: Path, answers: list[dict[str, object]]) -> None:
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         append_lines(output, answers)
+        close_to_others(output)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error

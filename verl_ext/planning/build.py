@@ -62,7 +62,7 @@ def make_plan(
         else:
             fit_batch(plan, plan.tree.data.train_batch_size)
             fit_micro_batches(plan)
-        problems += rules.common_problems(config)
+        problems += [*rules.common_problems(config), *rules.ignored_reward_problems(config, plan.overridden)]
         problems += resolve_asynchronous(plan) if stage == "train" else ()
         problems += rules.stage_problems(config, stage)
     with collecting(problems):

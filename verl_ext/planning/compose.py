@@ -19,7 +19,7 @@ from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from verl_ext.planning.hardware import nodes_for
 from verl_ext.planning.overrides import apply, overridden, parse, picks_a_file, unread_keys
-from verl_ext.planning.resuming import missing_secrets, overlay, stored_config
+from verl_ext.planning.resuming import missing_secrets, overlay, restore_mix, stored_config
 from verl_ext.planning.rules import GROUP_ESTIMATORS
 from verl_ext.planning.scheduling import size_by_hardware
 from verl_ext.planning.tasks import fill_in_tasks, make_env
@@ -92,22 +92,17 @@ def compose_config(
     size_by_hardware(config, nodes)
     # The tasks of a mix come first, since they bring keys that other overrides may set.
     mixing = [each for each in overrides if _NAMES_TASKS.fullmatch(each.key_or_group)]
-    if stored and stored["env"]["name"] == MIX:
-        # The command may give the tasks' weights again, and with `env.tasks={...}` it names all the tasks.
-        tasks = stored["env"]["tasks"]
-        named: Any = next((each.value() for each in mixing if each.key_or_group == "env.tasks"), tasks)
-        own = {name: {key: tasks[name][key] for key in ("name", "weight")} for name in tasks if name in named}
-        OmegaConf.update(config, "env.tasks", own, force_add=True)
-        left_out |= {f"env.tasks.{name}" for name in tasks.keys() - own.keys()}
-        left_out |= {f"env.tasks.{name}.{key}" for name in own for key in ("name", "weight")}
-    elif config.env.name or stored or any(each.key_or_group == "env.name" for each in overrides):
-        if mixing and config.env.name in BUILT_IN:
+    task = stored["env"]["name"] if stored else config.env.name
+    if task not in (None, MIX) or any(each.key_or_group == "env.name" for each in overrides):
+        if mixing and task in BUILT_IN:
             raise UserError("env.tasks takes the place of experiment. Give one of them.")
         mixing = []  # A user's own task may have a key of that name.
     problems = [apply(config, override, stage, adds=True) for override in mixing]
     if mixing and not isinstance(config.env.get("tasks"), DictConfig):
         raise UserError("env.tasks takes tasks and their weights, as in env.tasks={FIRST:2,SECOND:1}.")
-    if mixing or (stored and stored["env"]["name"] == MIX):
+    if task == MIX:
+        left_out |= restore_mix(config, stored, all_named=any(each.key_or_group == "env.tasks" for each in mixing))
+    if mixing or task == MIX:
         fill_in_tasks(config, CONFIG_DIR / "env")
     overlay(config, stored, left_out)
     known = OmegaConf.to_container(config)

@@ -33,6 +33,8 @@ SAMPLE_CASES = 320
 def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> None:
     env, data, trainer = plan.env, plan.tree.data, plan.tree.trainer
     prefix = "sft_" if plan.stage == "sft" else ""
+    if plan.stage == "sft" and not plan.resumes:  # A run whose config lacks the key has the order of seed 0.
+        plan.default("data.seed", plan.config.seed)
     given = [key for key in ("train_files", "val_files") if data[key]]
     if not data.train_files:
         folders = write_samples(env, sample_dir, for_sft=plan.stage == "sft")

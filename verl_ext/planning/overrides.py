@@ -96,7 +96,7 @@ def apply(config: DictConfig, override: Override, stage: Stage, adds: bool = Fal
         )
         if name not in values and not adds:
             if name in ("api_key", "key"):
-                return f"{typed}: keys come from the environment. Export OPENAI_API_KEY, or set api_key_env."
+                return f"{typed}: keys come from the environment. Name the key's variable in api_key_env."
             if translated := translation(typed, stage == "sft"):
                 return translated
             adding = "" if _CLOSED.fullmatch(section_key) else f" To add a key on purpose, write +{typed}=..."

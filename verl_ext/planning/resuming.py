@@ -75,6 +75,18 @@ def _with_paths(node: Any, moved: dict[str, str]) -> Any:
     return moved[old] + node.removeprefix(old) if (old := next(within, None)) else node
 
 
+def restore_mix(config: DictConfig, stored: dict[str, Any], all_named: bool) -> set[str]:
+    """Give the config the stored mix's tasks, unless the command has named them all. Return the keys that are done."""
+    tasks = stored["env"]["tasks"]
+    given = {name: OmegaConf.select(config, f"env.tasks.{name}") for name in tasks}
+    kept = {name for name, own in given.items() if own is not None or not all_named}
+    for name in kept:
+        own = given[name] if isinstance(given[name], DictConfig) else {"weight": given[name]}
+        both = {key: tasks[name][key] for key in ("name", "weight")} | {k: v for k, v in own.items() if v is not None}
+        OmegaConf.update(config, f"env.tasks.{name}", both, merge=False, force_add=True)
+    return {f"env.tasks.{name}{end}" for name in tasks for end in ((".name", ".weight") if name in kept else ("",))}
+
+
 def overlay(config: DictConfig, stored: dict[str, Any], left_out: Collection[str]) -> None:
     """Write the stored values into the config. A key that follows another goes on doing so, if they still agree."""
     following = []

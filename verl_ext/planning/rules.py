@@ -1,7 +1,7 @@
 """Find settings that cannot work together. Each function yields problems, so that one message can list them all."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -194,13 +194,16 @@ def rl_problems(config: DictConfig) -> Iterator[str]:
         )
 
 
+def ignored_reward_problems(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
+    """Yield a problem for each of veRL's earlier names for a reward, which its config still has and nothing reads."""
+    if "custom_reward_function.path" in typed and config.custom_reward_function.path:
+        yield f"Your reward function would not be used. {translation('custom_reward_function.path')}"
+    if "reward_model.enable" in typed and config.reward_model.enable:
+        yield "reward_model.enable has no effect: the environment gives the reward."
+
+
 def rl_warnings(config: DictConfig) -> Iterator[str]:
     actor = config.actor_rollout_ref.actor
-    # veRL's config still has these two earlier names.
-    if config.custom_reward_function.path:
-        yield f"Your reward function is not used. {translation('custom_reward_function.path')}"
-    if config.reward_model.enable:
-        yield "reward_model.enable has no effect: the environment gives the reward."
     one_update = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
     if actor.policy_loss.loss_mode == "gspo" and one_update:
         yield f"With one update a batch, GSPO clips nothing and is GRPO. Lower {_ACTOR}.ppo_mini_batch_size."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean, stdev
 
+from data_builders.pseudonyms import KEY_FILE, PSEUDONYM
 from envs.core import Env, Outcome
 from verl_ext.registry import stored_env_class
 from verl_ext.reporting.bootstrap import Corpus, Estimate, corpus_intervals, interval
@@ -127,6 +128,8 @@ def caveats(systems: Sequence[System]) -> Iterator[str]:
             yield from (
                 f"Restore {name} as it was played, if it may hold such cases or a fold." for name in sorted(gone)
             )
+            if any(PSEUDONYM.search(outcome.case) for each in systems for outcome in each.outcomes):
+                yield f"Some cases are known only by pseudonyms. Restore the {KEY_FILE} that lay beside their data."
         first = paired.get(system.name, system)
         usual = first.runs[0].conditions
         odd = {

@@ -13,6 +13,7 @@ from verl_ext.runs.run_folder import METRICS, SUMMARY, read_config, read_run
 
 _MIN_STEPS_TO_COMPARE = 4
 _GRADIENTS = ("actor/grad_norm", "critic/grad_norm", "train/grad_norm")
+_CUT = "train/cut_short"
 _SCORING = ("env.", "roles.", "seed", "data.val_", "data.max_", "actor_rollout_ref.rollout.val_kwargs")
 
 
@@ -31,7 +32,7 @@ def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
 
 def kept_figures(line: Line, best_by: str = "reward") -> dict[str, Any]:
     """Return the few metrics of a line that are needed to find faults."""
-    names = ("step", *_GRADIENTS, "train/flat_groups", "train/reward", "val/reward", f"val/{best_by}")
+    names = ("step", *_GRADIENTS, "train/flat_groups", _CUT, "train/reward", "val/reward", f"val/{best_by}")
     return {name: line[name] for name in names if name in line}
 
 
@@ -45,6 +46,7 @@ def training_faults(folder: Path, step: int | None = None) -> list[str]:
         step = read_summary(folder).get("step")
     found = list(_not_finite(lines))
     if read_run(folder)["command"] != "sft":
+        found += _cut_short(lines)
         found += rescorings(folder) or _below_start(lines, config["best_by"], step)
         if compares_rollouts(config):
             found += [each.text for each in findings(folder, scored_alike(folder, lines))]
@@ -88,6 +90,16 @@ def _not_finite(lines: Sequence[Line]) -> Iterator[str]:
             f"{len(trained)} steps, first in step {steps[0]}. Those updates were skipped."
             + f" Trust no result from step {max(1, steps[0] - 1)} on, and lower the learning rate."
             * lasting
+        )
+
+
+def _cut_short(lines: Sequence[Line]) -> Iterator[str]:
+    shares = [line[_CUT] for line in lines if _CUT in line][-_MIN_STEPS_TO_COMPARE:]
+    if shares and (share := fmean(shares)) > 0.5:
+        yield (
+            f"A limit on tokens cut the policy short in {share:.0%} of the last steps' episodes, so the rewards and "
+            "validation scores are the limit's more than the model's. Raise the policy's roles.NAME.max_tokens and "
+            "data.max_response_length, or warm-start a model that never ends its replies."
         )
 
 

@@ -50,9 +50,15 @@ def step_figures(records: Sequence[Record], corpus: Corpus) -> dict[str, float]:
         **means([record.outcome for record in counted], corpus),
         **parts,
         **{name: count / len(records) for name, count in stops.items()},
+        "cut_short": fmean(map(_was_cut_short, records)),
         "episodes": len(records),
         "failed": sum(record.status == "failed" for record in records),
     }
+
+
+def _was_cut_short(record: Record) -> bool:
+    chats = record.episode.chats
+    return record.stop == "out_of_tokens" or any(chat.kind == "policy" and chat.cut_replies for chat in chats)
 
 
 def summarize(

@@ -12,6 +12,7 @@ from verl_ext.reporting import variants
 from verl_ext.reporting.datasets import Files, data_of, distinct_names, partition
 from verl_ext.reporting.faults import read_summary
 from verl_ext.reporting.repeats import with_repeat_metrics
+from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, read_config, read_run
 
@@ -73,6 +74,19 @@ def read_systems(argument: str) -> list[System]:
             own += f" ({run.folder.name})"
         alike.setdefault(key, System(own, [])).runs.append(run)
     return list(alike.values())
+
+
+def with_ids(systems: Sequence[System]) -> tuple[list[System], CaseNames]:
+    """Return the systems with their cases' own ids, by which they are paired, and the way back to pseudonyms."""
+    runs = [run for system in systems for run in system.runs]
+    logged = (name for run in runs for each in run.outcomes for name in (each.case, each.patient))
+    names = CaseNames([run.folder for run in runs], logged)
+
+    def restored(run: Run) -> Run:
+        own = [replace(each, case=names.real(each.case), patient=names.real(each.patient)) for each in run.outcomes]
+        return replace(run, outcomes=own)
+
+    return [System(system.name, list(map(restored, system.runs))) for system in systems], names
 
 
 def with_distinct_cases(systems: Sequence[System]) -> list[System]:

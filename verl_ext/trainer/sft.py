@@ -107,6 +107,7 @@ class _Trainer(sft_trainer.SFTTrainer):
 
     def _build_dataloader(self) -> None:
         super()._build_dataloader()
+        self.train_sampler.seed = self.config.data.seed  # veRL gives every run the same order.
         if self.val_dataloader is not None:
             # veRL drops the last partial batch, which for a small file is the only one.
             sampler = DistributedSampler[Any](self.val_dataset, shuffle=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -141,6 +142,10 @@ def on_small_disk(mebibytes):
 def toy_run(home, model, *overrides, cases=("a", "b", "c", "d"), batch=8, **options):
     rows = [{"ability": "toy", "reward_model": {"style": "rule"}, "extra_info": {"sample_id": name}} for name in cases]
     pq.write_table(pa.Table.from_pylist(rows), home / "toy.parquet")
+    # Synthetic cases keep their names in the logs.
+    (home / "manifest.json").write_text(
+        json.dumps({"source": "toy", "synthetic": True, "rows": {"toy.parquet": len(rows)}})
+    )
     return Run(
         home,
         "train",
