@@ -87,7 +87,7 @@ def test_the_readmes_way_from_a_table_to_a_report(medrl, tiny_model, tmp_path, m
             own = [f"model={tiny_model}"] if command == "sft" else short
             Run(tmp_path, command, *own, *arguments, "trainer.total_training_steps=2", run_dir=None).succeeded()
         else:
-            status, printed = medrl(command, *arguments, *short * (command == "eval"))
+            status, printed = medrl(command, *arguments, *[*short, "token_caps.max_cut_share=1"] * (command == "eval"))
             assert status == 0, printed
     assert "I have had a cough for" in Path("runs/rl/report.html").read_text()
     assert json.loads(Path("runs/rl/summary.json").read_text())["step"] == 2

@@ -29,7 +29,7 @@ roles:
     max_tokens: 256
   patient:
     kind: served
-    model: null  # The policy's model as it was before MedRL first trained it.
+    model: null  # In training, the policy's model as it was before MedRL trained it. Otherwise default_models.text.
     max_tokens: 48
     temperature: 0.0
   judge:

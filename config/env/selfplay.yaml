@@ -28,7 +28,7 @@ roles:
     max_tokens: 256
   assessor:
     kind: policy
-    model: null  # If served: by default the policy's model as it was before MedRL first trained it.
+    model: null  # If served. In training it is the policy's base model, and otherwise default_models.text.
     max_tokens: 256
   referee:
     kind: scripted  # It knows only the built-in sample. For real notes, set it to served or api.

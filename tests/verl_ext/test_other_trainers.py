@@ -48,6 +48,10 @@ def test_doctoragents_own_file_names_its_builder(medrl, real_data):
         assert (status, "`medrl data mtmeddialog --data_path FILE`" in printed) == (2, True), printed
 
 
-def test_verls_earlier_switch_for_a_reward_model_is_not_ignored_in_silence():
-    config, _ = compose_config(["experiment=consultation", "reward_model.enable=true"])
-    assert [warning.split()[0] for warning in rl_warnings(config)] == ["reward_model.enable"]
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [("reward_model.enable=true", "has no effect"), ("custom_reward_function.path=mine.py", "env.custom_rewards")],
+)
+def test_a_reward_that_verls_earlier_keys_name_is_not_ignored(medrl, given, advice):
+    status, printed = medrl("check", "experiment=consultation", given)
+    assert (status, advice in printed) == (2, True), printed
