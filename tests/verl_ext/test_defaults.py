@@ -137,7 +137,7 @@ def test_the_limits_grow_with_the_images(medrl, vision_model, tmp_path):
     pq.write_table(pa.Table.from_pylist([row | {"id": str(n)} for n in range(3)]), tmp_path / "rows.parquet")
     medrl("data", "qa", "--data_path", tmp_path / "rows.parquet", "--split", "test", "--output_dir", tmp_path / "d")
     given = ("experiment=vqa", f"model={vision_model('qwen3_vl')}", f"data.val_files={tmp_path}/d/test.parquet")
-    status, printed = medrl("check", "--eval", *given, "data.mm_processor_kwargs={min_pixels:400000,max_pixels:500000}")
+    status, printed = medrl("check", "--eval", *given, "data.mm_processor_kwargs={min_pixels:800000,max_pixels:900000}")
     assert (status, caps(printed)[1] > 1024) == (0, True), printed
 
 

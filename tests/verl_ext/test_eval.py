@@ -318,7 +318,9 @@ def test_an_evaluation_uses_every_gpu(tiny_model, medrl, monkeypatch, tmp_path, 
         async def generate(self, prompt, sampling, request_id):
             self.asked.append(sampling)
             odds = {2: types.SimpleNamespace(logprob=-1.0)}
-            yield types.SimpleNamespace(outputs=[types.SimpleNamespace(token_ids=[2], logprobs=[odds])])
+            yield types.SimpleNamespace(
+                outputs=[types.SimpleNamespace(token_ids=[2], logprobs=[odds], finish_reason="stop")]
+            )
 
         def shutdown(self):
             self.stopped = True

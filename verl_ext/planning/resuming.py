@@ -96,7 +96,8 @@ def overlay(config: DictConfig, stored: dict[str, Any], left_out: Collection[str
             if (key := f"{path}{name}") in left_out:
                 continue
             if name in node.keys() and OmegaConf.is_interpolation(node, name):  # noqa: SIM118
-                following.append((node, name, value))
+                following.append((node, name, str(node._get_node(name)), value))
+                node[name] = value
             elif isinstance(value, dict) and isinstance(node.get(name), DictConfig):
                 write(node[name], value, f"{key}.")
             elif not isinstance(value, dict) or not {leaf for leaf, _ in leaves(value, key)} & {*left_out}:
@@ -104,7 +105,8 @@ def overlay(config: DictConfig, stored: dict[str, Any], left_out: Collection[str
 
     with open_dict(config):
         write(config, stored, "")
-        for node, name, value in following:
+        for node, name, interpolation, value in following:
+            node[name] = interpolation
             if node[name] != value:
                 node[name] = value
 
