@@ -33,6 +33,7 @@ def learning(folder: Path) -> dict[str, float]:
     for ranks in (1, 2):
         run = folder / str(ranks)
         settings = (f"model={MODEL}", "qlora=true", "optim.lr=2e-3", "data.train_batch_size=2", f"run_dir={run}")
+        settings += ("optim={lr_scheduler_type:constant,lr_warmup_steps:0}",)  # A schedule would follow the length.
         for steps in (_STEPS // 2, _STEPS):
             trainer = f"trainer={{n_gpus_per_node:{ranks},total_training_steps:{steps}}}"
             largest_process_gb([*_SFT, *settings, trainer], folder / "sft.log")

@@ -5,8 +5,8 @@ data: qa --data_path {raw}/vqa_rad --allow_shared_images --prompts {recipes}/sho
 task: experiment=vqa env.prompts={recipes}/short_question roles.solver.max_tokens=24
 sft: >
   data.mm_processor_kwargs={max_image_size:{longest_edge:256}} data.train_batch_size=16 optim.lr=1e-4
-  optim.lr_warmup_steps=8 optim.lr_scheduler_type=cosine
+  optim.lr_warmup_steps=8
   trainer.total_training_steps=172
 rl: >
-  data.train_batch_size=16 rollout.n_agent=8 actor_rollout_ref.actor.optim.lr=5e-6
+  data.train_batch_size=16 rollout.n_agent=8 actor_rollout_ref.actor.optim={lr:5e-6,lr_warmup_steps:0}
   trainer.total_training_steps=30 trainer.test_freq=15

@@ -84,6 +84,7 @@ def test_sft_lowers_the_loss_and_its_checkpoint_is_evaluated(tmp_path, task, rol
     losses = run.succeeded().series("train/loss")
     assert losses[-1] < 0.9 * losses[0]
     settings = (f"experiment={task}", f"model={run.folder}", "data.val_max_samples=4", f"roles.{role}.max_tokens=8")
+    settings += (f"default_models.text={model}", "token_caps.max_cut_share=1")
     Run(tmp_path, "eval", *settings, *LOCAL, run_dir="eval", **OPTIONS).succeeded()
     summary = json.loads((tmp_path / "eval/summary.json").read_text())
     assert (summary["episodes"], summary["failed"]) == (4, 0)

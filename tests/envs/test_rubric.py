@@ -43,7 +43,7 @@ def build(medrl, tmp_path):
 def evaluate(medrl, api, tmp_path):
     """`judge` takes the criterion. The same server is the policy, which always gives `reply`."""
 
-    def run(judge, *overrides, reply="Does it hurt?"):
+    def run(judge, *overrides, exits=0, reply="Does it hurt?"):
         def answer(body):
             return (
                 reply
@@ -60,7 +60,7 @@ def evaluate(medrl, api, tmp_path):
         )
         data = (f"data.val_files={tmp_path}/test.parquet", f"run_dir={tmp_path}/run")
         status, printed = medrl("eval", "experiment=rubric", *roles, *data, *overrides)
-        assert status == 0, printed
+        assert status == exits, printed
         return json.loads((tmp_path / "run/summary.json").read_text())
 
     return run
@@ -160,8 +160,9 @@ def test_the_criterion_comes_last_and_equal_replies_are_judged_once_at_any_tempe
 @pytest.mark.parametrize("failure", ["I cannot say.", '{"criteria_met": "no"}', Raw(500)])
 def test_a_judge_that_fails_on_one_criterion_is_no_zero(build, evaluate, failure):
     build([ROW, {"prompt": "Hello.", "rubrics": RUBRICS[:1]}])
-    summary = evaluate(lambda criterion: failure if "rude" in criterion else verdict(True), "env.max_failed_share=0.5")
-    assert (summary["failed"], summary["metrics"]["score"]["mean"]) == (1, 1)
+    limit = "env.max_failed_share=0.5"
+    summary = evaluate(lambda criterion: failure if "rude" in criterion else verdict(True), limit, exits=1)
+    assert (summary["failed"], summary["partial"]["metrics"]["score"]["mean"]) == (1, 1)
 
 
 TRUE, FALSE = '{"criteria_met": true}', '{"criteria_met": false}'

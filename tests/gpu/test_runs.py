@@ -111,7 +111,9 @@ def test_a_vision_run_resumes_and_its_checkpoint_is_evaluated_and_predicts(tmp_p
     runs.assert_sampler_follows_trainer(run)  # The third step samples with the checkpoint's adapter.
 
     # The greedy replies of the merged export, from an engine of its own, are those of the run's validation.
-    evaluation = runs.command(tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", run_dir="eval")
+    evaluation = runs.command(
+        tmp_path, "eval", *runs.IMAGE_TASK, f"model={run.folder}", "token_caps.max_cut_share=1", run_dir="eval"
+    )
     runs.assert_listens_on_loopback_alone(evaluation.succeeded())
 
     def replies(episodes):

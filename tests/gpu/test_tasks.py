@@ -29,5 +29,5 @@ def test_two_steps(task, tmp_path):
     # Half precision leaves gaps of tenths. Wrong weights or wrong image tokens leave far larger ones.
     assert all(line["actor/log_prob_gap_max"] < 3 for line in steps)
 
-    medrl("eval", f"model={tmp_path / 'run'}", f"run_dir={tmp_path / 'eval'}")
+    medrl("eval", f"model={tmp_path / 'run'}", "token_caps.max_cut_share=1", f"run_dir={tmp_path / 'eval'}")
     assert json.loads((tmp_path / "eval/summary.json").read_text())["failed"] == 0

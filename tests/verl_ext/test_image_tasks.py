@@ -142,7 +142,7 @@ def test_each_row_reads_its_own_image_from_its_row_group(tmp_path):
 
 def test_eval_runs_a_local_vision_model_with_its_own_pixel_limits(medrl, vision_model, tmp_path):
     settings = ("data.val_max_samples=4", "roles.reader.max_tokens=4", "data.mm_processor_kwargs.max_pixels=6272")
-    model = f"model={vision_model('qwen2_5_vl')}"
+    model, settings = f"model={vision_model('qwen2_5_vl')}", (*settings, "token_caps.max_cut_share=1")
     status, printed = medrl("eval", "experiment=grounding", "hardware=cpu", model, *settings, f"run_dir={tmp_path}")
     assert status == 0, printed
     assert read_config(tmp_path)["env"].items() >= {"boxes": "qwen2_5_vl", "pixels": [3136, 6272]}.items()

@@ -97,7 +97,7 @@ def test_episodes_that_must_not_be_taught_are_refused(evaluate, api, medrl, tmp_
     evaluate("val", "data.val_files=other/train.parquet")
     assert "Only held-out cases were played" in refusal("val", "--keep_wrong")
     api.answer = lambda _: said("Diagnosis: Asthma", "length")
-    evaluate("train")
+    evaluate("train", "token_caps.max_cut_share=1")
     assert "192 dialogues with a reply that the token limit cut" in refusal("train")
     assert "has no episodes" in refusal("data")
     medrl("data", "sample", "--task", "symptoms", "--cases", 61, "--output_dir", "data")

@@ -41,10 +41,11 @@ def test_a_warm_started_doctor_consults_a_served_patient(tmp_path, tiny_model, m
         *("eval", "experiment=consultation", f"model={run.folder}", f"run_dir={tmp_path / 'eval'}"),
         *(f"data.val_files={tmp_path / 'data/val.parquet'}", "data.val_max_samples=4"),
         *("env.max_turns=3", "roles.doctor.max_tokens=64", "roles.patient.max_tokens=4"),
+        *(f"default_models.text={tiny_model}", "token_caps.max_cut_share=1"),
     )
     assert status == 0, printed
     validated, evaluated = (json.loads((each / "summary.json").read_text()) for each in (run.folder, tmp_path / "eval"))
-    assert validated == evaluated | {"step": 2}
+    assert validated | {"complete": True, "scripted_roles": []} == evaluated | {"step": 2}
     assert set(evaluated["baselines"]) == {"blind_guess", "complaint_only", "silence"}
     status, printed = medrl("compare", f"{run.folder}:0", run.folder, tmp_path / "eval")
     assert (status, "chosen on these very cases" in printed, "differs" in printed) == (0, True, False), printed

@@ -94,6 +94,6 @@ def test_sft_on_the_sample_then_export_and_eval(medrl, vision_model, tmp_path, k
         "roles.reader.max_tokens=4",
         f"run_dir={tmp_path / 'eval'}",
     )
-    status, printed = medrl("eval", "experiment=grounding", "hardware=cpu", *settings)
+    status, printed = medrl("eval", "experiment=grounding", "hardware=cpu", "token_caps.max_cut_share=1", *settings)
     assert status == 0, printed
-    assert "2 episodes, 0 failed" in printed
+    assert "2 episodes. Results" in printed

@@ -140,7 +140,7 @@ def _faults(folder: Path, command: str, config: dict[str, Any], summary: dict[st
     planned = (config["sft"] if command == "sft" else config)["trainer"]["total_training_steps"]
     if command in ("train", "sft") and reached < planned:
         found.append(f"The run has done {reached} of its {planned} steps. It failed, was stopped, or is going on.")
-    if summary.get("failed"):
+    if summary.get("failed") and "incomplete" not in summary:
         found.append(f"{summary['failed']} of the result's {summary['episodes']} episodes failed, and are left out.")
     return found + [each["finding"] for each in summary.get("audit", {}).get("standings", ()) if each["finding"]]
 
