@@ -14,7 +14,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.planning.compose import compose_config
+from verl_ext.planning.compose import compose_config, resumed_config
+from verl_ext.planning.overrides import overridden
 from verl_ext.runs import run_folder
 
 
@@ -34,7 +35,9 @@ Settings = str | Mapping[str, Any] | Config
 def compose(*settings: Settings) -> Config:
     """Merge overrides such as "seed=1", mappings of keys to values and `Config`s into a config. Later ones win."""
     overrides = tuple(override for each in settings for override in _overrides(each))
-    values, problems = compose_config(overrides, "eval")
+    folder = Path(str(overridden(overrides).get("run_dir"))).expanduser()
+    command = run_folder.read_run(folder)["command"] if (folder / "run.json").is_file() else "eval"
+    values, problems = compose_config(overrides, "eval", resumed_config(overrides, command))
     if problems:
         raise UserError(*problems)
     OmegaConf.set_readonly(values, True)

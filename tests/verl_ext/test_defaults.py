@@ -177,6 +177,13 @@ def test_two_models_are_evaluated_with_the_same_frozen_model(check, tiny_model, 
         assert f"served {tiny_model}" in printed
 
 
+def test_a_finished_score_is_never_another_models(medrl, tiny_model, tmp_path):
+    given = ("eval", "experiment=qa", "data.val_max_samples=1", "roles.solver.max_tokens=2", f"run_dir={tmp_path}/run")
+    medrl(*given, f"model={tiny_model}")
+    status, printed = medrl(*given, f"model={tiny.save(tmp_path / 'other', seed=1)}")
+    assert (status, "model.path has other content" in printed) == (2, True), printed
+
+
 @pytest.mark.parametrize(
     ("given", "advice"),
     [

@@ -16,7 +16,7 @@ import pytest
 from data_builders.consultation.sample_content import PRESENTATIONS
 from envs.consultation.moves import Question, Verdict, write_move
 from tests.mock_api import MockApi, Raw, said
-from verl_ext.evaluation.completeness import cut_short
+from verl_ext.reporting.completeness import cut_short
 from verl_ext.runs.run_folder import append_lines, read_config, read_lines
 
 

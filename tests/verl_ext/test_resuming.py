@@ -90,6 +90,33 @@ def test_its_folder_is_enough_from_anywhere(train, medrl, tiny_model, vision_mod
     assert changed == {"model", "trainer.total_training_steps"}  # The model's path has become absolute.
 
 
+def test_a_run_that_began_without_validation_does_not_validate_on_its_training_cases(train, medrl):
+    given = ("data.train_files=run/data/train.parquet", "trainer={test_freq:-1,val_before_train:false}")
+    assert (train(*given, "run_dir=blind")[0], medrl("train", "run_dir=blind")[0]) == (0, 0)
+    status, printed = medrl("train", "run_dir=blind", "trainer.test_freq=2")
+    assert (status, "data.val_files is not set" in printed) == (2, True), printed
+
+
+@pytest.mark.parametrize(
+    ("change", "effect"),
+    [
+        ("scaling.max_lr=1e-4", "Learning rate: 0.0001"),
+        ("actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.5", "4 steps of warm"),
+    ],
+)
+def test_a_forced_change_reaches_what_is_derived_from_it(train, change, effect):
+    assert (train(change)[0], effect in train(change, "--force")[1]) == (2, True)
+
+
+def test_a_script_that_judged_the_sample_does_not_go_on_to_real_rubrics(train, medrl, tmp_path):
+    assert train("experiment=rubric", "run_dir=rubric")[0] == 0
+    (tmp_path / "real.csv").write_text("prompt,rubrics\n" + "".join(f"Pain {n}?,[5] Says rest\n" for n in range(20)))
+    assert medrl("data", "rubric", "--data_path", "real.csv", "--output_dir", "real")[0] == 0
+    status, printed = medrl("train", "run_dir=rubric", "data.train_files=real/train.parquet", "--force")
+    assert (status, "is not from the sample" in printed) == (2, True), printed
+    assert medrl("train", "run_dir=rubric", "trainer.total_training_steps=10")[0] == 0
+
+
 def test_more_epochs_make_it_longer(train, medrl):
     assert "Training: 64 steps" in medrl("train", "run_dir=run", "trainer.total_epochs=2")[1]
 

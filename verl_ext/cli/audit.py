@@ -14,6 +14,7 @@ from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.evaluation.strategies import all_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.reporting import audit
+from verl_ext.reporting.completeness import failures
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import Table
@@ -46,6 +47,8 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
             summary = summarize(played[oracle], played, plan.env.summarize)
             if unscored := [name for name, found in summary["baselines"].items() if not found]:
                 raise RunFailed(f"No episode of {unscored[0]} was scored, so it cannot be ranked. See {folder}")
+            if failed := list(failures(played)):
+                raise RunFailed(f"The audit is incomplete, and gives no verdict. {' '.join(failed)} See {folder}")
             standings = audit.standings(strategies, {name: m["reward"] for name, m in summary["baselines"].items()})
             findings = [each.finding for each in standings if each.finding]
             scripted = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]

@@ -15,14 +15,14 @@ from verl_ext.cli.finalize import write_run_report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.cli.machines import require_machines, review_machines
 from verl_ext.cli.reward_trial import try_custom_rewards
-from verl_ext.evaluation.completeness import cut_short, failures
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
 from verl_ext.evaluation.strategies import baseline_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.overrides import runs_of
 from verl_ext.planning.plan import Plan
+from verl_ext.reporting.completeness import cut_short, failures, with_completeness
 from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import summarize, without_scores
+from verl_ext.reporting.summary import summarize
 from verl_ext.reporting.tables import groups_table, summary_table
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
 from verl_ext.settings.sections import roles
@@ -61,7 +61,7 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
                 try:
                     report(summary, ("reward", *plan.env.headline), folder)
                 except RunFailed as error:  # The other runs of a sweep are still worth having.
-                    incomplete.append(str(error))
+                    incomplete.append(f"{error}\nTo resume it, and play what has failed: medrl eval run_dir={folder}")
         if incomplete:
             raise RunFailed("\n".join(incomplete))
 
@@ -77,15 +77,13 @@ async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[st
     summary = summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
     summary["scripted_roles"] = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
     reasons = [*failures({"the policy": outcomes, **baselines}), *_cuts(plan, folder, len(outcomes), evaluator)]
-    if reasons:
-        return without_scores(summary, reasons)
-    if isinstance(plan.env, TwoPlayerEnv):
+    if isinstance(plan.env, TwoPlayerEnv) and not reasons:
         places = {case.id: place for place, case in enumerate(plan.cases)}
         ordered = sorted(outcomes, key=lambda each: places[each.case])
         logged = [replace(each, case=plan.cases[places[each.case]].logged_names()[0]) for each in ordered]
         for name, text in plan.env.result_files(logged).items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-    return summary | {"complete": True}
+    return with_completeness(summary, reasons)
 
 
 def _cuts(plan: Plan, folder: Path, episodes: int, evaluator: Evaluator) -> Iterator[str]:
@@ -109,10 +107,7 @@ def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> No
     if reasons := summary.get("incomplete"):
         write_json(folder / SUMMARY, summary)
         write_run_report(folder)
-        raise RunFailed(
-            "\n  - ".join(["The evaluation is incomplete, and gives no score.", *reasons])
-            + f"\nTo resume it: medrl eval run_dir={folder}"
-        )
+        raise RunFailed("\n  - ".join([f"The evaluation in {folder} is incomplete, and gives no score.", *reasons]))
     count = f"{summary['episodes']} episodes"
     whole, groups = summary_table(summary, headline), groups_table(summary, list(summary["metrics"]))
     page = [count, whole.render("markdown"), *([groups.render("markdown")] if groups.rows else [])]

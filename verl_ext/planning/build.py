@@ -51,7 +51,7 @@ def make_plan(
     """
     stored = {} if person or unlabelled else resumed_config(arguments, stage)
     config, problems = compose_config(arguments, stage, stored)
-    kept = frozenset(dict(leaves(stored["sft"] if stored and stage == "sft" else stored, "")) if stored else ())
+    kept = dict(leaves(stored["sft"] if stage == "sft" else stored, "")) if stored else {}
     plan = Plan(stage, config, list(overridden(arguments)), preset(config.experiment, stage), person, kept)
     plan.notes += () if plan.trains else keep_to_usable_backend(config)
     with collecting(problems):

@@ -28,8 +28,8 @@ class Plan:
     """The keys that the experiment's file sets."""
     person: str | None = None
     """The role that the user plays opposite the policy, in `medrl play`."""
-    stored: frozenset[str] = frozenset()
-    """The keys whose values are those of the run that is resumed."""
+    stored: dict[str, Any] = field(default_factory=dict)
+    """The values of the run that is resumed, by their keys as this command takes them."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     machine_problems: list[str] = field(default_factory=list)

@@ -13,7 +13,6 @@ from verl_ext.settings.sections import Stage, leaves
 _ROLLOUT = "actor_rollout_ref.rollout"
 _DERIVED = {
     "trainer.total_epochs": ["trainer.total_training_steps"],
-    "trainer.test_freq": ["trainer.save_freq"],
     "data.max_prompt_length": [f"{_ROLLOUT}.max_model_len"],
     "data.max_response_length": [f"{_ROLLOUT}.max_model_len"],
     "actor_rollout_ref.actor.ppo_mini_batch_size": ["trainer.v1.separate_async.parameter_sync_step"],
@@ -56,13 +55,23 @@ def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str
 
 
 def _derived(stored: dict[str, Any], stage: Stage, typed: dict[str, Any]) -> Iterator[str]:
+    """Yield the stored keys that this command derives again."""
+    prefix, optim = ("sft.", "optim") if stage == "sft" else ("", "actor_rollout_ref.actor.optim")
     for key in typed:
         yield from _DERIVED.get(key, ())
+        if key.startswith("scaling.") and typed[key] != stored.get(key):
+            yield from ("data.train_batch_size", f"{optim}.lr", f"{optim}.lr_warmup_steps")
+    if typed.get(ratio := f"{optim}.lr_warmup_steps_ratio", stored[prefix + ratio]) != stored[prefix + ratio]:
+        yield f"{optim}.lr_warmup_steps"
+    if "trainer.test_freq" in typed and stored[f"{prefix}trainer.save_freq"] == stored[f"{prefix}trainer.test_freq"]:
+        yield "trainer.save_freq"
     files = {"data.train_files", "data.val_files"}
     if stage == "eval" and files & typed.keys():
         yield from files
-    unvalidated = stage == "train" and stored["data.val_files"] == stored["data.train_files"]
-    if (unvalidated and "data.train_files" in typed) or typed.get("split", stored.get("split")) != stored.get("split"):
+    # A run that never validated has its training files there, since veRL needs some.
+    validated = stage != "train" or stored["trainer.test_freq"] > 0 or stored["trainer.val_before_train"]
+    stand_in = not validated and stored["data.val_files"] == stored["data.train_files"]
+    if stand_in or typed.get("split", stored.get("split")) != stored.get("split"):
         yield "data.val_files"
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,8 +46,8 @@ def fit_micro_batches(plan: Plan) -> None:
 def resolve_token_caps(plan: Plan, scored: bool) -> None:
     """Raise the limits that nobody has set, and name those that are too low for a right answer."""
     if plan.stage == "sft":
-        if plan.tree.data.truncation != "right" and _follows(plan, "data.max_length"):
-            _raise(plan, "data.max_length", _longest(plan, plan.dialogues))
+        if _follows(plan, "data.max_length"):
+            _raise(plan, "data.max_length", _longest(plan, plan.dialogues, list))
         return
     config = plan.config
     loaded = plan.stage == "train" or plan.local_policy
@@ -63,10 +63,10 @@ def resolve_token_caps(plan: Plan, scored: bool) -> None:
             if free:
                 OmegaConf.update(config, key, None, force_add=True)
         elif role.kind == "served" or (role.kind == "policy" and loaded):
-            wanted = role.max_tokens or _GRAIN
+            wanted = role.max_tokens or config.data.max_response_length
             wanted = wanted if wanted >= (ample := needed * config.token_caps.headroom) else _rounded(ample)
             wanted += config.token_caps.reasoning * _reasons(plan, role)
-            if (free and wanted != role.max_tokens) or role.max_tokens is None:
+            if free and wanted != role.max_tokens:
                 OmegaConf.update(config, key, wanted, force_add=True)
             if role.kind == "policy":
                 _make_room(plan, name, role, own, count)
@@ -108,9 +108,8 @@ def _make_room(plan: Plan, name: str, before: Role, chats: list[Chat], count: Co
     _raise(plan, RESPONSE, max(cap, grown, played * config.token_caps.headroom))
     if _follows(plan, PROMPT):
         schemas = json.dumps([tool.schema for tool in toolbox(config, name, before).tools], indent=1)
-        some = at_most(list(plan.cases), _SAMPLE) if family_of(description_folder(plan.model.path)) else plan.cases
         tools = (count(schemas) + 2 * _TEMPLATE_TOKENS) * bool(before.tools)
-        _raise(plan, PROMPT, _longest(plan, [plan.env.opening(case) for case in some]) + tools)
+        _raise(plan, PROMPT, _longest(plan, plan.cases, plan.env.opening) + tools)
 
 
 def _keep_within_context(plan: Plan) -> None:
@@ -159,14 +158,15 @@ def _counter(model: str) -> Count:
     return lambda text: len(tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False))
 
 
-def _longest(plan: Plan, chats: Sequence[Sequence[Message | Turn]]) -> float:
+def _longest(plan: Plan, rows: Sequence[Any], chat_of: Callable[[Any], Sequence[Message | Turn]]) -> float:
     """Return an upper estimate of the longest chat's tokens. The model's own check counts every chat exactly."""
     count = _counter(plan.model.tokenizer_path or plan.model.path)
-    text = max(_TEMPLATE_TOKENS + sum(count(each.content) + _TURN_TOKENS for each in chat) for chat in chats)
-    return text + max(_image_tokens(plan, chats), default=0) * plan.config.token_caps.headroom
+    text = _TEMPLATE_TOKENS + max(sum(count(each.content) + _TURN_TOKENS for each in chat_of(row)) for row in rows)
+    images = _image_tokens(plan, map(chat_of, at_most(list(rows), _SAMPLE)))
+    return text + max(images, default=0) * plan.config.token_caps.headroom
 
 
-def _image_tokens(plan: Plan, chats: Sequence[Sequence[Message | Turn]]) -> Iterator[int]:
+def _image_tokens(plan: Plan, chats: Iterable[Sequence[Message | Turn]]) -> Iterator[int]:
     shown = [images for chat in chats if (images := [image for each in chat for image in each.images])]
     folder = str(description_folder(plan.model.path))
     if shown and family_of(folder):
@@ -175,7 +175,7 @@ def _image_tokens(plan: Plan, chats: Sequence[Sequence[Message | Turn]]) -> Iter
             from verl_ext.models.renderers import policy_renderer
         with as_user_error(f"The model {plan.model.path} will not load"):
             renderer = policy_renderer(OmegaConf.merge(plan.model, {"path": folder}), plan.tree.data)  # type: ignore[arg-type]
-            for images in at_most(shown, _SAMPLE):
+            for images in shown:
                 read = tuple(image if isinstance(image, bytes) else image.read() for image in images)
                 yield len(renderer.opening([Message("user", "?", read)]))
 

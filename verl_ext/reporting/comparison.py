@@ -10,8 +10,10 @@ from data_builders.pseudonyms import KEY_FILE, PSEUDONYM
 from envs.core import Env, Outcome
 from verl_ext.registry import stored_env_class
 from verl_ext.reporting.bootstrap import Corpus, Estimate, corpus_intervals, interval
+from verl_ext.reporting.completeness import cut_short
 from verl_ext.reporting.summary import means, scored
 from verl_ext.reporting.systems import System
+from verl_ext.runs.run_folder import INTERACTIONS
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,9 @@ def caveats(systems: Sequence[System]) -> Iterator[str]:
             yield f"{system.name} pools {len(system.runs)} runs, as seeds or folds.{named}"
         if any(run.chosen_on_these_cases for run in system.runs):
             yield f"The checkpoint of {system.name} was chosen on these very cases. Publish the test split."
+        for run in (run for run in system.runs if run.player == "eval"):
+            if cut := cut_short(run.folder / INTERACTIONS, loops_are_final=False).total():
+                yield f"A limit on tokens cut the policy short in {cut} of {len(run.outcomes)} episodes of {run.folder}."
         if system is not systems[0] and system.name not in paired:
             yield f"{system.name} has no case in common with the columns before it, so no difference is given."
             gone = {run.data.name for each in systems for run in each.runs if not run.data.rows}

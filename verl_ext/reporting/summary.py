@@ -78,10 +78,3 @@ def summarize(
 
     groups = sorted({each.group for each in outcomes if each.group is not None})
     return summary(None) | {"groups": {group: summary(group) for group in groups}}
-
-
-def without_scores(summary: dict[str, Any], reasons: Sequence[str]) -> dict[str, Any]:
-    """Mark a summary as incomplete. Its scores move to `partial`, where no script takes them for the model's."""
-    scores = ("metrics", "baselines", "groups")
-    partial = {name: summary[name] for name in scores}
-    return summary | {name: {} for name in scores} | {"complete": False, "incomplete": reasons, "partial": partial}

@@ -46,7 +46,8 @@ def test_a_part_runs_from_its_raw_files_to_its_figures(tiny_model, tmp_path):
     recipe = vars(learning.read_recipe(learning.RECIPES / "symcat.yaml")) | {
         "model": str(tiny_model),
         "data": "symptoms --data_path {raw} --max_questions 1",
-        "task": "experiment=symptoms hardware=cpu env.max_questions=1 roles.doctor.max_tokens=4 token_caps.max_cut_share=1",
+        "task": "experiment=symptoms hardware=cpu env.max_questions=1 roles.doctor.max_tokens=4 "
+        "token_caps.max_cut_share=1",
         "sft": "data.train_batch_size=2 trainer.total_training_steps=2",
         "rl": "data.train_batch_size=2 rollout.n_agent=2 trainer={total_training_steps:1,val_before_train:false}",
     }

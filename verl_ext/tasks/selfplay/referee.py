@@ -15,6 +15,7 @@ from verl_ext.cli.evaluation import report
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.plan import Plan
+from verl_ext.reporting.completeness import failures, with_completeness
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.summary import summarize
 from verl_ext.rollout.players import StrategyPlayer
@@ -39,7 +40,8 @@ def measure_referee(arguments: Sequence[str]) -> None:
                         return await evaluator.play_policy(folder / INTERACTIONS, rollouts=1)
 
                 outcomes = asyncio.run(play())
-            report(summarize(outcomes, {}, plan.env.summarize), plan.env.headline, folder)
+            summary = summarize(outcomes, {}, plan.env.summarize)
+            report(with_completeness(summary, list(failures({"the referee": outcomes}))), plan.env.headline, folder)
 
 
 def _on_pairs(plan: Plan) -> Plan:

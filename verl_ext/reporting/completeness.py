@@ -18,7 +18,7 @@ def failures(played: Mapping[str, Sequence[Outcome]]) -> Iterator[str]:
     """Yield a sentence for each player, such as the policy or a baseline, that has failed episodes."""
     for who, outcomes in played.items():
         if failed := sum(each.status == "failed" for each in outcomes):
-            yield f"{failed} of the {len(outcomes)} episodes of {who} failed. Resume it to play them again."
+            yield f"{failed} of the {len(outcomes)} episodes of {who} failed."
 
 
 def cut_short(file: Path, loops_are_final: bool) -> Counter[str]:
@@ -42,3 +42,11 @@ def cut_short(file: Path, loops_are_final: bool) -> Counter[str]:
 def _loops(chat: Mapping[str, Any]) -> int:
     ends = (turn["content"][: -_LOOP_WINDOW - 1 : -1] for turn in chat["turns"] if turn["role"] == "assistant")
     return sum(2 * found.end() >= len(end) for end in ends if (found := _LOOP.match(end)))
+
+
+def with_completeness(summary: dict[str, Any], reasons: Sequence[str]) -> dict[str, Any]:
+    """Mark a summary as complete or not. If not, its scores move to `partial`, where none is taken for the model's."""
+    if not reasons:
+        return summary | {"complete": True}
+    partial = {name: summary[name] for name in ("metrics", "baselines", "groups")}
+    return summary | {name: {} for name in partial} | {"complete": False, "incomplete": reasons, "partial": partial}
