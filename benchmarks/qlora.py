@@ -32,8 +32,8 @@ def learning(folder: Path) -> dict[str, float]:
     result: dict[str, float] = {}
     for ranks in (1, 2):
         run = folder / str(ranks)
-        settings = (f"model={MODEL}", "qlora=true", "optim.lr=2e-3", "data.train_batch_size=2", f"run_dir={run}")
-        settings += ("optim={lr_scheduler_type:constant,lr_warmup_steps:0}",)  # A schedule would follow the length.
+        rate = "optim={lr:2e-3,lr_scheduler_type:constant,lr_warmup_steps:0}"  # A schedule would follow the length.
+        settings = (f"model={MODEL}", "qlora=true", rate, "data.train_batch_size=2", f"run_dir={run}")
         for steps in (_STEPS // 2, _STEPS):
             trainer = f"trainer={{n_gpus_per_node:{ranks},total_training_steps:{steps}}}"
             largest_process_gb([*_SFT, *settings, trainer], folder / "sft.log")

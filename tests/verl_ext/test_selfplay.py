@@ -147,6 +147,13 @@ def test_a_referee_is_measured_on_both_kinds_of_pair(selfplay, real_notes, api, 
     assert set(summary["groups"]) == {"labelled error", "rule-made harmless"}
 
 
+def test_a_referee_that_is_filtered_on_some_pairs_gets_no_score(selfplay, real_notes, api, tmp_path):
+    api.answer = lambda _: said("", "content_filter") if len(api.bodies) == 1 else "Verdict: CHANGED"
+    settings = (*by_api("referee", api), "roles.referee.concurrency=1", "env.max_failed_share=0.9")
+    assert "episodes of the referee failed" in selfplay("referee", *real_notes, *settings, status=1)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["metrics"] == {}
+
+
 def test_the_scripted_referee_agrees_with_the_sample_and_refuses_real_notes(selfplay, real_notes, tmp_path):
     assert "knows only the built-in sample" in selfplay("referee", *real_notes, status=2)
     selfplay("referee")

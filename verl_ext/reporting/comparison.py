@@ -126,7 +126,7 @@ def caveats(systems: Sequence[System]) -> Iterator[str]:
             yield f"The checkpoint of {system.name} was chosen on these very cases. Publish the test split."
         for run in (run for run in system.runs if run.player == "eval"):
             if cut := cut_short(run.folder / INTERACTIONS, loops_are_final=False).total():
-                yield f"A limit on tokens cut the policy short in {cut} of {len(run.outcomes)} episodes of {run.folder}."
+                yield f"A limit on tokens cut {cut} of the {len(run.outcomes)} episodes short in {run.folder}."
         if system is not systems[0] and system.name not in paired:
             yield f"{system.name} has no case in common with the columns before it, so no difference is given."
             gone = {run.data.name for each in systems for run in each.runs if not run.data.rows}
