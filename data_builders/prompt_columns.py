@@ -155,7 +155,7 @@ def _may_hold_options(key: str, row: Row) -> bool:
     if not series:
         items = set(cell.split("|") if isinstance(cell, str) else _leaves(cell))
         is_lettered = isinstance(cell, dict) and {"a", "b"} <= set(map(column_key, cell))
-        return is_lettered or (len(items) > 1 and answer in items)
+        return is_lettered or (len(items) > 1 and answer in items - {""})
     # Two numbered columns are common, as in rater_1 and rater_2.
     texts = {as_text(row.cells[each]) for each in series}
     return len(series) > 2 or not is_numbered or (len(texts) > 1 and answer in ("0", "1", "2", *texts))
