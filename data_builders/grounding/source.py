@@ -54,7 +54,8 @@ class Region:
         if x1 >= x2 or y1 >= y2:
             raise UserError(f"{self.place}: {shown} has no area.")
         if round((x2 - x1) * size[0], 2) <= 1 and round((y2 - y1) * size[1], 2) <= 1 and width > 1:
-            raise UserError(f"{self.place}: {shown} is within one pixel. If it is from 0 to 1, add --normalised.")
+            advice = " If it is from 0 to 1, add --normalised." * (max(map(self._number, self.cells)) <= 1)
+            raise UserError(f"{self.place}: {shown} is within one pixel.{advice}")
         return x1, y1, x2, y2
 
     def _number(self, cell: str) -> float:
