@@ -55,7 +55,13 @@ class Example:
     fields: Mapping[str, Any] | None = None
     """If given, these are stored in `reward_model` in place of the case's own fields."""
     text: str = ""
-    """This text should not occur in two splits. The manifest counts the texts that do."""
+    """The whole text that makes the case what it is. Another case with this text is its copy."""
+    twins: str = ""
+    """The name that the case shares with its near copies, where the builder has found them."""
+
+    @property
+    def plain_text(self) -> str:
+        return " ".join(self.text.casefold().split())
 
 
 @dataclass
@@ -76,6 +82,8 @@ class Dataset:
     """If true, SFT rows store their case too, because the target reply depends on the model that is trained."""
     sft_only: bool = False
     """If true, no RL files are written."""
+    texts_recur: bool = False
+    """If true, different patients have equal texts, such as a normal report, and these are no copies."""
     stated: Spool[StatedSplit] = field(default_factory=Spool)
     """A user's table gives these splits. Its val and test are kept, and one that it lacks is drawn from train."""
 

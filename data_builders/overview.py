@@ -8,10 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from data_builders.dataset import Example
-from data_builders.images.copies import near_identical
-from data_builders.images.store import StoredImage
 from data_builders.splits import SPLITS
-from envs.core.imaging import ImageCase
 
 _SAMPLED = 2000
 _MAX_GROUPS = 1000
@@ -25,37 +22,24 @@ class Overview:
         self.sample: list[Example] = []
         """This is a uniform random sample of all the examples."""
         self.first: Example | None = None
-        self._seen, self._rng = 0, random.Random(0)
+        self.cases, self._rng = 0, random.Random(0)
         self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
-        self._images: dict[str, dict[bytes, str]] = defaultdict(dict)
-        """This names the first case that shows each image, by split and perceptual hash."""
 
     def add(self, example: Example, split: str) -> None:
         case = example.case
         if case.group is not None:
             known = case.group in self.groups or len(self.groups) < _MAX_GROUPS
             self.groups[case.group if known else OTHER_GROUPS][split] += 1
-        for kind, name in (("patients", case.patient), ("texts", " ".join(example.text.casefold().split()))):
+        for kind, name in (("patients", case.patient), ("texts", example.plain_text)):
             if name:
                 self._hashes[kind].setdefault(split, array("q")).append(hash(name))
-        for picture in case.images if isinstance(case, ImageCase) else ():
-            if isinstance(picture, StoredImage) and picture.hashes:
-                self._images[split].setdefault(picture.hashes, example.info.get("image_path", case.id))
-        self._seen += 1
+        self.cases += 1
         if self.first is None and split == "train":
             self.first = example
         if len(self.sample) < _SAMPLED:
             self.sample.append(example)
-        elif (place := self._rng.randrange(self._seen)) < _SAMPLED:
+        elif (place := self._rng.randrange(self.cases)) < _SAMPLED:
             self.sample[place] = example
-
-    def similar_images(self) -> dict[str, list[tuple[str, str]]]:
-        """Return, for each pair of splits, the names of the near-identical images: the second's, then the first's."""
-        return {
-            f"{one} and {other}": pairs
-            for one, other in combinations(sorted(self._images, key=SPLITS.index), 2)
-            if (pairs := list(near_identical(self._images[other], self._images[one])))
-        }
 
     def shared(self) -> dict[str, dict[str, int]]:
         """Return how many distinct patients, and how many texts, each pair of splits has in common."""

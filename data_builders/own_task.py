@@ -27,6 +27,8 @@ from envs.core import Case, Env, ImageCase
 from envs.core.case import NESTED_FIELDS
 from envs.core.errors import UserError
 
+_LABEL_WORDS = 4
+
 
 def dataset_of(
     env: Env[Any], cases: Iterable[Case], files: list[Path], image_store: ImageStore, for_sft: bool = True
@@ -35,11 +37,15 @@ def dataset_of(
     data, cases = Dataset(env.ability, env.ability, "The user's own cases.", files, synthetic=not files), list(cases)
     data.image_store = image_store if issubclass(env.case_type, ImageCase) else None
     demonstrated = demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
+    data.texts_recur = True  # Named patients may have equal numbers and categories. Equal free text is a copy.
     for dialogues, case in zip(demonstrated, cases, strict=True):
         fields = case.model_dump(mode="json", exclude=set(Case.model_fields))
         nested = {name: value for name, value in fields.items() if isinstance(value, list | dict)}
         stored = {name: value for name, value in fields.items() if name not in nested}
         stored[NESTED_FIELDS] = json.dumps(nested)
+        data.texts_recur &= case.patient != case.id and all(
+            len(str(v).split()) <= _LABEL_WORDS for v in fields.values()
+        )
         text = "" if data.image_store else json.dumps(fields)
         data.examples.append(Example(case, env.opening(case), dialogues, fields=stored, text=text))
     return data

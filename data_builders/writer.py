@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
 from data_builders.output import BUILDING, close_to_others, staging_folder
+from data_builders.overlap import Overlap
 from data_builders.overview import Overview
 from data_builders.parquet_file import ParquetFile
 from data_builders.pseudonyms import ensure_key
@@ -18,6 +20,7 @@ from data_builders.splits import SPLITS, Shares, assign, held_out
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase
 
+LEFT_OUT = "training cases left out for repeating a held-out case"
 _MANIFEST = "manifest.json"
 _OUTPUTS = [f"{prefix}{split}.parquet" for prefix in ("", "sft_") for split in SPLITS]
 _OUTPUTS += ["val_comparisons.parquet", "test_comparisons.parquet"]
@@ -28,17 +31,37 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview | None = None) -> dict[str, Any]:
-    """Write the RL and SFT files and return the manifest. An earlier build is replaced only once all are written."""
+def write(
+    dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview | None = None, allow_overlap: bool = False
+) -> dict[str, Any]:
+    """Write the RL and SFT files and return the manifest. An earlier build is replaced only once all are written.
+
+    A training case that repeats a held-out one is left out, unless `allow_overlap`. Val and test are written whole.
+    """
     _refuse_overwriting_others(output_dir, dataset.files)
     if not dataset.examples and dataset.image_store is not None:
         first = "".join(f" The first: {each['reason']}" for each in dataset.image_store.skipped[:1])
         raise UserError(f"No case is left to write.{first}")
     splits, overview = _divide(dataset, shares), overview or Overview()
+
+    def placed() -> Iterator[tuple[Example, str]]:
+        return ((each, each.split or splits[each.case.patient]) for each in dataset.examples)
+
+    # The samples repeat themselves by design, and the cases of played episodes were divided when they were built.
+    overlap = Overlap(dataset, () if dataset.synthetic or dataset.sft_only else placed())
+    kept = (
+        (each, split) for each, split in placed() if not overlap.note(each, split) or split != "train" or allow_overlap
+    )
     try:
         with staging_folder(output_dir, BUILDING) as staging:
-            rows = _write_files(dataset, splits, staging, overview)
-            manifest = _manifest(dataset, shares, rows, overview)
+            rows = _write_files(dataset, kept, staging, overview)
+            if overview.cases < len(dataset.examples) and "train.parquet" not in rows:
+                copy = next(each for each in overlap.found if each["split"] == "train")
+                raise UserError(
+                    f"Every training case repeats a held-out one. {copy['case']} has the {copy['shares']} of "
+                    f"{copy['with']}. To train on them all the same, add --allow_overlap."
+                )
+            manifest = _manifest(dataset, shares, rows, overview, overlap)
             (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             close_to_others(*staging.iterdir())
             for name in [*rows, _MANIFEST]:
@@ -52,12 +75,13 @@ def write(dataset: Dataset, output_dir: Path, shares: Shares, overview: Overview
     return manifest
 
 
-def _write_files(dataset: Dataset, splits: dict[str, str], folder: Path, overview: Overview) -> dict[str, int]:
+def _write_files(
+    dataset: Dataset, placed: Iterable[tuple[Example, str]], folder: Path, overview: Overview
+) -> dict[str, int]:
     """Write the parquet files, and return the number of rows in each."""
     names = [f"{split}{suffix}.parquet" for suffix in ("", "_comparisons") for split in SPLITS]
     files = {name: ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
-    for example in dataset.examples:
-        split = example.split or splits[example.case.patient]
+    for example, split in placed:
         name = f"{split}{example.file_suffix}.parquet"
         row = _row(dataset, example, split, files[f"sft_{name}" if dataset.sft_only else name].rows)
         if not dataset.sft_only:
@@ -72,7 +96,10 @@ def _write_files(dataset: Dataset, splits: dict[str, str], folder: Path, overvie
     return {name: file.rows for name, file in filled.items()}
 
 
-def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview) -> dict[str, Any]:
+def _manifest(
+    dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview, overlap: Overlap
+) -> dict[str, Any]:
+    counts = {**dataset.counts, LEFT_OUT: len(dataset.examples) - overview.cases}
     manifest = {
         "format_version": FORMAT_VERSION,
         "source": dataset.source,
@@ -81,16 +108,16 @@ def _manifest(dataset: Dataset, shares: Shares, rows: dict[str, int], overview: 
         "synthetic": dataset.synthetic,
         "inputs": {name: sha256(path) for path, name in _names(dataset.files).items()},
         "shares": asdict(shares),
-        "cases": len(dataset.examples),
+        "cases": overview.cases,
         "rows": rows,
         "groups": dict(sorted(overview.groups.items())),
         "shared": overview.shared(),
-        "counts": {reason: count for reason, count in sorted(dataset.counts.items()) if count},
+        "counts": {reason: count for reason, count in sorted(counts.items()) if count},
     }
     if dataset.image_store is not None:
         manifest |= {"max_size": dataset.image_store.max_size, "skipped": dataset.image_store.skipped}
-        manifest |= {"nearly_blank": dataset.image_store.nearly_blank, "similar_images": overview.similar_images()}
-    return manifest
+        manifest |= {"nearly_blank": dataset.image_store.nearly_blank, "similar_images": overlap.similar_images}
+    return manifest | ({"overlap": overlap.found} if overlap.found else {})
 
 
 def _names(inputs: list[Path]) -> dict[Path, str]:

@@ -9,7 +9,7 @@ from data_builders.comparative.examples import Mix, add_cases
 from data_builders.comparative.folds import Scan, in_several_folds, stratified
 from data_builders.comparative.labels import Labelled
 from data_builders.dataset import Dataset
-from data_builders.images.copies import notes_on_split_copies, original_name
+from data_builders.images.copies import original_name
 from data_builders.images.store import ImageStore
 from data_builders.links import joined_by_images
 from data_builders.splits import SPLITS, as_split
@@ -72,7 +72,6 @@ def build(
                 f"{each.place}: its split is test, and its fold {each.fold} is in {splits[each.fold]}. Leave such "
                 "rows' folds empty, or ignore one column with --column split= or --column fold="
             )
-    data.notes += notes_on_split_copies((f"{each.label}/{each.image.name}", each.fold) for each in kept)
 
     image_store.load({each.image: each.place for each in kept})
     scans, unknown = [], 0

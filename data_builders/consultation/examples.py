@@ -48,7 +48,8 @@ class Consultations(Dataset):
             dialogue.append(Turn("assistant", exchange.doctor, exchange.train))
             if used < len(exchanges):
                 dialogue.append(Turn("user", self.wording.turn(exchange.patient, budget - used)))
-        prompt, story = self.wording.opening(case, BUDGETS[-1]), " ".join([case.complaint, *map(str, case.facts)])
+        prompt = self.wording.opening(case, BUDGETS[-1])
+        story = " ".join([case.complaint, *map(str, case.facts), *map(str, case.record)])
         self.examples.append(Example(case, prompt, [dialogue] if exchanges else [], split, text=story))
 
     def add_with_routine_dialogue(self, case: ConsultationCase) -> None:

@@ -11,7 +11,7 @@ from data_builders.columns import GROUPING, column_key
 from data_builders.grounding import coco, voc, yolo
 from data_builders.grounding.annotated import AnnotatedFolder
 from data_builders.grounding.source import Region, Sample, Source, merged
-from data_builders.images.copies import notes_on_split_copies, original_name
+from data_builders.images.copies import original_name
 from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader, Row, as_label, as_number
@@ -62,9 +62,6 @@ def read(
     notes = [*(folder.notes if folder else ()), *_label_notes(samples)]
     if not named:
         notes.append("There is no patient column, so each image counts as a patient of its own.")
-        notes += notes_on_split_copies(
-            (each.image.name if folder else each.name, each.split) for each in samples if each.split
-        )
     _replace_no_finding_phrases(samples)
     home = first if folder else (path if files[first] else first.parent).absolute()
     inputs = folder.files if folder else list(files)

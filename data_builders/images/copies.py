@@ -1,12 +1,14 @@
 """Recognise copies of one image, by the names that Roboflow gives them and by a perceptual hash."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+
+from data_builders.splits import as_split
 
 _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9A-Za-z]+\.\w+$")
 _HASH_SIDE = 16
@@ -19,18 +21,11 @@ def original_name(name: str) -> str:
     return _ROBOFLOW_COPY.sub("", name)
 
 
-def notes_on_split_copies(placed: Iterable[tuple[str, str]]) -> list[str]:
-    """Take each image's name and its stated split, and return a note if copies of one image are in several."""
-    splits = defaultdict(set)
-    for name, split in placed:
-        if original_name(name) != name:
-            splits[original_name(name)].add(split)
-    crossing = [name for name, own in splits.items() if len(own) > 1]
-    return [
-        f"The input's own splits part copies of {len(crossing)} image(s), such as {name}. They are kept, and can "
-        "flatter a held-out score."
-        for name in crossing[:1]
-    ]
+def original_path(path: Path) -> str:
+    """Return the path that Roboflow's copies of an image share in all splits' folders. It is empty for other files."""
+    if not _ROBOFLOW_COPY.search(path.name):
+        return ""
+    return original_name("/".join(part for part in path.parts if not as_split(part)))
 
 
 def perceptual_hashes(image: Image.Image) -> bytes:
@@ -47,12 +42,12 @@ def _signs(hashes: Iterable[bytes]) -> Any:
     return 2 * bits.astype(np.int8) - 1
 
 
-def near_identical(held_out: Mapping[bytes, str], others: Mapping[bytes, str]) -> Iterator[tuple[str, str]]:
-    """Yield each held-out image that has a near copy among the others, with the nearest. Both map hashes to names."""
-    ours, theirs = _signs(held_out), _signs(others)[:, 0].astype(np.float32).T
-    names, other_names, size = list(held_out.values()), list(others.values()), max(1, _PRODUCTS_AT_ONCE // len(others))
+def near_identical(sought: Collection[bytes], others: Mapping[bytes, str]) -> Iterator[tuple[bytes, str]]:
+    """Yield the hashes of each image that has a near copy among the others, with the name of the nearest."""
+    ours, theirs = _signs(sought), _signs(others)[:, 0].astype(np.float32).T
+    hashes, names, size = list(sought), list(others.values()), max(1, _PRODUCTS_AT_ONCE // len(others))
     for start in range(0, len(ours), size):
         products = ours[start : start + size].reshape(-1, _BITS).astype(np.float32) @ theirs
-        for name, agreement in zip(names[start:], products.reshape(-1, 2, len(others)).max(1), strict=False):
+        for own, agreement in zip(hashes[start:], products.reshape(-1, 2, len(others)).max(1), strict=False):
             if agreement.max() >= _BITS - 2 * _MAX_DISTANCE:
-                yield name, other_names[agreement.argmax()]
+                yield own, names[agreement.argmax()]

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from data_builders import limits
-from data_builders.images.copies import perceptual_hashes
+from data_builders.images.copies import original_path, perceptual_hashes
 from data_builders.images.decoding import as_png, decode_with_ids
 from data_builders.images.pixels import BadImage, is_nearly_blank
 from data_builders.output import BUILDING, clear_abandoned
@@ -49,6 +49,8 @@ class StoredImage(Picture):
     """These perceptual hashes find near copies. They are empty for synthetic and nearly blank images."""
     header_ids: tuple[str, ...] = ()
     """The PatientID and StudyInstanceUID of a DICOM file. They decide its split, and are not written."""
+    original: str = ""
+    """The path that Roboflow's augmented copies of the image share."""
 
     def read(self) -> bytes:
         return os.pread(self.spool.fileno(), self.length, self.offset)
@@ -76,7 +78,7 @@ class ImageStore:
         with closing(_convert_all(paths, self.max_size)) as results:
             shown = track(results, "Images", len(paths), console=console, disable=not console.is_terminal)
             for result, path in zip(shown, paths, strict=True):
-                self._pictures[path] = result if isinstance(result, str) else self._keep(result)
+                self._pictures[path] = result if isinstance(result, str) else self._keep(result, original_path(path))
                 if not isinstance(result, str) and result.nearly_blank:
                     self.nearly_blank.append(str(path))
                 if required and not self._skip_bad_rows:
@@ -92,8 +94,13 @@ class ImageStore:
         """Return the images of those paths that were loaded without an error."""
         return [found for path in paths if isinstance(found := self._pictures.get(path), StoredImage)]
 
-    def add(self, image: Image.Image, header_ids: tuple[str, ...] = ()) -> StoredImage:
-        return self._keep(_Converted(as_png(image, self.max_size), image.size, header_ids=header_ids))
+    def add(self, image: Image.Image) -> StoredImage:
+        """Store a synthetic image."""
+        return self._keep(_Converted(as_png(image, self.max_size), image.size))
+
+    def add_embedded(self, content: bytes) -> StoredImage:
+        """Store an image file that a table's cell holds."""
+        return self._keep(_converted(content, self.max_size))
 
     @contextmanager
     def row(self, place: str) -> Iterator[None]:
@@ -105,10 +112,10 @@ class ImageStore:
                 raise UserError(f"{error} Mend it, or leave such rows out with --skip_bad_rows.") from error
             self.skipped.append({"rows": place, "reason": str(error)})
 
-    def _keep(self, image: _Converted) -> StoredImage:
+    def _keep(self, image: _Converted, original: str = "") -> StoredImage:
         png, size, hashes, _, header_ids = image
         digest = hashlib.sha256(png).hexdigest()[:16]
-        stored = StoredImage(self._spool, self._spool.tell(), len(png), size, digest, hashes, header_ids)
+        stored = StoredImage(self._spool, self._spool.tell(), len(png), size, digest, hashes, header_ids, original)
         try:
             self._spool.write(png)
             self._spool.flush()
@@ -140,11 +147,15 @@ def _convert(path: Path, max_size: int) -> _Converted | str:
     try:
         if path.stat().st_size > limits.DOCUMENT_BYTES:
             return f"is larger than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit"
-        image, ids = decode_with_ids(path.read_bytes())
+        return _converted(path.read_bytes(), max_size)
     except OSError as error:
         return f"cannot be read: {error.strerror}"
     except BadImage as error:
         return str(error)
+
+
+def _converted(content: bytes, max_size: int) -> _Converted:
+    image, ids = decode_with_ids(content)
     blank = is_nearly_blank(image)
     return _Converted(as_png(image, max_size), image.size, b"" if blank else perceptual_hashes(image), blank, ids)
 

@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 from data_builders.dataset import Dataset, Example, dialogue_of
-from data_builders.images.decoding import decode_with_ids
 from data_builders.images.files import find_image
 from data_builders.images.pixels import BadImage
 from data_builders.images.store import ImageStore, StoredImage
@@ -52,7 +51,6 @@ def build(
     wording: Wording,
     shares: Shares,
     split: str | None,
-    allow_shared_images: bool = False,
 ) -> Dataset:
     """Build the files' questions. With `split`, all go there."""
     by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
@@ -65,8 +63,7 @@ def build(
     data = Dataset(names, "qa", credits, inputs)
     if image_store.skipped or any(entry.images for file in files for _, entry in file.entries):
         data.image_store = image_store
-    for layout, read in by_layout.items():
-        cases = read if split or allow_shared_images else _without_held_out_images(read, layout, data)
+    for layout, cases in by_layout.items():
         _join_patients(cases, data.notes)
         if len(files) == 1 and not split and not any(each.split for each in cases):
             data.notes += _notes_on_test_cases(files[0])
@@ -74,7 +71,6 @@ def build(
             each.split = own
             data.examples.append(example_of(each.case, wording, own, each.explanation, layout.name))
             data.counts[f"questions of the kind {each.case.kind}"] += 1
-        data.notes += _notes_on_shared_images(cases)
         if layout.name == "slake":
             data.notes.append("SLAKE has English and Chinese questions. Published scores use --where q_lang=en.")
     return data
@@ -93,7 +89,7 @@ def load_images(
     @cache
     def embedded(image: bytes) -> StoredImage:
         try:
-            return image_store.add(*decode_with_ids(image))
+            return image_store.add_embedded(image)
         except BadImage as error:
             raise ValueError(f"its image {error}") from error
 
@@ -127,31 +123,6 @@ def _subject(entry: Entry) -> str:
     return entry.more.get("context") or " ".join([entry.question, *sorted(entry.options)])
 
 
-def _without_held_out_images(cases: Sequence[_PlacedCase], layout: Layout, data: Dataset) -> list[_PlacedCase]:
-    """Leave out the questions that the source puts in train or val, though a later split shows their image."""
-
-    def digests(each: _PlacedCase) -> list[str]:
-        return [image.digest for image in getattr(each.case, "images", ())]
-
-    held_in = {
-        own: split for split in ("val", "test") for each in cases if each.split == split for own in digests(each)
-    }
-
-    def leaks(each: _PlacedCase) -> bool:
-        # Elsewhere a question without a split follows its image, and a named patient in two splits is refused.
-        applies = layout.shares_images or (each.split is not None and not each.names_patient)
-        return applies and any(held_in.get(own, each.split) != each.split for own in digests(each))
-
-    kept = [each for each in cases if not leaks(each)]
-    if left_out := len(cases) - len(kept):
-        data.counts["questions left out for showing a held-out image"] += left_out
-        data.notes.append(
-            f"{left_out} training or validation questions are left out, since a later split shows their image. All "
-            "test questions are kept. To train as published work does, on those too, add --allow_shared_images."
-        )
-    return kept
-
-
 def _join_patients(cases: Sequence[_PlacedCase], notes: list[str]) -> None:
     """Give one patient to the questions that their images link. A DICOM header names a patient as a column does."""
     joined = joined_by_images(((each.patient, each.images) for each in cases), notes)
@@ -164,9 +135,11 @@ def _join_patients(cases: Sequence[_PlacedCase], notes: list[str]) -> None:
 def _splits(cases: Sequence[_PlacedCase], layout: Layout, shares: Shares) -> list[str]:
     """Keep the val and test that the source gives. One that it lacks is drawn from the rest, by patient."""
     given = {each.split for each in cases}
-    # With --allow_shared_images, questions about one image may be in several splits. A named patient in two is refused.
+    # Questions about one image may be in several splits, which the writer mends. A named patient in two is refused.
     trained = {each.patient for each in cases if each.split == "train" and not each.names_patient}
-    fixed = {} if layout.shares_images else held_out([each for each in cases if each.patient not in trained])
+    binding = [each for each in cases if each.patient not in trained and not layout.shares_images]
+    fixed = {each.patient: each.split for each in binding if each.split in ("val", "test")}
+    fixed |= held_out([each for each in binding if each.names_patient])
     rest = {each.patient for each in cases if each.split in (None, "train")}
     wanted = Shares(shares.val * ("val" not in given), shares.test * ("test" not in given), shares.seed)
     drawn = assign(rest, fixed, wanted)
@@ -180,12 +153,3 @@ def _notes_on_test_cases(file: QuestionFile) -> list[str]:
         f"{file.path.name} is divided into train, val and test at random, so scores will not compare with published "
         "ones. To keep a test set whole, add --split test. To keep the makers' splits, give the folder of their files."
     ]
-
-
-def _notes_on_shared_images(cases: Sequence[_PlacedCase]) -> list[str]:
-    test = {each.patient for each in cases if each.split == "test"}
-    shared = test & {each.patient for each in cases if each.split != "test"}
-    return [
-        f"In the makers' split, {len(shared)} of the {len(test)} test images are also among the training images, with "
-        "other questions. A test score does not show how a model does on new patients."
-    ] * bool(shared)

@@ -25,7 +25,9 @@ class Choices:
 
 
 def new_dataset(source: Source, image_store: ImageStore) -> Dataset:
-    return Dataset(source.name, "report", source.credit, source.files, image_store=image_store, sft_stores_case=True)
+    data = Dataset(source.name, "report", source.credit, source.files, image_store=image_store)
+    data.sft_stores_case = data.texts_recur = True
+    return data
 
 
 def build(source: Source, image_store: ImageStore, wording: Wording, shares: Shares, choices: Choices) -> Dataset:

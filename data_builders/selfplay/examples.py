@@ -26,7 +26,7 @@ class Notes(Dataset):
     examples: Spool[Example] = field(default_factory=Spool)
     wording: Wording = field(default_factory=Wording)
 
-    def add(self, case: NoteCase, split: str | None = None, thought: str = "") -> None:
+    def add(self, case: NoteCase, split: str | None = None, thought: str = "", twins: str = "") -> None:
         """Add a note. SFT teaches the assessor its label, and the injector its labelled edit or a rule-made one."""
         rng = random.Random(derive_seed(case.id))
         wants_error = case.ground_truth.has_error if case.labelled else rng.random() < 0.5
@@ -41,7 +41,8 @@ class Notes(Dataset):
         self.counts["SFT dialogues of the injector"] += len(dialogues)
         dialogues.append(dialogue_of(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
         prompt = self.wording.to_assessor(case.sentences)
-        self.examples.append(Example(case, prompt, dialogues, split, text=as_text(case.clean or case.sentences)))
+        text = as_text(case.clean or case.sentences)
+        self.examples.append(Example(case, prompt, dialogues, split, text=text, twins=twins))
         self._count(case)
 
     def _count(self, case: NoteCase) -> None:

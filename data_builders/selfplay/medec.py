@@ -39,7 +39,7 @@ def build(path: Path, reader: Reader, wording: Wording, resplit: bool) -> Notes:
     seen_in = defaultdict(set)
     for case, name, split in zip(cases, case_names(cases), splits, strict=True):
         seen_in[name].add(split)
-        data.add(case.model_copy(update={"patient": f"{name}-{split}" if split else name}), split)
+        data.add(case.model_copy(update={"patient": f"{name}-{split}" if split else name}), split, twins=name)
     data.counts["cases, with twins as one"] = len(seen_in)
     data.counts["cases that the files put in several splits"] = sum(len(found) > 1 for found in seen_in.values())
     if not resplit and "train" not in splits:

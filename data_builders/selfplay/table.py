@@ -54,7 +54,7 @@ def build(path: Path, reader: Reader, wording: Wording) -> Notes:
     twins_splits: dict[str, set[str]] = defaultdict(set)
     for case, name, has_patient, (place, split) in zip(cases, names, named, stated, strict=True):
         patient = case.patient if has_patient else f"{name}-{split}" if split else name
-        data.add(case if has_patient else case.model_copy(update={"patient": patient}))
+        data.add(case.model_copy(update={"patient": patient}), twins="" if has_patient else name)
         data.state_split(place, patient, split)
         if split and not has_patient:
             twins_splits[name].add(split)

@@ -33,6 +33,7 @@ def add_records(
     teacher: Teacher,
 ) -> Dataset:
     cases, splits = _cases(records, data), draw_splits(records, shares)
+    data.texts_recur = True
     train = [case for case in cases if splits[case.patient] == "train"]
     if (questions := teacher(train, max_questions) if train else None) is None:
         data.notes.append("No SFT files are written: their teacher learns from the training split, which has no case.")

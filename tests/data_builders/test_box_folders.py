@@ -2,6 +2,7 @@
 
 import pytest
 
+from data_builders.writer import LEFT_OUT
 from tests.images import manifest, put, rows
 
 BOX = [0.1, 0.2, 0.5, 0.6]
@@ -187,10 +188,13 @@ def test_a_bad_voc_file_is_named(attempt, tmp_path, text, cause):
 
 def test_bccd_keeps_its_published_splits(real_data, build, attempt, tmp_path):
     build("--where", "label=WBC", "--max_size", 64, path=real_data / "bccd")
-    assert manifest(tmp_path / "out")["counts"] == {"boxes": 372, "samples of bccd": 358}  # Six images have none.
+    assert manifest(tmp_path / "out")["counts"] == {"boxes": 372, "samples of bccd": 358, LEFT_OUT: 1}  # Six have none.
+    assert manifest(tmp_path / "out")["similar_images"] == {
+        "train and val": [["JPEGImages/BloodImage_00037.jpg", "JPEGImages/BloodImage_00038.jpg"]]
+    }
     for split in SPLITS.values():
         listed = (real_data / f"bccd/ImageSets/Main/{split}.txt").read_text().split()
         built = {row["extra_info"]["image_path"] for row in rows(tmp_path / "out", split)}
         assert built <= {f"JPEGImages/{name}.jpg" for name in listed}
     status, printed = attempt("--max_size", 64, path=real_data / "bccd")
-    assert (status, "is within one pixel" in printed) == (2, True), printed
+    assert (status, "is within one pixel" in printed, "--normalised" in printed) == (2, True, False), printed

@@ -50,10 +50,13 @@ def test_it_prints_counts_by_class_token_lengths_and_a_case(medrl, tiny_model):
     )
 
 
-def test_it_warns_of_a_text_in_two_splits(medrl):
-    printed = medrl(*consultations(10, facts="The same."))[1]
-    assert "Warning: train and test share 1 of their texts" in printed
-    assert images.manifest(Path("d"))["shared"]["patients"] == {}
+def test_a_table_whose_training_cases_all_repeat_held_out_ones_is_refused(medrl):
+    status, printed = medrl(*consultations(10, facts="The same."))
+    assert (status, "Every training case repeats a held-out one" in printed) == (2, True), printed
+    assert not list(Path().glob("d/*.parquet"))
+    printed = medrl(*consultations(10, facts="The same."), "--allow_overlap")[1]
+    assert "Warning: 8 train case(s) repeat a val or test case" in printed
+    assert len(images.rows(Path("d"), "train")) == 8
 
 
 def test_it_warns_of_a_patient_in_two_splits(medrl):
@@ -64,7 +67,7 @@ def test_it_warns_of_a_patient_in_two_splits(medrl):
     Path("t.csv").write_text("\n".join(["Our scans", "image,label,fold,patient", *rows]))
     options = ("--train_splits", 0, "--val_splits", 1, "--num_comparative_samples", 0, "--allow_shared_patients")
     printed = medrl("data", "comparative", "--data_path", "t.csv", "--output_dir", "d", *options)[1]
-    assert "Warning: train and val share 1 of their patients" in printed
+    assert "Warning: 1 train case(s) repeat a val or test case. 0.png has the patient of 2.png" in printed
     groups = images.manifest(Path("d"))["groups"]
     assert groups["a"] == groups["b"] == {"train": 1, "val": 1}
     assert set(groups) == {"a", "b", "find a", "find b"}
@@ -123,15 +126,15 @@ def mirror(tmp_path, monkeypatch):
 def made_up(source, number):
     if source == "medec":
         return f"Text ID,Sentences,Error Flag,Error Sentence ID,Corrected Sentence\nn{number},0 Note {number}.,0,-1,\n"
-    actor = {"History": "A cough.", "Demographics": "40"}
+    actor = {"History": "A cough."}
     return "\n".join(
         json.dumps(
             {
                 "id": n,
-                "context": ["A cough."],
+                "context": [f"A cough for {n} days."],
                 "facts": ["1. Fever."],
                 "answer": "flu",
-                "OSCE_Examination": {"Patient_Actor": actor, "Correct_Diagnosis": f"flu {n}"},
+                "OSCE_Examination": {"Patient_Actor": actor | {"Demographics": f"4{n}"}, "Correct_Diagnosis": "flu"},
             }
         )
         for n in range(5)

@@ -55,7 +55,8 @@ def test_an_export_builds_with_its_own_splits(boxes):
     put(Path("export/train/scan5_jpg.rf.c.jpg"))
     file = Path("export/train/_annotations.coco.json")
     file.write_text(file.read_text().replace(f"scan0_jpg.rf.{'a' * 32}", "scan5_jpg.rf.c"))
-    assert "own splits part copies of 1 image(s), such as scan5_jpg" in boxes("export")[1]
+    assert "scan5_jpg.rf.c.jpg has the image of scan5_jpg.rf.aaaa" in boxes("export")[1]
+    assert [len(rows(OUT, split)) for split in ("train", "val", "test")] == [7, 2, 4]
 
 
 def test_folders_named_for_splits_are_no_classes(medrl):
@@ -88,7 +89,7 @@ def test_the_images_width_and_height_are_no_box_and_scale_it(boxes):
     assert [row["reward_model"]["ground_truth"] for row in rows(OUT)] == [[[0.1, 0.2, 0.5, 0.6]], []]
 
 
-def test_near_copies_in_two_splits_and_blank_pictures_are_named(boxes):
+def test_a_near_copy_of_a_test_image_is_left_out_of_train_and_blank_pictures_are_named(boxes):
     copy = ImageOps.mirror(scan(0)).resize((80, 80)).point(lambda value: 0.8 * value + 10)
     dark = scan(3).point(lambda value: value // 16)
     pictures = {"a.png": scan(0), "b.png": scan(1), "copy.jpg": copy, "c.png": scan(2), "dark.png": dark}
@@ -97,7 +98,9 @@ def test_near_copies_in_two_splits_and_blank_pictures_are_named(boxes):
         for n, (name, image) in enumerate(pictures.items())
     ]
     printed = boxes(put(Path("t.csv"), "\n".join(["image,label,x,y,w,h,split", *lines])), "--val_share", 0)[1]
-    assert "train and test share 1 near-identical image(s), such as copy.jpg and a.png" in printed
+    assert "a.png has the image of copy.jpg" in printed
+    assert [row["extra_info"]["image_path"] for row in rows(OUT, "train")] == ["b.png"]
+    assert len(rows(OUT, "test")) == 3
     assert "1 image(s) are nearly blank as MedRL reads them: dark.png" in printed
     assert manifest(OUT)["similar_images"] == {"train and test": [["copy.jpg", "a.png"]]}
 
@@ -111,7 +114,7 @@ def test_other_patients_real_scans_are_no_copies_and_a_resaved_one_is(real_data,
 
     assert list(near_identical(hashed(images[::2]), hashed(images[1::2]))) == []
     resaved = [decode(encoded(ImageOps.mirror(each).resize((200, 200)), "JPEG", quality=60)) for each in images]
-    assert list(near_identical(hashed(resaved), hashed(images))) == [(str(n), str(n)) for n in range(len(images))]
+    assert list(near_identical(hashed(resaved), hashed(images))) == list(hashed(resaved).items())
 
 
 def test_a_row_of_radvlms_names_its_file_and_is_played(medrl, api):

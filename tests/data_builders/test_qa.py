@@ -138,11 +138,9 @@ def test_a_hub_copy_may_embed_its_images_share_them_and_withhold_answers(build, 
     for split in ("train", "test"):
         pq.write_table(pa.Table.from_pylist([row]), folder / f"{split}-00000-of-00001.parquet")
     (folder / "test.jsonl").write_text(json.dumps(medmcqa(-1)[0]))
-    assert list(build(folder, "--val_share", "0")) == ["test"]
-    assert "1 training or validation questions are left out" in build.printed
-    built = build(folder, "--val_share", "0", "--allow_shared_images")
+    built = build(folder, "--val_share", "0", "--allow_overlap")
     assert built["train"][0].read_images() == built["test"][0].read_images()
-    assert "1 of the 1 test images" in build.printed and "test.jsonl is left out: it has no answers" in build.printed
+    assert "1 train case(s) repeat" in build.printed and "test.jsonl is left out: it has no answers" in build.printed
 
 
 def test_a_folders_names_give_the_splits_unless_one_table_only_has_such_a_word(build, tmp_path):
@@ -219,7 +217,8 @@ def test_vqa_rad_keeps_its_test_split_and_trains_on_none_of_its_images(build, re
     built = build(real_data / "vqa_rad")
     train, test = (json.loads((real_data / f"vqa_rad/{name}set.json").read_text()) for name in ("train", "test"))
     held_out = {row["image_name"] for row in test}
-    assert len(built["train"]) + len(built["val"]) == sum(row["image_name"] not in held_out for row in train)
+    held_out |= {case.patient for case in built["val"]}
+    assert len(built["train"]) == sum(row["image_name"] not in held_out for row in train)
     assert Counter(case.group for case in built["test"]) == {"closed": 272, "open": 179}
     closed = Counter(case.ground_truth for case in built["test"] if case.group == "closed")
     assert (closed["yes"], closed["no"]) == (118, 133)

@@ -82,7 +82,7 @@ def test_medec_imports_whole_with_its_twins_together_and_most_errors_pass_the_fi
 def test_a_medec_files_name_gives_its_split_and_its_numbering_is_kept(build, tmp_path):
     for number, name in enumerate(["MEDEC-Full-TrainingSet-with-ErrorType", "MEDEC-UW-ValidationSet", "medec_test"]):
         write(tmp_path / "medec" / f"{name}.csv", MEDEC_ROW | {"Text ID": f"uw-{number}"})
-    out = build("medec", tmp_path / "medec")
+    out = build("medec", tmp_path / "medec", "--allow_overlap")
     assert [[case.id for case in cases(out, [split])] for split in SPLITS] == [["uw-0"], ["uw-1"], ["uw-2"]]
     assert cases(out)[0].sentences == ("He has a", "cough. Sodium 140 mEq/L", "He is given aspirin.")
     assert cases(out)[0].clean[2] == "He is given amoxicillin."

@@ -9,6 +9,7 @@ import numpy as np
 from data_builders.dataset import Example
 from data_builders.overview import Overview
 from data_builders.splits import SPLITS
+from data_builders.writer import LEFT_OUT
 from envs.core.errors import UserError
 from verl_ext.models.hub import tokenizer_file
 from verl_ext.reporting.tables import Table
@@ -52,22 +53,31 @@ def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter)
         yield f"\nCase {example.case.id}:"
         yield from _preview(example)
     yield ""
-    for kind, pairs in manifest["shared"].items():
-        for pair, count in pairs.items():
-            yield f"Warning: {pair} share {count} of their {kind}, which can flatter a held-out score."
+    yield from _overlap(manifest)
     train, shares = manifest["rows"].get("train.parquet", 0), manifest["shares"]
     expected = manifest["cases"] * (1 - shares["val"] - shares["test"])
-    if 0 < 2 * train < expected and shares["val"] + shares["test"] > 0:
+    if 0 < 2 * train < expected and shares["val"] + shares["test"] > 0 and LEFT_OUT not in manifest["counts"]:
         yield (
             f"Warning: train has only {train} of the {manifest['cases']} cases. If a column of patients, studies or "
             "splits holds something else, ignore it, as in --column study="
         )
-    for splits, pairs in manifest.get("similar_images", {}).items():
-        yield (
-            f"Warning: {splits} share {len(pairs)} near-identical image(s), such as {' and '.join(pairs[0])}, which "
-            "can flatter a held-out score. manifest.json lists them. Give copies one patient."
-        )
     yield manifest["credit"]
+
+
+def _overlap(manifest: dict[str, Any]) -> Iterator[str]:
+    for split, later in (("train", "val or test"), ("val", "test")):
+        if found := [each for each in manifest.get("overlap", ()) if each["split"] == split]:
+            first = found[0]
+            what = (
+                f"{len(found)} {split} case(s) repeat a {later} case. {first['case']} has the {first['shares']} of "
+                f"{first['with']}, and manifest.json lists all."
+            )
+            if split == "val":
+                yield f"Note: {what} Both splits are kept whole, and neither is trained on."
+            elif LEFT_OUT in manifest["counts"]:
+                yield f"Note: {what} They are left out of train. --allow_overlap keeps them."
+            else:
+                yield f"Warning: {what} They are kept, as you asked, and can flatter a held-out score."
 
 
 def _preview(example: Example) -> Iterator[str]:

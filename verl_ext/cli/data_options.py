@@ -40,6 +40,9 @@ SkipBadRows = Annotated[
     bool,
     typer.Option("--skip_bad_rows", help="Leave out cases with a bad image or box, and list them in the manifest."),
 ]
+AllowOverlap = Annotated[
+    bool, typer.Option("--allow_overlap", help="Keep training cases that repeat a held-out text or image.")
+]
 
 MAX_SIZE = 1024
 
@@ -80,12 +83,13 @@ def table_source(name: str, summary: str, builder: str, wording: str) -> Callabl
         seed: Seed = 0,
         prompts: Prompts = None,
         tokenizer: Tokenizer = None,
+        allow_overlap: AllowOverlap = False,
     ) -> None:
         from data_builders.splits import Shares
 
         shares, (reader, _) = Shares(val_share, test_share, seed), reader_and_folders(column, where, None, encoding)
         templates, path = resolve_name(wording)(prompts), given_or_downloaded(name, data_path, download, output_dir)
-        write_and_report(resolve_name(builder)(path, reader, templates), output_dir, shares, tokenizer)
+        write_and_report(resolve_name(builder)(path, reader, templates), output_dir, shares, tokenizer, allow_overlap)
 
     build.__doc__ = summary
     return build
@@ -108,6 +112,7 @@ def cases_source(summary: str, read: Callable[[Path], Iterable[Any]] | None = No
         test_share: TestShare = 0.1,
         seed: Seed = 0,
         tokenizer: Tokenizer = None,
+        allow_overlap: AllowOverlap = False,
     ) -> None:
         from data_builders import own_task
         from data_builders.images.store import open_image_store
@@ -127,13 +132,15 @@ def cases_source(summary: str, read: Callable[[Path], Iterable[Any]] | None = No
                 dataset = own_task.dataset_of(env, own_task.read_by(read, path), [path], image_store)
             else:
                 dataset = own_task.dataset_from_table(env, path, reader, image_store, folders)
-            write_and_report(dataset, output_dir, shares, tokenizer)
+            write_and_report(dataset, output_dir, shares, tokenizer, allow_overlap)
 
     build.__doc__ = summary
     return build
 
 
-def write_and_report(dataset: "Dataset", output_dir: Path, shares: "Shares", tokenizer: str | None) -> None:
+def write_and_report(
+    dataset: "Dataset", output_dir: Path, shares: "Shares", tokenizer: str | None, allow_overlap: bool = False
+) -> None:
     from data_builders.overview import Overview
     from data_builders.writer import write
     from verl_ext.cli.build_summary import describe, token_counter
@@ -142,7 +149,7 @@ def write_and_report(dataset: "Dataset", output_dir: Path, shares: "Shares", tok
     tokens, overview = token_counter(tokenizer), Overview()
     for note in dataset.notes:
         print(printable(f"Note: {note}"))
-    manifest = write(dataset, output_dir.expanduser(), shares, overview)
+    manifest = write(dataset, output_dir.expanduser(), shares, overview, allow_overlap)
     lines = [f"Built {manifest['cases']} cases in {output_dir}", *describe(manifest, overview, tokens)]
     lines += [f"Warning: {each}" for each in (dataset.image_store.warnings() if dataset.image_store else ())]
     print(printable("\n".join(lines)))

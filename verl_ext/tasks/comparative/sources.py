@@ -42,6 +42,7 @@ def comparative(
     seed: Annotated[int, typer.Option(help="Decides new folds and the comparisons.")] = 0,
     prompts: options.Prompts = None,
     tokenizer: options.Tokenizer = None,
+    allow_overlap: options.AllowOverlap = False,
 ) -> None:
     """Labelled images: all.jsonl, a table, or a folder a class."""
     from data_builders.comparative import labels, table
@@ -59,4 +60,6 @@ def comparative(
     labelled = [replace(each, fold="") for each in labelled] if new_folds else labelled
     with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
         dataset = table.build(labelled, files, options.listed(classes), division, mix, image_store, Wording(prompts))
-        options.write_and_report(dataset, output_dir, Shares(0, 0, seed), tokenizer)
+        options.write_and_report(
+            dataset, output_dir, Shares(0, 0, seed), tokenizer, allow_overlap or allow_shared_patients
+        )

@@ -31,13 +31,16 @@ def _with_records(name: str, summary: str, builder: str) -> Callable[..., None]:
         seed: options.Seed = 0,
         prompts: options.Prompts = None,
         tokenizer: options.Tokenizer = None,
+        allow_overlap: options.AllowOverlap = False,
     ) -> None:
         from data_builders.splits import Shares
 
         shares, wording = Shares(val_share, test_share, seed), resolve_name(_WORDING)(prompts, with_tests)
         reader, _ = options.reader_and_folders(column, where, None, encoding)
         path = options.given_or_downloaded(name, data_path, download, output_dir)
-        options.write_and_report(resolve_name(builder)(path, reader, wording), output_dir, shares, tokenizer)
+        options.write_and_report(
+            resolve_name(builder)(path, reader, wording), output_dir, shares, tokenizer, allow_overlap
+        )
 
     build.__doc__ = summary
     return build

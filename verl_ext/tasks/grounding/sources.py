@@ -34,6 +34,7 @@ def _command(summary: str, builder: str, **reader_options: bool) -> Callable[...
         seed: options.Seed = 0,
         prompts: options.Prompts = None,
         tokenizer: options.Tokenizer = None,
+        allow_overlap: options.AllowOverlap = False,
     ) -> None:
         from data_builders.grounding import examples
         from data_builders.images.store import open_image_store
@@ -50,7 +51,7 @@ def _command(summary: str, builder: str, **reader_options: bool) -> Callable[...
         sources: list[Source] = found if isinstance(found, list) else [found]
         with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
             dataset = examples.build(sources, image_store, wording, shares, wanted)
-            options.write_and_report(dataset, output_dir, shares, tokenizer)
+            options.write_and_report(dataset, output_dir, shares, tokenizer, allow_overlap)
 
     build.__doc__ = summary
     return build

@@ -24,9 +24,6 @@ def qa(
         AnswerFormat | None,
         typer.Option("--answer_format", help="How an answer names its option, where the file leaves that open."),
     ] = None,
-    allow_shared_images: Annotated[
-        bool, typer.Option("--allow_shared_images", help="Keep training questions about a val or test image.")
-    ] = False,
     image_dir: options.ImageDirs = None,
     max_size: options.MaxSize = options.MAX_SIZE,
     skip_bad_rows: Annotated[
@@ -40,6 +37,7 @@ def qa(
     seed: options.Seed = 0,
     prompts: options.Prompts = None,
     tokenizer: options.Tokenizer = None,
+    allow_overlap: options.AllowOverlap = False,
 ) -> None:
     """Questions: your own table, MedQA, MedMCQA, MedXpertQA, PubMedQA, MedCalc-Bench, VQA-RAD or SLAKE."""
     from data_builders.images.store import open_image_store
@@ -51,11 +49,9 @@ def qa(
     reader, folders = options.reader_and_folders(column, where, image_dir, encoding)
     found = files.read(data_path.expanduser(), reader, answer_format and answer_format.value, notes)
     with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
-        dataset = examples.build(
-            found, image_store, folders, wording, shares, split and split.value, allow_shared_images
-        )
+        dataset = examples.build(found, image_store, folders, wording, shares, split and split.value)
         dataset.notes += notes
-        options.write_and_report(dataset, output_dir, shares, tokenizer)
+        options.write_and_report(dataset, output_dir, shares, tokenizer, allow_overlap)
 
 
 class QaTask(Task):

@@ -36,6 +36,7 @@ def _command(summary: str, builder: str) -> Callable[..., None]:
         seed: options.Seed = 0,
         prompts: options.Prompts = None,
         tokenizer: options.Tokenizer = None,
+        allow_overlap: options.AllowOverlap = False,
     ) -> None:
         from data_builders.images.store import open_image_store
         from data_builders.report import examples
@@ -48,7 +49,7 @@ def _command(summary: str, builder: str) -> Callable[..., None]:
         choices = examples.Choices(frontal_only, text_only, allow_missing_section)
         with open_image_store(output_dir.expanduser(), max_size, skip_bad_rows) as image_store:
             dataset = examples.build(source, image_store, wording, shares, choices)
-            options.write_and_report(dataset, output_dir, shares, tokenizer)
+            options.write_and_report(dataset, output_dir, shares, tokenizer, allow_overlap)
 
     build.__doc__ = summary
     return build

@@ -20,6 +20,7 @@ def rubric(
     test_share: options.TestShare = 0.1,
     seed: options.Seed = 0,
     tokenizer: options.Tokenizer = None,
+    allow_overlap: options.AllowOverlap = False,
 ) -> None:
     """Conversations with rubrics: HealthBench, a veRL copy of it, or your own table."""
     from data_builders.rubric.table import build
@@ -27,7 +28,7 @@ def rubric(
 
     shares, (reader, _) = Shares(val_share, test_share, seed), options.reader_and_folders(column, where, None, encoding)
     dataset = build(data_path.expanduser(), reader, split and split.value)
-    options.write_and_report(dataset, output_dir, shares, tokenizer)
+    options.write_and_report(dataset, output_dir, shares, tokenizer, allow_overlap)
 
 
 class RubricTask(Task):

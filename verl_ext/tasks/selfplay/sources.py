@@ -22,6 +22,7 @@ def medec(
     seed: options.Seed = 0,
     prompts: options.Prompts = None,
     tokenizer: options.Tokenizer = None,
+    allow_overlap: options.AllowOverlap = False,
 ) -> None:
     """MEDEC: any MS or UW file, or their folder. A file's name gives its split."""
     from data_builders.reader import Reader
@@ -33,4 +34,6 @@ def medec(
     if not resplit and shares != Shares():
         raise typer.BadParameter("--val_share, --test_share and --seed need --resplit.")
     path = options.given_or_downloaded("medec", data_path, download, output_dir)
-    options.write_and_report(build(path, reader, Wording(prompts), resplit), output_dir, shares, tokenizer)
+    options.write_and_report(
+        build(path, reader, Wording(prompts), resplit), output_dir, shares, tokenizer, allow_overlap
+    )
