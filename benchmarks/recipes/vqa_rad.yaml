@@ -1,7 +1,7 @@
 metric: accuracy
 baseline: question_only
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-data: qa --data_path {raw}/vqa_rad --allow_shared_images --prompts {recipes}/short_question
+data: qa --data_path {raw}/vqa_rad --allow_overlap --prompts {recipes}/short_question
 task: experiment=vqa env.prompts={recipes}/short_question roles.solver.max_tokens=24
 sft: >
   data.mm_processor_kwargs={max_image_size:{longest_edge:256}} data.train_batch_size=16 optim.lr=1e-4
