@@ -121,7 +121,7 @@ class Consultation(Env[ConsultationCase]):
         case, rewards = visit.case, self.config.rewards
         visit.asked.append(question)
         reply = await visit.patient.ask(question)
-        if reply.cut and not reply.text:
+        if reply.cut and reply.raw.strip() and not reply.text:  # It was still reasoning.
             raise RoleFailed("no_answer", "the patient was cut off before it answered; raise roles.patient.max_tokens")
         answer, ending = reply.text, _CUT_OFF * reply.cut
         if self.config.withhold_diagnosis and gives_away(answer, case.ground_truth.diagnosis, known=case.complaint):

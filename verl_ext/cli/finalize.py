@@ -10,6 +10,7 @@ from verl_ext.reporting.console import printable
 from verl_ext.reporting.faults import training_faults
 from verl_ext.reporting.page.build import REPORT, write_report
 from verl_ext.runs import checkpoints
+from verl_ext.runs.run_folder import read_run
 
 _PROBE_BYTES = 2**20
 
@@ -55,4 +56,4 @@ def describe_checkpoints(folder: Path) -> str:
     saved = f"{aside}The checkpoint of step {progress.step}"
     if problem := checkpoints.damage(folder, progress.step, read=False):
         return f"{saved} is not whole: {problem}"
-    return f"{saved} is whole. To go on, run the same command with run_dir={folder}"
+    return f"{saved} is whole. To go on: medrl {read_run(folder)['command']} run_dir={folder}"

@@ -69,7 +69,7 @@ def test_lora_sft_on_two_ranks_saves_on_sigterm(tmp_path, tiny_model, medrl):
     run = Run(
         tmp_path,
         *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
-        *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=10000"),
+        *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=10000", "optim.lr_warmup_steps=0"),
     ).past_step(10)
     run.process.terminate()
     assert run.watch().process.returncode == 143, run.console

@@ -44,4 +44,4 @@ def test_a_diverged_run_fails_and_its_last_sound_checkpoint_survives(medrl, tmp_
     finally:
         os.umask(usual)
     assert status == 0 and ("global_step_1" in printed or "global_step_2" in printed), printed
-    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "model").iterdir()} == {0o644}
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "model").iterdir()} == {0o640}
