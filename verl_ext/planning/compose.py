@@ -81,12 +81,10 @@ def compose_config(
     if several := next((each.input_line for each in overrides if each.is_sweep_override()), None):
         raise UserError(f"{several} gives several values. Add --multirun, or write a list as [a,b].")
     chosen = {"hardware": ("cpu", "gpu", "cluster")[min(2, sum(node.has_cards for node in nodes))]}
-    picked, began = {each.key_or_group: str(each.value()) for each in overrides if picks_a_file(each)}, _groups(stored)
-    # Another experiment brings its own task and algorithm.
-    kept = began if picked.get("experiment") in (None, began.get("experiment")) else {"hardware": began.get("hardware")}
-    chosen |= {group: name for group, name in kept.items() if name} | picked
+    began = _groups(stored)
+    chosen |= began | {each.key_or_group: str(each.value()) for each in overrides if picks_a_file(each)}
     config: DictConfig = pickle.loads(_composed(tuple(chosen.items())))
-    # Another experiment, algorithm or kind of hardware than the run's brings the keys in which it differs.
+    # Another algorithm or kind of hardware than the run's brings the keys in which it differs.
     same = not stored or began == _groups(config)
     left_out = set() if same else _differing(config, pickle.loads(_composed(tuple(began.items()))))
     size_by_hardware(config, nodes)

@@ -37,6 +37,8 @@ def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str
     if run["command"] != stage or (names_task and not began):
         return {}
     config = run_folder.read_config(folder)
+    if typed.get("experiment", config["experiment"]) != config["experiment"]:
+        return {}  # Its settings are then all the command's own, and are compared with the run's.
     flat, moved = dict(leaves(config, "")), {config["run_dir"]: str(folder)}
     for key, name in run.get("models", {}).items():
         # A hub's model is found again by its name, on another machine too.

@@ -29,7 +29,7 @@ def test_rl_learns_on_two_ranks_with_a_sampler_that_holds_the_same_weights(tmp_p
 
 def test_sft_resumes_and_both_exports_give_the_trained_models_logits(tmp_path_factory, tiny_model, medrl):
     def start(home, steps):
-        settings = ("qlora=true", "optim.lr=1e-2", f"trainer.total_training_steps={steps}")
+        settings = ("qlora=true", "optim={lr:1e-2,lr_scheduler_type:constant}", f"trainer.total_training_steps={steps}")
         return Run(home, "sft", "experiment=consultation", f"model={tiny_model}", *settings).succeeded()
 
     start(home := tmp_path_factory.mktemp("broken"), 2)
