@@ -52,7 +52,7 @@ def prepare(folder, **changes):
         notes.add(CLEAN.model_copy(update={"id": f"n{number}"}), "train")
     for case in (CLEAN, WRONG):
         notes.add(case.model_copy(update={"patient": "q"}), "val")
-    write(notes, folder / "data", Shares())
+    write(notes, folder / "data", Shares(), allow_overlap=True)
     return (
         *("experiment=selfplay", f"model={folder / 'model'}"),
         *(f"data.{split}_files={folder / 'data' / split}.parquet" for split in ("train", "val")),

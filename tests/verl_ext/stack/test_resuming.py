@@ -75,6 +75,7 @@ def test_lora_sft_stopped_inside_an_epoch_and_at_its_end(tmp_path_factory, tiny_
         return Run(
             home,
             *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
+            "optim.lr_scheduler_type=constant",  # A cosine would follow each command's number of steps.
             *("data.train_max_samples=12", f"trainer.total_training_steps={steps}", *overrides),
         ).succeeded()
 
