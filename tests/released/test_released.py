@@ -52,18 +52,15 @@ def settings_changed_since(before, folder):
 def test_a_run_resumes_from_its_folder_with_the_settings_that_it_began_with(home, command, name):
     before, config = read_lines(home / name / "metrics.jsonl"), read_config(home / name)
     run = Run(home, command, "trainer.total_training_steps=3", run_dir=name).succeeded()
-    assert "Resuming after step 2" in run.console
+    assert "Resuming after step 2" in run.console and "workers" not in run.console
     *earlier, last = read_lines(home / name / "metrics.jsonl")
     assert (earlier, last["step"]) == (before, 3)
     if command == "train":
         assert (last["actor/lr"], last["actor/grad_norm"] > 0) == (1e-6, True)
     else:
         assert last["train/lr"] == 1e-3
-    assert settings_changed_since(config, home / name) <= {
-        "trainer.total_training_steps",
-        "trainer.total_epochs",
-        "model",
-    }
+    changed = settings_changed_since(config, home / name) - {"actor_rollout_ref.rollout.agent.num_workers"}
+    assert changed <= {"trainer.total_training_steps", "trainer.total_epochs", "model"}
 
 
 def test_the_command_that_began_a_run_still_resumes_it(home, medrl):

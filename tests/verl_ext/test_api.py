@@ -226,7 +226,7 @@ def test_a_real_server_says_what_the_local_engine_says(tiny_model, medrl, tmp_pa
     serve = [Path(sys.executable).with_name("transformers"), "serve", tiny_model, "--host", "127.0.0.1"]
     serve += ["--port", str(port), "--device", "cpu", "--dtype", "float32"]
     common = ("eval", "experiment=consultation", "roles.patient.kind=scripted", "data.val_max_samples=4")
-    common += ("env.max_turns=1", "roles.doctor.max_tokens=6")
+    common += ("env.max_turns=1", "roles.doctor.max_tokens=6", "token_caps.max_cut_share=1")
     log = tmp_path / "server.log"
     with log.open("w") as output, subprocess.Popen(serve, stdout=output, stderr=output, env=os.environ) as server:
         try:

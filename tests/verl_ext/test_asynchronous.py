@@ -74,7 +74,10 @@ def test_verls_count_of_updates_and_the_mini_batch_follow_each_other(plan):
         (f"{SEPARATE} {ROLLOUT}.nnodes=0", "size the sampler"),
         (f"{SEPARATE} {ROLLOUT}.checkpoint_engine.backend=nccl", "Set it to ray"),
         (f"{SEPARATE} actor_rollout_ref.model.lora.merge=false", "takes merged weights"),
-        (f"{SEPARATE} trainer.v1.separate_async.parameter_sync_step=4", "must equal data.train_batch_size=6"),
+        (
+            f"{SEPARATE} trainer.v1.separate_async.parameter_sync_step=4 data.train_batch_size=6",
+            "must equal data.train_batch_size=6",
+        ),
         (f"{SEPARATE} data.train_batch_size=0", "data.train_batch_size=0 must be a whole number"),
         (f"{ROLLOUT}.agent.num_workers=0", "num_workers=0 must be a whole number"),
     ],

@@ -52,7 +52,7 @@ def policy(api):
 
 def test_its_source_builds_rl_files_and_sft_files_from_its_oracle(succeed, medrl):
     Path("calls.txt").write_text("urgent: a stroke\nroutine: a cold\n" * 5)
-    succeed("data", "calls", TASK, "--data_path", "calls.txt", "--output_dir", "d")
+    succeed("data", "calls", TASK, "--data_path", "calls.txt", "--output_dir", "d", "--allow_overlap")
     assert len(images.rows(Path("d"))) == 10
     dialogues = {
         tuple((m["content"], m["train"]) for m in row["messages"]) for row in images.rows(Path("d"), "sft_train")

@@ -18,7 +18,7 @@ from verl_ext.settings.sections import Role, Stage, leaves
 
 _GROUPS = ("experiment", "hardware", "algo", "env")
 _SHARED_WITH_SFT = (*_GROUPS, "model", "run_dir", "seed", "qlora", "repeatable", "checkpoint_minutes", "gpu_memory_gb")
-_SHARED_SECTIONS = ("env.", "roles.", "savings.", "small_gpu.", "scaling.", "token_caps.", "sft.")
+_SHARED_SECTIONS = ("env.", "roles.", "savings.", "default_models.", "small_gpu.", "scaling.", "token_caps.", "sft.")
 _NULLABLE = re.compile(r".*(total_training_steps|ckpt_to_keep)|roles\.\w+\.temperature")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", dict: "a section", list: "a list"}
 _ROLLOUTS = "actor_rollout_ref.rollout.n"

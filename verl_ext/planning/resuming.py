@@ -67,6 +67,8 @@ def _derived(stored: dict[str, Any], stage: Stage, typed: dict[str, Any]) -> Ite
         yield f"{optim}.lr_warmup_steps"
     if "trainer.test_freq" in typed and stored[f"{prefix}trainer.save_freq"] == stored[f"{prefix}trainer.test_freq"]:
         yield "trainer.save_freq"
+    if "qlora" not in stored and stage == "train":  # The first release stored veRL's 8 here, and used no workers.
+        yield f"{_ROLLOUT}.agent.num_workers"
     files = {"data.train_files", "data.val_files"}
     if stage == "eval" and files & typed.keys():
         yield from files

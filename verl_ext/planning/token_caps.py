@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from data_builders.dataset import Turn
 from data_builders.loader import at_most
 from envs.core import Case, Cue, Env, Episode, Message, Strategy
+from envs.core.blocking import within
 from envs.core.chat import Chat, RoleKind, Speaker
 from envs.core.mix import cases_of, tasks_of
 from envs.core.scripted import ScriptedSpeaker
@@ -199,9 +200,8 @@ async def _oracle_chats(plan: Plan) -> list[Chat]:
 
 
 async def _play(task: Env[Any], case: Case, episode: Episode) -> None:
-    with suppress(Exception, SystemExit):  # It has come to a judge or a scorer, which is not started.
-        async with asyncio.timeout(_ORACLE_SECONDS):
-            await task.play(case, episode)
+    with suppress(Exception):  # It has come to a judge or a scorer, which is not started.
+        await within(_ORACLE_SECONDS, task.play(case, episode))
 
 
 def _oracle_episode(plan: Plan, task: Env[Any], case: Case, oracles: dict[str | None, Strategy]) -> Episode:
