@@ -7,7 +7,7 @@ import pytest
 
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.other_trainers import known_keys
-from verl_ext.planning.rules import rl_warnings
+from verl_ext.planning.rules import ignored_reward_problems
 
 KEYS = known_keys()
 PAGE = Path(__file__).parents[2] / "docs/coming-from.md"
@@ -21,7 +21,7 @@ def test_the_page_and_the_errors_name_the_same_overrides_and_those_exist(trainer
     [experiment] = re.findall(r"experiment=\w+", section)
     assert compose_config([experiment, *KEYS[trainer].values()])[1] == []
     config, problems = compose_config([experiment, *(f"{key}=1" for key in KEYS[trainer])])
-    problems += rl_warnings(config)  # veRL has some of the keys too, and MedRL would ignore them.
+    problems += ignored_reward_problems(config, KEYS[trainer])  # veRL has some of the keys too.
     assert [re.search(r"for example (\S+)\. See", problem)[1] for problem in problems] == list(KEYS[trainer].values())
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests import tiny
+from verl_ext.cli.folders import open_run
 from verl_ext.planning import hardware
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.compose import compose_config
@@ -118,11 +119,12 @@ def test_a_cluster_is_detected_and_the_trainer_takes_what_is_left(check, cluster
 
 
 def test_a_resumed_run_keeps_its_gpus_when_more_are_free(cluster, tiny_model, tmp_path):
-    (tmp_path / "checkpoints/global_step_1").mkdir(parents=True)
-    (tmp_path / "checkpoints/global_step_1/progress.json").touch()
-    (tmp_path / "config.yaml").write_text("trainer: {nnodes: 2, n_gpus_per_node: 4}")
+    given = ["experiment=consultation", f"model={tiny_model}", f"run_dir={tmp_path / 'run'}"]
+    cluster(4, 4)
+    with open_run(make_plan(given, "train", tmp_path / "d"), tmp_path / "d", force=False) as (folder, _):
+        (folder / "metrics.jsonl").touch()
     cluster(8, 8, 8)
-    plan = make_plan(["experiment=consultation", f"model={tiny_model}", f"run_dir={tmp_path}"], "train", tmp_path / "d")
+    plan = make_plan(given, "train", tmp_path / "d")
     assert (plan.config.trainer.nnodes, plan.config.trainer.n_gpus_per_node, plan.machine_problems) == (2, 4, [])
 
 

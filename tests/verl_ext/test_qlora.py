@@ -79,7 +79,9 @@ def test_vllm_is_sent_the_rounded_base_with_or_without_the_adapter(one_rank, tin
 @pytest.fixture
 def plan(tiny_model, tmp_path):
     def of(*overrides, stage="train"):
-        return make_plan(["experiment=consultation", f"model={tiny_model}", *overrides], stage, tmp_path / "sample")
+        return make_plan(
+            ["experiment=consultation", f"default_models.text={tiny_model}", *overrides], stage, tmp_path / "sample"
+        )
 
     return of
 

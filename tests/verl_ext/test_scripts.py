@@ -36,9 +36,9 @@ def calls(tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_what_a_script_composes_passes_the_check(calls, medrl, tiny_model, script, hardware):
     medrl("data", "sample", "--output_dir", "it's my, data")
-    extra = [f"hardware={hardware}", "run_dir=mine"]
+    extra = [f"hardware={hardware}", f"default_models.text={tiny_model}", "run_dir=mine"]
     (command, *overrides), *after = calls(script, *extra, MODEL=str(tiny_model), DATA_DIR="it's my, data")
-    assert overrides[-2:] == extra
+    assert overrides[-3:] == extra
     assert after == ([] if command == "eval" else [["export", "mine", "mine/model"]])
     status, printed = medrl("check", *CHECK_FLAGS[command], *overrides)
     assert (status, "built-in sample" in printed) == (0, False), printed

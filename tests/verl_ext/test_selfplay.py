@@ -42,7 +42,7 @@ def real_notes(medrl, tmp_path):
         sentences = f"0 {HISTORY.format(60 + number)} 2 {last}".replace(" Crackles", "\n1 Crackles").replace(
             " 2", "\n2"
         )
-        lines.append(f'n{number},"{sentences}",' + (f"1,{kind},2,{correction}" if kind else "0,NA,-1,NA"))
+        lines.append(f'ms-test-{number},"{sentences}",' + (f"1,{kind},2,{correction}" if kind else "0,NA,-1,NA"))
     (tmp_path / "test.csv").write_text("\n".join(lines))
     assert medrl("data", "medec", "--data_path", tmp_path / "test.csv", "--output_dir", tmp_path / "data")[0] == 0
     return [f"data.{key}_files={tmp_path / 'data/test.parquet'}" for key in ("train", "val")]
@@ -75,8 +75,8 @@ def test_the_assessors_scores_and_its_run_file(selfplay, real_notes, api, tmp_pa
     assert [always[name] for name in ("flag_accuracy", "balanced_accuracy", "f1")] == pytest.approx([3 / 7, 0.5, 0.6])
     assert ("always_incorrect" in printed, "referee" in printed) == (True, False), printed
     assert (tmp_path / "run/run_file.txt").read_text().splitlines() == [
-        *('n0 1 2 "He has asthma today."', 'n1 1 0 "A woman."'),
-        *("n2 0 -1 NA", "n3 0 -1 NA", "n4 1 -1 NA", "n5 1 -1 NA", "n6 0 -1 NA"),
+        *('ms-test-0 1 2 "He has asthma today."', 'ms-test-1 1 0 "A woman."'),
+        *("ms-test-2 0 -1 NA", "ms-test-3 0 -1 NA", "ms-test-4 1 -1 NA", "ms-test-5 1 -1 NA", "ms-test-6 0 -1 NA"),
     ]
 
 
@@ -237,5 +237,5 @@ def test_the_sample_needs_no_warning_and_a_frozen_assessor_is_served(selfplay, t
 
 def test_a_person_assesses_a_note(selfplay, medrl, real_notes, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("incorrect\n"))
-    status, printed = medrl("play", "experiment=selfplay", *real_notes, "--case", "n0")
+    status, printed = medrl("play", "experiment=selfplay", *real_notes, "--case", "ms-test-0")
     assert (status, "2: He has gout." in printed, "1.1" in printed) == (0, True, True), printed
