@@ -20,7 +20,8 @@ def test_a_warm_start_that_knows_its_cases_is_named_at_export_and_in_the_report(
     metrics, episodes = Path("rl/metrics.jsonl"), Path("rl/interactions.jsonl")
     flat = [{"step": step, "train/reward": 10, "train/flat_groups": 1} for step in range(1, 6)]
     rewrite(metrics, [{"step": 0, "val/reward": 2}, *flat])
-    rewrite(episodes, [line | {"reward": 10 if line["split"] == "train" else 2} for line in read_lines(episodes)])
+    unanswered = [{key: line[key] for key in line if key != "final_answer"} for line in read_lines(episodes)]
+    rewrite(episodes, [line | {"reward": 10 if line["split"] == "train" else 2} for line in unanswered])
     status, printed = medrl("export", "rl", "out")
     assert status == medrl("report", "rl")[0] == 0
     for said in (printed, Path("rl/report.html").read_text()):
