@@ -13,7 +13,7 @@ from verl_ext.cli.app import app
 from verl_ext.planning.compose import compose_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RECORDER = r"""
 record() { printf '%s\0' "$@" >>"$CALLS"; printf '\n\0' >>"$CALLS"; }
 medrl() { record medrl "$@"; }

@@ -1,7 +1,5 @@
-metric: balanced_accuracy
-baseline: majority_class
-model: HuggingFaceTB/SmolVLM-256M-Instruct
+extends: organs_without_comparisons
 data: comparative --data_path {raw}/vqa_rad/organs.csv --val_splits 3 --test_splits 4 --num_comparative_samples 60
-task: experiment=comparative
-sft: data.mm_processor_kwargs={max_image_size:{longest_edge:256}} trainer.total_training_steps=96
-rl: trainer.total_training_steps=16 trainer.test_freq=8
+task+: roles.reader.max_tokens=24
+sft+: optim.lr=1e-4 trainer.total_training_steps=48
+rl+: actor_rollout_ref.model={lora_rank:16,lora_alpha:32} actor_rollout_ref.actor.optim={lr:1e-4,lr_warmup_steps:0}

@@ -1,2 +1,7 @@
-extends: organs
+metric: balanced_accuracy
+baseline: majority_class
+model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: comparative --data_path {raw}/vqa_rad/organs.csv --val_splits 3 --test_splits 4 --num_comparative_samples 0
+task: experiment=comparative
+sft: data.mm_processor_kwargs={max_image_size:{longest_edge:256}} trainer.total_training_steps=96
+rl: trainer.total_training_steps=16 trainer.test_freq=8
