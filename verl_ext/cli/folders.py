@@ -19,7 +19,7 @@ from verl_ext.planning.fingerprints import fingerprints
 from verl_ext.planning.plan import Plan
 from verl_ext.registry import find_task
 from verl_ext.runs import changes, checkpoints, run_folder
-from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.episode_store import played_episodes
 from verl_ext.settings.sections import file_list
 
 
@@ -75,8 +75,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
 def _prepare_resume(plan: Plan, folder: Path, hashes: dict[str, str], force: bool) -> tuple[int, list[str]]:
     """Prepare to resume, and return the step and the forced changes. No file is touched until all checks pass."""
     log = folder / run_folder.INTERACTIONS
-    episodes = read_episodes(log) if plan.stage == "eval" and log.exists() else ()
-    played = sum(bool(line and line["status"] != "failed") for _, line in episodes)
+    played = sum(1 for _ in played_episodes(log)) if plan.stage == "eval" else 0
     wanted = len(plan.cases) * plan.config.actor_rollout_ref.rollout.val_kwargs.n
     finished = bool(played) and (played >= wanted or (folder / run_folder.SUMMARY).exists())
     found = changes.since(folder, plan.config, plan.stage, plan.overridden, hashes, finished)

@@ -18,7 +18,7 @@ def default_lora(plan: Plan) -> dict[str, Any]:
     if plan.model.lora_rank or plan.is_set(f"{model}.lora_rank"):
         return {}
     settings: dict[str, Any] = {f"{model}.lora_rank": rank, f"{model}.lora_alpha": rank}
-    settings[f"{optimiser_key(plan)}.lr"] = learning_rate(plan, plan.stage, lora=True)
+    settings[f"{optimiser_key(plan.stage)}.lr"] = learning_rate(plan, plan.stage, lora=True)
     return {key: value for key, value in settings.items() if not plan.is_set(key)}
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from verl_ext.planning.scaling import optimiser_key
 from verl_ext.runs import run_folder
-from verl_ext.runs.episode_store import has_outcomes
+from verl_ext.runs.episode_store import played_episodes
 from verl_ext.settings.sections import Stage, leaves
 
 _ROLLOUT = "actor_rollout_ref.rollout"
@@ -31,7 +32,8 @@ def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str
         return {}
     run_folder.choose(folder, stage)
     run = run_folder.read_run(folder)
-    began = has_outcomes(folder / run_folder.INTERACTIONS) if stage == "eval" else run_folder.has_results(folder)
+    log = folder / run_folder.INTERACTIONS
+    began = any(played_episodes(log)) if stage == "eval" else run_folder.has_results(folder)
     # A run without results may have failed for its settings, which a whole command replaces.
     names_task = any(key in ("experiment", "env", "env.name") or key.startswith("env.tasks") for key in typed)
     if run["command"] != stage or (names_task and not began):
@@ -58,7 +60,7 @@ def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str
 
 def _derived(stored: dict[str, Any], stage: Stage, typed: dict[str, Any]) -> Iterator[str]:
     """Yield the stored keys that this command derives again."""
-    prefix, optim = ("sft.", "optim") if stage == "sft" else ("", "actor_rollout_ref.actor.optim")
+    prefix, optim = "sft." if stage == "sft" else "", optimiser_key(stage)
     for key in typed:
         yield from _DERIVED.get(key, ())
         if key.startswith("scaling.") and typed[key] != stored.get(key):

@@ -15,8 +15,8 @@ _BATCH, _MINI_BATCH = "data.train_batch_size", "actor_rollout_ref.actor.ppo_mini
 _UPDATES = "trainer.v1.separate_async.parameter_sync_step"
 
 
-def optimiser_key(plan: Plan) -> str:
-    return "optim" if plan.stage == "sft" else "actor_rollout_ref.actor.optim"
+def optimiser_key(stage: str) -> str:
+    return "optim" if stage == "sft" else "actor_rollout_ref.actor.optim"
 
 
 def learning_rate(plan: Plan, stage: str, lora: bool) -> float:
@@ -59,7 +59,7 @@ def resolve_scaling(plan: Plan) -> None:
     if trainer.save_freq is None:
         trainer.save_freq = trainer.test_freq if trainer.test_freq > 0 else trainer.total_training_steps
 
-    optim = optimiser_key(plan)
+    optim = optimiser_key(plan.stage)
     plan.default(f"{optim}.lr", learning_rate(plan, plan.stage, plan.model.lora_rank > 0))
     if not plan.is_set(f"{optim}.lr_warmup_steps_ratio"):
         steps = int(rule.warmup_share * trainer.total_training_steps)
@@ -70,7 +70,7 @@ def resolve_scaling(plan: Plan) -> None:
 
 def describe_scaling(plan: Plan) -> list[str]:
     """Return the lines that tell the user the learning rate with its schedule, and which weights are trained."""
-    optim, model = OmegaConf.select(plan.tree, optimiser_key(plan)), plan.model
+    optim, model = OmegaConf.select(plan.tree, optimiser_key(plan.stage)), plan.model
     warm_up = optim.lr_warmup_steps
     if not warm_up or warm_up < 0:
         warm_up = int(optim.lr_warmup_steps_ratio * plan.tree.trainer.total_training_steps)

@@ -48,11 +48,11 @@ def resolve_token_caps(plan: Plan, scored: bool) -> None:
     """Raise the limits that nobody has set, and name those that are too low for a right answer."""
     if plan.stage == "sft":
         if _follows(plan, "data.max_length"):
-            _raise(plan, "data.max_length", _longest(plan, plan.dialogues, list))
+            _raise(plan, "data.max_length", _longest(plan, _counter(plan), plan.dialogues, list))
         return
     config = plan.config
     loaded = plan.stage == "train" or plan.local_policy
-    count = _counter(plan.model.tokenizer_path or plan.model.path) if loaded else _words
+    count = _counter(plan) if loaded else _words
     chats = asyncio.run(_oracle_chats(plan)) if scored and plan.stage in ("train", "eval") else []
     for name, role in roles(config).items():
         key, own = f"roles.{name}.max_tokens", [chat for chat in chats if chat.role == name]
@@ -110,7 +110,7 @@ def _make_room(plan: Plan, name: str, before: Role, chats: list[Chat], count: Co
     if _follows(plan, PROMPT):
         schemas = json.dumps([tool.schema for tool in toolbox(config, name, before).tools], indent=1)
         tools = (count(schemas) + 2 * _TEMPLATE_TOKENS) * bool(before.tools)
-        _raise(plan, PROMPT, _longest(plan, plan.cases, plan.env.opening) + tools)
+        _raise(plan, PROMPT, _longest(plan, count, plan.cases, plan.env.opening) + tools)
 
 
 def _keep_within_context(plan: Plan) -> None:
@@ -150,18 +150,20 @@ def _words(text: str) -> int:
     return len(text.split())
 
 
-def _counter(model: str) -> Count:
+def _counter(plan: Plan) -> Count:
     """Return a function that counts a text's tokens, without transformers, which takes seconds to import."""
+    folder = description_folder(plan.model.tokenizer_path or plan.model.path)
     try:
-        tokenizer = Tokenizer.from_file(str(description_folder(model) / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception:  # No text has more tokens than bytes. The model's own check names a file that is damaged.
         return lambda text: len(text.encode(errors="replace"))
     return lambda text: len(tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False))
 
 
-def _longest(plan: Plan, rows: Sequence[Any], chat_of: Callable[[Any], Sequence[Message | Turn]]) -> float:
+def _longest(
+    plan: Plan, count: Count, rows: Sequence[Any], chat_of: Callable[[Any], Sequence[Message | Turn]]
+) -> float:
     """Return an upper estimate of the longest chat's tokens. The model's own check counts every chat exactly."""
-    count = _counter(plan.model.tokenizer_path or plan.model.path)
     text = _TEMPLATE_TOKENS + max(sum(count(each.content) + _TURN_TOKENS for each in chat_of(row)) for row in rows)
     images = _image_tokens(plan, map(chat_of, at_most(list(rows), _SAMPLE)))
     return text + max(images, default=0) * plan.config.token_caps.headroom

@@ -28,8 +28,10 @@ def read_episodes(file: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
             yield raw, line
 
 
-def has_outcomes(file: Path) -> bool:
-    return file.exists() and any(line and line["status"] != "failed" for _, line in read_episodes(file))
+def played_episodes(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield the episodes of a log, if there is one, that a resumed evaluation need not play again."""
+    if file.exists():
+        yield from (line for _, line in read_episodes(file) if line and line["status"] != "failed")
 
 
 class EpisodeStore:
