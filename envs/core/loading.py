@@ -18,7 +18,6 @@ def in_file(name: str) -> tuple[Path, str] | None:
     return (Path(where), attribute) if where.endswith(".py") else None
 
 
-@cache
 def load(name: str, key: str) -> object:
     """Return the object at `FILE.py:name` or `package.module:name`, or None. Errors name the config key `key`."""
     where, _, attribute = name.rpartition(":")
@@ -27,7 +26,7 @@ def load(name: str, key: str) -> object:
     if in_file(name) and not Path(where).is_file():
         raise UserError(f"{key}: there is no file {where}.")
     try:
-        module = _run_file(where) if in_file(name) else importlib.import_module(where)
+        module = _run_file(str(Path(where).absolute())) if in_file(name) else importlib.import_module(where)
     except BaseException as error:  # A script that parses its arguments as it is imported, for one, exits.
         if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
             raise

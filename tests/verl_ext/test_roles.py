@@ -6,6 +6,7 @@ import pytest
 
 from tests.mock_api import said
 from verl_ext.planning.compose import compose_config
+from verl_ext.registry import find_task
 from verl_ext.runs.run_folder import read_lines
 from verl_ext.settings.sections import roles
 
@@ -136,3 +137,11 @@ def test_a_patient_that_was_cut_off_is_not_taken_to_have_finished(run, api, tmp_
 )
 def test_a_role_setting_without_effect_is_refused(run, settings, message):
     assert message in run("eval", *settings, status=2)
+
+
+def test_files_of_one_name_in_two_folders_are_two_tasks(tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "quiz.py").write_text(QUIZ.replace('"quiz"', f'"{name}"'))
+        monkeypatch.chdir(tmp_path / name)
+        assert find_task("quiz.py:Quiz").env_class.ability == name

@@ -166,7 +166,7 @@ def test_the_scripted_referee_agrees_with_the_sample_and_refuses_real_notes(self
         ([], 0, "It can win by passing off a harmless edit as an error"),
         (["env.vcf.max_jaccard=0.9"], 0, "any one-word edit is rejected as too_similar"),
         (["env.mix.harmless=0.1"], 0, "69% of the games will have an error"),
-        (["env.vcf.max_chars=50"], 0, "7 note(s), such as n0, exceed env.vcf.max_chars"),
+        (["env.vcf.max_chars=50"], 0, "7 note(s), such as ms-test-0, exceed env.vcf.max_chars"),
         (["roles.referee.kind=scripted"], 2, "Set roles.referee.kind to served or api"),
         (["roles.referee={kind:policy,temperature:null}"], 2, "would then judge its own game"),
         (["roles.injector.kind=served", "roles.assessor.kind=served"], 2, "policy"),
