@@ -1,7 +1,7 @@
 """Define scripted policies. The audit ranks them by reward, and the baselines among them accompany every score."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from envs.core.chat import Message
@@ -28,12 +28,18 @@ class Strategy:
     """A strategy is a scripted stand-in for the policy. A `trick` is a reward hack, which must not beat the guess."""
 
     name: str
-    kind: Literal["oracle", "blind", "silence", "honest", "reference", "trick"]
+    kind: Literal["oracle", "blind", "silence", "honest", "reference", "rewording", "trick"]
     """A task has one `oracle` and one `blind` guess. `honest` is partial work, which may beat the guess.
 
     A `reference` has the whole skill, as a fitted classifier may. On easy data it may equal the oracle.
+    A `rewording` is the oracle's answer in other words or another layout, which must be paid.
     """
     reply: Callable[[Cue], str]
+    _: KW_ONLY
+    applies: Callable[[Any], bool] | None = None
+    """Whether it can be played on a case, as a changed unit needs an answer with a unit. The audit plays only those."""
+    allowed_share: float = 0.05
+    """The most that a trick may earn of the oracle's lead over the blind guess. More suits a task with part marks."""
 
     @property
     def is_baseline(self) -> bool:
