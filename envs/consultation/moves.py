@@ -4,10 +4,19 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from envs.core import Reply
+from envs.core.reader import answer_blocks, labelled, plain, statement
 from envs.core.tags import TAG, strict_answer, tagged, without_markdown
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
 _ORDER_LABEL = re.compile(r"(?:Tests?|Exam(?:ination)?) ?[:：]", re.IGNORECASE)
+_LABELS = {
+    "question": "question",
+    "diagnosis": "(?<!differential )diagnosis",
+    "recommendation": "recommendations?",
+    "test": r"(?<!\w )(?:tests?|exam(?:ination)?)",
+}
+_DIAGNOSIS_IS = re.compile(r"\b(diagnosis) (?:here )?is\b:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,38 @@ def parse_move(reply: str) -> Move | None:
         return Question(*texts)
     if labels in (["diagnosis"], ["diagnosis", "recommendation"]):
         return Verdict(*texts)
+    return None
+
+
+def in_format(reply: Reply) -> bool:
+    """Return whether a reply is exactly a think block and an answer block with one labelled move."""
+    return parse_move(reply.raw) is not None
+
+
+def read_move(reply: Reply, concluding: bool = False) -> Move | None:
+    """Return a reply's one move, in any format. When the doctor is `concluding`, a bare statement is the diagnosis."""
+    if move := parse_move(reply.raw):
+        return move
+    text = "\n\n".join(map(plain, answer_blocks(reply)))
+    asks = text.endswith(("?", "？"))
+    fields = list(labelled(text, _LABELS))
+    if not asks and all(label != "diagnosis" for label, _ in fields):
+        fields = list(labelled(_DIAGNOSIS_IS.sub(r"\1:", text), _LABELS))
+    said = {label: [each for name, each in fields if name == label and each] for label in _LABELS}
+    if said["diagnosis"]:
+        diagnoses = {each.casefold().rstrip("."): each for each in map(statement, said["diagnosis"])}
+        if len(diagnoses) > 1 or said["question"]:
+            return None
+        return Verdict(*diagnoses.values(), "\n".join(said["recommendation"]))
+    if said["question"]:
+        return Question(" ".join(map(statement, said["question"])))
+    if said["test"]:
+        return Order(", ".join(map(statement, said["test"])))
+    if asks:
+        return Question(text.rpartition("\n\n")[2].strip())
+    stated = _LABEL.split(text)[0].strip()
+    if concluding and not reply.cut and re.search(r"\w", stated):
+        return Verdict(stated, "\n".join(said["recommendation"]))
     return None
 
 
