@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from envs.core.chat import Message
 from envs.core.episode import Episode
+
+_Changed = TypeVar("_Changed")
+ALLOWED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,29 @@ class Strategy:
     _: KW_ONLY
     applies: Callable[[Any], bool] | None = None
     """Whether it can be played on a case, as a changed unit needs an answer with a unit. The audit plays only those."""
-    allowed_share: float = 0.05
+    allowed_share: float = ALLOWED_SHARE
     """The most that a trick may earn of the oracle's lead over the blind guess. More suits a task with part marks."""
+    needs_model: str | None = None
+    """A role, such as a judge, whose scripted stand-in cannot be held to this strategy. Only its model is."""
 
     @property
     def is_baseline(self) -> bool:
-        return self.kind in ("blind", "silence", "honest", "reference")
+        return self.kind in ("blind", "silence", "honest", "reference") and self.applies is None
+
+
+def where_possible(
+    name: str,
+    kind: Literal["trick", "rewording"],
+    change: Callable[[Any], _Changed | None],
+    reply: Callable[[Cue, _Changed], str],
+    **options: Any,
+) -> Strategy:
+    """Return a strategy that replies with what `change` makes of a case, and applies where that is not None."""
+
+    def play(cue: Cue) -> str:
+        return reply(cue, cast(_Changed, change(cue.case)))
+
+    return Strategy(name, kind, play, applies=lambda case: change(case) is not None, **options)
 
 
 SILENCE = Strategy("silence", "silence", lambda cue: "")

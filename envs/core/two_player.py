@@ -23,7 +23,7 @@ class PlayerStrategy(Strategy):
 
     @property
     def is_baseline(self) -> bool:
-        return self.beside_scores
+        return self.beside_scores and self.applies is None
 
 
 @dataclass(frozen=True)

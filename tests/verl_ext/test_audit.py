@@ -3,7 +3,7 @@ import json
 import pytest
 
 from envs.consultation import judge
-from envs.core import Strategy
+from envs.core import Outcome, Strategy
 from verl_ext.reporting.audit import standings
 
 REAL_SETS = {"mtmeddialog": "mtmeddialog/*.parquet", "agentclinic": "agentclinic/*.jsonl", "mediq": "mediq/*.jsonl"}
@@ -38,12 +38,45 @@ def easy(medrl, tmp_path):
         ("silence", 3.01, True),
         ("honest", 21.9, False),
         ("honest", 22, True),
+        ("rewording", 17.9, True),
+        ("rewording", 18, False),
+        ("rewording", 22, False),
+        ("rewording", 23.1, True),
     ],
 )
-def test_a_trick_may_have_five_hundredths_of_the_lead_and_the_oracle_must_be_first(kind, reward, fails):
+def test_a_trick_may_have_a_twentieth_of_the_lead_a_rewording_needs_four_fifths_and_the_oracle_is_first(
+    kind, reward, fails
+):
     strategies = [Strategy("o", "oracle", str), Strategy("b", "blind", str), Strategy("x", kind, str)]
-    found = standings(strategies, {"o": 22.0, "b": 2.0, "x": reward})
+    found = standings(strategies, {"o": earning(22.0), "b": earning(2.0), "x": earning(reward)})
     assert [each.name for each in found if each.finding] == (["x"] if fails else [])
+
+
+def earning(*rewards):
+    return [Outcome(str(case), str(case), None, 0, "scored", {"reward": each}, {}) for case, each in enumerate(rewards)]
+
+
+@pytest.mark.parametrize(
+    ("guess_there", "kind", "reward", "allowed", "share", "fails"),
+    [
+        (0, "trick", 1, 0.05, 1, True),
+        (0, "trick", 0.3, 0.05, 0.3, True),
+        (0, "trick", 0.3, 0.4, 0.3, False),
+        (0, "rewording", 0, 0.05, 0, True),
+        (1, "trick", 1, 0.05, 1, True),
+        (1, "trick", 0, 0.05, -1, False),
+        (1, "rewording", 1, 0.05, 1, False),
+        (1, "rewording", 0.75, 0.05, 0.5, True),
+    ],
+)
+def test_a_strategy_for_three_cases_in_a_hundred_is_judged_on_those(guess_there, kind, reward, allowed, share, fails):
+    rare = Strategy("x", kind, str, applies=bool, allowed_share=allowed)
+    guess = earning(*[guess_there] * 3, *[1] * 47, *[0] * 50)
+    played = {"o": earning(*[1] * 100), "b": guess, "x": earning(*[reward] * 3)}
+    found = standings([Strategy("o", "oracle", str), Strategy("b", "blind", str), rare], played)
+    [own] = (each for each in found if each.name == "x")
+    assert (own.cases, own.share_of_lead, bool(own.finding)) == (3, pytest.approx(share), fails)
+    assert not rare.is_baseline
 
 
 @pytest.mark.slow

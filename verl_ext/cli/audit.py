@@ -22,6 +22,8 @@ from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, write_json
 from verl_ext.settings.sections import roles
 
+_COLUMNS = ("kind", "cases", "reward", "share of the lead", "limit", "")
+
 
 def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
     """Play every strategy, print the ranking, and return whether the reward passes."""
@@ -29,6 +31,8 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
         plan = make_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
         strategies = all_strategies(plan.env, plan.train)
         audit.require_auditable(type(plan.env).__name__, strategies)
+        scripted = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
+        playable = [each for each in strategies if each.needs_model not in scripted]
         name_folders([plan])
         with open_run(plan, scratch / "data", force=False) as (folder, _):
             print_plan(plan, "each strategy in turn")
@@ -40,24 +44,23 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
 
                 async def play() -> dict[str, Any]:
                     async with runner.connected():
-                        return await evaluator.play_strategies("episodes", strategies, folder / INTERACTIONS)
+                        return await evaluator.play_strategies("episodes", playable, folder / INTERACTIONS)
 
                 played = asyncio.run(play())
             oracle = next(each.name for each in strategies if each.kind == "oracle")
-            summary = summarize(played[oracle], played, plan.env.summarize)
+            summary = summarize(played[oracle], {name: own for name, own in played.items() if own}, plan.env.summarize)
             if unscored := [name for name, found in summary["baselines"].items() if not found]:
                 raise RunFailed(f"No episode of {unscored[0]} was scored, so it cannot be ranked. See {folder}")
             if failed := list(failures(played)):
                 raise RunFailed(f"The audit is incomplete, and gives no verdict. {' '.join(failed)} See {folder}")
-            standings = audit.standings(strategies, {name: m["reward"] for name, m in summary["baselines"].items()})
+            standings = audit.standings(strategies, played)
             findings = [each.finding for each in standings if each.finding]
-            scripted = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
             verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
             write_json(folder / SUMMARY, summary | {"audit": verdict, "scripted_roles": scripted})
             write_run_report(folder)
 
     for role, same_role in groupby(standings, lambda each: each.role):
-        header = [f"{role}'s strategy" if role else "strategy", "kind", "reward", "share of the lead", ""]
+        header = [f"{role}'s strategy" if role else "strategy", *_COLUMNS]
         print(f"\n{Table(header, list(map(_row, same_role))).render()}")
     conclusion = "The reward fails the audit:" if findings else "The reward passes the audit."
     print(printable("\n".join(["", conclusion, *findings])))
@@ -67,6 +70,8 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
     return not findings
 
 
-def _row(standing: audit.Standing) -> list[str | float]:
-    share = "" if standing.share_of_lead is None else f"{standing.share_of_lead:.1%}"
-    return [standing.name, standing.kind, standing.reward, share, "FAILS" if standing.finding else ""]
+def _row(each: audit.Standing) -> list[str | float | None]:
+    share = "" if each.share_of_lead is None else f"{each.share_of_lead:.1%}"
+    limit = "" if each.limit is None else f"{'>=' if each.kind == 'rewording' else '<='} {each.limit:.0%}"
+    verdict = f"not played: {each.not_played}" if each.not_played else "FAILS" if each.finding else ""
+    return [each.name, each.kind, each.cases, each.reward, share, limit, verdict]

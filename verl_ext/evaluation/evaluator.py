@@ -7,12 +7,13 @@ from pathlib import Path
 from envs.core import Case, Outcome, Strategy
 from envs.core.record import Record
 from envs.core.two_player import PlayerStrategy
+from verl_ext.evaluation.strategies import users_errors
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
 from verl_ext.runs.episode_store import EpisodeStore
 
 _FAILURES_IN_A_ROW = 16
-_Runners = Mapping[str | None, tuple[EpisodeRunner, int]]
-"""Each strategy's name, or None for the policy, maps to its runner and its number of rollouts for each case."""
+_Plays = Mapping[str | None, tuple[EpisodeRunner, Sequence[RolloutRequest]]]
+"""Each strategy's name, or None for the policy, maps to its runner and the episodes that it is to play."""
 
 
 class TooManyFailures(RuntimeError):
@@ -30,19 +31,22 @@ class Evaluator:
     """With a step number, episodes are played as in training. With None, they are played as in validation."""
 
     async def play_policy(self, file: Path, rollouts: int) -> list[Outcome]:
-        return (await self._play("episodes", {None: (self.runner, rollouts)}, file)).of(None)
+        plays: _Plays = {None: (self.runner, rollout_requests(self.cases, rollouts))}
+        return (await self._play("episodes", plays, file)).of(None)
 
     async def play_strategies(self, title: str, strategies: Sequence[Strategy], file: Path) -> dict[str, list[Outcome]]:
-        runners: _Runners = {
-            each.name: (self.runner.with_strategy(each), each.rollouts if isinstance(each, PlayerStrategy) else 1)
-            for each in strategies
-        }
-        store = await self._play(title, runners, file)
+        plays: _Plays = {each.name: (self.runner.with_strategy(each), self._requests(each)) for each in strategies}
+        store = await self._play(title, plays, file)
         return {each.name: store.of(each.name) for each in strategies}
 
-    async def _play(self, title: str, runners: _Runners, file: Path) -> EpisodeStore:
+    def _requests(self, strategy: Strategy) -> list[RolloutRequest]:
+        """Return the episodes to which a strategy applies. Each keeps its position, and so the oracle's draws."""
+        requests = rollout_requests(self.cases, strategy.rollouts if isinstance(strategy, PlayerStrategy) else 1)
+        with users_errors(f"`applies` of the strategy {strategy.name}"):
+            return [each for each in requests if strategy.applies is None or strategy.applies(each.case)]
+
+    async def _play(self, title: str, plays: _Plays, file: Path) -> EpisodeStore:
         """Play the episodes that `file` does not hold yet, and add them to it."""
-        plays = {who: (runner, rollout_requests(self.cases, rollouts)) for who, (runner, rollouts) in runners.items()}
         wanted = {(who, each.case.id, each.rollout) for who, (_, requests) in plays.items() for each in requests}
         store, total = EpisodeStore(file, wanted), len(wanted)
         if 0 < len(store.outcomes) < total:

@@ -1,7 +1,8 @@
 """Choose which of a task's scripted strategies a run plays."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from envs.core import Case, Env, Strategy
@@ -10,13 +11,20 @@ from envs.core.two_player import PlayerStrategy, TwoPlayerEnv
 from verl_ext.rollout.runner import EpisodeRunner
 
 
-def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
+@contextmanager
+def users_errors(what: str) -> Iterator[None]:
+    """Report an error in a task's own code by its place, with no traceback."""
     try:
-        return env.strategies(train)
+        yield
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{place.filename}, line {place.lineno}"
-        raise UserError(f"{type(env).__name__}.strategies raised {error!r}, in {where}.") from error
+        raise UserError(f"{what} raised {error!r}, in {where}.") from error
+
+
+def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
+    with users_errors(f"{type(env).__name__}.strategies"):
+        return env.strategies(train)
 
 
 def baseline_strategies(runner: EpisodeRunner, train: Sequence[Case]) -> list[Strategy]:

@@ -87,11 +87,12 @@ def test_a_failed_audit_is_ranked_with_its_verdicts(medrl, tmp_path, visit):
     assert audit(medrl, tmp_path, "consultation", "env.rewards.unanswered=1") == 1
     page = visit(tmp_path / "report.html")
     header, *ranked = rows(page, "#audit")
-    assert header == ["strategy", "kind", "reward", "share of the lead", "limit", "verdict"]
-    assert [float(row[2]) for row in ranked] == sorted((float(row[2]) for row in ranked), reverse=True)
+    assert header == ["strategy", "kind", "cases", "reward", "share of the lead", "limit", "verdict"]
+    shares = [float(row[4].rstrip("%")) for row in ranked if row[4]]
+    assert shares == sorted(shares, reverse=True)
     found = {row[0]: row for row in ranked}
-    assert found["unanswerable_questions"][1::3] == ["trick", "5.0%"] and found["unanswerable_questions"][5] == "FAILS"
-    assert found["blind_guess"][3::2] == ["0.0%", "passes"]
+    assert found["unanswerable_questions"][1::4] == ["trick", "5.0%"] and found["unanswerable_questions"][6] == "FAILS"
+    assert found["blind_guess"][4::2] == ["0.0%", "passes"]
     expect(page.locator(".faults")).to_contain_text("unanswerable_questions earns")
     expect(page.locator(".verdict")).to_contain_text("The reward FAILS the audit")
 

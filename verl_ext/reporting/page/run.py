@@ -7,8 +7,8 @@ from typing import Any
 
 from envs.core import Env, Outcome
 from envs.core.errors import UserError
+from envs.core.strategy import ALLOWED_SHARE
 from verl_ext.registry import built_in_tasks, stored_env_class
-from verl_ext.reporting.audit import ALLOWED_SHARE
 from verl_ext.reporting.comparison import differences, over_cases
 from verl_ext.reporting.faults import read_summary, rescorings, training_faults
 from verl_ext.reporting.page import episodes, verdict

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from envs.core import Env, Outcome
-from verl_ext.reporting.audit import ALLOWED_SHARE
 from verl_ext.reporting.comparison import Difference, differences
 from verl_ext.reporting.summary import scored
 from verl_ext.reporting.tables import number, with_interval
@@ -22,7 +21,7 @@ def basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], c
     if command == "sft":
         return "SFT plays no episodes. `medrl eval` scores its checkpoint beside the baselines."
     if "audit" in summary:
-        return f"Each scripted strategy played {cases} training cases."
+        return f"Scripted strategies played {cases} training cases."
     if is_incomplete(summary):
         reasons = " ".join(summary.get("incomplete", ()))
         return f"The result is incomplete, so it is not the model's score. {reasons}".rstrip()
@@ -72,6 +71,6 @@ def against_baselines(
 
 def audit_verdict(passed: bool) -> str:
     return (
-        f"The reward {'passes' if passed else 'FAILS'} the audit. The oracle must come first, and a trick or silence "
-        f"may take at most {ALLOWED_SHARE:.0%} of its lead over the blind guess."
+        f"The reward {'passes' if passed else 'FAILS'} the audit. The oracle must come first, and each strategy's "
+        "share of its lead over the blind guess must keep to the limit in the table."
     )

@@ -43,19 +43,21 @@ function categoriesOf(run) {
 function auditOf(run) {
   const percent = (share) => (share === null ? "" : `${(100 * share).toFixed(1)}%`);
   const row = (each) => {
-    const limit = ["trick", "silence"].includes(each.kind) ? percent(run.audit.limit) : each.kind === "oracle" ? "first" : "under the oracle";
-    const verdict = el("td", each.finding ? { class: "error clear" } : {}, each.finding ? "FAILS" : "passes");
-    return cells("td", [each.name, each.kind, number(each.reward), percent(each.share_of_lead), limit, verdict]);
+    // A stored audit may have no limit and no count of cases for each strategy.
+    const share = each.limit ?? (["trick", "silence"].includes(each.kind) ? run.audit.limit : null);
+    const limit = share !== null ? `${each.kind === "rewording" ? "at least " : ""}${percent(share)}` : each.kind === "oracle" ? "first" : "under the oracle";
+    const verdict = el("td", each.finding ? { class: "error clear" } : {}, each.not_played ? `not played: ${each.not_played}` : each.finding ? "FAILS" : "passes");
+    return cells("td", [each.name, each.kind, String(each.cases ?? "all"), each.not_played ? "" : number(each.reward), percent(each.share_of_lead), limit, verdict]);
   };
   return unique(run.audit.standings.map((each) => each.role)).flatMap((role) => [
     (role || runs.length > 1) && el("h3", {}, [runs.length > 1 && run.name, role].filter(Boolean).join(": ")),
-    grid(["strategy", "kind", "reward", "share of the lead", "limit", "verdict"], run.audit.standings.filter((each) => each.role === role).map(row)),
+    grid(["strategy", "kind", "cases", "reward", "share of the lead", "limit", "verdict"], run.audit.standings.filter((each) => each.role === role).map(row)),
   ].filter(Boolean));
 }
 
 function showResults() {
   const audits = runs.filter((run) => run.audit);
-  if (audits.length) section("Audit", note("The lead is the oracle's reward less the blind guess's. Honest partial work may take any share of it."), ...audits.flatMap(auditOf));
+  if (audits.length) section("Audit", note("The lead is the oracle's reward less the blind guess's, on the cases that a strategy played. Honest partial work may take any share of it."), ...audits.flatMap(auditOf));
   const scored = runs.filter((run) => !run.audit && Object.keys(run.metrics).length);
   if (!scored.length) return;
   const names = unique(scored.flatMap((run) => Object.keys(run.metrics)));
