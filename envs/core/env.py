@@ -110,6 +110,14 @@ class Env(ABC, Generic[AnyCase]):
         """Return warnings about the data to show before a run. `cases` is a sample of the data."""
         return []
 
+    def data_problems(self, cases: Sequence[AnyCase]) -> list[str]:
+        """Return why these cases cannot be scored, each with its way out. Any of them stops a command that scores."""
+        return []
+
+    def scorer_settings(self, cases: Sequence[AnyCase]) -> dict[str, Any]:
+        """Return the `env.*` keys to set where a run's cases decide whether it needs a scoring model."""
+        return {}
+
     def typed(self, text: str) -> str:
         """Convert what a person typed in `medrl play` into a reply in the task's format."""
         return text

@@ -23,8 +23,15 @@ from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.roles import role_setting_problems
 from verl_ext.planning.scaling import fit_batch, resolve_scaling
 from verl_ext.planning.scheduling import resolve_placement
-from verl_ext.planning.scorers import fetch_scorers, scoring_models
-from verl_ext.planning.tasks import bind_default_roles, data_warnings, judge_roles, make_env, stand_in_warnings
+from verl_ext.planning.scorers import choose_scorers, fetch_scorers, scoring_models
+from verl_ext.planning.tasks import (
+    bind_default_roles,
+    data_problems,
+    data_warnings,
+    judge_roles,
+    make_env,
+    stand_in_warnings,
+)
 from verl_ext.planning.token_caps import fit_micro_batches, resolve_token_caps
 from verl_ext.planning.tools import toolbox
 from verl_ext.planning.two_player import review_two_player
@@ -75,6 +82,7 @@ def make_plan(
         else:
             resolve_evaluation_data(plan, sample_dir)
             plan.warnings += data_warnings(plan.env, plan.cases)
+        problems += () if unlabelled else data_problems(plan.env, plan.cases)
     if not problems:  # A download can take long, so every quick answer comes first.
         with collecting(problems):
             if stage in ("eval", "audit", "play") and not unlabelled:  # An audit plays by the rules of training.
@@ -132,6 +140,7 @@ def _resolve_models_and_machines(plan: Plan, scored: bool) -> None:
     resolve_qlora(plan)
     if plan.trains or plan.stage == "eval":
         resolve_vision(plan)
+    choose_scorers(config, plan.env, plan.cases if scored else ())
     plan.scorer_files = fetch_scorers(config, plan.stage)
     if chosen := scoring_models(config, plan.stage):
         plan.notes.append(f"Scoring models: {', '.join(chosen.names)}.")

@@ -1,6 +1,6 @@
 """Find and download the frozen scoring models that a run's tasks need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -8,7 +8,9 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, Field
 
+from envs.core import Case, Env
 from envs.core.errors import UserError
+from envs.core.mix import cases_of, tasks_of
 from verl_ext.planning.tasks import task_config, task_sections
 from verl_ext.registry import find_task
 from verl_ext.task import ScorerLoader
@@ -58,6 +60,14 @@ def scoring_models(config: DictConfig, stage: str) -> ScoringModels | None:
     hosting = Hosting.model_validate(tasks[0][2].model_dump().get("scorers") or {})
     hosting.batch_size = 1 if config.repeatable else hosting.batch_size  # Rounding depends on the batch.
     return ScoringModels(config, [name for _, task, own in tasks for name in task.scorers(own)], hosting)
+
+
+def choose_scorers(config: DictConfig, env: Env[Any], cases: Sequence[Case]) -> None:
+    """Write into the config which scorers these cases need, since a run's other processes see only the config."""
+    for key, task in tasks_of(env).items():
+        if own := cases_of(key, cases):
+            for name, value in task.scorer_settings(own).items():
+                OmegaConf.update(config, f"{key}.{name}", value)
 
 
 def fetch_scorers(config: DictConfig, stage: str) -> dict[str, Path]:

@@ -27,6 +27,11 @@ def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
     return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
 
 
+def data_problems(env: Env[Any], cases: Sequence[Case]) -> list[str]:
+    own = ((task, cases_of(key, cases)) for key, task in tasks_of(env).items())
+    return [problem for task, its in own if its for problem in task.data_problems(its)]
+
+
 def stand_ins(config: DictConfig, env: Env[Any]) -> list[str]:
     """Return the roles that are played by a script which only stands in for a model."""
     declared = {name for task in tasks_of(env).values() for name in task.stand_in_roles}
