@@ -87,7 +87,7 @@ def other_number(text: str) -> str | None:
     """Return the text with its first number changed by more than any rounding: 1 to 2, 5 to 10, and 0 to 3."""
     if not (found := re.search(_NUMBER, text)):
         return None
-    return f"{text[: found.start()]}{_value(found[0]) * 2 or 3:f}{text[found.end() :]}"
+    return f"{text[: found.start()]}{_value(found[0]) * 2 or Decimal(3):f}{text[found.end() :]}"
 
 
 def other_unit(text: str) -> str | None:
