@@ -1,26 +1,38 @@
-"""Detect whether data is in English, for the rules that know no other language."""
+"""Detect whether text is in English, for the graders that read no other language."""
 
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
 import regex
 
-from rewards.tokens import tokens
-
-# Frequent small words that belong only to English or only to other languages, and are no medical abbreviations.
-_ENGLISH_TEXT = "the and with of is are was have has my it for not there this that since without"
-_OTHER_TEXT = """
-de del la las el los que una con por sin desde tengo le les des une et est dans avec pas du je sans der das und ist mit
-nicht ich seit keine kein im che di il della non sono senza da em não uma com sem het een en van niet och ikke jeg jag
-nie się jest od bez ve bir yok yang dan tidak và không
-"""
-_ENGLISH, _OTHER = frozenset(_ENGLISH_TEXT.split()), frozenset(_OTHER_TEXT.split())
+_LANGUAGES = "en de es fr it pt nl sv da no fi pl cs hu ro tr id vi"
+"""The model's other languages in Latin script are left out, since Latin and its kin would claim medical terms."""
+_MARGIN = 25
+"""Another language must lead English by this log-likelihood. A few Latin words, such as a diagnosis, do not."""
+_FEW_WORDS, _ENOUGH = 2, 20_000
 _LATIN, _LETTER = regex.compile(r"\p{Latin}"), regex.compile(r"\p{L}")
 
 
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE)
+    identifier.set_languages(_LANGUAGES.split())
+    return identifier
+
+
 def is_english(texts: Iterable[str]) -> bool:
-    """Return False if the texts are mostly in another script, or have more of another language's small words."""
-    text = " ".join(texts)
+    """Return False if the texts are mostly in another script, or clearly in another language.
+
+    Of many texts, an even sample is read. A text that is too short to tell counts as English.
+    """
+    texts = list(dict.fromkeys(texts))  # A repeated text is no more evidence.
+    text = " ".join(texts[:: 1 + sum(map(len, texts)) // _ENOUGH])[:_ENOUGH].lower()
     if len(_LATIN.findall(text)) < 0.6 * len(_LETTER.findall(text)):
         return False
-    words = tokens(text)
-    return sum(word in _OTHER for word in words) <= sum(word in _ENGLISH for word in words) + 0.02 * len(words)
+    if text.isascii() and len(text.split()) <= _FEW_WORDS:
+        return True
+    scores = dict(_identifier().rank(text))
+    return bool(max(scores.values()) - scores["en"] <= _MARGIN)

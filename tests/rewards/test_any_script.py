@@ -66,10 +66,17 @@ def test_a_chinese_patient_answers_or_does_not_know():
     [
         ("Cough 3 days. Fever 39 °C. Ménière disease.", True),
         ("No pleural effusion. Heart size is normal.", True),
+        ("Tinea corporis.", True),
+        ("Start amoxicillin.", True),
+        ("Pityriasis lichenoides et varioliformis acuta", True),
+        ("", True),
         ("我咳嗽三天了, CT normal", False),
+        ("肺炎", False),
+        ("No iniciar antibióticos.", False),
+        ("Geen pleuravocht, geen pneumothorax.", False),
         ("Tengo tos desde hace tres días y dolor en el pecho", False),
         ("Kein Erguss. Das Herz ist nicht vergrößert.", False),
     ],
 )
 def test_other_languages_are_noticed(text, english):
-    assert is_english([text]) == english
+    assert is_english([text]) == is_english([text] * 5000) == english
