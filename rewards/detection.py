@@ -35,3 +35,13 @@ def macro_f1(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
         mentions[truth] += count
         mentions[answer] += count
     return fmean(2 * hits[name] / count for name, count in mentions.items() if name is not None)
+
+
+def cohens_kappa(pairs: Iterable[tuple[Hashable, Hashable]]) -> float:
+    """Return how far pairs of truth and answer agree beyond chance: 1 if all do. It needs two classes."""
+    counts, truths, answers = Counter(pairs), Counter[Hashable](), Counter[Hashable]()
+    for (truth, answer), count in counts.items():
+        truths[truth] += count
+        answers[answer] += count
+    by_chance = sum(count * answers[name] for name, count in truths.items()) / counts.total()
+    return (sum(counts[name, name] for name in truths) - by_chance) / (counts.total() - by_chance)

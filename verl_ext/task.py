@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 if TYPE_CHECKING:
     from data_builders.dataset import Dataset
     from data_builders.images.store import ImageStore
+    from data_builders.reader import Row
     from data_builders.splits import Shares
     from data_builders.unlabelled import Request, Unlabelled
-    from envs.core import Env
+    from envs.core import Case, Env
 
 ScorerLoader = Callable[[str], Callable[[list[str]], Sequence[Any]]]
 """A loader puts a frozen model on a device such as `cuda:0`, and returns a function with a result for each text."""
@@ -71,6 +72,15 @@ class Task:
     """The role that answers in `medrl predict`, if that is not always the policy's."""
     prediction_options: ClassVar[Mapping[str, str]] = {}
     """The options that a built-in task adds to `medrl predict`, with their help texts."""
+    grades: ClassVar[Mapping[str, str]] = {}
+    """What grades each field of a reply in `medrl agreement`: `reward/PART`, or a metric from 0 to 1.
+
+    Without any, it is what `episode.answered` was told, or else the whole reward.
+    """
+    ungraded_roles: Sequence[str] = ()
+    """The roles that have no part in those grades. Their scripts play them there, so that no model is loaded."""
+    reference_column = ""
+    """The column with which a labelled table describes its own cases, if the task has `labelled_cases`."""
 
     @property
     def env_class(self) -> type[Env[Any]]:
@@ -103,3 +113,15 @@ class Task:
     def prediction(self, origin: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
         """Convert the answer of `Env.predict` to the fields that are written. `origin` describes the input."""
         return answer
+
+    def labelled_cases(self, env: Any, rows: Sequence[Row]) -> Iterable[Case]:
+        """Yield a case for each row of a table that has the `reference_column`. Its id may be any text."""
+        raise NotImplementedError(f"{type(self).__name__} has a reference_column, and so needs labelled_cases")
+
+    def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
+        """Return a labelled text as the policy's reply: by default, as if it were typed in `medrl play`."""
+        return str(env.typed(text))
+
+    def judged(self, fields: Mapping[str, Any], label: bool, share: float) -> tuple[bool, float]:
+        """Return whether a labelled reply deserves pay, and the share that it earned. `fields` is its episode's log."""
+        return label, share

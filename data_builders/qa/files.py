@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -12,10 +12,11 @@ from data_builders.columns import column_key
 from data_builders.prompt_columns import prompt_rows, row_images
 from data_builders.qa.layouts import KNOWN_FIELDS, OWN_TABLE, Entry, Layout, context_of, layout_of, without_none
 from data_builders.qa.options import right_letters
-from data_builders.reader import Reader
+from data_builders.reader import Reader, Row
 from data_builders.records import SUFFIXES, records_of
 from data_builders.splits import as_split
 from envs.core.errors import UserError
+from envs.qa.case import Question
 
 _TEST_IDS = "test_ground_truth.json"
 """PubMedQA names its test cases in this file, beside ori_pqal.json."""
@@ -113,6 +114,34 @@ def _read(
                 entry.more["context"] = context_of(row)
         entries.append((row.place, entry))
         has_kinds = row.has("kind")
+    _settle_answers(entries, layout, has_kinds, answer_format)
+    if layout.name == "pubmedqa" and (test_file := path.with_name(_TEST_IDS)).exists():
+        _mark_test_cases([entry for _, entry in entries], test_file)
+        return QuestionFile(path, layout, entries, also_read=(test_file,))
+    return QuestionFile(path, layout, entries)
+
+
+def labelled_questions(rows: Sequence[Row]) -> Iterator[Question]:
+    """Yield the cases of `medrl agreement`, whose rows have their answer as `reference`, and may lack a question."""
+    entries = []
+    for row in rows:
+        own = {"question": row.text("question") or "What is the answer?", "answer": row.get("reference")}
+        with row.parsing():
+            entries.append((row.place, OWN_TABLE.read(without_none(replace(row, cells={**row.cells, **own})))))
+    try:
+        _settle_answers(entries, OWN_TABLE, any(row.has("kind") for row in rows), None)
+    except UserError as error:
+        raise UserError(re.sub("Add --answer_format .*", "Write letter and text, as in B. Gout", str(error))) from None
+    for row, (place, entry) in zip(rows, entries, strict=True):
+        fields = {"question": entry.question, "kind": entry.kind, "options": entry.options, **entry.more}
+        fields |= {"id": place, "patient": place, "group": entry.group or None, "context": context_of(row)}
+        yield Question.model_validate(fields | {"ground_truth": entry.answer})
+
+
+def _settle_answers(
+    entries: Sequence[tuple[str, Entry]], layout: Layout, has_kinds: bool, answer_format: str | None
+) -> None:
+    """Decide what only a whole file shows: how its answers name their options, and whether maybe is allowed."""
     if layout is OWN_TABLE and not has_kinds:
         _review_letters(entries)
     if choices := [(place, entry) for place, entry in entries if entry.options and entry.answer]:
@@ -123,10 +152,6 @@ def _read(
     if any(entry.kind == "yes_no" and entry.answer == "maybe" for _, entry in entries):
         for _, entry in entries:
             entry.more["allows_maybe"] = entry.kind == "yes_no"
-    if layout.name == "pubmedqa" and (test_file := path.with_name(_TEST_IDS)).exists():
-        _mark_test_cases([entry for _, entry in entries], test_file)
-        return QuestionFile(path, layout, entries, also_read=(test_file,))
-    return QuestionFile(path, layout, entries)
 
 
 def _review_letters(entries: Sequence[tuple[str, Entry]]) -> None:

@@ -130,6 +130,25 @@ def audit(
 
 
 @app.command()
+def agreement(
+    data_path: Annotated[
+        Path, typer.Option("--data_path", help="A table with a reply, a label, and a reference or a case's id.")
+    ],
+    overrides: options.Overrides = None,
+    threshold: Annotated[float, typer.Option(help="A reply is paid if it earns this share of full marks.")] = 0.5,
+    grade: Annotated[str, typer.Option(help="reward, reward/PART or a metric, in place of the task's choice.")] = "",
+    column: options.Columns = None,
+    where: options.Where = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Score a task's grader or judge against replies that people have labelled."""
+    from verl_ext.cli.agreement import measure_agreement
+
+    reader, _ = options.reader_and_folders(column, where, None, encoding)
+    measure_agreement(overrides or [], data_path.expanduser(), reader, grade, threshold)
+
+
+@app.command()
 def play(
     overrides: options.Overrides = None,
     case: Annotated[str | None, typer.Option(help="A case's id, or its pseudonym. Random by default.")] = None,

@@ -23,7 +23,7 @@ from verl_ext.planning.plan import Plan
 from verl_ext.reporting.completeness import cut_short, failures, with_completeness
 from verl_ext.reporting.repeats import with_repeat_metrics
 from verl_ext.reporting.summary import summarize
-from verl_ext.reporting.tables import groups_table, summary_table
+from verl_ext.reporting.tables import Table, groups_table, summary_table
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
 from verl_ext.settings.sections import roles
 
@@ -59,7 +59,7 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
                 with open_runner(plan, scratch) as runner, open_evaluator(plan, runner, folder) as evaluator:
                     summary = asyncio.run(_evaluation(plan, evaluator, folder))
                 try:
-                    report(summary, ("reward", *plan.env.headline), folder)
+                    _report(summary, ("reward", *plan.env.headline), folder)
                 except RunFailed as error:  # The other runs of a sweep are still worth having.
                     incomplete.append(f"{error}\nTo resume it, and play what has failed: medrl eval run_dir={folder}")
         if incomplete:
@@ -102,19 +102,21 @@ def _cuts(plan: Plan, folder: Path, episodes: int, evaluator: Evaluator) -> Iter
             )
 
 
-def report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> None:
-    """Write and print an evaluation's results. Raise `RunFailed` if it is incomplete, and so has none."""
-    if reasons := summary.get("incomplete"):
-        write_json(folder / SUMMARY, summary)
-        write_run_report(folder)
-        raise RunFailed("\n  - ".join([f"The evaluation in {folder} is incomplete, and gives no score.", *reasons]))
-    count = f"{summary['episodes']} episodes"
+def _report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> None:
     whole, groups = summary_table(summary, headline), groups_table(summary, list(summary["metrics"]))
-    page = [count, whole.render("markdown"), *([groups.render("markdown")] if groups.rows else [])]
-    (folder / _TABLES).write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
-    write_json(folder / SUMMARY, summary)
-    write_run_report(folder)
+    write_results(summary, [whole, *([groups] if groups.rows else [])], folder)
     print(f"\n{whole.render()}")
     if groups.rows:
         print(f"\n{groups_table(summary, [name for name in headline if name in summary['metrics']][:2]).render()}")
-    print(f"\n{count}. Results are in {folder}")
+    print(f"\n{summary['episodes']} episodes. Results are in {folder}")
+
+
+def write_results(summary: dict[str, Any], tables: Sequence[Table], folder: Path) -> None:
+    """Write an evaluation's results. Raise `RunFailed` if it is incomplete, and so has none."""
+    if not (reasons := summary.get("incomplete")):
+        page = [f"{summary['episodes']} episodes", *(table.render("markdown") for table in tables)]
+        (folder / _TABLES).write_text("\n\n".join(page) + "\n", encoding="utf-8", errors="backslashreplace")
+    write_json(folder / SUMMARY, summary)
+    write_run_report(folder)
+    if reasons:
+        raise RunFailed("\n  - ".join([f"The evaluation in {folder} is incomplete, and gives no score.", *reasons]))

@@ -1,6 +1,7 @@
 """Turn overrides into a checked plan. Every command takes this one path, before any model is loaded."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,13 @@ def make_plan(
     stand_ins: bool = False,
     unlabelled: Callable[[Env[Any]], Sequence[Case]] | None = None,
     person: str | None = None,
+    resolve_data: Callable[[Plan], None] | None = None,
 ) -> Plan:
     """Return the plan, or raise all that is wrong with it. Paths become absolute, since a run works in its own folder.
 
     With `stand_ins`, scripts take the place of every role's model. `unlabelled` gives cases that are not scored.
-    `person` is a role that the user plays, and that so needs neither a model nor a script.
+    `person` is a role that the user plays, and that so needs neither a model nor a script. `resolve_data` sets
+    the plan's cases, in place of an evaluation's data files.
     """
     stored = {} if person or unlabelled else resumed_config(arguments, stage)
     config, problems = compose_config(arguments, stage, stored)
@@ -80,12 +83,14 @@ def make_plan(
             plan.cases = unlabelled(plan.env)
             _without_scoring(plan)
         else:
-            resolve_evaluation_data(plan, sample_dir)
+            (resolve_data or partial(resolve_evaluation_data, sample_dir=sample_dir))(plan)
             plan.warnings += data_warnings(plan.env, plan.cases)
         problems += () if unlabelled else data_problems(plan.env, plan.cases)
     if not problems:  # A download can take long, so every quick answer comes first.
         with collecting(problems):
-            if stage in ("eval", "audit", "play") and not unlabelled:  # An audit plays by the rules of training.
+            if (
+                stage in ("eval", "audit", "play", "agreement") and not unlabelled
+            ):  # An audit plays by the rules of training.
                 review_two_player(plan, plan.env, *((plan.cases, ()) if stage == "audit" else ((), plan.cases)))
             _bind_stand_ins(plan, [name for name in scripted if name in roles(config)])
             _resolve_models_and_machines(plan, scored=not unlabelled)
@@ -106,13 +111,18 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str], scored: boo
     bind_default_roles(config, env)
     if plan.person:
         _bind_person(plan, plan.person)
-    if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
+    if plan.stage == "agreement":
+        if isinstance(env, Mix):
+            raise UserError("`medrl agreement` is for one task. Name it with experiment or env.name.")
+        _bind_answering_role(plan)
+    elif plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
         if isinstance(env, Mix):
             raise UserError("Audit each task of a mix by itself: a trick that works in one would hide in the mean.")
         # The players are no part of the reward, so no model of theirs is needed, and an audit covers both.
         players = env.player_roles if isinstance(env, TwoPlayerEnv) else ()
         config.roles.update({name: {"kind": "policy"} for name in players})
     scripted = _stand_ins(plan) if stand_ins else []
+    scripted += find_task(env.config.name).ungraded_roles if plan.stage == "agreement" else ()
     if plan.stage != "sft":
         with collecting(problems):
             played = {name: Role(kind="scripted") if name in scripted else role for name, role in roles(config).items()}
@@ -129,6 +139,16 @@ def _bind_person(plan: Plan, name: str) -> None:
     if [each for each, role in roles(plan.config).items() if role.kind == "policy"] == [name]:
         raise UserError(f"The {name} is the policy's only role. Leave out --role to play it.")
     OmegaConf.update(plan.config, f"roles.{name}", {"kind": "scripted"}, merge=False, force_add=True)
+
+
+def _bind_answering_role(plan: Plan) -> None:
+    """Of two players, make the policy only the one that answers, since a labelled reply is that one's."""
+    if isinstance(plan.env, TwoPlayerEnv):
+        answers = find_task(plan.env.config.name).prediction_role or plan.env.player_roles[0]
+        plan.config.roles[answers] = {"kind": "policy"}
+        for name in plan.env.player_roles:
+            if name != answers and plan.config.roles[name].kind == "policy":
+                plan.config.roles[name].kind = None
 
 
 def _resolve_models_and_machines(plan: Plan, scored: bool) -> None:
@@ -175,7 +195,7 @@ def _stand_ins(plan: Plan) -> list[str]:
 def _bind_stand_ins(plan: Plan, replaced: Sequence[str]) -> None:
     for name in replaced:
         plan.config.roles[name].kind = "scripted"
-    if replaced:
+    if replaced and plan.stage == "audit":
         plan.notes.append(
             f"Scripts stand in for the {' and the '.join(replaced)}. Whether a model can be fooled, "
             "only --with_models shows."

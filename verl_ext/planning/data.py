@@ -104,10 +104,10 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
     data.train_files, data.val_files = train, played
 
     everything = [case for _, case in load_cases(played, plan.env, verify=True)]
-    if plan.stage != "audit":
+    if plan.stage not in ("audit", "agreement"):
         require_images(everything, played)
     plan.cases = at_most(everything, data.val_max_samples)
-    refuse_stand_ins(plan, () if synthetic else plan.cases)
+    refuse_stand_ins(plan, () if synthetic or plan.stage == "agreement" else plan.cases)  # That measures a stand-in.
     plan.first_cases = first_cases(plan.env, plan.cases)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)

@@ -1,6 +1,8 @@
 """The declaration of the consultation task."""
 
-from typing import Any, NoReturn
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar, NoReturn
 
 from verl_ext.task import Display, SampleRequest, Task
 from verl_ext.tasks.consultation.sources import SOURCES
@@ -11,6 +13,9 @@ class ConsultationTask(Task):
     display = Display(hidden=("bleu_counts",))
     has_easy_sample = True
     sources = SOURCES
+    grades: ClassVar = {"diagnosis": "reward/diagnosis", "recommendation": "reward/recommendation"}
+    ungraded_roles = ("patient",)
+    reference_column = "reference"
 
     def sample(self, request: SampleRequest) -> Any:
         from data_builders.consultation.sample import build
@@ -21,3 +26,23 @@ class ConsultationTask(Task):
         from envs.core.errors import UserError
 
         raise UserError("`medrl predict` cannot hold a consultation, which needs a patient. Use `medrl eval`.")
+
+    def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
+        from envs.consultation.case import ConsultationCase, Fact, Reference
+        from rewards.diagnosis import is_name
+
+        for row in rows:
+            truth = Reference(**{"diagnosis": "Malaise", row.text("field"): row.text("reference")})
+            own = {"complaint": "I feel unwell.", "facts": [Fact(text="It began today.")], "ground_truth": truth}
+            yield ConsultationCase(id=row.place, patient=row.place, named=is_name(truth.diagnosis), **own)
+
+    def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
+        """Return a verdict that has the text as one field and the reference as the other. A whole verdict is kept."""
+        from envs.consultation.moves import Verdict, read_move, write_move
+        from envs.core import Reply
+
+        if not getattr(case.ground_truth, field):
+            raise ValueError(f"its case has no {field} to compare with")
+        if isinstance(read_move(Reply(text)), Verdict) and re.search(r"</answer>|\bdiagnosis\W{0,3}[:：]", text, re.I):
+            return str(env.typed(text))
+        return write_move("", Verdict(**vars(case.ground_truth) | {field: text}))

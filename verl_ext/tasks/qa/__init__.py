@@ -1,5 +1,6 @@
 """The declaration of the question task, with its `medrl data` command."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
 
@@ -58,6 +59,8 @@ class QaTask(Task):
     env = "envs.qa.env:QuestionAnswering"
     sources: ClassVar = {"qa": qa}
     display = Display(side_by_side={"prediction": "The model's answer", "ground_truth": "The right answer"})
+    grades: ClassVar = {"answer": "accuracy"}
+    reference_column = "reference"
 
     def sample(self, request: SampleRequest) -> Any:
         from data_builders.qa.sample import build
@@ -69,3 +72,13 @@ class QaTask(Task):
         from data_builders.qa.unlabelled import read
 
         return read(request, image_store)
+
+    def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
+        from data_builders.qa.files import labelled_questions
+
+        return labelled_questions(rows)
+
+    def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
+        if case.options and env.config.shuffle_options == "always":
+            raise ValueError("its reply is to the options in their stored order. Add env.shuffle_options=never")
+        return text

@@ -1,9 +1,9 @@
 """The declaration of the chest X-ray report task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from verl_ext.task import Display, SampleRequest, ScorerLoader, Task
 from verl_ext.tasks.report.sources import SOURCES
@@ -26,6 +26,8 @@ class ReportTask(Task):
     env = "envs.report.env:Report"
     sources = SOURCES
     display = Display(side_by_side={"report": "The model's report", "reference": "Reference"}, hidden=("bleu_counts",))
+    grades: ClassVar = {"report": "reward/accuracy_cxr"}
+    reference_column = "reference"
 
     def sample(self, request: SampleRequest) -> Any:
         from data_builders.report.sample import build
@@ -66,3 +68,14 @@ class ReportTask(Task):
             return ReportCase(**fields, views=tuple(kinds), indication=row.text("indication"), findings="None.")
 
         return image_cases(request, image_store, case_of, ["view", "indication"], shown)
+
+    def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
+        from envs.report.case import ReportCase
+
+        return (ReportCase(id=row.place, patient=row.place, images=(), findings=row.text("reference")) for row in rows)
+
+    def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
+        """Return a report in its tags. Plain text stands for each section, as the oracle's only one does."""
+        from envs.report.replies import write
+
+        return text if "</findings>" in text or "</impression>" in text else write(text, "", text)

@@ -1,5 +1,6 @@
 """The declaration of the rubric task, with its `medrl data` command."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -35,6 +36,8 @@ class RubricTask(Task):
     env = "envs.rubric.env:Rubric"
     sources: ClassVar = {"rubric": rubric}
     display = Display(sections={"Scores by tag": ("score/",)}, private_metrics=("score",))
+    grades: ClassVar = {"criterion": "score"}
+    reference_column = "criterion"
 
     def sample(self, request: SampleRequest) -> Any:
         from data_builders.rubric.sample import build
@@ -45,3 +48,17 @@ class RubricTask(Task):
         from data_builders.rubric.unlabelled import read
 
         return read(request)
+
+    def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
+        from data_builders.rubric.unlabelled import labelled_case
+
+        return map(labelled_case, rows)
+
+    def judged(self, fields: Any, label: bool, share: float) -> tuple[bool, float]:
+        """A row's criterion is labelled met or not. One with negative points is paid when it is not met."""
+        from data_builders.rubric.unlabelled import PLACEHOLDER
+
+        first, *others = fields["criteria"]
+        if [each["criterion"] for each in others] == [PLACEHOLDER.criterion]:
+            return not label, float(not first["met"])
+        return label, share

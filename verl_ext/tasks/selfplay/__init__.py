@@ -26,6 +26,7 @@ class SelfPlayTask(Task):
     commands: ClassVar = {"referee": _referee}
     code_keys = ("vcf.filters",)
     prediction_role = "assessor"
+    grades: ClassVar = {"verdict": "reward/game"}
     display = Display(
         diff=("The injector's edit", "original_note", "injector_note"),
         sections={"Self-play": _CURVES},

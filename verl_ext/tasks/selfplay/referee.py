@@ -1,58 +1,95 @@
-"""`medrl referee` measures how often self-play's referee agrees with labelled pairs of notes."""
+"""`medrl referee` measures how often self-play's referee agrees with edits that are labelled errors or harmless."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from envs.core import SILENCE, Outcome
+from envs.core import Case, Env, Episode, Message, Outcome
+from envs.core.episode import derive_seed
 from envs.core.errors import UserError
-from envs.selfplay import referee
-from envs.selfplay.agreement import Agreement, Pair, pairs
+from envs.core.scripted import Script
+from envs.selfplay import known_edits, referee
+from envs.selfplay.case import NoteCase
 from envs.selfplay.env import SelfPlay
+from envs.selfplay.notes import Edit
 from envs.selfplay.review import NEEDS_THE_SAMPLE
-from verl_ext.cli.episodes import open_evaluator, open_runner, scratch_folder
-from verl_ext.cli.evaluation import report
-from verl_ext.cli.folders import name_folders, open_run
+from rewards.detection import balanced_accuracy
+from verl_ext.cli.agreement import run_agreement
+from verl_ext.cli.episodes import scratch_folder
+from verl_ext.evaluation.agreement import compare_with_label
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.plan import Plan
-from verl_ext.reporting.completeness import failures, with_completeness
-from verl_ext.reporting.console import printable
-from verl_ext.reporting.summary import summarize
-from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.runs.run_folder import INTERACTIONS
 from verl_ext.settings.sections import roles
+
+
+class Pair(Case):
+    source: NoteCase
+    edit: Edit
+    truth: referee.Ruling
+
+
+def pairs(cases: Sequence[NoteCase]) -> Iterator[Pair]:
+    """Yield the labelled edits. If none is harmless, rules add some, or always saying CHANGED would score 1."""
+    needs_harmless = not any(case.rewording for case in cases)
+    for case in cases:
+        found: list[tuple[str, Edit | None, referee.Ruling]] = [
+            ("labelled error", case.error, "CHANGED"),
+            ("labelled harmless", case.rewording, "SAME"),
+        ]
+        if needs_harmless and case.error and (made := known_edits.rewordings(case)):
+            found.append(("rule-made harmless", made[derive_seed(case.id) % len(made)], "SAME"))
+        for group, edit, truth in found:
+            if edit:
+                name, (logged, patient) = f"{case.id}/{truth}", case.logged_names()
+                pair = Pair(id=name, patient=case.patient, group=group, source=case, edit=edit, truth=truth)
+                yield pair.logged_as(f"{logged}/{truth}", patient)
+
+
+class Refereeing(Env[Pair]):
+    """The referee's ruling on one edit. It pays the injector for an error when it rules CHANGED."""
+
+    ability = SelfPlay.ability
+    roles = ("referee",)
+    case_type = Pair
+    headline = ("agreement", "kappa", "false_pay", "missed_pay", "balanced_agreement", "abstained", "unreadable")
+
+    def __init__(self, game: SelfPlay) -> None:
+        super().__init__(game.config)
+        self._game = game
+
+    async def play(self, case: Pair, episode: Episode) -> None:
+        note = case.source.clean or ()
+        ruling = await referee.rule(episode, self._game.wording, note, case.edit)
+        episode.reported_role = "referee"
+        episode.chats[0].reward(agreement=ruling == case.truth)
+        edit = {"before": note[case.edit.sentence], "after": case.edit.text, "ruling": ruling}
+        episode.log(**edit, ground_truth=case.truth, row={"case": case.logged_names()[0], **edit})
+        episode.measure(agreement=ruling == case.truth, abstained=ruling == "UNSURE", unreadable=ruling is None)
+        paid = ruling == "CHANGED" if ruling in ("CHANGED", "SAME") else None
+        compare_with_label(episode, case.truth == "CHANGED", paid)
+
+    @classmethod
+    def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        rulings = ((each.fields["ground_truth"], each.fields["ruling"]) for each in outcomes)
+        return {"balanced_agreement": balanced_accuracy(rulings)}
+
+    def opening(self, case: Pair) -> list[Message]:
+        return [Message("system", self._game.wording.briefing["referee"]), Message("user", case.edit.text)]
+
+    def script(self, role: str, case: Pair) -> Script:
+        return self._game.script(role, case.source)
 
 
 def measure_referee(arguments: Sequence[str]) -> None:
     with scratch_folder() as scratch:
-        plan = _on_pairs(make_plan(arguments, "referee", scratch / "data"))
-        name_folders([plan])
-        with open_run(plan, scratch / "data", force=False) as (folder, _):
-            lines = [f"Roles: {plan.describe_role('referee')}", f"Pairs: {len(plan.cases)} from {plan.source}"]
-            print(printable("\n".join([*lines, *plan.remarks])), flush=True)
-            with (
-                open_runner(plan, scratch, StrategyPlayer(SILENCE.reply)) as runner,
-                open_evaluator(plan, runner, folder) as evaluator,
-            ):
-
-                async def play() -> list[Outcome]:
-                    async with runner.connected():
-                        return await evaluator.play_policy(folder / INTERACTIONS, rollouts=1)
-
-                outcomes = asyncio.run(play())
-            summary = summarize(outcomes, {}, plan.env.summarize)
-            report(with_completeness(summary, list(failures({"the referee": outcomes}))), plan.env.headline, folder)
-
-
-def _on_pairs(plan: Plan) -> Plan:
-    if not isinstance(plan.env, SelfPlay):
-        raise UserError("Only self-play has a referee. Add experiment=selfplay.")
-    if (role := roles(plan.config).get("referee")) is None or role.kind == "policy":
-        raise UserError("There is no referee to measure. Set roles.referee.kind to served or api.")
-    found: list[Pair] = list(pairs(cast(Any, plan.cases)))
-    if not found:
-        raise UserError(f"There are no labelled pairs in {plan.source}. Build some with `medrl data medec` or `notes`.")
-    if role.kind == "scripted" and (real := next((pair for pair in found if not referee.knows(pair.source)), None)):
-        raise UserError(NEEDS_THE_SAMPLE.format(case=real.source.id))
-    plan.env, plan.cases = Agreement(plan.env), found
-    return plan
+        plan = make_plan(arguments, "referee", scratch / "data")
+        if not isinstance(plan.env, SelfPlay):
+            raise UserError("Only self-play has a referee. Add experiment=selfplay.")
+        if (role := roles(plan.config).get("referee")) is None or role.kind == "policy":
+            raise UserError("There is no referee to measure. Set roles.referee.kind to served or api.")
+        if not (found := list(pairs(cast(Any, plan.cases)))):
+            raise UserError(
+                f"There are no labelled pairs in {plan.source}. Build some with `medrl data medec` or `notes`."
+            )
+        if role.kind == "scripted" and (real := next((pair for pair in found if not referee.knows(pair.source)), None)):
+            raise UserError(NEEDS_THE_SAMPLE.format(case=real.source.id))
+        plan.env, plan.cases = Refereeing(plan.env), found
+        run_agreement(plan, scratch, found, "the referee", Refereeing.headline, Refereeing.summarize)
