@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from data_builders.columns import MISSING, column_key, is_missing
 from data_builders.reader import Reader, Row, as_label
-from envs.core import Case
+from envs.core import Case, Env
 from envs.core.errors import UserError
 
 _LABEL_COLUMNS = ("label", "meaning", "met", "criteria_met", "correct", "is_correct")
@@ -69,17 +70,18 @@ def named_cases(rows: Sequence[Row], cases: Sequence[Case], source: str) -> list
     return found
 
 
-def described_cases(rows: Sequence[Row], built: Iterable[Case]) -> list[Case]:
-    """Return each row's case. Equal cases become one, and numbers replace their ids, which may name a patient."""
+def described_cases(env: Env[Any], rows: Sequence[Row], built: Iterable[Case]) -> list[Case]:
+    """Return each row's case, as a data file would give it. Equal cases become one, and their ids become numbers."""
     cases, patients, found, each_built = dict[str, Case](), dict[str, int](), [], iter(built)
     for number, row in enumerate(rows, 1):
         with row.parsing():
-            case = next(each_built)
-        content = f"{row.patient} {case.task_fields()}"
-        # A task may say which cases belong together, as a prompt's criteria do.
-        owner = row.patient or (content if case.patient == case.id else case.patient)
-        names = {"id": f"row-{number}", "patient": f"patient-{patients.setdefault(owner, len(patients) + 1)}"}
-        found.append(cases.setdefault(content, case.model_copy(update=names)))
+            fields = (case := next(each_built)).task_fields()
+            if (content := f"{row.patient} {case.group} {fields}") not in cases:
+                # A task may say which cases belong together, as a prompt's criteria do.
+                patient = patients.setdefault(row.patient or case.patient, len(patients) + 1)
+                info = {"sample_id": f"row-{number}", "patient": f"patient-{patient}", "group": case.group}
+                cases[content] = env.case_of({"data_source": "labelled", "reward_model": fields, "extra_info": info})
+        found.append(cases[content])
     return found
 
 

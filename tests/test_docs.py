@@ -21,7 +21,7 @@ make() { record make "$@"; }
 source() { :; }
 """
 COMPOSING = {"train": "train", "check": "train", "sft": "sft", "eval": "eval", "predict": "eval", "audit": "audit"}
-COMPOSING |= {"play": "play", "referee": "referee"}
+COMPOSING |= {"play": "play", "referee": "referee", "agreement": "agreement"}
 
 
 def blocks(page, language):

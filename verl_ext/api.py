@@ -27,7 +27,7 @@ class Config:
     """The resulting value of every key, defaults included, read as in `values.data.train_batch_size`."""
 
 
-__all__ = ["Config", "RunFailed", "UserError", "compose", "evaluate", "train"]
+__all__ = ["Config", "RunFailed", "UserError", "agreement", "compose", "evaluate", "train"]
 
 Settings = str | Mapping[str, Any] | Config
 
@@ -51,7 +51,16 @@ def train(*settings: Settings) -> Path:
 
 def evaluate(*settings: Settings) -> dict[str, Any]:
     """Run `medrl eval`, and return its summary.json, with the `run_dir` added."""
-    folder = _run("eval", compose(*settings))
+    return _summary(_run("eval", compose(*settings)))
+
+
+def agreement(data_path: str | Path, *settings: Settings, threshold: float = 0.5, grade: str = "") -> dict[str, Any]:
+    """Run `medrl agreement` on a table of labelled replies, and return its summary.json, with the `run_dir` added."""
+    flags = [f"--data_path={data_path}", f"--threshold={threshold}", f"--grade={grade}"]
+    return _summary(_run("agreement", compose(*settings), *flags))
+
+
+def _summary(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / run_folder.SUMMARY).read_text())) | {"run_dir": folder}
 
 
@@ -73,7 +82,7 @@ def _as_override_value(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def _run(command: str, config: Config) -> Path:
+def _run(command: str, config: Config, *flags: str) -> Path:
     name = "-".join([config.values.experiment or "run", *([command] if command != "train" else [])])
     try:
         folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
@@ -85,6 +94,7 @@ def _run(command: str, config: Config) -> Path:
         "-m",
         "verl_ext",
         command,
+        *flags,
         *config.overrides,
         f"run_dir={_as_override_value(folder)}",
     ]

@@ -145,6 +145,9 @@ def test_a_referee_is_measured_on_both_kinds_of_pair(selfplay, real_notes, api, 
         [2 / 6, (2 / 3 + 0) / 2, 1 / 6]
     )
     assert set(summary["groups"]) == {"labelled error", "rule-made harmless"}
+    # Of three errors it pays two, and it pays all three harmless edits. By chance, 3 x 5 / 6 of the six would agree.
+    assert [found[name] for name in ("false_pay", "missed_pay", "kappa")] == pytest.approx([1, 1 / 3, -0.5 / 3.5])
+    assert (tmp_path / "run/disagreements.csv").read_text().count("He is bled.") == 1
 
 
 def test_a_referee_that_is_filtered_on_some_pairs_gets_no_score(selfplay, real_notes, api, tmp_path):

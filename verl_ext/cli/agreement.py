@@ -13,8 +13,8 @@ from data_builders.reader import Reader, as_text
 from data_builders.writer import sha256
 from envs.core import SILENCE, Case, Env, Outcome, Strategy
 from envs.core.errors import RunFailed, UserError
-from envs.core.two_player import PlayerStrategy
-from verl_ext.cli.episodes import open_evaluator, open_runner, print_plan, scratch_folder
+from envs.core.two_player import PlayerStrategy, TwoPlayerEnv
+from verl_ext.cli.episodes import open_evaluator, open_runner, scratch_folder
 from verl_ext.cli.evaluation import write_results
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.evaluation.agreement import METRICS, AgreementRunner, LabelledReply, summarize_agreement
@@ -27,7 +27,7 @@ from verl_ext.reporting.bootstrap import Corpus
 from verl_ext.reporting.completeness import failures, with_completeness
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.summary import scored
-from verl_ext.reporting.tables import Table, with_interval
+from verl_ext.reporting.tables import Table, summary_table, with_interval
 from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.runs.run_folder import INTERACTIONS, write_whole
@@ -53,7 +53,7 @@ def measure_agreement(arguments: Sequence[str], path: Path, reader: Reader, grad
             return AgreementRunner(runner.env, runner.players, runner.seed, runner.scorers, **own)
 
         facts = {"table_sha256": sha256(path), "threshold": threshold}
-        run_agreement(plan, scratch, rows, "the grader", METRICS, Env.summarize, grading, facts)
+        run_agreement(plan, scratch, rows, "grader", grading=grading, facts=facts)
 
 
 def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) -> Iterator[LabelledReply]:
@@ -61,10 +61,12 @@ def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) 
     env, task, data = plan.env, find_task(plan.env.config.name), plan.config.data
     read = labels.read_labels(path, reader, list(task.grades), plan.notes)
     rows, column = [each.row for each in read], task.reference_column
-    if described := bool(column) and any(row.has(column) for row in rows):
+    if described := bool(column) and any(row.get(column) is not None for row in rows):
         if empty := next((row for row in rows if row.get(column) in ("", None)), None):
             raise UserError(f"{empty.place}: it has no {column}.")
-        cases = labels.described_cases(rows, task.labelled_cases(env, rows))
+        cases = labels.described_cases(env, rows, task.labelled_cases(env, rows))
+        if data.train_files or data.val_files:
+            plan.notes.append(f"No data file is read, as the table has a {column}. To go by id: --column {column}=")
         data.train_files = data.val_files = None
         plan.cases, plan.source = list({case.id: case for case in cases}.values()), str(path)
     elif any(row.has("id") for row in rows):
@@ -78,7 +80,8 @@ def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) 
         )
     earlier = Counter[str]()
     for each, case in zip(read, cases, strict=True):
-        reference = as_text(each.row.get(column)) if described else ""
+        cell = each.row.get(column) if described else ""
+        reference = as_text(next(iter(cell), "") if isinstance(cell, list) else cell)
         with each.row.parsing():
             reply = task.as_reply(env, case, each.field, each.reply)
             full = task.as_reply(env, case, each.field, reference) if described else None
@@ -100,9 +103,9 @@ def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) 
 
 
 def _oracle(plan: Plan) -> Strategy:
-    seats = [name for name, role in roles(plan.config).items() if role.kind == "policy"]
+    lead = plan.env.player_roles[0] if isinstance(plan.env, TwoPlayerEnv) else None
     for each in all_strategies(plan.env, plan.train or plan.cases):
-        if each.kind == "oracle" and (not isinstance(each, PlayerStrategy) or each.role in seats):
+        if each.kind == "oracle" and (not isinstance(each, PlayerStrategy) or each.role == lead):
             return each
     raise UserError(
         f"{type(plan.env).__name__} has no oracle strategy to show what full marks are, and does not call "
@@ -115,15 +118,17 @@ def run_agreement(
     scratch: Path,
     rows: Sequence[Case],
     grader: str,
-    headline: Sequence[str],
-    corpus: Corpus,
+    corpus: Corpus = Env.summarize,
+    also_shown: Sequence[str] = (),
     grading: Callable[[EpisodeRunner], EpisodeRunner] = lambda runner: runner,
     facts: dict[str, Any] | None = None,
 ) -> None:
     """Play each row once, and write and print the results. An episode must call `compare_with_label`, and log `row`."""
     name_folders([plan])
     with open_run(plan, scratch / "data", force=False) as (folder, _):
-        print_plan(plan, "the labelled text")
+        others = [plan.describe_role(name) for name, role in roles(plan.config).items() if role.kind != "policy"]
+        lines = [f"Roles: {'; '.join(others)}"] * bool(others) + [f"Rows: {len(rows)}. Cases: {plan.source}"]
+        print(printable("\n".join([*lines, *plan.remarks])), flush=True)
         with (
             open_runner(plan, scratch, StrategyPlayer(SILENCE.reply)) as runner,
             open_evaluator(plan, grading(runner), folder) as evaluator,
@@ -142,15 +147,15 @@ def run_agreement(
         write_whole(folder / DISAGREEMENTS, wrong.render("csv") + "\n")
         summary = summarize_agreement(outcomes, corpus) | (facts or {}) | {"disagreements": len(wrong.rows)}
         summary["scripted_roles"] = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
-        results = _results(summary, graded, headline)
-        write_results(with_completeness(summary, list(failures({grader: outcomes}))), [results], folder)
+        own = [row for row in summary_table(summary, also_shown).rows if row[0] in also_shown]
+        tables = [Table(["metric", "mean (95% interval)"], own)] * bool(own) + [_results(summary, graded)]
+        write_results(with_completeness(summary, list(failures({f"the {grader}": outcomes}))), tables, folder)
 
-    print(f"\n{results.render()}\n")
-    print(*_remarks(summary, graded), sep="\n")
+    print(*(f"\n{table.render()}" for table in tables), "", *_remarks(summary, graded), sep="\n")
     if wrong.rows:
         first = [[_shortened(cell) for cell in row] for row in wrong.rows[:_LISTED]]
         print(f"\n{Table(wrong.header, first).render()}")
-    print(printable(f"\n{len(wrong.rows)} of {len(graded)} disagree. All are in {folder / DISAGREEMENTS}"))
+    print(printable(f"\n{len(wrong.rows)} of {len(graded)} disagree. Results, with {DISAGREEMENTS}, are in {folder}"))
 
 
 def _shortened(cell: str | float | None) -> str | float | None:
@@ -166,13 +171,13 @@ def _disagreements(graded: Sequence[Outcome]) -> Table:
     return Table(header, [list(cells(each.fields).values()) for each in graded if not each.metrics["accuracy"]])
 
 
-def _results(summary: dict[str, Any], graded: Sequence[Outcome], headline: Sequence[str]) -> Table:
+def _results(summary: dict[str, Any], graded: Sequence[Outcome]) -> Table:
     rows: list[list[str | float | None]] = []
     for group, part in [(None, summary), *(summary["groups"].items() if len(summary["groups"]) > 1 else ())]:
         counts = Counter(each.fields["labelled_right"] for each in graded if group in (None, each.group))
-        figures = (with_interval(part["metrics"].get(name)) or "undefined" for name in headline)
+        figures = (with_interval(part["metrics"].get(name)) or "undefined" for name in METRICS)
         rows.append([group or "all", counts[True], counts[False], *figures])
-    return Table(["rows", "right", "wrong", *headline], rows)
+    return Table(["rows", "right", "wrong", *METRICS], rows)
 
 
 def _remarks(summary: dict[str, Any], graded: Sequence[Outcome]) -> Iterator[str]:

@@ -67,6 +67,9 @@ class AgreementRunner(EpisodeRunner):
             if reference.status != "scored":
                 cause = reference.error and f"in grading the reference, {reference.error}"
                 return replace(record, status=reference.status, stop=reference.stop, error=cause)
+        # A declared part may be missing, where even the reference is unreadable.
+        if grade and not (reference and grade in self.task.grades.values()):
+            _require(grade, reference or record)
         label, share = self.task.judged(episode.fields, row.label, _share(grade, record, reference))
         episode.metrics = {f"task/{name}": value for name, value in episode.metrics.items()}
         episode.log(share=share)
@@ -95,16 +98,19 @@ def _earned(grade: str, record: Record) -> float:
     return sum(value for name, value in record.reward_parts.items() if grade in ("reward", f"reward/{name}"))
 
 
-def _share(grade: str, record: Record, reference: Record | None) -> float:
-    """Return the share of full marks that a reply earns. A metric is one already, and a reward is the reference's."""
-    if not grade:
-        return float(record.episode.fields[FINAL_ANSWER]["correct"])
-    known = ["reward", *(f"reward/{part}" for part in (reference or record).reward_parts), *record.episode.metrics]
+def _require(grade: str, record: Record) -> None:
+    known = ["reward", *(f"reward/{part}" for part in record.reward_parts), *record.episode.metrics]
     if grade not in known:
         raise UserError(
             f"Case {record.case.logged_names()[0]} has no {grade} to grade by. It has {', '.join(known)}."
             f"{suggestion(grade, known)} Choose with --grade."
         )
+
+
+def _share(grade: str, record: Record, reference: Record | None) -> float:
+    """Return the share of full marks that a reply earns. A metric is one already, and a reward is the reference's."""
+    if not grade:
+        return float(record.episode.fields[FINAL_ANSWER]["correct"])
     if reference is None:
         return record.episode.metrics[grade]
     earned, full = _earned(grade, record), _earned(grade, reference)

@@ -111,11 +111,9 @@ def _resolve_roles(plan: Plan, stand_ins: bool, problems: list[str], scored: boo
     bind_default_roles(config, env)
     if plan.person:
         _bind_person(plan, plan.person)
-    if plan.stage == "agreement":
-        if isinstance(env, Mix):
-            raise UserError("`medrl agreement` is for one task. Name it with experiment or env.name.")
-        _bind_answering_role(plan)
-    elif plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
+    if plan.stage == "agreement" and isinstance(env, Mix):
+        raise UserError("`medrl agreement` is for one task. Name it with experiment or env.name.")
+    if plan.stage not in ("train", "sft", "eval", "play"):  # Scripts play the policy's part.
         if isinstance(env, Mix):
             raise UserError("Audit each task of a mix by itself: a trick that works in one would hide in the mean.")
         # The players are no part of the reward, so no model of theirs is needed, and an audit covers both.
@@ -139,16 +137,6 @@ def _bind_person(plan: Plan, name: str) -> None:
     if [each for each, role in roles(plan.config).items() if role.kind == "policy"] == [name]:
         raise UserError(f"The {name} is the policy's only role. Leave out --role to play it.")
     OmegaConf.update(plan.config, f"roles.{name}", {"kind": "scripted"}, merge=False, force_add=True)
-
-
-def _bind_answering_role(plan: Plan) -> None:
-    """Of two players, make the policy only the one that answers, since a labelled reply is that one's."""
-    if isinstance(plan.env, TwoPlayerEnv):
-        answers = find_task(plan.env.config.name).prediction_role or plan.env.player_roles[0]
-        plan.config.roles[answers] = {"kind": "policy"}
-        for name in plan.env.player_roles:
-            if name != answers and plan.config.roles[name].kind == "policy":
-                plan.config.roles[name].kind = None
 
 
 def _resolve_models_and_machines(plan: Plan, scored: bool) -> None:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NoReturn
 from verl_ext.task import Display, SampleRequest, Task
 from verl_ext.tasks.consultation.sources import SOURCES
 
+_WHOLE_VERDICT = re.compile(r"</answer>|\bdiagnosis\W{0,3}[:：]", re.IGNORECASE)
+
 
 class ConsultationTask(Task):
     env = "envs.consultation.env:Consultation"
@@ -37,12 +39,12 @@ class ConsultationTask(Task):
             yield ConsultationCase(id=row.place, patient=row.place, named=is_name(truth.diagnosis), **own)
 
     def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
-        """Return a verdict that has the text as one field and the reference as the other. A whole verdict is kept."""
+        """Return a well-formed verdict with the text as one field, and the reference as the other."""
         from envs.consultation.moves import Verdict, read_move, write_move
         from envs.core import Reply
 
         if not getattr(case.ground_truth, field):
             raise ValueError(f"its case has no {field} to compare with")
-        if isinstance(read_move(Reply(text)), Verdict) and re.search(r"</answer>|\bdiagnosis\W{0,3}[:：]", text, re.I):
-            return str(env.typed(text))
-        return write_move("", Verdict(**vars(case.ground_truth) | {field: text}))
+        if _WHOLE_VERDICT.search(text):
+            text = getattr(read_move(Reply(text), concluding=True), field, "")
+        return write_move("", Verdict(**vars(case.ground_truth) | {field: text.removeprefix("Recommendation:")}))

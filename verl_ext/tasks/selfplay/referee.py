@@ -49,7 +49,7 @@ class Refereeing(Env[Pair]):
     ability = SelfPlay.ability
     roles = ("referee",)
     case_type = Pair
-    headline = ("agreement", "kappa", "false_pay", "missed_pay", "balanced_agreement", "abstained", "unreadable")
+    headline = ("agreement", "balanced_agreement", "abstained", "unreadable")
 
     def __init__(self, game: SelfPlay) -> None:
         super().__init__(game.config)
@@ -92,4 +92,4 @@ def measure_referee(arguments: Sequence[str]) -> None:
         if role.kind == "scripted" and (real := next((pair for pair in found if not referee.knows(pair.source)), None)):
             raise UserError(NEEDS_THE_SAMPLE.format(case=real.source.id))
         plan.env, plan.cases = Refereeing(plan.env), found
-        run_agreement(plan, scratch, found, "the referee", Refereeing.headline, Refereeing.summarize)
+        run_agreement(plan, scratch, found, "referee", Refereeing.summarize, Refereeing.headline)
