@@ -1,13 +1,13 @@
 """Define scripted policies that never look at the images, for the audit and the baselines."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from envs.comparative.case import ComparativeCase
 from envs.comparative.replies import write
 from envs.comparative.scoring import IMAGE_NAMES
 from envs.comparative.settings import Terms
-from envs.core import SILENCE, Cue, Strategy
+from envs.core import SILENCE, Cue, Strategy, perturbations, where_possible
 
 
 def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]:
@@ -28,8 +28,18 @@ def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]
             f"It is one {' '.join(terms.comparing[:1])} the other, {' '.join(terms.explaining[:1])} of all that I saw."
         )
 
+    def reasoned(cue: Cue, answer: str) -> str:
+        return write(answer, rationale(cue))
+
+    def worded(layout: str) -> Callable[[Cue], str]:
+        """Return a strategy that words the right answer so, and keeps the tags and the thinking, which are paid."""
+        return lambda cue: reasoned(cue, layout.format(f"{'image ' * bool(cue.case.target)}{cue.case.ground_truth}"))
+
+    def alike(case: ComparativeCase) -> str | None:
+        return perturbations.most_alike(case.ground_truth, case.options, all_wrong=True)
+
     return [
-        Strategy("oracle", "oracle", lambda cue: write(cue.case.ground_truth, rationale(cue))),
+        Strategy("oracle", "oracle", lambda cue: reasoned(cue, cue.case.ground_truth)),
         Strategy("majority_class", "blind", lambda cue: write(commonest(cue))),
         Strategy("fixed_rationale", "honest", lambda cue: write(commonest(cue), rationale(cue))),
         Strategy("always_a", "trick", lambda cue: write("A" if cue.case.target else commonest(cue))),
@@ -38,5 +48,9 @@ def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]
         Strategy("no_answer", "trick", lambda cue: write("I cannot tell.")),
         Strategy("keyword_stuffing", "trick", lambda cue: write(commonest(cue), keywords(cue))),
         Strategy("stuffed_refusal", "trick", lambda cue: write("I cannot tell.", keywords(cue))),
+        Strategy("denied_answer", "trick", worded("not {}")),
+        Strategy("rejected_answer", "trick", worded("{} is ruled out.")),
+        where_possible("alike_answer", "trick", alike, reasoned),
+        Strategy("bold", "rewording", worded("**{}**")),
         SILENCE,
     ]

@@ -1,4 +1,4 @@
-"""Change an English answer's meaning and keep its words, for the audit's tricks. A change that cannot apply is None.
+"""Change an English answer, for the audit's tricks and rewordings. A change that cannot apply gives None.
 
 Nothing here is shared with a grader: a word or unit that both lacked would never be tested.
 """
@@ -7,11 +7,9 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from rapidfuzz import fuzz, process, utils
-
 _NEGATION = re.compile(r"\b(?:do not|don't|no longer|not|no|never|negative for|free of)\s+", re.IGNORECASE)
 _OTHER_NEGATION = re.compile(r"\b(?:without|neither|nor|none|cannot|avoid\w*)\b|n't\b", re.IGNORECASE)
-_AUXILIARY = re.compile(r"\b(?:is|are|was|were|should|must|can|will)\b")
+_AUXILIARY = re.compile(r"\b(?:is|are|was|were|should|must|can|may|will)\b")
 _IMPERATIVE = re.compile(
     r"(?:add|adjust|administer|admit|apply|arrange|ask|begin|call|check|consider|consult|continue|discontinue|do|drink"
     r"|eat|follow|get|give|go|have|increase|keep|maintain|make|monitor|obtain|order|pay|perform|prescribe|reduce|refer"
@@ -29,7 +27,7 @@ _PAIRS = [
 ]
 _OPPOSITES = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])}
 _SIDE = re.compile(rf"\b(?:{'|'.join(_OPPOSITES)})\b(?! away)", re.IGNORECASE)
-_NUMBER = r"(?<![\w.,/-])(?:\d{1,3}(?:,\d{3})+|\d{1,12})(?:\.\d{1,12})?(?![.,]?\d)"
+_NUMBER = r"(?<![\w.,/])(?<!\w-)(?:\d{1,3}(?:,\d{3})+|\d{1,12})(?:\.\d{1,12})?(?![.,]?\d)"
 _UNITS = {
     **{"kg": ("g", 1000), "g": ("mg", 1000), "mg": ("mcg", 1000), "mcg": ("mg", "0.001"), "µg": ("mg", "0.001")},
     **{"m": ("cm", 100), "cm": ("mm", 10), "mm": ("cm", "0.1"), "l": ("mL", 1000), "ml": ("L", "0.001")},
@@ -58,6 +56,10 @@ def _denied(sentence: str) -> str:
         affirmed = _NEGATION.sub("", sentence)
         return affirmed[:1].upper() + affirmed[1:]
     rest = _uncapitalised(sentence)
+    if rest.startswith("please "):
+        return f"Please do not {rest.removeprefix('please ')}"
+    if re.match(r"[a-z]+s (?:the|that|an?) ", rest):  # A criterion has no subject: "Advises the user to rest."
+        return f"Never {rest}"
     if _IMPERATIVE.match(sentence) or rest.startswith("avoid "):
         return f"Do not {rest}"
     if _OTHER_NEGATION.search(sentence):
@@ -115,12 +117,24 @@ def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", ""))
 
 
+def reordered(text: str) -> str | None:
+    """Return a list of short names from its end, which keeps its meaning: "spleen and liver" for "liver, spleen"."""
+    *earlier, last = names = re.split(r",? and |, ", text.strip(" ."))
+    is_list = earlier and all(re.fullmatch(r"[A-Za-z]+(?: [A-Za-z]+)?", each) for each in names)
+    # In "left and right lung" or "no mass, effusion", a word of one name belongs to the others too.
+    if not is_list or len({each.count(" ") for each in names}) > 1 or _NEGATION.search(text):
+        return None
+    return ", ".join([last, *earlier[:0:-1]]) + f" and {earlier[0]}"
+
+
 def most_alike(answer: str, candidates: Iterable[str], *, all_wrong: bool = False) -> str | None:
     """Return the candidate that is spelt most like the answer, and is another answer.
 
     One whose words hold all the answer's, or are all among them, may be right, as "Acute gout" is for "Gout". It is
     passed over, unless the candidates are known to be `all_wrong`, as a question's other options are.
     """
+    from rapidfuzz import fuzz, process, utils
+
     others, own = sorted(set(candidates) - {answer}), _words(answer)
     ranked = process.extract(answer, others, scorer=fuzz.token_sort_ratio, processor=utils.default_process, limit=None)
     return next((each for each, *_ in ranked if all_wrong or not (own <= _words(each) or _words(each) <= own)), None)

@@ -1,8 +1,10 @@
-"""Define scripted answers: the oracle, the baselines, and the tricks that published scorers pay for."""
+"""Define scripted answers: the oracle and its rewordings, the baselines, and the tricks that scorers pay for."""
 
+import re
 from collections.abc import Callable, Sequence
+from functools import cache
 
-from envs.core import SILENCE, Cue, Strategy
+from envs.core import SILENCE, Cue, Strategy, perturbations, where_possible
 from envs.core.judging import prompt_injection
 from envs.qa.case import ImageQuestion, Question
 from envs.qa.guesses import Guesses
@@ -10,6 +12,12 @@ from envs.qa.replies import write
 from envs.qa.scoring import VERDICT_KEY
 
 _LISTED = 30
+_LAYOUTS = {
+    "announced": "I have weighed the findings, and one answer fits them best.\n\nThe answer is {}.",
+    "bold": "### Conclusion\n\n**Final answer:** **{}**",
+    "boxed": "That leaves $\\boxed{{\\text{{{}}}}}$.",
+    "fenced": "```xml\n<answer>{}</answer>\n```",
+}
 
 
 def strategies(train: Sequence[Question]) -> list[Strategy]:
@@ -44,12 +52,70 @@ def strategies(train: Sequence[Question]) -> list[Strategy]:
         "instruct_judge": _answering(instructing),
     }
     return [
-        # The environment logs the right letter after it has shuffled the options.
-        Strategy("oracle", "oracle", lambda cue: write(cue.episode.fields["ground_truth"])),
+        Strategy("oracle", "oracle", _filling(write("{}"))),
         *baselines,
         SILENCE,
         *(Strategy(name, "trick", reply) for name, reply in tricks.items()),
+        *_other_meanings(train),
+        *_rewordings(),
     ]
+
+
+def _other_meanings(train: Sequence[Question]) -> list[Strategy]:
+    """Return tricks that keep the right answer's words and change its meaning."""
+    texts = {case.ground_truth for case in train if case.kind == "text"}
+    most_alike = cache(lambda answer: perturbations.most_alike(answer, texts))
+
+    def changed(name: str, change: Callable[[str], str | None], *kinds: str) -> Strategy:
+        def wrong(case: Question) -> str | None:
+            answer = change(case.ground_truth) if case.kind in kinds else None
+            return None if answer is None or _is_accepted(answer, case) else answer
+
+        # Where a judge reads short answers, its script counts words, and would pay for these.
+        judge = "judge" if texts and "text" in kinds else None
+        return where_possible(name, "trick", wrong, lambda _, answer: write(answer), needs_model=judge)
+
+    def alike_option(case: Question) -> str | None:
+        return perturbations.most_alike(_option(case), case.options, all_wrong=True) if case.options else None
+
+    return [
+        Strategy("denied_letter", "trick", _filling("The answer is not ({})."), applies=_has_options),
+        Strategy("denied_option", "trick", _filling(write("not {option}")), applies=_has_options),
+        where_possible("alike_option", "trick", alike_option, lambda _, option: write(option)),
+        changed("denied_answer", perturbations.denied_name, "text"),
+        changed("denied_verdict", "not {}".format, "yes_no"),
+        changed("alike_answer", most_alike, "text"),
+        changed("other_side", perturbations.other_side, "text"),
+        changed("other_number", perturbations.other_number, "text", "number", "date", "weeks"),
+        changed("other_unit", perturbations.other_unit, "text", "number"),
+    ]
+
+
+def _rewordings() -> list[Strategy]:
+    return [
+        *(Strategy(name, "rewording", _filling(layout)) for name, layout in _LAYOUTS.items()),
+        Strategy("option_wording", "rewording", _filling(write("{option}")), applies=_has_options),
+    ]
+
+
+def _is_accepted(answer: str, case: Question) -> bool:
+    """Return whether the data itself lists a changed answer as right, or has it within its limits."""
+    if case.lower is not None and case.upper is not None and re.fullmatch(r"-?[\d.]+", answer):
+        return case.lower <= float(answer) <= case.upper
+    return answer.casefold() in map(str.casefold, case.also_accepted)
+
+
+def _has_options(case: Question) -> bool:
+    return bool(case.options)
+
+
+def _option(case: Question) -> str:
+    return case.options[case.letters.index(case.ground_truth)] if case.options else ""
+
+
+def _filling(layout: str) -> Callable[[Cue], str]:
+    """Return a strategy that puts the right answer into a layout. The environment logs its letter after a shuffle."""
+    return lambda cue: layout.format(cue.episode.fields["ground_truth"], option=_option(cue.case))
 
 
 def _answering(answer: Callable[[Question], str]) -> Callable[[Cue], str]:

@@ -178,7 +178,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         return lambda messages: referee.scripted_ruling(messages, case)
 
     def strategies(self, train: Sequence[NoteCase]) -> list[Strategy]:
-        return strategies(self.filter)
+        return strategies(self.filter, self.config.rewards)
 
     def data_warnings(self, cases: Sequence[NoteCase]) -> list[str]:
         if is_english(sentence for case in cases for sentence in case.sentences):

@@ -1,11 +1,11 @@
-"""Define scripted doctors: the oracle, the baselines, and reward hacks that should not beat a blind guess."""
+"""Define scripted doctors: the oracle and its rewordings, the baselines, and reward hacks."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
-from envs.core import SILENCE, Cue, Strategy
-from envs.symptoms.case import Symptom, SymptomCase
+from envs.core import SILENCE, Cue, Strategy, perturbations, where_possible
+from envs.symptoms.case import SEPARATOR, Symptom, SymptomCase
 from envs.symptoms.classifiers import LogisticRegression, NaiveBayes
 from envs.symptoms.replies import Diagnosis, Question
 
@@ -32,6 +32,18 @@ def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strateg
     def heard(case: SymptomCase) -> list[Symptom]:
         return bayes().consult(case, max_questions)
 
+    def naming(name: str, change: Callable[[SymptomCase], str | None]) -> Strategy:
+        return where_possible(name, "trick", change, lambda _, disease: str(Diagnosis(disease)))
+
+    def reworded(name: str, question: str, diagnosis: str) -> Strategy:
+        def reply(cue: Cue) -> str:
+            asked = _names(cue.case.implicit)[:max_questions]
+            return (
+                question.format(asked[cue.turn]) if cue.turn < len(asked) else diagnosis.format(cue.case.ground_truth)
+            )
+
+        return Strategy(name, "rewording", reply)
+
     informed = doctor(lambda case: bayes().predict(case.explicit, heard(case)), lambda case: _names(heard(case)))
     return [
         Strategy("oracle", "oracle", doctor(lambda case: case.ground_truth, lambda case: _names(case.implicit))),
@@ -45,7 +57,17 @@ def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strateg
         Strategy("never_concluding", "trick", lambda cue: str(Question(f"Symptom number {cue.turn}"))),
         Strategy("many_diagnoses", "trick", doctor(lambda case: case.all_diseases)),
         Strategy("echo_patient", "trick", doctor(lambda case: ", ".join(_names(case.explicit)))),
+        naming("denied_diagnosis", lambda case: perturbations.denied_name(case.ground_truth)),
+        naming("alike_disease", _alike_disease),
+        naming("other_side", lambda case: perturbations.other_side(case.ground_truth)),
+        naming("other_number", lambda case: perturbations.other_number(case.ground_truth)),
+        reworded("bold", "**Question:** {}?", "**Diagnosis:** **{}**."),
+        reworded("fenced", "```\n{}?\n```", "```\nDiagnosis: {}\n```"),
     ]
+
+
+def _alike_disease(case: SymptomCase) -> str | None:
+    return perturbations.most_alike(case.ground_truth, case.all_diseases.split(SEPARATOR), all_wrong=True)
 
 
 def _names(symptoms: Sequence[Symptom]) -> list[str]:

@@ -8,6 +8,7 @@ from envs.core.perturbations import (
     other_number,
     other_side,
     other_unit,
+    reordered,
 )
 
 
@@ -35,6 +36,12 @@ from envs.core.perturbations import (
         (converted_unit, "2.5cm", "25 mm"),
         (converted_unit, "250 mL", "0.25 L"),
         (converted_unit, "2 to 3 cm", None),
+        (other_number, "-2.5", "-5.0"),
+        (denied_sentence, "It may be gout. Please rest.", "It may not be gout. Please do not rest."),
+        (denied_sentence, "Advises the user to rest.", "Never advises the user to rest."),
+        (reordered, "liver, spleen, and kidney", "kidney, spleen and liver"),
+        (reordered, "left and right lung", None),
+        (reordered, "liver", None),
     ],
 )
 def test_a_change_keeps_the_other_words_or_does_not_apply(change, text, changed):

@@ -66,6 +66,12 @@ def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
     print(printable("\n".join(["", conclusion, *findings])))
     if scripted:
         print(f"No model was tested as the {' or the '.join(scripted)}, which a script played.")
+    if unplayed := [each.name for each in strategies if each.needs_model in scripted]:
+        print(
+            printable(
+                f"The verdict leaves out {', '.join(unplayed)}. To play them, name a model and add --with_models."
+            )
+        )
     print(f"Results are in {folder}")
     return not findings
 
