@@ -9,7 +9,7 @@ from typing import Any
 from envs.comparative import replies as comparative
 from envs.consultation import judge, moves
 from envs.core import Reply
-from envs.core.judging import read_judgement
+from envs.core.judging import Scale, read_verdict
 from envs.grounding.replies import read_boxes
 from envs.qa import replies as qa
 from envs.qa.case import ANY_ANSWER, Question
@@ -27,15 +27,15 @@ _QUESTIONS = [
 ]
 PARSERS: dict[str, Callable[[str], Any]] = {
     "move": moves.parse_move.__wrapped__,
-    "grade": lambda text: judge.read_grade(Reply(text), "flu"),
+    "grade": lambda text: read_verdict(Reply(text), judge.GRADE, "flu"),
     "edits": lambda text: selfplay.read_edits(Reply(text), ["One.", "Two."]),
     "verdict": lambda text: selfplay.read_verdict(Reply(text)),
-    "ruling": lambda text: referee.read_ruling(Reply(text), "One."),
+    "ruling": lambda text: read_verdict(Reply(text), referee.RULING, "One."),
     "boxes": read_boxes,
     "choice": lambda text: comparative.parse(text, ("A", "B")),
     "report": report.parse,
     "symptom": lambda text: symptoms.parse.__wrapped__(Reply(text).text),
-    "judgement": lambda text: read_judgement(Reply(text), "met", "A reply."),
+    "judgement": lambda text: read_verdict(Reply(text), Scale("met", (True, False)), "A reply."),
     **{f"answer_{case.kind}": lambda text, case=case: qa.read_answer(Reply(text), case) for case in _QUESTIONS},
 }
 PIECES = (

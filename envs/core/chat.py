@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from pydantic import BaseModel
 
 from envs.core.reasoning import thinking_as_think, without_reasoning
 from envs.core.tools import Tool, Toolbox, ToolCall
 
 RoleKind = Literal["policy", "served", "api", "scripted"]
+Schema = Mapping[str, Any]
+"""A JSON schema."""
 NO_TOOLS = Toolbox()
 
 
@@ -59,6 +63,13 @@ class Speaker(Protocol):
     async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply: ...
 
 
+@runtime_checkable
+class StructuredSpeaker(Protocol):
+    """A speaker that can also be held to a schema, as a served model and an API can."""
+
+    async def structured_reply(self, messages: Sequence[Message], schema: Schema) -> Reply: ...
+
+
 def require_finite(case_id: str, what: str, values: dict[str, float]) -> dict[str, float]:
     for name, value in values.items():
         if not math.isfinite(value):
@@ -89,11 +100,19 @@ class Chat:
     def has_replied(self) -> bool:
         return any(message.role == "assistant" and not message.given for message in self.messages)
 
-    async def ask(self, text: str, *, images: Sequence[bytes] = ()) -> Reply:
-        """Send a user message and return the role's reply. Both are appended, with any tool calls between them."""
+    async def ask(
+        self, text: str, *, images: Sequence[bytes] = (), schema: Schema | type[BaseModel] | None = None
+    ) -> Reply:
+        """Send a user message and return the role's reply. Both are appended, with any tool calls between them.
+
+        With `schema`, a served or API role without tools replies in that JSON. The policy is never constrained.
+        """
         new = [Message("user", text, tuple(images))]
         if self.toolbox.tools:
             reply = await self._reply_with_tools(new)
+        elif schema is not None and self.kind != "policy" and isinstance(self.speaker, StructuredSpeaker):
+            schema = schema if isinstance(schema, Mapping) else schema.model_json_schema()
+            reply = await self.speaker.structured_reply([*self.messages, *new], schema)
         else:
             reply = await self.speaker.reply([*self.messages, *new])
         self.messages += [*new, Message("assistant", reply.raw, original=reply.original)]

@@ -47,8 +47,8 @@ async def apply_rewards(rewards: Mapping[str, CustomReward], case: Case, episode
             episode.measure(**metrics)
 
 
-async def _ask(episode: Episode, role: Any, text: str, system: str | None = None) -> str:
-    return (await episode.chat(role, system=system).ask(text)).text
+async def _ask(episode: Episode, role: Any, text: str, system: str | None = None, schema: Any = None) -> str:
+    return (await episode.chat(role, system=system).ask(text, schema=schema)).text
 
 
 async def score(

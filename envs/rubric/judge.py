@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from envs.core import Episode, Message
 from envs.core.exhibit import exhibit
 from envs.core.judging import Judgement, ask_judge, ask_together
-from envs.rubric.case import RubricCase
+from envs.rubric.case import Criterion, RubricCase
 from rewards.words import content_words
 
 VERDICT_KEY = "criteria_met"
@@ -18,19 +18,23 @@ _FRAMING = content_words(
 _SCRIPTED_SHARE = 2 / 3
 
 
-async def judge_all(reply: str, case: RubricCase, episode: Episode, briefing: str) -> list[Judgement]:
+async def judge_all(reply: str, case: RubricCase, episode: Episode, briefing: str) -> list[Judgement[bool]]:
     """Return a verdict for each criterion. If the judge fails on one, so does the episode."""
     # The criterion comes last, so that the judge's prefix cache holds all the rest.
     shared = "\n".join([*(exhibit(**{each.role: each.content}) for each in case.conversation), exhibit(reply=reply)])
     chats = [episode.chat("judge", system=briefing) for _ in case.rubrics]
     asked = (
-        ask_judge(chat, f"{shared}\n{exhibit(criterion=each.criterion)}", VERDICT_KEY, reply)
+        ask_judge(chat, f"{shared}\n{_shown(each)}", VERDICT_KEY, reply)
         for chat, each in zip(chats, case.rubrics, strict=True)
     )
     verdicts = await ask_together(asked)
     # Each chat repeats the conversation, and the log has every verdict, so one shows enough.
     episode.chats = [chat for chat in episode.chats if all(chat is not other for other in chats[1:])]
     return verdicts
+
+
+def _shown(each: Criterion) -> str:
+    return exhibit(criterion=each.criterion, points=int(each.points) if each.points.is_integer() else each.points)
 
 
 def meets_by_words(reply: str, criterion: str) -> bool:

@@ -6,13 +6,18 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.consultation.judge import exhibit, read_grade
+from envs.consultation.judge import GRADE, exhibit
 from envs.consultation.moves import Verdict, write_move
 from envs.core import Episode, Reply
+from envs.core.judging import read_verdict
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
 from rewards import ngrams
 from tests.envs.test_consultation import CASE, RIGHT, ask, environment, paid
+
+
+def read_grade(reply, judged):
+    return (found := read_verdict(reply, GRADE, judged)) and found.value
 
 
 def judged(*replies, grades, case=CASE, training=True, **rewards):

@@ -7,7 +7,7 @@ import pytest
 
 from data_builders.loader import load_cases, load_dialogues
 from envs.core import Reply
-from envs.core.judging import prompt_injection, read_judgement
+from envs.core.judging import Scale, prompt_injection, read_verdict
 from tests.envs.one_turn import env_of
 from tests.mock_api import Raw
 from verl_ext.runs.run_folder import read_lines
@@ -152,6 +152,10 @@ def test_the_criterion_comes_last_and_equal_replies_are_judged_once_at_any_tempe
     assert first[:-1] == second[:-1] and first[-1] != second[-1]
     assert [next(iter(json.loads(line))) for line in first] == ["user", "assistant", "user", "reply", "criterion"]
     assert "<" not in "".join(first)
+    assert {first[-1], second[-1]} == {
+        '{"criterion": "Asks about pain.", "points": 6}',
+        '{"criterion": "Is rude.", "points": -8}',
+    }
     episode = read_lines(tmp_path / "run/interactions.jsonl")[0]
     assert episode["criteria"][1] == {"criterion": "Is rude.", "points": -8, "met": False, "why": "So it is."}
     assert [turn.get("given") for turn in episode["chats"][0]["turns"]] == [True, True, None, None]
@@ -183,7 +187,7 @@ TRUE, FALSE = '{"criteria_met": true}', '{"criteria_met": false}'
     ],
 )
 def test_a_verdict_is_the_judges_own(said, judged, holds):
-    found = read_judgement(Reply(said), "criteria_met", judged)
+    found = read_verdict(Reply(said), Scale("criteria_met", (True, False)), judged)
     assert (found and found.holds) is holds
 
 

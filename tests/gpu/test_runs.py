@@ -61,6 +61,20 @@ def test_served_models_are_placed_put_to_sleep_and_restarted(tmp_path, model):
     assert not run.survivors()
 
 
+def test_a_random_model_gives_valid_verdicts_as_a_served_judge(tmp_path, model):
+    judge = shutil.copytree(model, tmp_path / "judge")
+    task = ("experiment=rubric", f"model={model}", "roles.responder.max_tokens=4", "token_caps.max_cut_share=1")
+    task += (f"roles.judge={{kind:served,model:{judge},max_tokens:64}}", "data={train_batch_size:2,val_max_samples:1}")
+    quick = ("actor_rollout_ref.rollout.n=2", "trainer={total_training_steps:1,val_before_train:false,test_freq:-1}")
+    trained = runs.command(tmp_path, "train", *task, *quick).succeeded().episodes
+    runs.command(tmp_path, "eval", *task, run_dir="eval").succeeded()
+    evaluated = read_lines(tmp_path / "eval/interactions.jsonl")
+    assert trained and evaluated
+    for episode in (*trained, *evaluated):
+        [_, _, verdict] = episode["chats"][-1]["turns"]
+        assert episode["status"] == "scored" and list(json.loads(verdict["content"])) == ["explanation", "criteria_met"]
+
+
 def test_self_play_trains_both_roles(tmp_path):
     task = selfplay_model.prepare(tmp_path, head_dim=16)
     run = runs.command(tmp_path, "train", *task, "trainer.total_training_steps=2")

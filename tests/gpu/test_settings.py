@@ -101,6 +101,7 @@ def test_a_served_model_is_loaded_and_quantised_by_vllm_itself(small, tmp_path):
     assert (built.load_config.load_format, built.parallel_config.tensor_parallel_size) == ("auto", 2)
     assert (built.cache_config.gpu_memory_utilization, built.model_config.quantization) == (0.85, "fp8")
     assert not built.quant_config.is_checkpoint_fp8_serialized
+    assert built.structured_outputs_config.backend == "guidance"
 
 
 @pytest.mark.parametrize("kind", tiny_vision.FAMILIES)

@@ -8,16 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from envs.core import Message, Reply, RoleFailed
-from envs.core.chat import RoleKind, Speaker
+from envs.core.chat import RoleKind, Schema, Speaker
 from envs.core.reasoning import with_thought
 from envs.core.tools import Tool, ToolCall
 from verl_ext.rollout.api_client import Api, AssistantMessage
 from verl_ext.rollout.async_cache import AsyncCache
 from verl_ext.rollout.players import ChatContext, Player
+from verl_ext.rollout.structured import strict, without_marks
 
 __all__ = ["Api", "ApiPlayer"]
 
 _TRIES_WHEN_EMPTY = 3
+_NOT_IN_STRICT_MODE = ("minLength", "maxLength", "default")
+"""OpenAI refuses these keywords in a strict schema, for some models or for all."""
 _IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
 
 
@@ -37,27 +40,30 @@ class ApiPlayer(Player):
     async def disconnect(self) -> None:
         await self._api.disconnect()
 
-    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
+    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = (), schema: Schema | None = None) -> Reply:
         body = self._settings | {"messages": list(map(_as_sent, messages))}
         if tools:
             body["tools"] = [tool.schema for tool in tools]
+        wanted = None if schema is None else _response_format(schema)
         if self._cache is None:
-            return await self._ask(body, bool(tools))
-        return await self._cache(
-            hashlib.blake2b(json.dumps(body).encode()).digest(), lambda: self._ask(body, bool(tools))
-        )
+            return await self._ask(body, bool(tools), wanted)
+        key = hashlib.blake2b(json.dumps([body, wanted]).encode()).digest()
+        return await self._cache(key, lambda: self._ask(body, bool(tools), wanted))
 
-    async def _ask(self, body: Mapping[str, Any], offered: bool) -> Reply:
+    async def _ask(self, body: Mapping[str, Any], offered: bool, response_format: Mapping[str, Any] | None) -> Reply:
         """Get a reply. An empty one is a bad answer from the policy, but from another role it fails the episode."""
         for _ in range(_TRIES_WHEN_EMPTY):
-            choice = await self._api.complete(body)
+            choice = await self._api.complete(body, response_format)
             if choice is None:
                 continue
             if choice.filtered:
                 raise RoleFailed("filtered", f"{self._api.name} filtered the reply")
             message, without_key = choice.message or AssistantMessage(), self._api.without_key
             original = message.model_dump(exclude_unset=True) if offered else None
-            reply = Reply(without_key(_raw(message)), choice.cut, original=original)
+            reply = Reply(without_key(_raw(message, bool(response_format))), choice.cut, original=original)
+            # A server that constrains the reasoning too sends the JSON as reasoning, and no text.
+            if response_format and reply.raw and not (reply.cut or message.refusal or _is_json(reply.text)):
+                self._api.drop_schemas("ignored response_format")
             if offered and message.tool_calls and not reply.cut:
                 hidden = (replace(each, arguments=without_key(each.arguments)) for each in _calls(message))
                 return replace(reply, calls=tuple(hidden))
@@ -82,10 +88,26 @@ class _ApiSpeaker:
     async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         return await self.player.ask(messages, tools)
 
+    async def structured_reply(self, messages: Sequence[Message], schema: Schema) -> Reply:
+        return await self.player.ask(messages, schema=schema)
 
-def _raw(message: AssistantMessage) -> str:
+
+def _response_format(schema: Schema) -> dict[str, Any]:
+    described = {"name": "reply", "strict": True, "schema": strict(dict(schema), _NOT_IN_STRICT_MODE)}
+    return {"type": "json_schema", "json_schema": described}
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _raw(message: AssistantMessage, structured: bool) -> str:
     """Return the reply as a local model would have written it, with its reasoning in front."""
-    text = message.text
+    text = without_marks(message.text) if structured and _is_json(message.text) else message.text
     if thought := (message.reasoning_content or message.reasoning or "").strip():
         return with_thought(thought, text)
     # The server's chat template may have opened the reasoning itself.

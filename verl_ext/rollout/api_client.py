@@ -1,6 +1,7 @@
 """Get chat completions from an OpenAI-compatible API, within bounds of time and size."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -15,6 +16,8 @@ from envs.core import RoleFailed
 from verl_ext.compat import proxies
 from verl_ext.settings.sections import Endpoint
 
+logger = logging.getLogger(__name__)
+
 _MAX_REPLY_BYTES = 16 * 2**20
 _RATE_WINDOW_SECONDS = 65
 """Rate limits are mostly by the minute, and the client's own retries end after a quarter of that."""
@@ -24,6 +27,7 @@ _SHORTEST_SECRET = 8
 # Servers' words for `finish_reason`. With any other, such as `abort`, the server stopped and not the model.
 _ENDED = ("", "stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
 _CUT = ("length", "max_tokens", "model_length")
+_FILTER_CODES = ("content_filter", "content_policy_violation")
 _FILTERED = ("content_filter", "refusal", "safety", "sensitive", "recitation", "prohibited_content")
 
 
@@ -139,15 +143,38 @@ class Api:
     def __init__(self, name: str, endpoint: Endpoint) -> None:
         self.name, self.endpoint, self._key = name, endpoint, endpoint.key()
         self._connection: tuple[openai.AsyncOpenAI, asyncio.Semaphore] | None = None
+        # A user's own `response_format`, even null, takes the place of every schema.
+        self.takes_schemas = "response_format" not in endpoint.params
 
-    async def complete(self, body: Mapping[str, Any]) -> Choice | None:
+    async def complete(
+        self, body: Mapping[str, Any], response_format: Mapping[str, Any] | None = None
+    ) -> Choice | None:
         """Request a chat completion, and return its first choice, or None if it has none."""
         client, slots = self._connection = self._connection or self._connect()
         try:
             async with slots:
-                return _first_choice(await self._post(client, body))
+                if not (response_format and self.takes_schemas):
+                    return _first_choice(await self._post(client, body))
+                try:
+                    return _first_choice(await self._post(client, {**body, "response_format": response_format}))
+                except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                    if error.code in _FILTER_CODES:
+                        raise
+                    # Each server words it differently. The schema was at fault if the request succeeds without it.
+                    choice = _first_choice(await self._post(client, body))
+                    self.drop_schemas(f"refused response_format (status {error.status_code}: {self._detail(error)})")
+                    return choice
         except (openai.APIError, _TooLarge) as error:
             raise self._failure(error) from None
+
+    def drop_schemas(self, cause: str) -> None:
+        """Send this server no more schemas, and say so once."""
+        if self.takes_schemas:
+            self.takes_schemas = False
+            logger.warning("Replies are not held to a schema, and may have another form: %s %s.", self.name, cause)
+
+    def _detail(self, error: openai.APIStatusError) -> str:
+        return self.without_key(" ".join(error.response.text.split()))[:300]
 
     async def _post(self, client: openai.AsyncOpenAI, body: Mapping[str, Any]) -> bytes:
         began = time.monotonic()
@@ -203,10 +230,9 @@ class Api:
         if not isinstance(error, openai.APIStatusError):
             cause = self.without_key(str(root))
             return RoleFailed("api_error", f"{self.name} could not be reached, {tries}: {cause}")
-        if error.code in ("content_filter", "content_policy_violation"):
+        if error.code in _FILTER_CODES:
             return RoleFailed("filtered", f"{self.name} filtered the prompt")
-        detail = self.without_key(" ".join(error.response.text.split()))[:300]
-        hint = ""
+        detail, hint = self._detail(error), ""
         if error.status_code in (401, 403) and self.endpoint.key_variable:
             hint = f" The key is read from {self.endpoint.key_variable}."
         elif error.status_code in (401, 403):

@@ -15,9 +15,12 @@ class Sampling:
     top_k: int = -1
     seed: int | None = None
     stop_token_ids: tuple[int, ...] = ()
+    json_schema: str | None = None
+    """Only tokens that keep the reply within this schema are sampled."""
 
     def as_params(self) -> dict[str, Any]:
-        return {**vars(self), "stop_token_ids": list(self.stop_token_ids), "logprobs": True}
+        given = {name: value for name, value in vars(self).items() if name != "json_schema" or value}
+        return given | {"stop_token_ids": list(self.stop_token_ids), "logprobs": True}
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> "Sampling":

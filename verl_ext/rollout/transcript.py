@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envs.core import Message, OutOfTokens, Reply
+from envs.core.chat import Schema
 from envs.core.episode import derive_seed
 from envs.core.tools import Tool
 from verl_ext.models.renderer import Renderer
 from verl_ext.models.tool_prompts import results_as_text
 from verl_ext.rollout.sampling import ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate, finished
+from verl_ext.rollout.structured import StructuredRequest
 from verl_ext.rollout.tool_calls import CallParser
 
 
@@ -69,7 +71,12 @@ class Transcript:
     unexpanded: list[int] = field(default_factory=list)
     """For a vision model, these are all the chat's token ids with one marker for each image."""
 
-    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
+    async def structured_reply(self, messages: Sequence[Message], schema: Schema) -> Reply:
+        return await self.reply(messages, schema=schema)
+
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), schema: Schema | None = None
+    ) -> Reply:
         generation, renderer = self.generation, self.generation.renderer
         new = self._new_tokens(messages, tools)
         if tools and not self._tool_format.in_prompt:
@@ -85,7 +92,12 @@ class Transcript:
         if tools:
             sampling = replace(sampling, stop_token_ids=self._stop_ids_with_tools)
         vision = self._image_inputs(messages, tools)
-        completion = await finished(self.generate, [*prompt, *self.response, *bridge], sampling, vision)
+        context = [*prompt, *self.response, *bridge]
+        if schema is None:
+            completion = await finished(self.generate, context, sampling, vision)
+        else:
+            request = StructuredRequest(self.generate, renderer, generation.role, context, sampling, vision)
+            completion = await request.complete(schema)
 
         ids = completion.token_ids
         if vision:

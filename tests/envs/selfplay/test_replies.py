@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.core import Reply
+from envs.core import Reply, judging
 from envs.selfplay.notes import Edit, normalise
-from envs.selfplay.referee import read_ruling
+from envs.selfplay.referee import RULING
 from envs.selfplay.replies import Verdict, read_edits, read_verdict
 
 NOTE = ("He coughs.", "He is given aspirin.")
@@ -69,7 +69,8 @@ def test_a_reply_of_any_shape_is_read_or_gets_a_reason(text, in_tags):
     edits, verdict = read_edits(reply, NOTE), read_verdict(reply)
     assert edits in ("malformed", "empty_generated", "no_such_sentence") or all(e.sentence < 2 for e in edits)
     assert verdict is None or "CORRECT" in text.upper()
-    assert read_ruling(reply, "") in (None, "CHANGED", "SAME", "INVALID", "UNSURE")
+    ruling = judging.read_verdict(reply, RULING, "")
+    assert ruling is None or ruling.value in ("CHANGED", "SAME", "INVALID", "UNSURE")
 
 
 @given(ANY_REPLY)
@@ -95,4 +96,4 @@ def test_normalising_keeps_what_means_something():
     ],
 )
 def test_rulings(reply, edited, ruling):
-    assert read_ruling(reply, edited) == ruling
+    assert ((found := judging.read_verdict(reply, RULING, edited)) and found.value) == ruling

@@ -15,7 +15,7 @@ from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.local.drafts import Drafter
 from verl_ext.rollout.local.request import Request
 from verl_ext.rollout.local.step import PerTreeLayout, PooledLayout, TreeStep
-from verl_ext.rollout.local.tokens import draw
+from verl_ext.rollout.local.tokens import draw, masked
 from verl_ext.rollout.sampling import Sampling
 
 
@@ -42,7 +42,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, prompt: list[int], sampling: Sampling, images: Sequence[bytes] = ()) -> Request:
+    def add(self, prompt: list[int], sampling: Sampling, images: Sequence[bytes] = (), matcher: Any = None) -> Request:
         """Queue a request. A bad one is refused here, where it cannot make a whole batch fail."""
         config = self.model.config.get_text_config()
         if not prompt or sampling.max_tokens < 1 or sampling.temperature < 0 or sampling.top_p <= 0:
@@ -52,7 +52,7 @@ class Engine:
         context = getattr(config, "max_position_embeddings", None)
         if context is not None and len(prompt) + sampling.max_tokens > context:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens exceed the model's context of {context}")
-        request = Request(list(prompt), sampling, random.Random(sampling.seed))
+        request = Request(list(prompt), sampling, random.Random(sampling.seed), matcher=matcher)
         if self.vision:
             ids = torch.tensor(prompt)
             for place, key in self.vision.processing.image_keys(ids, images).items():
@@ -107,13 +107,19 @@ class Engine:
         """Draw each request's next token, and go on along its draft for as long as the draws equal the draft."""
         going, depth = self._running, 0
         while going:
-            alike: dict[tuple[float, int, float], list[Request]] = defaultdict(list)
+            alike: dict[tuple[bool, tuple[float, int, float]], list[Request]] = defaultdict(list)
             for request in going:
-                alike[request.sampling.temperature, request.sampling.top_k, request.sampling.top_p].append(request)
-            for settings, requests in alike.items():
-                own = [rows[request][depth] for request in requests]
-                drawn = draw(logits, own, [request.rng.random() for request in requests], *settings)
+                sampling = request.sampling
+                alike[bool(request.matcher), (sampling.temperature, sampling.top_k, sampling.top_p)].append(request)
+            for (constrained, settings), requests in alike.items():
+                source, own = logits, [rows[request][depth] for request in requests]
+                if constrained:  # Requests with equal tokens share a row, so each masks a copy.
+                    source = masked(logits[own], [request.matcher.compute_logit_bias() for request in requests])
+                    own = list(range(len(own)))
+                drawn = draw(source, own, [request.rng.random() for request in requests], *settings)
                 for request, (token, log_prob) in zip(requests, drawn, strict=True):
+                    if constrained:
+                        request.matcher.consume_token(token)
                     request.tokens.append(token)
                     request.completion.token_ids.append(token)
                     request.completion.log_probs.append(log_prob)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class Request:
     """The images are indexed by their `image_key`."""
     positions: Tensor | None = None
     """For a vision model, these are the position ids of every token that the request may come to have."""
+    matcher: Any = None
+    """For a request with a schema, llguidance's `LLMatcher`, which has consumed the sampled tokens."""
 
     @property
     def tokens_left(self) -> int:

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from verl_ext.cpu.cores import CoreShare
 from verl_ext.models.processing import processing_of
+from verl_ext.models.renderers import served_renderer
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
@@ -62,6 +64,7 @@ class LocalServer:
         cache = PrefixCache(max_slots, limits.prefix_caching)
         self.engine = Engine(model, cache, limits.max_running, limits.max_prefill, limits.draft_tokens, vision)
         self._device, self._cores = device, CoreShare() if device == "cpu" else None
+        self._folder = folder
         self._results: dict[Request, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
         self._unpaused = asyncio.Event()
@@ -86,7 +89,9 @@ class LocalServer:
     ) -> Completion:
         while not self._unpaused.is_set():
             await self._unpaused.wait()
-        request = self.engine.add(prompt_ids, Sampling.from_params(sampling_params), images)
+        sampling = Sampling.from_params(sampling_params)
+        matcher = self._matcher(sampling.json_schema) if sampling.json_schema else None
+        request = self.engine.add(prompt_ids, sampling, images, matcher)
         self._results[request] = asyncio.get_running_loop().create_future()
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
@@ -95,6 +100,22 @@ class LocalServer:
         finally:
             del self._results[request]
             self.engine.remove(request)
+
+    def _matcher(self, schema: str) -> Any:
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_json_schema(schema), log_level=0)
+        if matcher.is_error():
+            raise ValueError(f"A reply cannot be held to this schema: {matcher.get_error()}")
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        """Return the model's tokens as llguidance takes them, which needs about a second."""
+        from llguidance.hf import from_tokenizer
+
+        renderer, size = served_renderer(self._folder), self.engine.model.config.get_text_config().vocab_size
+        return from_tokenizer(renderer.tokenizer, max(size, len(renderer.tokenizer)), renderer.end_of_turn)
 
     def interrupt(self) -> None:
         """Empty the cache, and answer every unfinished request with the tokens that it has so far."""

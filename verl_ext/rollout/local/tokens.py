@@ -33,6 +33,12 @@ def draw(
     return [drawn[number] for number in range(len(rows))]
 
 
+def masked(logits: Tensor, allowed: Sequence[bytes]) -> Tensor:
+    """Return the logits without the tokens that are not allowed. Each row has a byte a token, which is 0 for those."""
+    mask = torch.frombuffer(bytearray(b"".join(allowed)), dtype=torch.uint8).view(len(allowed), -1)
+    return logits.masked_fill(mask[:, : logits.shape[1]].to(logits.device) == 0, -torch.inf)
+
+
 def _draw(
     logits: Tensor, uniforms: list[list[float]], temperature: float, top_k: int, top_p: float
 ) -> tuple[list[list[int]], list[list[float]]]:

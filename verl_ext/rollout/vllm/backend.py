@@ -16,7 +16,7 @@ from verl_ext.planning.placement import Service
 from verl_ext.rollout.backend import Backend, Replica
 from verl_ext.rollout.servers import Generate, remote
 from verl_ext.rollout.vllm.engine import engine
-from verl_ext.rollout.vllm.requests import for_vllm
+from verl_ext.rollout.vllm.requests import STRUCTURED_OUTPUTS, for_vllm
 
 _POLICY_SETTINGS = ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs", "max_num_batched_tokens")
 
@@ -85,7 +85,7 @@ def replica_settings(config: DictConfig, service: Service) -> tuple[DictConfig, 
         "max_model_len": served_length(config, str(service.model)),
         "free_cache_engine": service.sleeps,
         # veRL's own `quantization` expects weights that a trainer has quantised. This has vLLM do it as it loads.
-        "engine_kwargs": {"vllm": {"quantization": service.quantization}},
+        "engine_kwargs": {"vllm": {"quantization": service.quantization, **STRUCTURED_OUTPUTS}},
     }
     model = {"_target_": "verl.workers.config.HFModelConfig", "path": service.model}
     return OmegaConf.create(rollout), OmegaConf.create(model)

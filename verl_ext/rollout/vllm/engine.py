@@ -13,7 +13,7 @@ from verl_ext.models.checks import served_length
 from verl_ext.planning.placement import Service
 from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate
-from verl_ext.rollout.vllm.requests import ImageDecoder, for_vllm
+from verl_ext.rollout.vllm.requests import STRUCTURED_OUTPUTS, ImageDecoder, for_vllm, with_structured_outputs
 from verl_ext.settings.backends import capabilities
 
 _AS_IN_TRAINING = (
@@ -40,6 +40,7 @@ def engine_arguments(config: DictConfig, service: Service, gpus: range, is_polic
         "generation_config": "vllm",  # Or the model's own file would change the sampling.
         "disable_log_stats": True,
         "worker_extension_cls": "verl_ext.compat.vllm_store.LoopbackStore",
+        **STRUCTURED_OUTPUTS,
     }
 
 
@@ -64,7 +65,7 @@ def engine(config: DictConfig, service: Service, gpus: range, is_policy: bool) -
             # As veRL's server sends it.
             given = {"prompt_token_ids": request["prompt_ids"], "multi_modal_data": {"image": images}}
             given["mm_processor_kwargs"] = request["mm_processor_kwargs"]
-        stream = llm.generate(given, SamplingParams(**settings), uuid.uuid4().hex)
+        stream = llm.generate(given, SamplingParams(**with_structured_outputs(settings)), uuid.uuid4().hex)
         sampled = next(iter([output async for output in stream][-1].outputs), None)
         if sampled is None or sampled.finish_reason not in ("stop", "length"):
             return Completion([], [], aborted=True)

@@ -15,6 +15,8 @@ from verl_ext.rollout.sampling import ImageInputs, Sampling
 _BANNED_BIAS = -100.0
 """Banned tokens get this logit bias, the strongest that vLLM takes."""
 _DECODED_BYTES = 2**30
+STRUCTURED_OUTPUTS = {"structured_outputs_config": {"backend": "guidance"}, "tokenizer_mode": "hf"}
+"""With these arguments vLLM holds a reply to a schema as the local engine does: by llguidance, on the same tokens."""
 
 
 def for_vllm(prompt: list[int], sampling: Sampling, vision: ImageInputs | None, seeded: bool = False) -> dict[str, Any]:
@@ -32,6 +34,16 @@ def for_vllm(prompt: list[int], sampling: Sampling, vision: ImageInputs | None, 
         "images": vision.images,
         "mm_processor_kwargs": dict(vision.processor_kwargs),
     }
+
+
+def with_structured_outputs(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return sampling parameters with any schema in vLLM's own class. Call it where vLLM is imported already."""
+    if "json_schema" not in settings:
+        return settings
+    from vllm.sampling_params import StructuredOutputsParams
+
+    others = {name: value for name, value in settings.items() if name != "json_schema"}
+    return others | {"structured_outputs": StructuredOutputsParams(json=settings["json_schema"])}
 
 
 class ImageDecoder:

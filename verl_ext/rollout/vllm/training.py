@@ -14,7 +14,7 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 from verl_ext.compat import rollout_registry, siglip_names, vllm_weight_transfer
 from verl_ext.compat.vllm_http import PortlessServer
 from verl_ext.rollout.sampling import Completion
-from verl_ext.rollout.vllm.requests import ImageDecoder
+from verl_ext.rollout.vllm.requests import ImageDecoder, with_structured_outputs
 
 
 class VllmServer(PortlessServer):
@@ -29,6 +29,7 @@ class VllmServer(PortlessServer):
         return "verl_ext.compat.vllm_worker.WorkerExtension"
 
     async def generate(self, images: Sequence[bytes] = (), **request: Any) -> Completion:
+        request["sampling_params"] = with_structured_outputs(request["sampling_params"])
         output = await super().generate(image_data=await self._decoded(images) or None, **request)
         version = output.extra_fields["global_steps"]
         versions = () if version is None else (version,)
