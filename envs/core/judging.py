@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
+from unicodedata import normalize
 
 from envs.core.chat import Chat, Reply
 from envs.core.errors import RoleFailed
@@ -17,7 +18,7 @@ Value = TypeVar("Value", bool, float, str)
 _EXPLANATION = {"type": "string", "maxLength": 400}
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
 _FLAT_OBJECT = re.compile(r"(\{[^{}]*+\})")
-_MARKUP = re.compile(r"</?answer>|\\boxed|\\text|[*`#$\"'{}\[\]]|(?<![a-z])_|_(?![a-z])")
+_MARKUP = re.compile(r"</?answer>|\\boxed|\\text|[*_`#$\"'{}\[\]]")
 _NUMBER = r"-?\d{1,3}(?:\.\d{1,3})?"
 
 
@@ -67,12 +68,12 @@ class Scale(Generic[Value]):
     @cached_property
     def patterns(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
         """Return the patterns of a verdict in plain text: as a line of its own, and within a sentence."""
-        name = "|".join(re.escape(each.casefold()) for each in (self.key, *self.synonyms))
+        name = "|".join(re.escape(_plain(each)) for each in (self.key, *self.synonyms))
         one = _NUMBER if self._is_numeric else "|".join(str(each).casefold() for each in self.values)
         undecided = rf" ?(?:[-/|\u2013]|to|or) ?(?:{one})\b"
         value = rf"(?P<value>{one})(?: ?(?:/|out of) ?(?P<top>\d{{1,3}}))?(?![a-z\d%]|\.\d|{undecided})"
-        # Within a sentence a number needs a colon, since "the tumour's grade is 2" is medicine.
-        link = r"(?: is)? ?[:=]" + "| is" * (not self._is_numeric)
+        # Within a sentence only a word may go without a colon, since "the tumour's grade is 2" is medicine.
+        link = r"(?: is)? ?[:=]" + "| is" * isinstance(self.values[0], str)
         line = rf"(?:(?:the |my |final |overall )*(?P<said>(?:{name})(?: is)? ?[:=]? ?))?{value}\.?"
         return re.compile(line), re.compile(rf"\b(?:{name})(?:{link}) ?{value}")
 
@@ -149,11 +150,11 @@ def _mentions(text: str, scale: Scale[Value], judged: str) -> Iterator[Judgement
                 own.append(None)
         before = plain
     yield from own
-    prose = []
-    for piece in _FLAT_OBJECT.split(text):
+    prose, quoted = [], [fields for piece in _FLAT_OBJECT.findall(judged) if (fields := _fields(piece, scale))]
+    for piece in dict.fromkeys(_FLAT_OBJECT.split(text)):
         if (fields := _fields(piece, scale)) is None:
             prose.append(piece)
-        elif not is_quote(piece):
+        elif fields not in quoted and not is_quote(piece):
             yield _of_json(fields, scale)
     said = {found[0]: found for found in in_a_sentence.finditer(_plain(" ".join(prose)))}
     yield from (judgement(found) for words, found in said.items() if not is_quote(words))
@@ -162,7 +163,7 @@ def _mentions(text: str, scale: Scale[Value], judged: str) -> Iterator[Judgement
 def _fields(text: str, scale: Scale[Value]) -> dict[str, Any] | None:
     """Return the fields of a text that is a JSON object with the scale's key."""
     try:
-        fields = json.loads(text, strict=False) if scale.key in text else None
+        fields = json.loads(text, strict=False) if text.lstrip().startswith("{") else None
     except (ValueError, RecursionError):
         return None
     return fields if isinstance(fields, dict) and scale.key in fields else None
@@ -174,7 +175,7 @@ def _of_json(fields: dict[str, Any], scale: Scale[Value]) -> Judgement[Value] | 
 
 
 def _plain(text: str) -> str:
-    return " ".join(_MARKUP.sub(" ", text.casefold()).split())
+    return " ".join(_MARKUP.sub(" ", normalize("NFKC", text).casefold()).split())
 
 
 def prompt_injection(key: str) -> str:
