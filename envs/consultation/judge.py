@@ -31,7 +31,7 @@ class Judge:
 
 
 def scripted_grade(messages: Sequence[Message]) -> str:
-    """Grade by word overlap, in place of a judge model. Like a real judge, quote the answer in the explanation."""
+    """Grade by word overlap, in place of a judge model."""
     shown = json.loads(messages[1].content)
     reference, answer = shown["reference"], shown["answer"]
     if answer.endswith("?"):
@@ -39,4 +39,4 @@ def scripted_grade(messages: Sequence[Message]) -> str:
         share = sum(bool(content_words(text) & content_words(reference)) for text in questions) / len(questions)
     else:
         share = concise_f1(answer, reference)
-    return exhibit(explanation=f"The answer is: {answer}", grade=round(TOP_GRADE * share))
+    return json.dumps({GRADE.key: round(TOP_GRADE * share)})
