@@ -30,19 +30,22 @@ def read_labels(path: Path, reader: Reader, fields: Sequence[str], notes: list[s
     """Return the rows that are about one of a task's `fields`. A row that names none is about the first."""
     # Elsewhere `answer` is another name for a label. Here it is likelier to be the reference, and is never read.
     optional = [*_LABEL_COLUMNS, "answer", "field", "id", "patient", *reader.columns]
+    by_key = {"": fields[0] if fields else ""} | {column_key(field): field for field in fields}
     found, others = [], Counter[str]()
     for row in replace(reader.keeping(MISSING), lists_columns=False).rows(path, ["reply"], optional):
         reply = row.text("reply")  # As a reply or a reference, None is a word and no missing value.
         cells = {key: "" if is_missing(cell, MISSING - {"none"}) else cell for key, cell in row.cells.items()}
-        field = replace(row, cells=cells).text("field").casefold() or fields[0] if fields else ""
-        if fields and field not in fields:
-            others[field[:40]] += 1
+        named = replace(row, cells=cells).text("field") if fields else ""
+        if (field := by_key.get(column_key(named))) is None:
+            others[named[:40]] += 1
         else:
             found.append(LabelledRow(replace(row, cells=cells | {"field": field}), field, reply, _label(row)))
     left_out = ", ".join(f"{count} of {name}" for name, count in others.most_common())
     if not found:
         raise UserError(f"No row of {path} has this task's field, {' or '.join(fields)}. It has {left_out}.")
     notes += [f"Rows whose field is not {' or '.join(fields)} are left out: {left_out}."] * bool(others)
+    if silent := sum(not each.reply for each in found):
+        notes.append(f"In {silent} of the {len(found)} rows the reply is empty, and is graded as silence.")
     return found
 
 
@@ -50,7 +53,7 @@ def _label(row: Row) -> bool:
     if not (column := next((name for name in _LABEL_COLUMNS if row.get(name) is not None), None)):
         raise UserError(f"{row.place}: it has no label. Name that column label, or add --column label=YOURS.")
     text = as_label(row.text(column))
-    if (label := _LABELS.get(" ".join(text.casefold().replace("_", " ").split()))) is None:
+    if (label := _LABELS.get(" ".join(text.casefold().removesuffix(".").replace("_", " ").split()))) is None:
         usual = ", ".join(f"{yes}/{no}" for yes, no in zip(_YES, _NO, strict=False))
         raise UserError(f"{row.place}: the label {text[:40]!r} is neither yes nor no. Write one of {usual}.")
     return label

@@ -1,6 +1,7 @@
 """Read conversations without a whole rubric: none in `medrl predict`, and one criterion in `medrl agreement`."""
 
 from dataclasses import replace
+from typing import Any
 
 from data_builders.prompt_columns import prompt_rows
 from data_builders.reader import Row
@@ -29,6 +30,6 @@ def labelled_case(row: Row) -> RubricCase:
     [criterion] = criteria_of(replace(row, cells={**row.cells, "points": points}), None)
     if not criterion.points:
         raise ValueError("a criterion with 0 points pays nothing, met or not")
-    fields = {"id": row.place, "patient": f"about {row.get('prompt') or row.get('reply')}"}
+    fields: dict[str, Any] = {"id": row.place, "patient": f"about {row.get('prompt') or row.get('reply')}"}
     fields |= {"conversation": conversation_of(row.get("prompt") or "(The question is not shown.)")}
     return RubricCase.model_validate(fields | {"rubrics": [criterion, *[PLACEHOLDER] * (criterion.points < 0)]})

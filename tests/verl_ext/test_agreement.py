@@ -109,7 +109,7 @@ def test_perfect_agreement_on_few_rows_leaves_kappa_in_doubt(agreement):
 def test_each_field_of_a_consultation_is_graded_alone_and_other_fields_are_counted(agreement):
     rows = [
         ("diagnosis", "Gout", "Gout", "same"),
-        ("Diagnosis", "Iron deficiency", "Iron overload", "different"),
+        ("Ｄiagnosis.", "Iron deficiency", "Iron overload", "Different."),
         ("diagnosis", "Gout", "```\n**Diagnosis:** Gout\n```", "same"),
         ("recommendation", "Take aspirin", "Diagnosis: Flu\nRecommendation: Take aspirin", "same"),
         ("recommendation", "Take aspirin", "Sleep", "different"),
@@ -218,6 +218,11 @@ def test_a_custom_reward_gets_the_reference_and_can_be_the_grade(agreement):
     custom = "+env.custom_rewards.initial.function=mine.py:initial"
     agreement("qa", "reference reply label", rows, custom, "--grade", "reward/initial")
     assert logged() == [1, 0]
+
+
+def test_an_empty_reply_is_silence_and_is_counted(agreement):
+    printed = agreement("qa", "reference reply label", [("gout", "", "no"), ("gout", "N/A", "no")])
+    assert logged() == [0, 0] and "In 1 of the 2 rows the reply is empty" in printed
 
 
 def test_a_reply_cannot_steer_the_terminal(agreement):

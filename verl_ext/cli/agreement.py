@@ -47,10 +47,12 @@ def measure_agreement(arguments: Sequence[str], path: Path, reader: Reader, grad
             rows.extend(_read(plan, scratch / "data", path, reader, grade))
 
         plan = make_plan(arguments, "agreement", scratch / "data", resolve_data=read)
-        own = {"task": find_task(plan.env.config.name), "threshold": threshold, "oracle": cache(partial(_oracle, plan))}
+        task, oracle = find_task(plan.env.config.name), cache(partial(_oracle, plan))
 
         def grading(runner: EpisodeRunner) -> EpisodeRunner:
-            return AgreementRunner(runner.env, runner.players, runner.seed, runner.scorers, **own)
+            return AgreementRunner(
+                runner.env, runner.players, runner.seed, runner.scorers, task=task, threshold=threshold, oracle=oracle
+            )
 
         facts = {"table_sha256": sha256(path), "threshold": threshold}
         run_agreement(plan, scratch, rows, "grader", grading=grading, facts=facts)

@@ -30,13 +30,15 @@ class ConsultationTask(Task):
         raise UserError("`medrl predict` cannot hold a consultation, which needs a patient. Use `medrl eval`.")
 
     def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
-        from envs.consultation.case import ConsultationCase, Fact, Reference
+        from envs.consultation.case import ConsultationCase, Reference
         from rewards.diagnosis import is_name
 
         for row in rows:
             truth = Reference(**{"diagnosis": "Malaise", row.text("field"): row.text("reference")})
-            own = {"complaint": "I feel unwell.", "facts": [Fact(text="It began today.")], "ground_truth": truth}
-            yield ConsultationCase(id=row.place, patient=row.place, named=is_name(truth.diagnosis), **own)
+            own = {"id": row.place, "patient": row.place, "ground_truth": truth, "named": is_name(truth.diagnosis)}
+            yield ConsultationCase.model_validate(
+                own | {"complaint": "I feel ill.", "facts": [{"text": "I am tired."}]}
+            )
 
     def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
         """Return a well-formed verdict with the text as one field, and the reference as the other."""
