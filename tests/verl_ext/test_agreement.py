@@ -109,7 +109,7 @@ def test_perfect_agreement_on_few_rows_leaves_kappa_in_doubt(agreement):
 def test_each_field_of_a_consultation_is_graded_alone_and_other_fields_are_counted(agreement):
     rows = [
         ("diagnosis", "Gout", "Gout", "same"),
-        ("Ｄiagnosis.", "Iron deficiency", "Iron overload", "Different."),
+        ("\uff24iagnosis.", "Iron deficiency", "Iron overload", "Different."),
         ("diagnosis", "Gout", "```\n**Diagnosis:** Gout\n```", "same"),
         ("recommendation", "Take aspirin", "Diagnosis: Flu\nRecommendation: Take aspirin", "same"),
         ("recommendation", "Take aspirin", "Sleep", "different"),

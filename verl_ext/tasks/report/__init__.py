@@ -71,11 +71,14 @@ class ReportTask(Task):
 
     def labelled_cases(self, env: Any, rows: Any) -> Iterator[Any]:
         from envs.report.case import ReportCase
+        from envs.report.replies import parse
 
-        return (ReportCase(id=row.place, patient=row.place, images=(), findings=row.text("reference")) for row in rows)
+        for row in rows:
+            read = parse(text := row.text("reference"))
+            findings = read.findings or ("" if read.impression else text)
+            yield ReportCase(id=row.place, patient=row.place, images=(), findings=findings, impression=read.impression)
 
     def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
-        """Return a report in its tags. Plain text stands for each section, as the oracle's only one does."""
-        from envs.report.replies import write
+        from envs.report.replies import parse, write
 
-        return text if "</findings>" in text or "</impression>" in text else write(text, "", text)
+        return text if (read := parse(text)).findings or read.impression else write(text, "", text)
