@@ -13,6 +13,7 @@ from envs.core.judging import Scale, read_verdict
 from envs.grounding.replies import read_boxes
 from envs.qa import replies as qa
 from envs.qa.case import ANY_ANSWER, Question
+from envs.qa.scoring import is_right
 from envs.report import replies as report
 from envs.selfplay import referee
 from envs.selfplay import replies as selfplay
@@ -26,16 +27,17 @@ _QUESTIONS = [
     for kind, truth in ANY_ANSWER.items()
 ]
 PARSERS: dict[str, Callable[[str], Any]] = {
-    "move": moves.parse_move.__wrapped__,
     "grade": lambda text: read_verdict(Reply(text), judge.GRADE, "flu"),
+    "move": lambda text: moves.read_move(Reply(text), concluding=True),
     "edits": lambda text: selfplay.read_edits(Reply(text), ["One.", "Two."]),
     "verdict": lambda text: selfplay.read_verdict(Reply(text)),
     "ruling": lambda text: read_verdict(Reply(text), referee.RULING, "One."),
     "boxes": read_boxes,
-    "choice": lambda text: comparative.parse(text, ("A", "B")),
+    "choice": lambda text: comparative.parse(Reply(text), ("A", "B")),
     "report": report.parse,
-    "symptom": lambda text: symptoms.parse.__wrapped__(Reply(text).text),
     "judgement": lambda text: read_verdict(Reply(text), Scale("met", (True, False)), "A reply."),
+    "symptom": lambda text: symptoms.read_move.__wrapped__(Reply(text)),
+    "short_answer": lambda text: is_right(qa.read_answer(Reply(text), _QUESTIONS[-1]), _QUESTIONS[-1]),
     **{f"answer_{case.kind}": lambda text, case=case: qa.read_answer(Reply(text), case) for case in _QUESTIONS},
 }
 PIECES = (
@@ -56,6 +58,11 @@ PIECES = (
         "1 weeks ",
         "Test: ",
         "_",
+        "Gout ",
+        "5 mg/",
+        "is ",
+        "```",
+        "<|begin_of_box|>",
     ),
 )
 FRAMES = ("{}", "<think></think><answer>{}</answer>", "<think></think><answer>INCORRECT {}</answer>", "A. {}")

@@ -1,17 +1,21 @@
-"""Read one short answer from a text: yes or no, a number, a date, a gestational age, or a few words.
+"""Read one short answer from a text (yes or no, a number, a date, a gestational age, a few words), and compare two.
 
 Each reader returns None for a text that gives no answer or several, so that a list of guesses earns nothing.
 """
 
-import math
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from datetime import date
+from itertools import islice
 from typing import TypeVar
 
 import regex
 
 from rewards.names import joined, name_tokens, with_plain_dashes
+from rewards.quantities import Quantity, quantities
+from rewards.words import content_words
 
 _Value = TypeVar("_Value", bound=Hashable)
 
@@ -22,12 +26,6 @@ _LATER_VERDICT = re.compile(
     r"\b(yes\b|(?:no|maybe|true|false)\b(?= ?(?:$|[^\w\s-]|(?:or|and|yes|no)\b)))", re.MULTILINE
 )
 _AS_YES_NO = {"true": "yes", "false": "no"}
-# Digits within a name or a unit are no answer: CURB-65, kg/m2, m^2, mL/min/1.73, per 100.
-_DIGIT_RUN = regex.compile(
-    r"(?P<unit>(?<=[\p{L}_^]|\^[{(]?-?|\p{L}-|\p{L} ?/ ?|\bper ))?"
-    r"(?P<number>(?:(?<!\w)-)?(?:(?<!\w)\.)?\d++(?:[.,]\d++)*+(?:e[+-]?\d++)?)"
-)
-_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?", r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
 _DATE = regex.compile(
@@ -38,6 +36,56 @@ _WEEKS = regex.compile(
     r"(?<![\d.])(?P<weeks>\d{1,3})(?: ?w(?:eeks?|ks?)?(?![a-z])(?:\W{0,4}(?:and )?(?P<days>\d{1,3}) ?d(?:ays?)?\b)?"
     r"| ?[+,] ?(?P<days>[0-6])\b)"
 )
+
+DENIAL = re.compile(
+    r"\b(?:no|not|never|neither|nor|none|cannot|unlikely|(?:less|least) likely|wrong|incorrect|rul(?:ed?|ing) out"
+    r"|exclude[sd]?|except|(?:rather|other) than|instead of|anything but|nicht|keine?|pas|não|не)\b|n['’]t\b"
+    r"|≠|!=|不是|并非|排除",
+    re.IGNORECASE,
+)
+_CLAUSE = re.compile(r"[\n,;:。，；：]|[.!?] |\b(?:and|so|(?<!anything )but)\b")
+_CHANGES_A_NUMBER = re.compile(
+    r"\b(?:half(?![- ]li)|quarter|double|dozen|squared|cubed)\b|[√½¼¾]|(?<![\d.])(?!10\D)\d++(?:[²³]|\^|\*\*)",
+    re.IGNORECASE,
+)
+_EXPLANATION = re.compile(
+    r"\n|。|(?:(?<=[^\W\d]{3})|(?<=[\d)])|(?<=[A-Z]{2})|(?<=\w [A-Z]))[.!] (?=[A-Z])|,? (?=(?:because|since)\b)"
+    r"|, (?=(?:given|based on|as|which)\b)"
+)
+_SECOND_THOUGHT = re.compile(
+    r"(?:^|[\n.] ?)(?:or|and|also|alternatively|maybe|possibly|perhaps|actually|no,|th(?:at|is) is (?:not|wrong))"
+    r"[\s.]|\b(?:also|instead|or it \w+) be\b",
+    re.IGNORECASE,
+)
+_PROSE = re.compile(r"(?:\S+ ){2}[^\n]*[.!?:]|[^\n]*[:：。]|(?:because|since|given|based on|as|which)\b")
+_FRAME = re.compile(r" (?:is|are|was|shows?|demonstrates?|reveals?|(?:appears?|seems?) to be|would be) |['’]s |: ?")
+_FRAMING_WORDS = content_words("answer image scan picture finding organ lesion abnormality think say believe")
+_FRAMING_WORDS |= content_words("shown seen present visible located affected involved modality correct best")
+_LEADING = re.compile(r"(?:(?:most likely|likely|probably|located|seen|found|in|on|at|within|an?|the) )+(?=\w\w)")
+_BETWEEN_ITEMS = re.compile(r"(?<!\d),|,(?!\d)|[;&、，；和]|\b(?:and|as well as)\b")
+_PART_OF = re.compile(r" (?:of|in|on|within) (?:the |an? )?")
+_SPELLINGS = (
+    *(
+        (r"[ao]e(?=[a-z]{2}|a)", "e"),
+        ("[\u0300-\u036f]", ""),
+        (r"(?<=[a-z]{3})our", "or"),
+        (r"(?<=[tb])re(?=s?\b)", "er"),
+    ),
+    *((r"is(?=e[sd]?\b|ation)", "iz"), ("sulph", "sulf"), (r"\bgrey", "gray"), (r"\bdisc(?=s?\b)", "disk")),
+    *(("leuc", "leuk"), (r"\b(left|right)[ -]sided?\b", r"\1"), (r"\bboth(?: sides)?\b", "bilateral"), (r"\bthe ", "")),
+)
+_ROMAN = re.compile(r"\b(grade|stage|type|class) (i{1,3}|iv)\b", re.IGNORECASE)
+_PLURALS = (("", "s"), ("", "es"), ("y", "ies"), ("a", "ae"), ("us", "i"), ("um", "a"), ("on", "a"), ("is", "es"))
+_PLURALS += (
+    ("ix", "ices"),
+    ("ex", "ices"),
+    ("x", "ges"),
+    ("en", "ina"),
+    ("f", "ves"),
+    ("oot", "eet"),
+    ("ooth", "eeth"),
+)
+_LONGEST_NAME = 8
 
 
 def _plain(text: str) -> str:
@@ -66,15 +114,47 @@ def read_yes_no(text: str) -> str | None:
     return only(_AS_YES_NO.get(word, word) for word in (first[1], *_LATER_VERDICT.findall(text)))
 
 
+def denies(text: str) -> bool:
+    """Return whether the last clause of a text denies what comes next, as "I do not think that it is" does."""
+    return bool(DENIAL.search(_CLAUSE.split(text)[-1]))
+
+
+def read_quantity(text: str) -> Quantity | None:
+    """Return the text's one quantity. It may be given twice, as in "500 mg (0.5 g)". A denied one is none."""
+    found = quantities(text)
+    if not re.search(r"\bor\b", text):  # The "two" of "0.03, two-sided" is no second answer.
+        found = [each for each in found if any(map(str.isnumeric, text[slice(*each.span)]))] or found
+    if not 0 < len(found) <= 2 or _CHANGES_A_NUMBER.search(text):
+        return None
+    first, last = found[0], found[-1]
+    if len(found) == 2 and not (last.equals(first) and re.search(r"[A-Za-z(=]", text[first.span[1] : last.span[0]])):
+        return None
+    before, after = text[: first.span[0]], text[last.span[1] :]
+    if denies(before) or re.match(r" is(?:n['’]t| not| wrong| incorrect)\b", after):
+        return None
+    return replace(first, value=-first.value) if before.lower().endswith(("minus ", "negative ")) else first
+
+
 def read_number(text: str) -> float | None:
     """Return the text's number, whatever its unit. A range or a bound, such as <5, is no number."""
-    if re.search(r"[<>≤≥]", text := _plain(text)):
-        return None
-    runs = _DIGIT_RUN.finditer(_DIGITS.get(text.rstrip("."), text))
-    found = [run["number"] for run in runs if run["unit"] is None]
-    if len(found) != 1 or not _NUMBER.fullmatch(found[0]):
-        return None
-    return number if math.isfinite(number := float(found[0].replace(",", ""))) else None
+    return found.value if (found := read_quantity(text)) and not found.bound else None
+
+
+def as_quantity(text: str) -> Quantity | None:
+    """Return the quantity if the text is one and nothing more."""
+    found = read_quantity(text)
+    return found if found and not (text[: found.span[0]] + text[found.span[1] :]).strip(" .~≈") else None
+
+
+def with_unit_of(said: Quantity, reference: Quantity) -> Quantity:
+    """Give a bare number the reference's unit. If the reference has none, take the answer's away."""
+    if not reference.unit:
+        return replace(said, value=said.value / said.scale, unit="", scale=1.0)
+    if not said.unit and not said.counts:
+        # Of 5 x10^9/L, the number without its unit is 5, or 5 x10^9.
+        scale = reference.scale if abs(said.value) < reference.scale**0.5 else 1.0
+        return replace(said, value=said.value * scale, unit=reference.unit)
+    return said
 
 
 def read_date(text: str) -> date | None:
@@ -97,3 +177,111 @@ def read_weeks(text: str) -> tuple[int, int] | None:
     if re.search(r"\d", _WEEKS.sub("", text := _plain(text))):
         return None
     return only((int(found["weeks"]), int(found["days"] or 0)) for found in _WEEKS.finditer(text))
+
+
+def without_explanation(text: str) -> str:
+    """Return an answer without the prose that explains it. A list stays whole, and so does a second thought."""
+    text = text.strip()
+    if _SECOND_THOUGHT.search(text):
+        return text
+    for end in _EXPLANATION.finditer(text):
+        answer = text[: end.start()]
+        if _PROSE.match(text[end.end() : end.end() + 400].lstrip()):
+            # A long first sentence may be the start of an answer of several.
+            return answer.strip() if end[0] == "\n" or len(answer.split()) <= _LONGEST_NAME else text.split("\n\n")[0]
+        if len(answer) > 400:
+            break
+    return text
+
+
+def without_framing(text: str, question: str = "") -> str:
+    """Return "liver" for "It is the liver". A frame is a label, or has only the question's words and empty ones."""
+    text = without_explanation(text).rstrip(".!。")
+    known = _FRAMING_WORDS | content_words(question)
+
+    def frames(words: str) -> bool:
+        return content_words(words) <= known and not DENIAL.search(words) and not re.search(r"\bor\b", words)
+
+    for found in reversed(list(islice(_FRAME.finditer(text), 3))):
+        before, after = text[: found.start()], text[found.end() :]
+        if frames(before) or (
+            ":" in found[0] and len(before.split()) < 3 and not DENIAL.search(before) and " " in found[0]
+        ):
+            return after
+        if frames(after) and found[0].startswith(" "):
+            return before
+    return text
+
+
+def _items(text: str) -> list[list[str | Quantity]]:
+    """Return the items of a list, each as its words in one spelling and its quantities. "A of B" becomes "B A"."""
+    text = _ROMAN.sub(lambda found: f"{found[1]} {('i', 'ii', 'iii', 'iv').index(found[2].lower()) + 1}", text)
+    items = []
+    for item in filter(str.strip, _BETWEEN_ITEMS.split(text)):
+        item = item.strip()
+        item = item[lead.end() :] if (lead := _LEADING.match(item.lower())) else item
+        item, start = " ".join(reversed(_PART_OF.split(item))), 0
+        parts: list[str | Quantity] = []
+        for each in quantities(item):
+            parts += [*_words(item[start : each.span[0]]), each]
+            start = each.span[1]
+        items.append([*parts, *_words(item[start:])])
+    return items
+
+
+def _words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKD", {"to": "-", "by": "x", "\u00d7": "x"}.get(text.strip(), text).casefold())
+    for spelling, standard in _SPELLINGS:
+        text = re.sub(spelling, standard, text)
+    return name_tokens(re.sub(r"['’]s\b", "", text))
+
+
+def _same_word(said: str | Quantity, wanted: str | Quantity) -> bool:
+    if isinstance(said, Quantity) or isinstance(wanted, Quantity):
+        return isinstance(said, Quantity) and isinstance(wanted, Quantity) and said.equals(wanted)
+    return said == wanted or any(
+        len(one) > 2 and one.endswith(singular) and many == one.removesuffix(singular) + plural
+        for one, many in ((said, wanted), (wanted, said))
+        for singular, plural in _PLURALS
+    )
+
+
+def _same_item(said: list[str | Quantity], wanted: list[str | Quantity]) -> bool:
+    if len(said) == len(wanted) and all(map(_same_word, said, wanted)):
+        return True
+    worded = all(isinstance(each, str) for each in (*said, *wanted))
+    return worded and _same_word(joined(map(str, said)), joined(map(str, wanted)))  # "X-rays" is "xray".
+
+
+def _long_and_short(text: str) -> list[str]:
+    """Return both names in "computed tomography (CT)" or "CT (computed tomography)", and none in any other text."""
+    names = sorted((each.strip() for each in text.removesuffix(")").split("(")), key=len)
+    initials = "".join(word[0] for word in name_tokens(names[-1]))
+    return names if len(names) == 2 and names[0].casefold() == initials else []
+
+
+def same_answer(stated: str, reference: str, question: str = "") -> bool:
+    """Return whether a short answer means what the reference does.
+
+    Case, articles, plurals, British spelling, the order of a list, units and a frame such as "it is" do not count.
+    Any other word does, so that a denial, another side, a longer list or an alternative is another answer.
+    """
+    # "3" is right for "3 lesions".
+    if truth := as_quantity(re.sub(r" [a-z]+s$", "", reference) if stated.isdigit() else reference):
+        said = read_quantity(stated) or read_quantity(without_explanation(stated))
+        return said is not None and with_unit_of(said, truth).equals(truth)
+    wanted = _items(reference.rstrip("."))
+    core = without_framing(stated, question)
+    for text in dict.fromkeys((stated, core, *_long_and_short(core))):
+        amounts = quantities(text), quantities(reference)
+        if normalize(text) == normalize(reference) and (amounts[0] == amounts[1] or not all(amounts)):
+            return True
+        items = _items(text.rstrip("."))
+        if len(items) != len(wanted) or not any(items):
+            continue
+        if all(isinstance(part, Quantity) for item in wanted for part in item):  # Numbers alone have an order.
+            return all(map(_same_item, items, wanted))
+        fits = [[_same_item(item, each) for each in wanted] for item in items]
+        if all(map(any, fits)) and all(map(any, zip(*fits, strict=True))):
+            return True
+    return False

@@ -105,7 +105,8 @@ _UNIT = re.compile(
 )
 _HOW_OFTEN = re.compile(r"(?:(?<=times)|(?<=once)|(?<=twice)) (?:(daily)|weekly)\b", re.IGNORECASE)
 _OR_BEYOND = re.compile(r" or (?:(more|greater|higher|above|older|longer)|less|fewer|lower|below)\b", re.IGNORECASE)
-_PART_OF_A_NAME = re.compile(r"[A-Za-wyz]|x(?![ \d])|-[A-Z]")
+_COUNTED = re.compile(r" (?!(?:is|as|because|since|in|for|here|degrees?)\b)[^\W\d]")
+_PART_OF_A_NAME = re.compile(r"(?!pts?\b|points?\b)[A-Za-wyz]|x(?![ \d])|-[A-Z]")
 _SHARES_A_UNIT = re.compile(r" ?(?:[-/x*]|to|by|and|or) ?")
 _PLAIN_SIGNS = str.maketrans("µº\u00d7\u00a0\u2009\u202f\uff1c\uff1e\uff05", "μ°*   <>%")
 _PLAIN_DIGITS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", "^*{}()")
@@ -124,6 +125,8 @@ class Quantity:
     """The number as written, which shows its precision."""
     scale: float = field(default=1.0, compare=False)
     """The power of ten of a unit such as x10^9/L. `value` includes it."""
+    counts: bool = field(default=False, compare=False)
+    """Whether a word that is no unit comes next, as in "5 tablets"."""
     span: tuple[int, int] = field(default=(0, 0), compare=False)
     """Where the quantity stands in its text."""
 
@@ -138,7 +141,8 @@ class Quantity:
 
         try:
             own, other = _parsed(self.unit), _parsed(unit)
-            return float(_registry().Quantity(self.value * own.m, own.u).m_as(other.u) / other.m)
+            value = _registry().Quantity(self.value * own.m, own.u).m_as(other.u) / other.m
+            return float(f"{value:.12g}")  # Without the noise of the conversion, which could cross a limit.
         except pint.PintError:
             return None
 
@@ -213,7 +217,8 @@ def _quantity(found: re.Match[str], text: str) -> Quantity | None:
     if beyond := _OR_BEYOND.match(text, end):
         bound, end = "≥" if beyond[1] else "≤", beyond.end()
     scale = 10.0**power if found["scale"] and unit.startswith("1/") else 1.0
-    return Quantity(value, unit, bound, digits, scale, (found.start(), end)) if math.isfinite(value) else None
+    counts = not unit and bool(_COUNTED.match(text, found.end()))
+    return Quantity(value, unit, bound, digits, scale, counts, (found.start(), end)) if math.isfinite(value) else None
 
 
 def quantities(text: str) -> list[Quantity]:

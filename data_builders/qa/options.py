@@ -8,8 +8,8 @@ from data_builders.cells import as_collection
 from data_builders.prompt_columns import OPTION_CELLS, option_cells
 from data_builders.reader import Row, as_label, as_text
 from envs.core.errors import UserError
+from envs.core.reader import option_worded
 from envs.qa.case import LETTERS
-from envs.qa.replies import letter_of_wording
 from rewards.answers import only
 
 _LIST_IN_QUESTION = re.compile(r"\s(?:Answer Choices|Options):\s*(?=\(A\))")
@@ -96,18 +96,14 @@ def _by_letter(answer: str, options: Sequence[str]) -> int | None:
     if not (found := _LETTERED.fullmatch(answer)) or found[1].upper() not in LETTERS[: len(options)]:
         return None
     place = LETTERS.index(found[1].upper())
-    return place if not found[2] or letter_of_wording(found[2], [options[place]]) else None
-
-
-def _by_text(answer: str, options: Sequence[str]) -> int | None:
-    return LETTERS.index(letter) if (letter := letter_of_wording(answer, options)) else None
+    return place if not found[2] or option_worded(found[2], [options[place]]) == 0 else None
 
 
 def _counting_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
     return lambda answer, options: {str(first + place): place for place in range(len(options))}.get(as_label(answer))
 
 
-FORMATS = {"letter": _by_letter, "text": _by_text, "from_0": _counting_from(0), "from_1": _counting_from(1)}
+FORMATS = {"letter": _by_letter, "text": option_worded, "from_0": _counting_from(0), "from_1": _counting_from(1)}
 """A file's answers name their options in one of these ways."""
 
 

@@ -23,6 +23,8 @@ def kind_of(answer: str) -> str:
 def number_spelling(answer: str) -> str:
     if "." in answer and "," in answer and answers.read_number(answer) is not None:
         answer = answer.replace(",", "")
+    if re.fullmatch(r"-?\d+\.\d*0", answer):  # A last zero shows the precision that an answer needs.
+        return answer
     return as_text(as_number(answer)) or answer
 
 

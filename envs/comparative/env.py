@@ -45,7 +45,7 @@ class Comparative(ImageEnv[ComparativeCase]):
 
     async def _ask(self, reader: Chat, case: ComparativeCase) -> replies.Parsed:
         said = await reader.ask(self.wording.question(case), images=case.read_images())
-        return replies.parse(said.raw, case.options)
+        return replies.parse(said, case.options)
 
     def opening(self, case: ComparativeCase) -> list[Message]:
         return [Message("user", self.wording.question(case), case.read_images())]

@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from envs.core import Reply
+from envs.comparative.case import LETTERS
+from envs.core import Reply, read_choice, read_name
 from envs.core.reasoning import standard_form, thinking_as_think
-from envs.core.tags import answer_of
-from rewards.answers import only
-from rewards.names import name_key
+from envs.core.tags import TAG
 
 _WORD = re.compile(r"[^\W_]+\+*")
 
@@ -19,7 +18,7 @@ class Parsed:
     """The reasoning, or None if its tags are missing. The same holds for `answer`."""
     answer: str | None
     choice: str | None
-    """The option chosen, or None unless the reply has one answer that is exactly one of the options."""
+    """The option chosen, with tags or without, or None for none or several."""
 
 
 def write(choice: str, thinking: str = "") -> str:
@@ -30,18 +29,13 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _option_named(answer: str, options: Sequence[str]) -> str | None:
-    """Return the option that an answer spells. Case and punctuation count only where the options need them."""
-    for key in (str, lambda text: text.casefold().strip(" `\"'."), name_key):
-        if named := [option for option in options if key(answer) in (key(option), key(f"image {option}"))]:
-            return only(named)
-    return None
-
-
-def parse(raw: str, options: Sequence[str]) -> Parsed:
+def parse(reply: Reply, options: Sequence[str]) -> Parsed:
     """Split a reply into thinking, answer and choice. A reasoning model's own reasoning counts as `<thinking>`."""
-    raw = standard_form(thinking_as_think(raw, anywhere=True))
-    before, closed, _ = raw.rpartition("</think>")
+    reply = Reply(standard_form(thinking_as_think(reply.raw, anywhere=True)), reply.cut)
+    before, closed, _ = reply.raw.rpartition("</think>")
     _, opened, thinking = before.partition("<think>")
-    answer = answer_of(Reply(raw))
-    return Parsed(thinking if opened and closed else None, answer, _option_named(answer, options) if answer else None)
+    pieces = TAG.split(reply.text)
+    answer = pieces[2].strip() if pieces[1::2] == ["<answer>", "</answer>"] else None
+    compares = tuple(options) == LETTERS[: len(options)]
+    choice = read_choice(reply, [f"image {each}" for each in options]) if compares else read_name(reply, options)
+    return Parsed(thinking if opened and closed else None, answer, choice)

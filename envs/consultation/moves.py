@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from envs.core import Reply
-from envs.core.reader import answer_blocks, labelled, plain, statement
+from envs.core import Reply, read_answer, read_fields
 from envs.core.tags import TAG, strict_answer, tagged, without_markdown
+from rewards.answers import without_explanation, without_framing
+from rewards.names import name_key
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
 _ORDER_LABEL = re.compile(r"(?:Tests?|Exam(?:ination)?) ?[:：]", re.IGNORECASE)
@@ -16,7 +17,6 @@ _LABELS = {
     "recommendation": "recommendations?",
     "test": r"(?<!\w )(?:tests?|exam(?:ination)?)",
 }
-_DIAGNOSIS_IS = re.compile(r"\b(diagnosis) (?:here )?is\b:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -71,26 +71,19 @@ def read_move(reply: Reply, concluding: bool = False) -> Move | None:
     """Return a reply's one move, in any format. When the doctor is `concluding`, a bare statement is the diagnosis."""
     if move := parse_move(reply.raw):
         return move
-    text = "\n\n".join(map(plain, answer_blocks(reply)))
-    asks = text.endswith(("?", "？"))
-    fields = list(labelled(text, _LABELS))
-    if not asks and all(label != "diagnosis" for label, _ in fields):
-        fields = list(labelled(_DIAGNOSIS_IS.sub(r"\1:", text), _LABELS))
-    said = {label: [each for name, each in fields if name == label and each] for label in _LABELS}
+    said = read_fields(reply, _LABELS, in_prose=["diagnosis", "recommendation"])
+    [unlabelled], advice = said[""], "\n".join(said["recommendation"])
     if said["diagnosis"]:
-        diagnoses = {each.casefold().rstrip("."): each for each in map(statement, said["diagnosis"])}
-        if len(diagnoses) > 1 or said["question"]:
-            return None
-        return Verdict(*diagnoses.values(), "\n".join(said["recommendation"]))
+        diagnoses = {name_key(each): each for each in map(without_explanation, said["diagnosis"])}
+        return None if len(diagnoses) > 1 or said["question"] else Verdict(diagnoses.popitem()[1], advice)
     if said["question"]:
-        return Question(" ".join(map(statement, said["question"])))
+        return Question(" ".join(each.partition("\n\n")[0] for each in said["question"]))
     if said["test"]:
-        return Order(", ".join(map(statement, said["test"])))
-    if asks:
-        return Question(text.rpartition("\n\n")[2].strip())
-    stated = _LABEL.split(text)[0].strip()
-    if concluding and not reply.cut and re.search(r"\w", stated):
-        return Verdict(stated, "\n".join(said["recommendation"]))
+        return Order(", ".join(map(without_explanation, said["test"])))
+    if unlabelled.endswith(("?", "？")):
+        return Question(unlabelled.rpartition("\n\n")[2].strip())
+    if concluding and not reply.cut and (stated := read_answer(Reply(unlabelled) if advice else reply)):
+        return Verdict(without_framing(stated), advice)
     return None
 
 

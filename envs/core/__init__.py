@@ -1,4 +1,4 @@
-"""This package has the classes that an environment is written with. The names in `__all__` are public."""
+"""This package has what an environment is written with. The names in `__all__` are public."""
 
 from envs.core import perturbations
 from envs.core.case import Case
@@ -7,6 +7,7 @@ from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode
 from envs.core.errors import RoleFailed
 from envs.core.imaging import ImageCase, ImageEnv
+from envs.core.reader import read_answer, read_choice, read_fields, read_name
 from envs.core.record import Outcome
 from envs.core.strategy import SILENCE, Cue, Strategy, where_possible
 
@@ -27,5 +28,9 @@ __all__ = [
     "RoleFailed",
     "Strategy",
     "perturbations",
+    "read_answer",
+    "read_choice",
+    "read_fields",
+    "read_name",
     "where_possible",
 ]

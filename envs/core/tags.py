@@ -1,4 +1,4 @@
-"""Parse and write replies of the form `<think>...</think><answer>...</answer>`."""
+"""Write and check the format `<think>...</think><answer>...</answer>`, and clean a reply's text for the reader."""
 
 import re
 
@@ -7,7 +7,9 @@ from envs.core.reasoning import standard_form, thinking_as_think
 
 TAG = re.compile(r"(</?think>|</?answer>)")
 # An asterisk or an underscore within a word is no emphasis, as in HLA-B*57. Before a number, > is a sign.
-_MARKDOWN = re.compile(r"`+|(?<![^\W_])[*_]+|[*_]+(?![^\W_])|\*\*+|^ {0,3}(?:#{1,6}|-|>(?! \d)) ", re.MULTILINE)
+_MARKDOWN = re.compile(
+    r"`+|(?<![^\W_])[*_]+|[*_]+(?![^\W_])|(?<!\d)\*\*+|\*\*+(?!\d)|^ {0,3}(?:#{1,6}|-|>(?! \.?\d)) ", re.MULTILINE
+)
 _STARRED_NAME = re.compile(r"([^*]*\d)\*([^*]*)")
 # A full stop alone may be a decimal point, or that of "C. difficile". One before a capital letter ends a sentence.
 _FINISHED = re.compile(r".*(?:\n|[。！？?]|</answer>|[.!][*_\"')]{0,3}(?= +[*_]{0,3}[A-Z])|(?= because\b))", re.DOTALL)
@@ -37,9 +39,3 @@ def strict_answer(raw: str) -> str | None:
     if pieces[1::2] != ["<think>", "</think>", "<answer>", "</answer>"] or "".join(pieces[0::4]).strip():
         return None
     return pieces[6].strip()
-
-
-def answer_of(reply: Reply) -> str | None:
-    """Return the one answer block outside the reasoning, whatever surrounds it. Return None for none or several."""
-    pieces = TAG.split(reply.text)
-    return pieces[2].strip() if pieces[1::2] == ["<answer>", "</answer>"] else None

@@ -3,11 +3,13 @@
 import re
 
 from envs.core import Reply
+from envs.core.reader import announced, plain, tagged_answers
 from envs.core.reasoning import thinking_as_think
-from envs.core.tags import answer_of, finished_text
+from envs.core.tags import finished_text
 
 _NUMBER = r"\s{0,20}(-?(?:\d{1,6}(?:\.\d{0,20})?|\.\d{1,20}))\s{0,20}"
-_FOUR_NUMBERS = re.compile(rf"[\[(]{','.join([_NUMBER] * 4)}[\])]")
+_POINT = f"{_NUMBER},{_NUMBER}"
+_FOUR_NUMBERS = re.compile(rf"[\[({{]{_POINT}(?:,|\), ?\(){_POINT}[\])}}]")
 _EMPTY_LIST = re.compile(r"\[\s{0,20}\]")
 _BOX_OR_NONE = rf"(?:{_FOUR_NUMBERS.pattern}|{_EMPTY_LIST.pattern})"
 _CLOSED_LIST = re.compile(
@@ -16,9 +18,12 @@ _CLOSED_LIST = re.compile(
     r"[^\[]*+",
     re.DOTALL,
 )
-_ABSENT = r"(?:none|nothing|no (?:{}|(?:such )?findings?|abnormalit(?:y|ies)|lesions?))"
+_THING = r"(?:LABEL|(?:such )?findings?|abnormalit(?:y|ies)|lesions?)"
 _NOTHING = (
-    rf"(?:there (?:is|are) |(?:the|this) image shows )?{_ABSENT}(?: (?:is |are )?(?:here|seen|present|found|visible))?"
+    r"(?:^|: |\. |\b(?:is|shows|see) )[\"']?(?:none|nothing)"
+    r"(?: (?:is )?(?:here|seen|present|found|visible))?[\"']?(?:\.|$)"
+    rf"|(?:\bno|(?:\bnot|n't) (?:see|show)(?: any| an?)?) (?:visible |(?:evidence|signs?) of (?:an? )?)?{_THING}\b"
+    rf"|\b{_THING} (?:is|are) (?:absent|not (?:seen|present|found|visible))"
 )
 
 
@@ -32,16 +37,16 @@ def read_boxes(raw: str, label: str = "finding", cut: bool = False) -> list[tupl
     Of a reply that the token limit `cut`, only a closed answer counts, since more boxes may have been coming.
     """
     reply = Reply(thinking_as_think(raw, anywhere=True), cut)
-    tagged = answer_of(reply)
-    answer = reply.text if tagged is None else tagged
-    is_open = cut and tagged is None and not _is_closed(answer)
-    if found := quadruples(answer):
+    tagged = tagged_answers(reply)
+    answer = "\n".join(tagged) if tagged else reply.text
+    is_open = cut and not tagged and not _is_closed(answer)
+    # A reply may give its boxes while it explains, and again as its answer.
+    if found := quadruples(" ".join(announced(answer.replace("*", "")))) or quadruples(answer):
         return None if is_open else found
     if is_open and (finished_text(reply) != answer or "[" in answer):
         return None
-    said = " ".join(answer.casefold().strip(" \n`*.\"'").split())
-    says_nothing_here = _EMPTY_LIST.search(answer) or re.fullmatch(_NOTHING.format(re.escape(label.casefold())), said)
-    return [] if says_nothing_here else None
+    nothing = _NOTHING.replace("LABEL", re.escape(label))
+    return [] if _EMPTY_LIST.search(answer) or re.search(nothing, plain(answer), re.IGNORECASE | re.MULTILINE) else None
 
 
 def _is_closed(text: str) -> bool:

@@ -1,5 +1,6 @@
 """A question has a kind, which says how its answer is read and checked."""
 
+import re
 from collections.abc import Callable, Hashable
 from string import ascii_uppercase
 from typing import Literal, Self
@@ -9,6 +10,7 @@ from pydantic import Field, model_validator
 from envs.core.case import Case, Text
 from envs.core.imaging import ImageCase
 from rewards import answers
+from rewards.quantities import Quantity, quantities
 
 LETTERS = tuple(ascii_uppercase)
 Kind = Literal["choice", "yes_no", "number", "date", "weeks", "text"]
@@ -16,7 +18,7 @@ ANY_ANSWER = {"choice": "A", "yes_no": "yes", "number": "0", "date": "1/1/2000",
 """Each kind has a valid answer here, for where none is known."""
 READERS: dict[str, Callable[[str], Hashable | None]] = {
     "yes_no": answers.read_yes_no,
-    "number": answers.read_number,
+    "number": answers.read_quantity,
     "date": answers.read_date,
     "weeks": answers.read_weeks,
     "text": lambda text: answers.normalize(text) or None,
@@ -37,11 +39,17 @@ class Question(Case):
     """Other right wordings of a short answer."""
     lower: float | None = Field(default=None, allow_inf_nan=False)
     upper: float | None = Field(default=None, allow_inf_nan=False)
-    """A number is right from `lower` to `upper`, both included. Without limits it must equal the answer."""
+    """A number is right from `lower` to `upper`, both included. Without limits it must round to the answer."""
 
     @property
     def letters(self) -> tuple[str, ...]:
         return LETTERS[: len(self.options)]
+
+    @property
+    def amount(self) -> Quantity | None:
+        """Return the right answer as a quantity, if it has exactly one. That of "5th" or "5pts" is 5."""
+        found = quantities(self.ground_truth) or quantities(" ".join(re.findall(r"[\d.]+", self.ground_truth)))
+        return found[0] if len(found) == 1 else answers.read_quantity(self.ground_truth)
 
     @property
     def form(self) -> str:
@@ -55,12 +63,12 @@ class Question(Case):
         if self.kind == "choice":
             if self.ground_truth not in self.letters:
                 raise ValueError(f"the answer must be one of {', '.join(self.letters)}")
-        elif (truth := READERS[self.kind](self.ground_truth)) is None:
+        elif (truth := self.amount if self.kind == "number" else READERS[self.kind](self.ground_truth)) is None:
             raise ValueError(f"the answer is not one of the kind {self.kind}")
         elif self.lower is not None or self.upper is not None:
-            if self.lower is None or self.upper is None or not isinstance(truth, float):
+            if self.lower is None or self.upper is None or not isinstance(truth, Quantity):
                 raise ValueError("limits come in pairs, and only with an answer that is a number")
-            if not self.lower <= truth <= self.upper:
+            if not self.lower <= truth.value / truth.scale <= self.upper:
                 raise ValueError("the answer lies outside its own limits")
         return self
 

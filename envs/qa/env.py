@@ -3,16 +3,18 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from envs.core import Case, Env, Episode, Message, Outcome, Reply, Strategy
+from envs.core import Case, Env, Episode, Message, Outcome, Strategy
 from envs.core.env import ask_opening
 from envs.core.scripted import Script
 from envs.qa import replies, scoring
-from envs.qa.case import READERS, ImageQuestion, Question
+from envs.qa.case import ImageQuestion, Question
 from envs.qa.options import shuffled
 from envs.qa.settings import QaConfig
 from envs.qa.strategies import strategies
 from envs.qa.wording import Wording
+from rewards.answers import normalize, with_unit_of, without_framing
 from rewards.detection import macro_f1
+from rewards.quantities import Quantity
 
 
 class QuestionAnswering(Env[Question]):
@@ -34,7 +36,7 @@ class QuestionAnswering(Env[Question]):
         episode.log(kind=case.kind, ground_truth=case.ground_truth)
         solver, reply = await ask_opening(episode, "solver", self.opening(case))
         answer = replies.read_answer(reply, case)
-        said = _as_text(answer, reply, case)
+        said = _as_text(answer, case)
 
         right = scoring.is_right(answer, case)
         if said and not right and case.kind == "text" and self.config.short_answers == "judge":
@@ -44,14 +46,17 @@ class QuestionAnswering(Env[Question]):
 
         episode.measure(accuracy=right, unreadable=answer is None)
         episode.log(prediction=said)
-        episode.answered(None if answer is None else str(answer), correct=right)
+        vote = normalize(without_framing(said, case.question)) if said and case.kind == "text" else said
+        episode.answered(vote, correct=right)
         episode.stopped("unreadable" if answer is None else "answered")
 
     async def predict(self, case: Question, episode: Episode) -> dict[str, Any]:
         _, reply = await ask_opening(episode, "solver", self.opening(case))
-        said = _as_text(replies.read_answer(reply, case), reply, case)
+        answer = replies.read_answer(reply, case)
+        said = f"{answer.bound}{answer.value}" if isinstance(answer, Quantity) else _as_text(answer, case)
         option = {"option": case.options[case.letters.index(said)]} if said and case.options else {}
-        return {"readable": said is not None, "answer": said, **option}
+        unit = {"unit": answer.unit} if isinstance(answer, Quantity) and answer.unit else {}
+        return {"readable": said is not None, "answer": said, **option, **unit}
 
     def opening(self, case: Question) -> list[Message]:
         images = case.read_images() if isinstance(case, ImageQuestion) and not self.config.hide_images else ()
@@ -77,10 +82,11 @@ class QuestionAnswering(Env[Question]):
         return {"macro_f1": macro_f1((each.fields["ground_truth"], each.fields["prediction"]) for each in outcomes)}
 
 
-def _as_text(answer: Hashable | None, reply: Reply, case: Question) -> str | None:
-    """Return an answer for people and the judge to read. A short answer keeps the reply's own wording."""
-    if answer is None:
-        return None
-    if case.kind == "text":
-        return next(each for each in replies.stated_answers(reply) if READERS["text"](each) == answer)
-    return f"{answer[0]} weeks, {answer[1]} days" if isinstance(answer, tuple) else str(answer)
+def _as_text(answer: Hashable | None, case: Question) -> str | None:
+    """Return an answer for people and the judge to read. A number is in the reference's unit, if it can be."""
+    if isinstance(answer, Quantity) and (truth := case.amount):
+        value = with_unit_of(answer, truth).value_in(truth.unit)
+        return str(answer) if value is None else f"{answer.bound}{value}"
+    if isinstance(answer, tuple):
+        return f"{answer[0]} weeks, {answer[1]} days"
+    return None if answer is None else str(answer)

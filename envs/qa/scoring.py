@@ -7,6 +7,8 @@ from envs.core import Episode, Message
 from envs.core.exhibit import exhibit
 from envs.core.judging import ask_judge
 from envs.qa.case import LETTERS, READERS, Question
+from rewards.answers import read_quantity, same_answer, with_unit_of
+from rewards.quantities import Quantity
 from rewards.words import concise_f1
 
 VERDICT_KEY = "same_answer"
@@ -19,9 +21,16 @@ def is_right(answer: Hashable | None, case: Question) -> bool:
         return False
     if case.kind == "choice":
         return case.options[LETTERS.index(str(answer))] == case.options[LETTERS.index(case.ground_truth)]
-    if isinstance(answer, float) and case.lower is not None and case.upper is not None:
-        return case.lower <= answer <= case.upper
-    return answer in map(READERS[case.kind], (case.ground_truth, *case.also_accepted))
+    references = (case.ground_truth, *case.also_accepted)
+    if case.kind == "text":
+        return any(same_answer(str(answer), each, case.question) for each in references)
+    if not isinstance(answer, Quantity) or (truth := case.amount) is None:
+        return answer in map(READERS[case.kind], references)
+    if case.lower is None or case.upper is None:
+        amounts = (truth, *filter(None, map(read_quantity, case.also_accepted)))
+        return any(with_unit_of(answer, each).equals(each) for each in amounts)
+    value = with_unit_of(answer, truth).value_in(truth.unit)
+    return value is not None and answer.bound == truth.bound and case.lower <= value / truth.scale <= case.upper
 
 
 async def judged_right(answer: str, case: Question, episode: Episode, briefing: str) -> bool:

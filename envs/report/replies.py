@@ -4,43 +4,58 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from envs.core import Reply, read_fields
+from envs.core.reader import plain
+from rewards.answers import only
 from rewards.reports.reading import Status
 
 SECTIONS = ("findings", "thinking", "impression")
 
 _TAG = re.compile(rf"(</?(?:{'|'.join(SECTIONS)})>)")
 _IN_ORDER = [tag for name in SECTIONS for tag in (f"<{name}>", f"</{name}>")]
+_LABELS = {"findings": r"(?<!\w )findings", "thinking": "thinking|reasoning", "impression": "impressions?|conclusion"}
 _REMARKS = {"present": "I see {}.", "uncertain": "I wonder about possible {}.", "absent": "I find no {}."}
 
 
 @dataclass(frozen=True)
 class Sections:
-    """This holds a reply's sections. A section is empty unless it occurs exactly once and has a letter in it."""
+    """A reply's sections. A section is empty unless the reply has one text for it, with a letter in it."""
 
     findings: str
     thinking: str
     impression: str
     well_formed: bool
+    undivided: bool = False
+    """Whether the reply has no sections, so that `findings` is the whole report."""
 
     @property
     def complete(self) -> bool:
         return bool(self.findings and self.thinking and self.impression)
 
 
-def parse(text: str) -> Sections:
+def parse(text: str, cut: bool = False) -> Sections:
+    """Return the sections of a reply without its reasoning: by their tags, or else by labels such as `Findings:`.
+
+    A report without either is all findings. Of one that the token limit `cut`, only sections that ended are read.
+    """
     pieces = _TAG.split(text)
     tags, between = pieces[1::2], pieces[0::2]
+    found = [each.strip() for each in between[1::2]]
+    if tags == _IN_ORDER and all(map(_has_letters, found)) and not "".join(between[0::2]).strip():
+        return Sections(found[0], found[1], found[2], True)
+    # Here <thinking> is a section, which the reader would take for reasoning.
+    fields = read_fields(Reply(_TAG.sub(lambda tag: tag[0].replace("thinking", "reasoning"), text)), _LABELS)
+    if not any(fields[name] for name in SECTIONS):
+        whole = fields[""][0] if _has_letters(fields[""][0]) and not (tags or cut) else ""
+        return Sections(whole, "", "", False, undivided=bool(whole))
+    found = [only(filter(_has_letters, fields[name])) or "" for name in SECTIONS]
+    ending = plain(text)
+    findings, thinking, impression = ("" if cut and ending.endswith(each) else each for each in found)
+    return Sections(findings, thinking, impression, False)
 
-    def section(name: str) -> str:
-        if tags.count(f"<{name}>") != 1 or tags.count(f"</{name}>") != 1:
-            return ""
-        opened = tags.index(f"<{name}>")
-        inside = between[opened + 1].strip() if tags.index(f"</{name}>") == opened + 1 else ""
-        return inside if any(map(str.isalpha, inside)) else ""
 
-    findings, thinking, impression = found = [section(name) for name in SECTIONS]
-    well_formed = tags == _IN_ORDER and all(found) and not "".join(between[0::2]).strip()
-    return Sections(findings, thinking, impression, well_formed)
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
 
 
 def write(findings: str, thinking: str, impression: str) -> str:

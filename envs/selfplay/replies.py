@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from envs.core import Reply
-from envs.core.tags import answer_of, tagged
+from envs.core.reader import announced, answer_texts
+from envs.core.tags import tagged
 from envs.selfplay.notes import Edit, normalise
+from rewards.answers import denies, only
 
 _NUMBERED = re.compile(r"^[ *]{0,8}(?:sentence ?)?(\d{1,6})\**(?::|[.)](?!\S))", re.IGNORECASE | re.MULTILINE)
-_VERDICT = re.compile(r"\W{0,8}(?:(?:verdict|answer)\W{1,8})?((?:in)?correct)\b", re.IGNORECASE)
+# The word is a verdict if it opens the answer, stands alone, has a label, is said of the note, or is in capitals.
+_VERDICTS = (
+    re.compile(r"\A\W{0,8}(incorrect|correct(?! (?!because)\w))\b", re.IGNORECASE),
+    re.compile(r"(?:\bverdict(?: is)?|\bnote is|\\boxed\{(?:\\text\{)?)\W{0,8}((?:in)?correct)\b", re.IGNORECASE),
+    re.compile(r"^\W{0,8}((?:in)?correct)\W{0,8}$", re.IGNORECASE | re.MULTILINE),
+    re.compile(r"\b((?:IN)?CORRECT)\b"),
+)
 # The other verdict, as an alternative or by itself. In "Correct treatment: ..." it is none.
 _HEDGE = re.compile(
     r"^(?i:\W{0,4}(?:or|and)\W{1,4}(?:in)?correct\b)|(?:\b(?:IN)?CORRECT|^(?i:\W{0,4}(?:in)?correct))\b(?!\**:| \w)"
@@ -24,7 +32,7 @@ _CORRECTION = re.compile(r"(?:^|[\n.])\W{0,4}correct(?:ion|ed sentence| sentence
 
 def _finished_answer(reply: Reply) -> str | None:
     """Return the reply's answer. One that is followed by text which was cut off may have been a draft."""
-    return None if reply.cut and not reply.raw.rstrip().endswith("</answer>") else answer_of(reply)
+    return None if reply.cut and not reply.raw.rstrip().endswith("</answer>") else only(answer_texts(reply))
 
 
 def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
@@ -32,8 +40,8 @@ def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
     answer = _finished_answer(reply)
     if not reply.raw.strip() or answer == "":
         return "empty_generated"
-    before, *pieces = _NUMBERED.split(answer or "")
-    if before or not pieces:
+    _, *pieces = _NUMBERED.split(answer or "")
+    if not pieces:
         return "malformed"
     edits = [Edit(sentence=int(n), text=_unwrapped(text)) for n, text in zip(pieces[::2], pieces[1::2], strict=True)]
     if any(edit.sentence >= len(sentences) for edit in edits):
@@ -44,8 +52,8 @@ def read_edits(reply: Reply, sentences: Sequence[str]) -> list[Edit] | str:
 
 
 def _unwrapped(text: str) -> str:
-    """Strip quotes around the whole text, and the `**` left by an emphasis that began before its number."""
-    text = normalise(text).removeprefix("**").removesuffix("**").strip()
+    """Strip quotes around the whole text, the `**` of an emphasis that began before its number, and later prose."""
+    text = normalise(text.strip().partition("\n\n")[0]).removeprefix("**").removesuffix("**").strip()
     return text[1:-1].strip() if text[:1] == text[-1:] == '"' and text.count('"') == 2 else text
 
 
@@ -65,9 +73,12 @@ def verdict_word(has_error: bool) -> str:
 
 
 def read_verdict(reply: Reply) -> Verdict | None:
-    """Return the assessor's verdict, or None if the answer does not begin with one, or gives both."""
+    """Return the assessor's verdict, or None if the answer gives none, or both."""
     answer = _finished_answer(reply) or ""
-    if not (found := _VERDICT.match(answer)):
+    if not _VERDICTS[0].match(answer):
+        answer = " ".join(announced(answer)) or answer
+    found = next(filter(None, (each.search(answer) for each in _VERDICTS)), None)
+    if not found or denies(answer[: found.start(1)]):
         return None
     word, rest = found[1].upper(), answer[found.end() :]
     if any(("INCORRECT" in other.upper()) != (word == "INCORRECT") for other in _HEDGE.findall(rest)):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from envs.core import Chat, Env, EnvConfig, Episode, Message, OutOfTokens, Strategy
+from envs.core import Chat, Env, EnvConfig, Episode, Message, OutOfTokens, Reply, Strategy
 from envs.core.env import Settings
 from envs.symptoms.case import SymptomCase
-from envs.symptoms.replies import Diagnosis, Question, disease_named, move_of, parse, symptom_named
+from envs.symptoms.replies import Diagnosis, Question, disease_named, read_move, symptom_named
 from envs.symptoms.strategies import strategies
 from envs.symptoms.wording import SPOKEN, Wording
 
@@ -78,12 +78,12 @@ class Symptoms(Env[SymptomCase]):
 
     async def _consult(self, visit: _Visit, prompt: str) -> Diagnosis | None:
         for questions_left in reversed(range(self.config.max_questions)):
-            move = move_of(await visit.doctor.ask(prompt))
+            move = read_move(await visit.doctor.ask(prompt))
             if isinstance(move, Diagnosis):
                 return move
             visit.turns += 1
             prompt = self._answer(move, visit, questions_left)
-        move = move_of(await visit.doctor.ask(prompt))
+        move = read_move(await visit.doctor.ask(prompt), concluding=True)
         return move if isinstance(move, Diagnosis) else None
 
     def _answer(self, question: Question | None, visit: _Visit, questions_left: int) -> str:
@@ -102,4 +102,4 @@ class Symptoms(Env[SymptomCase]):
         return strategies(train, self.config.max_questions)
 
     def typed(self, text: str) -> str:
-        return text if parse(text) else str(Diagnosis(text))
+        return text if read_move(Reply(text)) else str(Diagnosis(text))

@@ -1,17 +1,15 @@
 """Parse and write the doctor's replies, and find the symptom or disease that one names."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 
-from envs.core import Reply
-from envs.core.tags import finished_text, without_markdown
+from envs.core import Reply, read_fields, read_name
 from envs.symptoms.case import SEPARATOR
+from rewards.answers import without_explanation
 from rewards.names import name_key, name_words
 
-_ANSWER_BLOCK = re.compile(r"<answer>([^<]*)</answer>")
-_LABEL = re.compile(r"(question|diagnosis) ?:", re.IGNORECASE)
+_LABELS = {"question": "question", "diagnosis": "(?<!differential )diagnosis"}
 
 
 @dataclass(frozen=True)
@@ -31,23 +29,15 @@ class Diagnosis:
 
 
 @lru_cache(maxsize=4096)
-def parse(reply: str) -> Question | Diagnosis | None:
-    """Return the move in a reply without its reasoning, `Fever?` or `Diagnosis: Asthma`, or None if it is neither."""
-    text = reply.strip()
-    if block := _ANSWER_BLOCK.fullmatch(text):
-        text = block[1]
-    before, *labelled = (part.strip() for part in _LABEL.split(unicodedata.normalize("NFKC", without_markdown(text))))
-    if labelled and (before or len(labelled) > 2):
-        return None
-    label, text = labelled or ("question", before)
-    if label.lower() == "diagnosis":
-        return Diagnosis(text) if text else None
-    return Question(text[:-1].strip()) if len(text) > 1 and text.endswith("?") else None
-
-
-def move_of(reply: Reply) -> Question | Diagnosis | None:
-    """Return a reply's move. One that the token limit cut short is none: "hepatitis" may have been "hepatitis B"."""
-    return parse(reply.text) if finished_text(reply) == reply.text else None
+def read_move(reply: Reply, concluding: bool = False) -> Question | Diagnosis | None:
+    """Return a reply's move, such as `Fever?` or `Diagnosis: Asthma`. When `concluding`, a statement is a diagnosis."""
+    fields = read_fields(reply, _LABELS, in_prose=["diagnosis"])
+    if fields["diagnosis"]:
+        return None if fields["question"] else Diagnosis(" or ".join(map(without_explanation, fields["diagnosis"])))
+    text = " ".join(map(without_explanation, fields["question"]) if fields["question"] else fields[""])
+    if len(text) > 1 and text.endswith(("?", "？")):
+        return Question(re.split(r"\n\n|\w{3}[.!]\s", text[:-1])[-1].strip())
+    return Diagnosis(text) if concluding and text and not reply.cut and not fields["question"] else None
 
 
 @lru_cache(maxsize=16)
@@ -59,8 +49,8 @@ def _index(names: str) -> tuple[dict[str, str], dict[frozenset[str], str | None]
 
 
 def disease_named(text: str, all_diseases: str) -> str | None:
-    """Return the listed disease that the text spells, and nothing more. A hedge or a denial names none."""
-    return _index(all_diseases)[0].get(name_key(text))
+    """Return the listed disease that the text names. A hedge, a denial or a longer name names none."""
+    return _index(all_diseases)[0].get(name_key(text)) or read_name(Reply(text), all_diseases.split(SEPARATOR))
 
 
 def symptom_named(text: str, all_symptoms: str) -> str | None:

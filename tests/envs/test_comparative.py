@@ -3,6 +3,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from envs.comparative.case import ComparativeCase
 from envs.comparative.replies import parse, write
+from envs.core import Reply
 from tests.envs.one_turn import Blank, answered, env_of
 
 CLASSES = ("benign", "malignant")
@@ -31,13 +32,13 @@ def case(truth):
         (write("A") + "<answer>B</answer>", "AB", None),
         ("<thinking><answer>A</answer></thinking>", "AB", None),
         (write("C"), "AB", None),
-        ("A", "AB", None),
+        ("A", "AB", "A"),
         (write("ER"), ("ER+", "ER-"), None),
         (write("her2-"), ("HER2", "HER2-", "HER2+"), "HER2-"),
     ],
 )
 def test_an_answer_is_exactly_one_option(reply, options, choice):
-    assert parse(reply, options).choice == choice
+    assert parse(Reply(reply), options).choice == choice
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,6 @@ def test_a_choice_is_read_in_each_usual_form(text):
         *(
             "<answer>A</answer><answer>B</answer>",
             r"\boxed{A} \boxed{B}",
-            "<answer>B",
             "<think>B",
             "Asthma, Hepatitis A",
         ),
@@ -121,7 +120,7 @@ def test_a_text_has_one_answer_or_none(reader, text, value):
 
 @given(NUMBERS, st.dates(date(1000, 1, 1)), st.integers(0, 45), st.integers(0, 6), st.sampled_from("ABI"))
 def test_what_is_written_is_read_back(number, day, weeks, days, letter):
-    assert read(replies.write(repr(number), "1 or 2"), question("number", "0")) == number
+    assert read(replies.write(repr(number), "1 or 2"), question("number", "0")).value == number
     assert read(replies.write(f"{day:%m/%d/%Y}"), question("date", "01/01/2000")) == day
     assert read(replies.write(f"{weeks} weeks, {days} days"), question("weeks", "1 week")) == (weeks, days)
     assert read(replies.write(letter, "<answer>C</answer>")) == letter
@@ -145,7 +144,7 @@ def test_an_option_that_refers_to_others_stays(option):
 
 def test_limits_are_inclusive_and_other_answers_must_be_equal():
     within, whole = question("number", "100", lower=95, upper=105), question("number", "4")
-    assert [is_right(each, within) for each in (94.99, 95.0, 105.0, 105.01)] == [False, True, True, False]
+    assert [is_right(read(each, within), within) for each in ("94.99", "95", "105", "105.01")] == [0, 1, 1, 0]
     assert [is_right(read(each, whole), whole) for each in ("4 points", "4.0", "4.4")] == [True, True, False]
     short = question("text", "Right lung", also_accepted=("RUL",))
     said = ("the right lung.", "rul", "lung", "left lung, right lung", "right lung right lung")

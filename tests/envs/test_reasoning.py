@@ -33,7 +33,7 @@ def test_every_task_reads_the_answer_after_it(opens, closes):
     assert parse_move(f"{thought}<answer>Diagnosis: Gout</answer>") == Verdict("Gout")
     assert read_verdict(Reply(f"{thought}<answer>CORRECT</answer>")).has_error is False
     assert read_boxes(f"{thought}[3, 3, 4, 4]") == [(3, 3, 4, 4)]
-    parsed = comparative.parse(f"{thought}<answer>A</answer>", "AB")
+    parsed = comparative.parse(Reply(f"{thought}<answer>A</answer>"), "AB")
     assert (parsed.choice, "Perhaps" in parsed.thinking) == ("A", True)
 
 

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from envs.core import Episode
+from envs.core import Episode, Reply
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
 from envs.symptoms.case import Symptom, SymptomCase
 from envs.symptoms.classifiers import LogisticRegression, NaiveBayes
-from envs.symptoms.replies import Diagnosis, Question, parse
+from envs.symptoms.replies import Diagnosis, Question, read_move
 from tests.envs.one_turn import env_of
 
 
@@ -68,8 +68,8 @@ def test_reasoning_is_no_part_of_the_move():
 
 
 def test_chinese_punctuation_is_read():
-    assert parse("发烧\uff1f") == Question("发烧")
-    assert parse("Diagnosis\uff1a肺炎") == Diagnosis("肺炎")
+    assert read_move(Reply("发烧\uff1f")) == Question("发烧")
+    assert read_move(Reply("Diagnosis\uff1a肺炎")) == Diagnosis("肺炎")
 
 
 def test_the_classifiers_use_the_symptom_that_tells_diseases_apart():

@@ -38,7 +38,8 @@ def test_verdicts(answer, verdict):
 
 
 @pytest.mark.parametrize(
-    "reply", ["CORRECT", "<think><answer>CORRECT</answer>", "<answer>CORRECT</answer><answer>INCORRECT</answer>"]
+    "reply",
+    ["<think>CORRECT</think>", "<think><answer>CORRECT</answer>", "<answer>CORRECT</answer><answer>INCORRECT</answer>"],
 )
 def test_a_verdict_counts_only_in_the_one_answer(reply):
     assert read_verdict(Reply(reply)) is None
