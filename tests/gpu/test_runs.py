@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny_vision
+from tests import tiny, tiny_vision
 from tests.gpu import runs
 from tests.verl_ext.stack import selfplay_model
 from verl_ext.runs.run_folder import read_lines
@@ -62,17 +62,20 @@ def test_served_models_are_placed_put_to_sleep_and_restarted(tmp_path, model):
 
 
 def test_a_random_model_gives_valid_verdicts_as_a_served_judge(tmp_path, model):
-    judge = shutil.copytree(model, tmp_path / "judge")
+    """In training its template has it reason first, which it never stops doing by itself."""
+    thinker = shutil.copytree(model, tmp_path / "thinker")
+    tiny.tokenizer(tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")).save_pretrained(thinker)
     task = ("experiment=rubric", f"model={model}", "roles.responder.max_tokens=4", "token_caps.max_cut_share=1")
-    task += (f"roles.judge={{kind:served,model:{judge},max_tokens:64}}", "data={train_batch_size:2,val_max_samples:1}")
+    task += ("roles.judge={kind:served,max_tokens:128}", "data={train_batch_size:1,val_max_samples:1}")
     quick = ("actor_rollout_ref.rollout.n=2", "trainer={total_training_steps:1,val_before_train:false,test_freq:-1}")
-    trained = runs.command(tmp_path, "train", *task, *quick).succeeded().episodes
-    runs.command(tmp_path, "eval", *task, run_dir="eval").succeeded()
+    runs.command(tmp_path, "eval", *task, f"roles.judge.model={model}", run_dir="eval").succeeded()
     evaluated = read_lines(tmp_path / "eval/interactions.jsonl")
-    assert trained and evaluated
-    for episode in (*trained, *evaluated):
-        [_, _, verdict] = episode["chats"][-1]["turns"]
-        assert episode["status"] == "scored" and list(json.loads(verdict["content"])) == ["explanation", "criteria_met"]
+    run = runs.command(tmp_path, "train", *task, f"roles.judge.model={thinker}", *quick).succeeded()
+    assert evaluated and run.episodes and run.console.count("was still reasoning") == 1
+    for episode in (*evaluated, *run.episodes):
+        [_, _, reply] = episode["chats"][-1]["turns"]
+        verdict = json.loads(reply["content"].rpartition("</think>")[2])
+        assert (episode["status"], list(verdict)) == ("scored", ["explanation", "criteria_met"])
 
 
 def test_self_play_trains_both_roles(tmp_path):

@@ -125,12 +125,12 @@ def test_the_schema_applies_after_a_served_models_reasoning(local, template, tex
     assert (thought, json.loads(answer)["grade"]) == (reasoning, verdict.value)
 
 
-def test_endless_reasoning_is_ended_in_time_for_a_verdict_and_that_is_said_once(local, caplog):
+def test_endless_reasoning_is_ended_in_time_for_a_verdict_and_that_is_said_once(local, capsys):
     structured._say_reasoning_was_cut.cache_clear()
     chats = [served(saying("<think>" + "Hm. " * 99, local), 128).chat("judge") for _ in range(2)]
     together(*(ask_verdict(chat, "Well?", GRADE, "") for chat in chats))
     assert all(len(chat.messages) == 2 and len(chat.speaker.response) <= 128 for chat in chats)
-    assert caplog.text.count("Raise roles.judge.max_tokens") == 1
+    assert capsys.readouterr().err.count("Raise roles.judge.max_tokens") == 1
 
 
 def test_a_mark_of_reasoning_in_an_explanation_is_text(api):
@@ -210,14 +210,14 @@ def test_an_api_is_sent_a_schema_for_strict_mode_and_the_policys_api_none(api):
     ],
     ids=["400", "422", "ignored", "applied to the reasoning"],
 )
-def test_a_server_without_schemas_is_remembered_and_named_once(api, caplog, with_schema, sent):
+def test_a_server_without_schemas_is_remembered_and_named_once(api, capsys, with_schema, sent):
     api.answer = lambda body: with_schema if "response_format" in body else "Close.\nGrade: 4"
     assert through(api, grade, grade) == [4, 4]
     assert had_schema(api) == sent
-    assert caplog.text.count("not held to a schema") == 1
+    assert capsys.readouterr().err.count("not held to a schema") == 1
 
 
-def test_another_400_stays_an_error_and_the_server_keeps_its_schemas(api, caplog):
+def test_another_400_stays_an_error_and_the_server_keeps_its_schemas(api, capsys):
     api.in_turn(*[Raw(400, {"error": {"message": "The prompt is too long."}})] * 2, '{"grade": 3}')
 
     async def refused(episode):
@@ -225,7 +225,7 @@ def test_another_400_stays_an_error_and_the_server_keeps_its_schemas(api, caplog
             await grade(episode)
 
     assert through(api, refused, grade)[1] == 3
-    assert had_schema(api)[-1] and "not held to a schema" not in caplog.text
+    assert had_schema(api)[-1] and "not held to a schema" not in capsys.readouterr().err
 
 
 def test_a_users_own_response_format_takes_the_place_of_the_schema(api):

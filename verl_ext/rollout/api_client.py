@@ -1,7 +1,6 @@
 """Get chat completions from an OpenAI-compatible API, within bounds of time and size."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -14,9 +13,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from envs.core import RoleFailed
 from verl_ext.compat import proxies
+from verl_ext.runs.events import warn
 from verl_ext.settings.sections import Endpoint
-
-logger = logging.getLogger(__name__)
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _RATE_WINDOW_SECONDS = 65
@@ -162,7 +160,7 @@ class Api:
                         raise
                     # Each server words it differently. The schema was at fault if the request succeeds without it.
                     choice = _first_choice(await self._post(client, body))
-                    self.drop_schemas(f"refused response_format (status {error.status_code}: {self._detail(error)})")
+                    self.drop_schemas(f"refused response_format (status {error.status_code}: {self._detail(error)!r})")
                     return choice
         except (openai.APIError, _TooLarge) as error:
             raise self._failure(error) from None
@@ -171,7 +169,7 @@ class Api:
         """Send this server no more schemas, and say so once."""
         if self.takes_schemas:
             self.takes_schemas = False
-            logger.warning("Replies are not held to a schema, and may have another form: %s %s.", self.name, cause)
+            warn(f"Replies are not held to a schema, and may have another form: {self.name} {cause}.")
 
     def _detail(self, error: openai.APIStatusError) -> str:
         return self.without_key(" ".join(error.response.text.split()))[:300]

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -15,11 +14,10 @@ from envs.core.episode import derive_seed
 from envs.core.reasoning import standard_form, thinking_as_think
 from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
 from verl_ext.rollout.servers import Generate, finished
+from verl_ext.runs.events import warn
 
 if TYPE_CHECKING:
     from verl_ext.models.renderer import Renderer
-
-logger = logging.getLogger(__name__)
 
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 """These options of llguidance, which both back ends use, leave a model no white space to fill its reply with."""
@@ -150,8 +148,4 @@ def _has_closed(reasoning: str) -> bool:
 
 @cache
 def _say_reasoning_was_cut(role: str) -> None:
-    logger.warning(
-        "The %s was still reasoning near its limit on tokens, and was made to answer. Raise roles.%s.max_tokens.",
-        role,
-        role,
-    )
+    warn(f"The {role} was still reasoning near its limit, and was made to answer. Raise roles.{role}.max_tokens.")

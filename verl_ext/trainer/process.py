@@ -1,7 +1,6 @@
 """The command starts a run in this process: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
 
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -24,17 +23,6 @@ def _end_with_the_command() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-class _WarningsToConsole(logging.Handler):
-    """A handler that passes warnings on to the command, since this process's own output goes to train.log."""
-
-    def __init__(self, events: Events) -> None:
-        super().__init__(logging.WARNING)
-        self._events = events
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._events.send("warning", text=record.getMessage())
-
-
 def _report(events: Events, error: BaseException) -> None:
     with contextlib.suppress(OSError):  # The log's disk may be full.
         traceback.print_exception(error)
@@ -55,7 +43,7 @@ def main(stage: Any, config_file: str, events_fd: str) -> int:
     threading.Thread(target=_end_with_the_command, daemon=True).start()
     events = Events(int(events_fd), rank=int(os.environ.get("RANK", "0")))
     threading.excepthook = partial(_on_thread_death, events)
-    logging.getLogger("verl_ext.rollout").addHandler(_WarningsToConsole(events))
+    Events.current = events
     config = OmegaConf.load(config_file)
     assert isinstance(config, DictConfig)
     try:
