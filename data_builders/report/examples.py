@@ -14,7 +14,7 @@ from envs.report.case import ReportCase
 from envs.report.replies import joined, remarks
 from envs.report.wording import Wording
 from rewards.reports import rules
-from rewards.reports.reading import DEVICES, NO_FINDING, Reading
+from rewards.reports.reading import NO_FINDING, Reading
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str
     case = ReportCase(
         id=study.name,
         patient=study.patient,
-        group="with a pathology" if set(reading.positives) - {NO_FINDING, DEVICES} else "without a pathology",
+        group="without a pathology" if NO_FINDING in reading.labels else "with a pathology",
         images=tuple(pictures),
         views=tuple(view.kind for view in study.views),
         indication=study.indication,
@@ -107,4 +107,7 @@ def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str
 def _thinking(reading: Reading) -> str:
     """Write an SFT reply's reasoning. It names what the report finds, or if that is nothing, what it denies."""
     stated = [(name, status) for name, status in reading.labels.items() if name != NO_FINDING]
-    return remarks([each for each in stated if each[1] != "absent"] or stated or [("abnormality", "absent")])
+    unlabelled = [(each.name, each.status) for each in reading.findings if each.status != "absent"]
+    return remarks(
+        [each for each in stated if each[1] != "absent"] or unlabelled or stated or [("abnormality", "absent")]
+    )

@@ -18,6 +18,9 @@ from rewards.language import is_english
 from rewards.reports.agreement import LEVELS, entity_f1, pathology_f1
 from rewards.reports.coherence import without_copies
 
+_NOT_ENGLISH = "The reports are not all in English, the only language that the rules, RadGraph and CheXbert read."
+_LANGUAGE_SAMPLE, _STRAY_SHARE = 200, 0.05
+
 
 class Report(ImageEnv[ReportCase]):
     ability = "report"
@@ -32,6 +35,7 @@ class Report(ImageEnv[ReportCase]):
     def __init__(self, config: ReportConfig) -> None:
         super().__init__(config)
         self.wording = Wording(config.prompts, config.variant)
+        self._reads_english = bool(config.rewards.accuracy_cxr or config.rewards.coherence_cxr)
 
     async def play(self, case: ReportCase, episode: Episode) -> None:
         reader, reply = await self._ask(case, episode)
@@ -47,9 +51,12 @@ class Report(ImageEnv[ReportCase]):
             "accuracy_cxr": scoring.accuracy(said, truth, self.config.accuracy),
             "coherence_cxr": await _coherence(reply, said, read) if reply.complete else 0.0,
         }
+        other_language = self._reads_english and not is_english([replies.joined(*written.values())])
+        scores = dict.fromkeys(scores, 0.0) if other_language else scores
         reader.reward(**{name: weight * scores[name] for name, weight in self.config.rewards})
 
-        episode.measure(**scores)
+        unknown = any(not each.known and each.status != "absent" for each in said.findings)
+        episode.measure(**scores, other_language=other_language, unknown_finding=unknown)
         episode.log(report=text, reference=case.ground_truth, labelled_by=scorers.pathologies)
         episode.log(pathologies=said.pathologies, true_pathologies=truth.pathologies)
         episode.stopped("reported" if reply.well_formed else "malformed")
@@ -76,13 +83,24 @@ class Report(ImageEnv[ReportCase]):
     def demonstration(self, case: ReportCase) -> str:
         return self.wording.demonstration(case)
 
-    def data_warnings(self, cases: Sequence[ReportCase]) -> list[str]:
-        if is_english(case.ground_truth for case in cases):
+    def data_problems(self, cases: Sequence[ReportCase]) -> list[str]:
+        if not self._reads_english or _in_english(cases):
             return []
         return [
-            "The reports do not seem to be in English, the only language that the rules, RadGraph and CheXbert read. "
-            "accuracy_cxr, coherence_cxr and every F1 will mean little. BLEU and ROUGE work in any script."
+            f"{_NOT_ENGLISH} Translate them, or set env.rewards.accuracy_cxr=0 env.rewards.coherence_cxr=0 and give "
+            "a reward that reads their language, such as a judge, in env.custom_rewards."
         ]
+
+    def data_warnings(self, cases: Sequence[ReportCase]) -> list[str]:
+        warnings = []
+        if not self._reads_english and not _in_english(cases):
+            warnings.append(f"{_NOT_ENGLISH} Every F1 will mean little. BLEU and ROUGE work in any script.")
+        if self.config.scorers.models and not self.config.accuracy.total:
+            warnings.append(
+                f"{' and '.join(self.config.scorers.models)} will give only metrics and coherence_cxr, since "
+                "accuracy_cxr compares findings by the rules. To pay by them, give shares in env.accuracy."
+            )
+        return warnings
 
     def strategies(self, train: Sequence[ReportCase]) -> list[Strategy]:
         return strategies(train, self.config.accuracy)
@@ -103,6 +121,12 @@ class Report(ImageEnv[ReportCase]):
             total = [list(map(sum, zip(*counts, strict=True)))]
             found |= {f"bleu{order}": ngrams.corpus_bleu(total, order) for order in range(1, ngrams.ORDER + 1)}
         return found
+
+
+def _in_english(cases: Sequence[ReportCase]) -> bool:
+    """Return whether a sample of the references is English, both as a whole and, but for a few, one by one."""
+    texts = [case.ground_truth for case in cases[:: 1 + len(cases) // _LANGUAGE_SAMPLE]]
+    return is_english(texts) and sum(not is_english([text]) for text in texts) <= _STRAY_SHARE * len(texts)
 
 
 async def _coherence(reply: replies.Sections, said: scoring.Read, read: Readers) -> float:

@@ -23,11 +23,12 @@ class Readers:
         return await self._ask(self._chosen.pathologies, text, reference)
 
     async def report(self, sections: dict[str, str], labelled: str, reference: bool = False) -> Read:
-        """Return the entities of each section, and the pathologies of the text `labelled`."""
+        """Return the entities of each section, and the pathologies and findings of the text `labelled`."""
         whole, *parts = await asyncio.gather(
             self.labels(labelled, reference), *(self.entities(text, reference) for text in sections.values())
         )
-        return Read({name: part.entities for name, part in zip(sections, parts, strict=True)}, whole.positives)
+        entities = {name: part.entities for name, part in zip(sections, parts, strict=True)}
+        return Read(entities, whole.positives, by_rules(labelled).findings)
 
     async def _ask(self, scorer: str, text: str, reference: bool) -> Reading:
         if not text.strip():

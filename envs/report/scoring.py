@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from envs.report.settings import Accuracy
-from rewards.reports.agreement import entity_f1, hedging_agreement, set_f1
+from rewards.reports.agreement import entity_f1, finding_agreement, hedging_agreement, set_f1
 from rewards.reports.coherence import entities_conflict, labels_conflict, overlap
-from rewards.reports.reading import Entity, Reading
+from rewards.reports.reading import Entity, Finding, Reading
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Read:
     sections: Mapping[str, tuple[Entity, ...]]
     """The entities of the findings and of the impression, by section. A reference may lack a section."""
     pathologies: list[str]
+    findings: tuple[Finding, ...]
+    """These are always by the rules."""
 
     @property
     def entities(self) -> list[Entity]:
@@ -25,6 +27,8 @@ class Read:
 
 def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
     """Return the report's accuracy from 0 to 1, over the sections that the reference has."""
+    if not weights.total:
+        return finding_agreement(said.findings, truth.findings)
     entities = [entity for name in truth.sections for entity in said.sections[name]]
     if not entities:  # A labeller finds nothing wrong in nonsense, which would pass for a normal report.
         return 0.0
@@ -33,7 +37,7 @@ def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
     by_section = fmean(entity_f1(said.sections[name], each, weights.level) for name, each in truth.sections.items())
     hedging = hedging_agreement(entities, truth.entities)
     total = weights.pathologies * pathologies + weights.entities * by_section + weights.hedging * hedging
-    return total / (weights.pathologies + weights.entities + weights.hedging)
+    return total / weights.total
 
 
 def coherence(own_thoughts: Reading, said: Read, labelled: list[Reading]) -> float:

@@ -1,9 +1,9 @@
 """Define the report task's `env.*` keys, which config/env/report.yaml explains."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from envs.core import EnvConfig
 from envs.core.env import Settings
@@ -23,11 +23,10 @@ class Accuracy(Settings):
     hedging: float = Field(ge=0)
     level: Level
 
-    @model_validator(mode="after")
-    def _weighs_something(self) -> Self:
-        if not self.pathologies + self.entities + self.hedging:
-            raise ValueError("one of its weights must be above 0")
-        return self
+    @property
+    def total(self) -> float:
+        """Return the sum of the shares. Where it is 0, accuracy compares findings."""
+        return self.pathologies + self.entities + self.hedging
 
 
 class RadGraph(Settings):

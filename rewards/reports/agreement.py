@@ -1,17 +1,129 @@
 """Score how far a report agrees with its reference."""
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
+from math import cbrt, prod
 from statistics import fmean
 from typing import Literal
 
-from rewards.reports.reading import FIVE, PATHOLOGIES, Entity
+from rewards.reports.lexicon import BROADER, INCIDENTAL
+from rewards.reports.reading import FIVE, PATHOLOGIES, Entity, Finding
 from rewards.sets import set_f1
 
 Level = Literal["simple", "partial", "complete"]
 LEVELS: tuple[Level, ...] = ("simple", "partial", "complete")
 
 _CERTAINTY = {"absent": 0.0, "uncertain": 0.5, "present": 1.0}
+_DENIALS_SHARE, _CONTRADICTED, _SHORT = 0.15, 0.2, 3
+_MINOR, _RELATED, _HEDGED = 0.3, 0.5, 0.75
+_OMITTED = {"side": 0.7, "zone": 0.9, "degree": 0.9, "size": 0.9}
+
+
+def finding_agreement(said: Sequence[Finding], truth: Sequence[Finding]) -> float:
+    """Score a report by its abnormal findings, from 0 to 1. docs/report.md gives the rules.
+
+    A contradiction multiplies the score, and does not zero it, so that wrong reports are still ranked.
+    """
+    ours, theirs = _affirmed(said), _affirmed(truth)
+    denied = [{_lineage(each.name)[-1] for each in side if each.status == "absent"} for side in (said, truth)]
+    if not ours and not theirs:
+        return cbrt(set_f1(*denied))  # The root spares a right report for denying a few things more or fewer.
+    precision = _matched(ours, lambda each: (_credit(each, true) for true in theirs))
+    recall = _matched(theirs, lambda true: (_credit(each, true) for each in ours))
+    found = 2 * precision * recall / (precision + recall) if recall else 0.0
+    score = found + _DENIALS_SHARE * ((set_f1(*denied) if any(denied) else found) - found)
+
+    flipped = {each.name for each in theirs if _denies(said, ours, each) and not _denies(truth, theirs, each)}
+    flipped |= {each.name for each in ours if _denies(truth, theirs, each) and not _has(theirs, each)}
+    pairs = [(each, true) for true in theirs for each in ours if each.name == true.name]
+    changed = {true.name for each, true in pairs if _same_side(each, true) and _differ(each, true)}
+    for name in {true.name for _, true in pairs}:
+        here, there = ({each.side for each in side if each.name == name} for side in (ours, theirs))
+        if here != there and "" not in here | there:
+            (changed if here & there else flipped).add(name)
+    lenient = max(_CONTRADICTED, 1 - _SHORT / max(1, len({each.name for each in theirs})))
+    return score * _CONTRADICTED ** len(flipped) * lenient ** len(changed - flipped)
+
+
+def _affirmed(findings: Iterable[Finding]) -> list[Finding]:
+    """Return one finding for each name and side, with the details of all its mentions."""
+    mentions: dict[str, dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
+    for each in findings:
+        if each.status != "absent":
+            mentions[each.name][each.side].append(each)
+    merged = []
+    for sides in mentions.values():
+        unsided = sides.pop("", []) if len(sides) > 1 else []
+        for own in sides.values():
+            kinds = {kind for each in own for kind, _ in each.details}
+            shared = {pair for each in unsided for pair in each.details if pair[0] not in kinds}
+            status = max((each.status for each in own + unsided), key=_CERTAINTY.__getitem__)
+            merged.append(replace(own[0], status=status, details=frozenset(shared).union(*(e.details for e in own))))
+    return merged
+
+
+def _matched(findings: Sequence[Finding], credits: Callable[[Finding], Iterable[float]]) -> float:
+    """Return the weighted mean of each finding's best credit.
+
+    The two sides of a bilateral finding share one weight, and so do all unknown words.
+    """
+    shared = Counter(each.known and each.name for each in findings)
+    weights = [
+        (1 if each.known and each.base not in INCIDENTAL else _MINOR) / shared[each.known and each.name]
+        for each in findings
+    ]
+    return fmean([max(credits(each), default=0.0) for each in findings], weights) if findings else 0.0
+
+
+def _credit(said: Finding, true: Finding) -> float:
+    related = said.name in _lineage(true.name) or true.name in _lineage(said.name)
+    if not related or not _same_side(said, true) or _differ(said, true):
+        return 0.0
+    omitted = _kinds(true) - _kinds(said)
+    omitted |= _kinds(true) & {kind for kind, _ in said.details ^ true.details}  # "Small or large" is no better.
+    credit = prod(share for kind, share in _OMITTED.items() if kind in omitted)
+    return credit * (1 if said.base == true.base else _RELATED) * (1 if said.status == true.status else _HEDGED)
+
+
+def _lineage(name: str) -> list[str]:
+    """Return the name and all broader ones, as pneumonia, consolidation and opacity."""
+    broader = BROADER.get(name) or name.rpartition(" of ")[0]
+    return [name, *(_lineage(broader) if broader else ())]
+
+
+def _kinds(finding: Finding) -> set[str]:
+    return {kind for kind, _ in finding.details} | ({"side"} if finding.side else set())
+
+
+def _same_side(one: Finding, other: Finding) -> bool:
+    return one.side == other.side or not (one.side and other.side)
+
+
+def _differ(one: Finding, other: Finding) -> bool:
+    """Return whether both give a kind of detail, and share no value of it."""
+    return bool((_kinds(one) & _kinds(other)) - {"side"} - {kind for kind, _ in one.details & other.details})
+
+
+def _has(affirmed: Iterable[Finding], finding: Finding) -> bool:
+    return any(_credit(each, finding) for each in affirmed)
+
+
+def _denies(report: Iterable[Finding], affirmed: Iterable[Finding], finding: Finding) -> bool:
+    """Return whether a report denies a finding. "No large effusion" leaves room for a small one.
+
+    Where the report also affirms it, only a denial by its own name counts, and not "no acute disease".
+    """
+    named, names = _has(affirmed, finding), _lineage(finding.name)
+    return any(
+        each.name in (names[:1] if each.implied and finding.name == finding.base else names)
+        and not (named and (each.implied or each.name != finding.name))
+        and _kinds(each) - {"age", "spread"} <= _kinds(finding)
+        and _same_side(each, finding)
+        and not _differ(each, finding)
+        for each in report
+        if each.status == "absent"
+    )
 
 
 def entity_f1(said: Iterable[Entity], truth: Iterable[Entity], level: Level) -> float:

@@ -1,4 +1,4 @@
-"""Define what a scorer extracts from a report: entities and pathology labels."""
+"""Define what a scorer extracts from a report: entities, pathology labels and findings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,10 +26,32 @@ class Entity:
 
 
 @dataclass(frozen=True, slots=True)
+class Finding:
+    """An abnormality that a report affirms, hedges or denies, under one name for all its wordings."""
+
+    name: str
+    status: Status
+    side: str = ""
+    """Left, right, or empty if the report does not say. A bilateral finding is one for each side."""
+    details: frozenset[tuple[str, str]] = frozenset()
+    """Pairs of a kind and a value, such as ("degree", "mild") or ("size", "12 mm")."""
+    implied: bool = False
+    """Whether it is denied only by calling something normal."""
+    known: bool = True
+    """False for a word that no list has, which is taken for a finding since nothing shows it to be normal."""
+
+    @property
+    def base(self) -> str:
+        """Return the name without its site: "fracture" for "fracture of rib"."""
+        return self.name.partition(" of ")[0]
+
+
+@dataclass(frozen=True, slots=True)
 class Reading:
     entities: tuple[Entity, ...] = ()
     labels: Mapping[str, Status] = field(default_factory=dict)
     """The status of each pathology that the report mentions."""
+    findings: tuple[Finding, ...] = ()
 
     @property
     def positives(self) -> list[str]:

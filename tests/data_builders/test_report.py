@@ -160,6 +160,22 @@ def test_a_bad_row_is_named(medrl, tmp_path, second, complaint):
     assert (status, "line 3" in printed, complaint in printed) == (2, True, True), printed
 
 
+def test_german_reports_build_and_are_refused_where_they_would_be_scored(medrl, tmp_path):
+    text = "Kein Erguss. Das Herz ist nicht vergrößert."
+    put(tmp_path / "a.png")
+    file = table(tmp_path / "mine.csv", "image findings impression", ("a.png", text, text))
+    assert medrl("data", "reports", "--data_path", file, "--output_dir", tmp_path / "out", *ALL_TRAIN)[0] == 0
+    status, printed = medrl("audit", "experiment=report", f"data.train_files={tmp_path}/out/train.parquet")
+    assert (status, "env.rewards.accuracy_cxr=0" in printed) == (2, True), printed
+
+
+def test_sft_thinks_of_a_finding_that_has_no_label(build, tmp_path):
+    put(tmp_path / "a.png")
+    file = table(tmp_path / "mine.csv", "image findings impression", ("a.png", "No effusion.", "Tuberculosis."))
+    [row] = build("reports", file, *ALL_TRAIN).values()
+    assert row["reward_model"]["thinking"] == "I see tuberculosis."
+
+
 def test_the_sample_hides_its_answer_and_sft_teaches_it_under_the_runs_prompt(medrl, tmp_path):
     medrl("data", "sample", "--task", "report", "--cases", 60, "--output_dir", tmp_path)
     built = rows(tmp_path)

@@ -11,6 +11,9 @@ CASE = ReportCase(
     id="a", patient="a", images=(Blank(),), findings=FINDINGS, impression=IMPRESSION, indication="{{ 7*7 }}"
 )
 RIGHT = write(FINDINGS, THINKING, IMPRESSION)
+DENIAL = write("No left effusion. No edema.", "Hm.", "No effusion.")
+MIX = "env.accuracy={pathologies:0.4,entities:0.4,hedging:0.2}"
+GERMAN = "Kein Pneumothorax. Das Herz ist nicht vergrößert."
 
 
 def scores(reply, env=ENV, case=CASE):
@@ -46,10 +49,9 @@ def test_the_format_is_each_section_once_in_order_with_text_and_nothing_outside(
             [1, 1, 0],
         ),
         (write(FINDINGS, "I see an effusion and a mass.", IMPRESSION), [1, 1, 1 / 4]),
-        # No pathology agrees. Two of three entities do in the findings, and none in the impression. One of two hedges.
-        (write("No left effusion. No edema.", "Hm.", "No effusion."), [1, 0.4 * (2 / 3) / 2 + 0.2 / 2, 0]),
+        # Only the denials' share is left, at an F1 of 2/3, and a contradiction takes four fifths of that.
+        (DENIAL, [1, 0.15 * 2 / 3 * 0.2, 0]),
         (write(*["radiopulmogram " * 9] * 3), [1, 0, 0]),
-        (write("左侧胸腔积液", "积液", "Épanchement"), [1, 0, 0]),
     ],
 )
 def test_the_three_rewards(reply, wanted):
@@ -71,6 +73,47 @@ def test_the_three_rewards(reply, wanted):
 )
 def test_a_contradiction_earns_no_coherence(findings, impression, coherent):
     assert (scores(write(findings, "I look to the left.", impression))[2] > 0) == coherent
+
+
+def test_shares_make_accuracy_a_mix_of_overlaps():
+    # No pathology agrees. Two of three entities do in the findings, and none in the impression. One of two hedges.
+    assert scores(DENIAL, env_of("experiment=report", MIX))[1] == pytest.approx(0.4 * (2 / 3) / 2 + 0.2 / 2)
+    curv = env_of("experiment=curv", "env.scorers={entities:rules,pathologies:rules}")
+    assert scores(DENIAL, curv)[1] == pytest.approx(0.7 * (2 / 3) / 2 + 0.3 / 2)
+
+
+def test_a_scoring_model_that_accuracy_ignores_is_named():
+    chosen = ("experiment=report", "env.scorers.pathologies=chexbert")
+    assert "chexbert will give only metrics" in env_of(*chosen).data_warnings([CASE])[0]
+    assert not env_of(*chosen, MIX).data_warnings([CASE])
+
+
+@pytest.mark.parametrize("text", [GERMAN, "左侧胸腔积液"])
+def test_a_reply_in_another_language_earns_nothing_and_is_counted(text):
+    record = answered(ENV, CASE.model_copy(update={"findings": "Pneumothorax."}), write(text, THINKING, text))
+    assert (sum(record.reward_parts.values()), record.episode.metrics["other_language"]) == (0, 1)
+    assert answered(ENV, CASE, RIGHT).episode.metrics["other_language"] == 0
+
+
+def test_a_finding_that_no_list_has_is_counted():
+    replies = (write("Aortic dissection.", THINKING, IMPRESSION), write("No dissection.", THINKING, IMPRESSION))
+    assert [answered(ENV, CASE, reply).episode.metrics["unknown_finding"] for reply in replies] == [1, 0]
+
+
+def test_references_in_another_language_are_refused_with_a_way_out_that_works():
+    german = CASE.model_copy(update={"findings": GERMAN, "impression": "Unauffälliger Befund."})
+    english = [CASE.model_copy(update={"findings": f"There is a nodule of {size} mm."}) for size in range(99)]
+    assert not ENV.data_problems([*english, german])
+    [problem] = ENV.data_problems(english[:8] + [german] * 2)
+    way_out = env_of("experiment=report", *(word for word in problem.split() if word.endswith("=0")))
+    assert not way_out.data_problems([german]) and way_out.data_warnings([german])
+    assert answered(way_out, german, write(GERMAN, GERMAN, GERMAN)).reward_parts["format_cxr"] == 0.33
+
+
+@pytest.mark.parametrize(("overrides", "passes"), [((), True), ((MIX,), False)])
+def test_the_audit_fails_a_reward_that_pays_for_swapped_sides(medrl, tmp_path, overrides, passes):
+    status, printed = medrl("audit", "experiment=report", "data.val_max_samples=40", f"run_dir={tmp_path}", *overrides)
+    assert (status == 0, "sides_swapped earns" in printed) == (passes, not passes), printed
 
 
 def test_a_very_long_reply_is_scored():

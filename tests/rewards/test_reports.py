@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sacrebleu.metrics import BLEU
 from sklearn.metrics import f1_score
 
-from benchmarks.report_rules import negbio_f1
+from benchmarks.report_rules import negbio_f1, no_finding_counts, pair_scores
 from rewards import ngrams
-from rewards.reports.agreement import LEVELS, entity_f1, hedging_agreement, pathology_f1
+from rewards.reports.agreement import LEVELS, entity_f1, finding_agreement, hedging_agreement, pathology_f1
 from rewards.reports.coherence import without_copies
 from rewards.reports.lexicon import PHRASES
 from rewards.reports.reading import FIVE, PATHOLOGIES, Entity
@@ -45,6 +45,20 @@ EFFUSION, HEART, AIR = "Pleural Effusion", "Cardiomegaly", "Pneumothorax"
         ("Pneumothorax, effusion, or edema is not seen.", dict.fromkeys((AIR, EFFUSION, "Edema"), "absent")),
         ("Edema is seen, effusion has resolved.", {"Edema": "present", EFFUSION: "absent"}),
         ("No pneumothorax, cardiomegaly is present.", {AIR: "absent", HEART: "present"}),
+        ("No pneumothorax, large right pleural effusion.", {AIR: "absent", EFFUSION: "present"}),
+        ("No pneumothorax, effusion, edema.", dict.fromkeys((AIR, EFFUSION, "Edema"), "absent")),
+        ("No acute, displaced left rib fracture.", {"Fracture": "absent"}),
+        ("No edema, right lower lobe pneumonia.", {"Edema": "absent", "Pneumonia": "present"}),
+        ("No pneumothorax is seen, and effusion persists.", {AIR: "absent", EFFUSION: "present"}),
+        ("Cardiomegaly without edema, with effusion.", {HEART: "present", "Edema": "absent", EFFUSION: "present"}),
+        ("Effusion, edema and pneumothorax are absent.", dict.fromkeys((AIR, EFFUSION, "Edema"), "absent")),
+        ("Large effusion, pneumothorax absent.", {EFFUSION: "present", AIR: "absent"}),
+        ("Edema was suspected, but is not present.", {"Edema": "absent"}),
+        ("The edema has almost completely resolved.", {"Edema": "present"}),
+        ("The effusion is not clearly identified today.", {EFFUSION: "absent"}),
+        ("Possible pneumonia, large left effusion.", {"Pneumonia": "uncertain", EFFUSION: "present"}),
+        ("Pneumonia is likely.", {"Pneumonia": "uncertain"}),
+        ("The heart is stable, but enlarged.", {HEART: "present"}),
     ],
 )
 def test_rules_read_negation_and_hedges(text, labels):
@@ -56,6 +70,71 @@ def test_no_finding_needs_something_said_and_nothing_found():
     assert ["No Finding" in read(text).labels for text in texts] == [True, True, False, False, False, False]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Findings consistent with active tuberculosis in the right upper lobe.",
+        "Pulmonary fibrosis and emphysema.",
+        "The heart is normal. Histoplasmosis.",
+        "Clear lungs, with an aortic dissection.",
+        "No effusion. The trachea is displaced.",
+        "Situs inversus, lungs are clear.",
+    ],
+)
+def test_an_abnormal_report_is_not_no_finding_even_if_no_list_has_its_words(text):
+    assert "No Finding" not in read(text).labels
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "No aortic dissection or histoplasmosis.",
+        "The thymus, heart and lungs are normal.",
+        "Normal heart, hila and lung volumes.",
+        "Clear lungs. Results were discussed with Dr Okafor by telephone.",
+    ],
+)
+def test_an_unknown_word_that_is_denied_or_normal_or_no_observation_is_no_finding(text):
+    assert "No Finding" in read(text).labels
+
+
+def test_the_reports_that_iu_indexes_as_abnormal_are_read_so(real_data):
+    counts = no_finding_counts(real_data / "iu_xray", held_out=True)
+    assert counts["abnormal_misread"] < 0.005 * counts["abnormal"] and counts["normal_misread"] < 0.1 * counts["normal"]
+
+
+def test_rewordings_are_paid_and_changed_meanings_are_not():
+    assert min(pair_scores("same")) >= 0.8 and max(pair_scores("different")) <= 0.2
+
+
+FOUR = "Cardiomegaly. Left effusion. Edema. Nodule."
+SIX = f"{FOUR} Small pneumothorax. Fracture."
+
+
+@pytest.mark.parametrize(
+    ("truth", "said", "score"),
+    [
+        (FOUR, "Cardiomegaly. Left effusion. Edema.", 6 / 7),
+        (FOUR, "Cardiomegaly. Left effusion. Edema. No nodule.", 0.85 * 6 / 7 * 0.2),
+        (FOUR, FOUR.replace("Left", "Right"), 3 / 4 * 0.2),
+        (FOUR, f"{FOUR} No edema.", 0.85 * 0.2),
+        (SIX, SIX.replace("Small", "Large"), 5 / 6 * (1 - 3 / 6)),
+        ("Left effusion.", "Effusion.", 0.7),
+        ("Small effusion.", "Small moderate large effusion.", 0.9),
+        ("Pneumonia.", "Opacity.", 0.5),
+        ("Pneumonia.", "Possible pneumonia.", 0.75),
+        ("Pneumothorax. Scoliosis.", "Scoliosis.", 2 * 0.3 / (1.3 + 0.3)),
+        ("Emphysema. No effusion.", "No effusion.", 0.15),
+        ("Small effusion.", "Small effusion. No large effusion.", 0.85),
+        ("Effusion. No effusion.", "Effusion. No effusion.", 1),
+        ("No effusion. No edema.", "No effusion.", (2 / 3) ** (1 / 3)),
+        ("No effusion.", "", 0),
+    ],
+)
+def test_findings_are_scored_by_the_documented_rules(truth, said, score):
+    assert finding_agreement(read(said).findings, read(truth).findings) == pytest.approx(score)
+
+
 def test_rules_give_the_positives_of_the_chexpert_labelers_examples(real_data):
     with (real_data / "scorer_examples/chexpert_labeler_expected.csv").open() as file:
         for row in csv.DictReader(file):
@@ -63,12 +142,14 @@ def test_rules_give_the_positives_of_the_chexpert_labelers_examples(real_data):
 
 
 def test_rules_agree_with_negbio_on_the_held_out_half(real_data):
-    assert negbio_f1(real_data / "iu_xray", held_out=True) >= 0.72
+    assert negbio_f1(real_data / "iu_xray", held_out=True) >= 0.8
 
 
 @given(st.lists(st.sampled_from([" ".join(phrase) for phrase in PHRASES]) | st.text(), max_size=30))
 def test_any_text_agrees_with_itself(words):
-    entities = read(" ".join(words)).entities
+    reading = read(" ".join(words))
+    entities, findings = reading.entities, reading.findings
+    assert finding_agreement(findings, findings) == pytest.approx(1 if findings else 0)
     assert [entity_f1(entities, entities, level) for level in LEVELS] == [float(bool(entities))] * 3
 
 
