@@ -42,7 +42,10 @@ class Report(ImageEnv[ReportCase]):
         read, scorers = Readers(self.config.scorers, episode), self.config.scorers
         written = {"findings": reply.findings, "impression": reply.impression}
         wanted = {name: text for name in written if (text := getattr(case, name).strip())}
-        text = replies.joined(*(section if name in wanted else "" for name, section in written.items()))
+        if reply.undivided:
+            wanted = {"findings": case.ground_truth}
+        whole = replies.joined(reply.findings, reply.impression)
+        text = replies.joined(*(section if name in wanted else "" for name, section in written.items())) or whole
         said, truth = await asyncio.gather(
             read.report(written, text), read.report(wanted, case.ground_truth, reference=True)
         )
@@ -51,7 +54,7 @@ class Report(ImageEnv[ReportCase]):
             "accuracy_cxr": scoring.accuracy(said, truth, self.config.accuracy),
             "coherence_cxr": await _coherence(reply, said, read) if reply.complete else 0.0,
         }
-        other_language = self._reads_english and not is_english([replies.joined(*written.values())])
+        other_language = self._reads_english and not is_english([whole])
         scores = dict.fromkeys(scores, 0.0) if other_language else scores
         reader.reward(**{name: weight * scores[name] for name, weight in self.config.rewards})
 
@@ -75,7 +78,7 @@ class Report(ImageEnv[ReportCase]):
         *system, request = self.opening(case)
         reader = episode.chat("reader", system=system[0].content if system else None)
         said = await reader.ask(request.content, images=request.images)
-        return reader, replies.parse(without_reasoning(said.raw))  # Here <thinking> is a section, wherever it stands.
+        return reader, replies.parse(without_reasoning(said.raw), said.cut)  # Here <thinking> is a section.
 
     def opening(self, case: ReportCase) -> list[Message]:
         return self.wording.opening(case, case.read_images())

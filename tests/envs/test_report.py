@@ -75,6 +75,15 @@ def test_a_contradiction_earns_no_coherence(findings, impression, coherent):
     assert (scores(write(findings, "I look to the left.", impression))[2] > 0) == coherent
 
 
+@pytest.mark.parametrize("lacking", [{}, {"findings": "", "impression": FINDINGS}, {"impression": ""}])
+@pytest.mark.parametrize(
+    "reply",
+    [FINDINGS, f"**Findings:** {FINDINGS}\n**Impression:** {FINDINGS}", f"<impression>{FINDINGS}</impression>"],
+)
+def test_a_wrong_format_costs_no_accuracy(reply, lacking):
+    assert scores(reply, case=CASE.model_copy(update=lacking)) == [0, 1, 0]
+
+
 def test_shares_make_accuracy_a_mix_of_overlaps():
     # No pathology agrees. Two of three entities do in the findings, and none in the impression. One of two hedges.
     assert scores(DENIAL, env_of("experiment=report", MIX))[1] == pytest.approx(0.4 * (2 / 3) / 2 + 0.2 / 2)
