@@ -121,7 +121,7 @@ def denies(text: str) -> bool:
 
 def read_quantity(text: str) -> Quantity | None:
     """Return the text's one quantity. It may be given twice, as in "500 mg (0.5 g)". A denied one is none."""
-    found = quantities(text)
+    found = [each for each in quantities(text) if not text.endswith("out of ", 0, each.span[0])]
     if not re.search(r"\bor\b", text):  # The "two" of "0.03, two-sided" is no second answer.
         found = [each for each in found if any(map(str.isnumeric, text[slice(*each.span)]))] or found
     if not 0 < len(found) <= 2 or _CHANGES_A_NUMBER.search(text):

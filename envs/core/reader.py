@@ -235,6 +235,7 @@ _LETTER = re.compile(
     rf"|([AI])(?![{_APART}'’+-]| (?!(?:because|since|as|is|and|or|which)\b)[A-Za-z\d]))\)?",
     re.MULTILINE,
 )
+_BOLD_LETTER = re.compile(r"(?<=[a-z] )\*\*([A-Z])\*\*")
 _JOINER = r"(?:[ ,;/&+、或和()\[\]]|\b(?:or|and|also|maybe|possibly|perhaps|both|oder|und|ou|et|y|o)\b)"
 _NEXT_LETTER = re.compile(rf"{_JOINER}{{1,12}}?([A-Z])(?![{_APART}'’-]| (?!and\b|or\b|are\b)[a-z]{{2}})")
 _NEXT_MENTION = re.compile(rf"{_JOINER}{{0,12}}{_BY_LETTER}?({_MARK})")
@@ -343,7 +344,8 @@ def _read_option(reply: Reply, options: tuple[str, ...], letters: str) -> int | 
         if boxed := _boxed(whole):
             places.update(*map(chosen, boxed))
         else:
-            places |= chosen(plain(whole), plain(text) if unfinished else None)
+            marked, finished = (plain(_BOLD_LETTER.sub(r"(\1)", each)) for each in (whole, text))
+            places |= chosen(marked, finished if unfinished else None)
     place = only(places)
     return place if place is not None and place < len(options) else None
 
@@ -440,7 +442,8 @@ def _force(before: str, after: str, mention: str, reviews: bool, at_an_edge: boo
         return _Force.PREFERRED, settles
     if not before.strip(" (") and (alone or (lettered and not is_item)):
         return _Force.PREFERRED, False
-    if lead and not heads_line and (lettered or at_an_edge):
+    stands_out = lettered and at_an_edge and not _PRIVATE.search(before + after)  # "This leaves option C."
+    if not heads_line and (stands_out or (lead and (lettered or at_an_edge))):
         return _Force.PREFERRED if _CONCLUDES.search(sentence) else _Force.STATED, settles
     follows_item = _ITEM.match(before.rstrip().rpartition("\n")[2])
     return (_Force.STATED, False) if heads_line and alone and not follows_item else None

@@ -92,6 +92,7 @@ REVIEW = "A. Liver - makes bile.\nB. Spleen - filters blood.\nC. Pancreas - make
         "Based on the findings, the organ is the **pancreas**.\n\nThe others are less likely:\n* **Liver**: no islets.",
         "The answer is C. A is wrong, since the liver has no islets.",
         "The answer is A. Wait, actually the answer is C.",
+        *("This leaves option C.", "The islets are there, making **C** the one."),
         "Let me think. Could it be A? No. It must be C.",
     ],
 )
@@ -115,7 +116,7 @@ def test_a_review_a_list_or_a_denial_chooses_nothing(text):
 
 
 def test_real_models_replies_are_read_as_their_publishers_read_them(real_data):
-    found = {file.name.split("_")[0] + file.name[-15:]: counts(file) for file in (real_data / "replies").glob("*.gz")}
+    found = {file.name: counts(file) for file in (real_data / "replies").glob("*.gz")}
     total = sum(found.values(), Counter())
     assert total["as_published"] >= 0.99 * total["one_letter"] > 2500
     assert (total["several"] > 50, total["several_read"]) == (True, 0)
@@ -172,7 +173,7 @@ def test_boxes_verdicts_and_sections_are_read_in_prose():
 # A reference, the replies that mean the same, and those that do not.
 AMOUNTS = [
     ("5 mg", "5.0 mg|5|0.005 g|The dose is 5 mg.", "5 g|5 mL|5 tablets|5 mg/kg|5 mg or 10 mg|at least 5 mg"),
-    ("5", "five|5 points|about 5", "not 5|more than 5|5 million|5 or more|minus 5|5-6|5^2|5.4"),
+    ("5", "five|5 points|5 out of 10|about 5", "not 5|more than 5|5 million|5 or more|minus 5|5-6|5^2|5.4"),
     ("10", "10.0", "10^9|10**9"),
     ("> 5 cm", "> 5 cm|more than 5 cm|over 50 mm", "5 cm|< 5 cm"),
     ("0.5 g", "500 mg|500 mg (0.5 g)", "500|540 mg"),
