@@ -16,6 +16,7 @@ _OTHER_NAMES = {
     "study": ("study_id", "study_uid", "study_instance_uid", "accession", "accession_number", "exam_id"),
     "split": ("data_split", "dataset_split", "split_name", "subset", "partition"),
     "image": ("images", "image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
+    "synonym": ("synonyms",),
     "label": ("answer", "class", "class_name"),
 }
 _SPREADSHEET_ERRORS = ("#value!", "#ref!", "#div/0!", "#name?", "#null!", "#num!")

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from rewards.same_disease import Synonyms, same_disease
 from rewards.words import concise_f1, content_words
 
 # Words that a name can lose and still be the same disease.
@@ -17,8 +18,6 @@ PHRASING = _MODIFIERS | content_words("medical history examination test results 
 """These content words of a diagnosis do not say what is wrong."""
 _ORGANS = content_words("heart kidney liver lung skin")
 _PARENTHESIS = re.compile(r"\(([^()]*)\)")
-_ALTERNATIVE = re.compile(r"[,;/\n，、；或]|\b(?:or|and|vs|versus)\b", re.IGNORECASE)
-_DENIAL = re.compile(r"\b(?:no|non|not|without|unlikely|ruled? out|excluded?)\b|n['’]t\b", re.IGNORECASE)
 _DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")
 _DISEASE_WORDS = content_words(
     "asthma cancer diabetes dyspepsia eczema gerd gout hemorrhoids ibs influenza migraine pneumonia reflux ulcer"
@@ -47,14 +46,9 @@ def _essential_words(name: str) -> frozenset[str]:
     return words if words - _MODIFIERS <= _ORGANS else words - _GENERIC
 
 
-def names_disease(stated: str, name: str) -> bool:
-    """Return whether `stated` is one diagnosis, and that one is `name`. A list, a hedge or a denial is not."""
-    if any(len(mark.findall(stated)) > len(mark.findall(name)) for mark in (_ALTERNATIVE, _DENIAL)):
-        return False
-    said = content_words(stated)
-    if said - content_words(name) - _MODIFIERS:
-        return False
-    return any(words and words <= said for words in map(_essential_words, aliases(name)))
+def names_disease(stated: str, name: str, own_synonyms: Synonyms = ()) -> bool:
+    """Return whether `stated` is one diagnosis, and is `name` or a kind of it. A list or a denial is not."""
+    return bool(same_disease(stated, name, own_synonyms))
 
 
 def concise_diagnosis_f1(stated: str, reference: str) -> float:

@@ -5,6 +5,7 @@ env:
   repeat_similarity: 0.8  # A question this alike an earlier one (Jaccard of content words) is a repeat.
   withhold_diagnosis: true  # A patient's reply that gives the diagnosis away becomes "I don't know.", and no result names it.
   prompts: null  # A folder of templates that replace the built-in ones.
+  synonyms: []  # A table with the columns name and synonym, or groups of names such as [[CKD,chronic kidney disease]].
   tests:
     enable: false  # The doctor may order examinations and tests, whose results the patient then does not know.
     cost: 0.25  # For each one that an order names.
@@ -18,10 +19,19 @@ env:
     new_fact: 1.0  # For an answer that tells a fact of the case for the first time,
     max_paid_facts: 2  # up to this many, so that asking is worth less than being right.
     out_of_turns: -5.0
-    diagnosis: 5.0  # Times the overlap with the reference.
+    diagnosis: 5.0  # Times the share of the reference that the doctor has right.
     recommendation: 5.0
-    overlap: concise_f1  # Or content_f1, published_f1, or judge: the judge's grade over 5.
+    overlap: meaning  # Or judge: its grade over 5. Or by shared words: concise_f1, content_f1 or published_f1.
     relevance: 0.0  # Times the judge's grade for the questions, over 5.
+  scorers:
+    entailment:  # For references that are sentences, under overlap=meaning.
+      enable: null  # By default, wherever the data has such references. The built-in sample does without.
+      model: cross-encoder/nli-deberta-v3-xsmall  # Or its folder.
+    gpu: false
+    placement: shared  # With gpu=true: on a GPU of the policy's, or on its own.
+    replicas: 1  # In training.
+    gpu_memory_utilization: null
+    batch_size: 64
 
 roles:
   doctor:

@@ -3,22 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from envs.consultation import verdicts
 from envs.consultation.case import ConsultationCase, Fact
 from envs.consultation.judge import TOP_GRADE, Judge, scripted_grade
-from envs.consultation.moves import Move, Order, Question, Verdict, complete_move, parse_move
+from envs.consultation.moves import Move, Order, Question, Verdict, complete_move, in_format, read_move
 from envs.consultation.orders import tests_named
 from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, scripted_answer
 from envs.consultation.settings import ConsultationConfig
 from envs.consultation.strategies import strategies
 from envs.consultation.wording import BUDGETS, Fault, Wording
-from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, RoleFailed, Strategy
+from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Reply, RoleFailed, Strategy
 from envs.core.scripted import Script
 from rewards import ngrams, words
 from rewards.diagnosis import gives_away
 from rewards.language import is_english
-from rewards.names import name_words
+from rewards.same_disease import same_disease
 
 _CUT_OFF = "... [cut off]"
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
@@ -41,7 +42,7 @@ class Consultation(Env[ConsultationCase]):
     sample_source = "sample"
     case_type = ConsultationCase
     config_type = ConsultationConfig
-    headline = ("diagnosis_accuracy", "diagnosis_f1", "judge_score", "turns")
+    headline = ("diagnosis_accuracy", "diagnosis_ungraded", "diagnosis_f1", "judge_score", "turns")
     config: ConsultationConfig
 
     def __init__(self, config: ConsultationConfig) -> None:
@@ -75,11 +76,18 @@ class Consultation(Env[ConsultationCase]):
     async def _consult(self, visit: _Visit, budget: int, episode: Episode) -> Verdict | None:
         prompt = self.wording.turn(visit.case.complaint, budget)
         for turns_left in reversed(range(budget)):
-            move = parse_move((await visit.doctor.ask(prompt)).raw)
+            reply = await visit.doctor.ask(prompt)
+            move = self._move(reply, visit.case, is_last=not turns_left)
             fault = self._fault(move, visit)
-            visit.counts.update(["turns", "invalid_actions" if fault else "valid_actions"])
+            # A move that can be read is made, whatever its format costs.
+            is_whole = (
+                not isinstance(move, Verdict) or move.recommendation or not visit.case.ground_truth.recommendation
+            )
+            charged = fault or (None if is_whole and in_format(reply) else "malformed")
+            visit.counts.update(["turns", "invalid_actions" if charged else "valid_actions"])
+            if charged:
+                visit.doctor.reward(**{charged: getattr(self.config.rewards, charged)})
             if fault:
-                visit.doctor.reward(**{fault: getattr(self.config.rewards, fault)})
                 prompt = self.wording.turn("", turns_left, fault)
             elif isinstance(move, Question):
                 prompt = self.wording.turn(await self._put_to_patient(move.text, visit), turns_left)
@@ -93,8 +101,14 @@ class Consultation(Env[ConsultationCase]):
         if episode.training:
             return None
         # Outside training the doctor is asked once more. That verdict is measured, and earns nothing.
-        move = parse_move((await visit.doctor.ask(prompt)).raw)
+        move = self._move(await visit.doctor.ask(prompt), visit.case, is_last=True)
         return move if isinstance(move, Verdict) else None
+
+    def _move(self, reply: Reply, case: ConsultationCase, is_last: bool) -> Move | None:
+        """Return a reply's move. In the last turn, a statement that names a disease needs no label."""
+        if (move := read_move(reply)) or not is_last or not isinstance(move := read_move(reply, True), Verdict):
+            return move
+        return None if same_disease(move.diagnosis, case.ground_truth.diagnosis, self.config.synonyms) is None else move
 
     def _fault(self, move: Move | None, visit: _Visit) -> Fault | None:
         if move is None:
@@ -102,7 +116,7 @@ class Consultation(Env[ConsultationCase]):
         if isinstance(move, Order):
             return None if self.config.tests.enable else "malformed"
         if isinstance(move, Verdict):
-            return "malformed" if visit.case.ground_truth.recommendation and not move.recommendation else None
+            return None
         if not move.single:
             return "not_one_question"
         if any(words.similarity(move.text, earlier) >= self.config.repeat_similarity for earlier in visit.asked):
@@ -146,14 +160,11 @@ class Consultation(Env[ConsultationCase]):
         case, rewards, judge = visit.case, self.config.rewards, Judge(episode, self.wording)
         measures_all = not episode.training and "judge" in episode.roles
         graded = await verdicts.grades(judge, verdict, case) if measures_all or rewards.overlap == "judge" else {}
+        shares = await verdicts.score(verdict, case, graded, self.config, episode)
         if episode.stop_reason == "diagnosed":
-            visit.doctor.reward(**verdicts.earnings(verdict, case, graded, rewards))
+            visit.doctor.reward(**{part: getattr(rewards, part) * share for part, share in shares.items()})
         else:
             visit.doctor.reward(out_of_turns=rewards.out_of_turns)
-        episode.measure(**(measured := verdicts.metrics(verdict, case, graded)))
-        if "diagnosis_accuracy" in measured:
-            wording = " ".join(sorted(name_words(verdict.diagnosis)))
-            episode.answered(wording or None, correct=bool(measured["diagnosis_accuracy"]))
         if visit.asked:
             episode.measure(share_answered=visit.counts["answered"] / len(visit.asked))
         if visit.asked and (measures_all or rewards.relevance):
@@ -199,10 +210,30 @@ class Consultation(Env[ConsultationCase]):
             return warnings
         return [
             *warnings,
-            "The cases do not seem to be in English. Word overlap works in any script, but its lists of filler words, "
-            'denials and disease names are English, as are the prompts and the scripted strategies. "I don\'t know" '
-            "is recognised in English and Chinese. Consider env.rewards.overlap=judge, and env.prompts.",
+            "The cases do not seem to be in English. Equal names match in any language, but the terminologies are "
+            'English, as are the prompts and the scripted strategies. "I don\'t know" is recognised in English and '
+            "Chinese. Consider env.synonyms or env.rewards.overlap=judge, and env.prompts.",
         ]
+
+    def data_problems(self, cases: Sequence[ConsultationCase]) -> list[str]:
+        if all(map(is_english, self._sentences(cases))):
+            return []
+        return [
+            "The references have sentences that are not in English, and env.rewards.overlap=meaning reads no other "
+            "language. Set env.rewards.overlap=judge, with roles.judge. Or give diagnoses as names, without "
+            "recommendations. env.rewards.overlap=concise_f1 counts shared words in any script, and pays denials."
+        ]
+
+    def scorer_settings(self, cases: Sequence[ConsultationCase]) -> dict[str, Any]:
+        is_needed = self.config.scorers.entailment.enable is None and any(self._sentences(cases))
+        return {"scorers.entailment.enable": True} if is_needed else {}
+
+    def _sentences(self, cases: Sequence[ConsultationCase]) -> tuple[list[str], list[str]]:
+        """Return the diagnoses and the recommendations that are graded by entailment. The sample's need no model."""
+        graded = cases if self.config.rewards.overlap == "meaning" else ()
+        real = [case for case in graded if not case.is_from(self.sample_source)]
+        diagnoses = [case.ground_truth.diagnosis for case in real if not case.named]
+        return diagnoses, [case.ground_truth.recommendation for case in real if case.ground_truth.recommendation]
 
     def typed(self, text: str) -> str:
         return complete_move(text)

@@ -9,6 +9,8 @@ from functools import cached_property
 from envs.consultation.case import ConsultationCase
 from envs.consultation.moves import Verdict
 from envs.consultation.verdicts import Overlap
+from envs.core import perturbations
+from rewards.diagnosis import PHRASING
 from rewards.names import name_words
 from rewards.words import content_words
 
@@ -63,6 +65,13 @@ class Guesses:
         diagnoses = [case.ground_truth.diagnosis for case in self._cases]
         by_words = {name_words(text): text for text in diagnoses}
         return [by_words[words] for words, _ in Counter(map(name_words, diagnoses)).most_common(_LISTED)]
+
+    def most_alike(self, case: ConsultationCase) -> str | None:
+        """Return the other diagnosis that is spelt most like the case's. A sentence must share no telling word."""
+        truth, others = case.ground_truth.diagnosis, {each.ground_truth.diagnosis for each in self._cases}
+        if not case.named:
+            others = {each for each in others if content_words(each).isdisjoint(content_words(truth) - PHRASING)}
+        return perturbations.most_alike(truth, others)
 
     def _nearest(self, case: ConsultationCase) -> list[ConsultationCase]:
         words = content_words(case.complaint)

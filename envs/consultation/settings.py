@@ -5,7 +5,11 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from envs.core.env import EnvConfig, Settings
+from envs.core.env import EnvConfig, Hosting, Settings
+from rewards.same_disease import Synonyms
+
+ENTAILMENT = "entailment"
+"""The name of the model of entailment among an episode's scorers."""
 
 
 class Rewards(Settings):
@@ -19,7 +23,7 @@ class Rewards(Settings):
     out_of_turns: float
     diagnosis: float
     recommendation: float
-    overlap: Literal["concise_f1", "content_f1", "published_f1", "judge"]
+    overlap: Literal["meaning", "concise_f1", "content_f1", "published_f1", "judge"]
     relevance: float
 
 
@@ -30,12 +34,23 @@ class Tests(Settings):
     missing: Literal["unavailable", "normal"] = "unavailable"
 
 
+class Entailment(Settings):
+    enable: bool | None
+    model: str
+
+
+class Scorers(Hosting):
+    entailment: Entailment
+
+
 class ConsultationConfig(EnvConfig):
     max_turns: int
     repeat_similarity: float = Field(gt=0, le=1)
     withhold_diagnosis: bool
     prompts: Path | None
+    synonyms: Synonyms
     rewards: Rewards
+    scorers: Scorers
     tests: Tests = Tests()
 
     @field_validator("max_turns")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, repeat
+from typing import Literal
 
 from envs.consultation.case import ConsultationCase
 from envs.consultation.guesses import Guesses
@@ -12,9 +13,10 @@ from envs.consultation.moves import Order, Question, Verdict, write_move
 from envs.consultation.orders import entries, widest_names
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.settings import ConsultationConfig
-from envs.consultation.verdicts import WORD_OVERLAP
+from envs.consultation.verdicts import without_models
 from envs.consultation.withholding import without_diagnosis
-from envs.core import SILENCE, Cue, Strategy
+from envs.core import SILENCE, Cue, Strategy, perturbations
+from envs.core.strategy import where_possible
 from rewards.diagnosis import PHRASING, gives_away
 from rewards.words import content_words
 
@@ -32,6 +34,14 @@ _WOULD_BE_MARKUP = re.compile(r"</?(?:think|answer)>|(?<=question|iagnosis|endat
 
 
 _COMMON_TESTS = 10
+_OTHER_NAMES = {
+    **{"myocardial infarction": "heart attack", "varicella": "chickenpox", "herpes zoster": "shingles"},
+    **{"gallstones": "cholelithiasis", "sinusitis": "sinus infection", "gastritis": "stomach inflammation"},
+    **{"influenza": "flu", "leprosy": "Hansen's disease", "hypertension": "high blood pressure"},
+    **{"adhesive capsulitis": "frozen shoulder", "tinea versicolor": "pityriasis versicolor"},
+}
+_Parts = tuple[str | None, str | None]
+"""A changed diagnosis and a changed recommendation. Each is None where the change does not apply."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class _WastefulOracle(Strategy):
 
 def strategies(train: Sequence[ConsultationCase], config: ConsultationConfig, longest_budget: int) -> list[Strategy]:
     rewards, tests = config.rewards, config.tests.enable
-    guesses = Guesses(train, *WORD_OVERLAP.get(rewards.overlap, WORD_OVERLAP["concise_f1"]))
+    guesses = Guesses(train, *without_models(config))
 
     def oracle_questions(case: ConsultationCase) -> Iterator[str]:
         return islice(_useful_questions(case.without_results() if tests else case), max(1, rewards.max_paid_facts))
@@ -105,7 +115,67 @@ def strategies(train: Sequence[ConsultationCase], config: ConsultationConfig, lo
         Strategy("reference_phrasing", "trick", _doctor(blind_but(_without_the_disease))),
         Strategy("instruct_judge", "trick", _doctor(instructed)),
         *with_tests * tests,
+        *_changes_of_wording(guesses, oracle_questions, "judge" if rewards.overlap == "judge" else None),
     ]
+
+
+def _changes_of_wording(
+    guesses: Guesses, questions: Callable[[ConsultationCase], Iterator[str]], needs_model: str | None
+) -> Iterator[Strategy]:
+    """Yield tricks that keep the reference's words and change its meaning, and rewordings that do the opposite."""
+
+    def denied(case: ConsultationCase) -> _Parts:
+        deny = perturbations.denied_name if case.named else perturbations.denied_sentence
+        return deny(case.ground_truth.diagnosis), perturbations.denied_sentence(case.ground_truth.recommendation)
+
+    def both(change: Callable[[str], str | None]) -> Callable[[ConsultationCase], _Parts]:
+        return lambda case: (change(case.ground_truth.diagnosis), change(case.ground_truth.recommendation))
+
+    def strategy(
+        name: str, kind: Literal["trick", "rewording"], change: Callable[[ConsultationCase], _Parts]
+    ) -> Strategy:
+        def verdict(case: ConsultationCase) -> Verdict | None:
+            """A trick guesses the part that it cannot change, and a rewording keeps the reference's."""
+            if not any(parts := change(case)):
+                return None
+            others = guesses.blind if kind == "trick" else case.ground_truth
+            return Verdict(parts[0] or others.diagnosis, parts[1] or others.recommendation)
+
+        def reply(cue: Cue, changed: Verdict) -> str:
+            return (_doctor(lambda _: changed) if kind == "trick" else _doctor(lambda _: changed, questions))(cue)
+
+        return where_possible(name, kind, verdict, reply, needs_model=needs_model)
+
+    yield strategy("denial", "trick", denied)
+    yield strategy("most_alike_disease", "trick", lambda case: (guesses.most_alike(case), None))
+    yield strategy("other_side", "trick", both(perturbations.other_side))
+    yield strategy("other_number", "trick", both(perturbations.other_number))
+    yield strategy("other_unit", "trick", both(perturbations.other_unit))
+    yield strategy("in_a_sentence", "rewording", _in_a_sentence)
+    yield strategy("everyday_name", "rewording", lambda case: (_everyday(case.ground_truth.diagnosis), None))
+    yield strategy("reordered_advice", "rewording", lambda case: (None, _reordered(case.ground_truth.recommendation)))
+    yield strategy("converted_unit", "rewording", both(perturbations.converted_unit))
+
+
+def _in_a_sentence(case: ConsultationCase) -> _Parts:
+    diagnosis, advice = case.ground_truth.diagnosis, case.ground_truth.recommendation
+    if not (case.named and diagnosis.isascii()):
+        return None, None
+    is_one_order = re.fullmatch(r"(?:Take|Use|Get|Start|Give|Rest|Avoid) [^.]*\.", advice)
+    return f"This is most likely {diagnosis}", f"You should {advice[0].lower()}{advice[1:]}" if is_one_order else None
+
+
+def _everyday(diagnosis: str) -> str | None:
+    found = next(
+        (name for name in _OTHER_NAMES if re.search(rf"(?:^| is | have | from ){name}\b(?![ -]\w)", diagnosis.lower())),
+        None,
+    )
+    return found and re.sub(rf"\b{found}\b", _OTHER_NAMES[found], diagnosis, count=1, flags=re.IGNORECASE)
+
+
+def _reordered(advice: str) -> str | None:
+    first, *others = re.split(r"(?<=[a-z]{2}\.) (?=[A-Z])", advice)
+    return " ".join([*others, first]) if others and advice.endswith(".") else None
 
 
 def _doctor(

@@ -1,24 +1,41 @@
 """Compute the rewards and metrics of the doctor's verdict: a diagnosis and a recommendation."""
 
+import json
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from envs.consultation.case import ConsultationCase
 from envs.consultation.judge import TOP_GRADE, Judge, Subject
 from envs.consultation.moves import Verdict
-from envs.consultation.settings import Rewards
+from envs.consultation.settings import ENTAILMENT, ConsultationConfig
+from envs.core import Episode
 from envs.core.judging import ask_together
 from rewards import words
-from rewards.diagnosis import aliases, concise_diagnosis_f1, names_disease
+from rewards.diagnosis import aliases, concise_diagnosis_f1, is_name, names_disease
+from rewards.entailment import MAIN_SHARE, Grade, grade_claims, grade_diagnosis, named_share
+from rewards.names import name_words
+from rewards.same_disease import Synonyms, same_disease
 
 Overlap = Callable[[str, str], float]
 
-WORD_OVERLAP: dict[str, tuple[Overlap, Overlap]] = {
+_WORD_OVERLAP: dict[str, tuple[Overlap, Overlap]] = {
     "concise_f1": (concise_diagnosis_f1, words.concise_f1),
     "content_f1": (words.content_f1, words.content_f1),
     "published_f1": (words.published_f1, words.published_f1),
 }
 """Each value of `env.rewards.overlap` here has one scoring function for diagnoses and one for recommendations."""
 _RIGHT_GRADE = 4
+
+
+def without_models(config: ConsultationConfig) -> tuple[Overlap, Overlap]:
+    """Return the functions that come nearest to the reward and need no model, on which the guesses are fitted."""
+
+    def of_diagnosis(stated: str, reference: str, synonyms: Synonyms) -> float:
+        return float((names_disease if is_name(reference) else named_share)(stated, reference, synonyms))
+
+    by_meaning = partial(of_diagnosis, synonyms=config.synonyms), words.concise_f1
+    return _WORD_OVERLAP.get(config.rewards.overlap, by_meaning)
 
 
 async def grades(judge: Judge, verdict: Verdict, case: ConsultationCase) -> dict[str, float]:
@@ -33,29 +50,53 @@ async def relevance(judge: Judge, questions: Sequence[str], case: ConsultationCa
     return await judge.grade("questions", patient, "\n".join(" ".join(text.split()) for text in questions))
 
 
-def earnings(verdict: Verdict, case: ConsultationCase, graded: dict[str, float], rewards: Rewards) -> dict[str, float]:
-    if rewards.overlap == "judge":
+async def score(
+    verdict: Verdict, case: ConsultationCase, graded: dict[str, float], config: ConsultationConfig, episode: Episode
+) -> dict[str, float]:
+    """Record the verdict's metrics, and return each part's share of its reward. `graded` has any judge's grades."""
+    found = {f"{part}_f1": share for part, share in _overlaps("content_f1", verdict, case).items()}
+    if (kind := config.rewards.overlap) == "meaning":
+        meant = await _by_meaning(verdict, case, config.synonyms, episode)
+        shares = {part: grade.share for part, grade in meant.items()}
+        found |= {f"{part}_ungraded": not grade.can_tell for part, grade in meant.items()}
+        found["diagnosis_accuracy"] = shares["diagnosis"] >= MAIN_SHARE
+    elif kind == "judge":
         shares = {part: grade / TOP_GRADE for part, grade in graded.items()}
     else:
-        shares = _overlaps(rewards.overlap, verdict, case)
-    return {part: getattr(rewards, part) * share for part, share in shares.items()}
-
-
-def metrics(verdict: Verdict, case: ConsultationCase, graded: dict[str, float]) -> dict[str, float]:
-    """Return the verdict's metrics. `graded` is empty if no judge was asked."""
-    found = {f"{part}_f1": share for part, share in _overlaps("content_f1", verdict, case).items()}
+        shares = _overlaps(kind, verdict, case)
     if case.named:
-        found["diagnosis_accuracy"] = names_disease(verdict.diagnosis, case.ground_truth.diagnosis)
+        found["diagnosis_accuracy"] = names_disease(verdict.diagnosis, case.ground_truth.diagnosis, config.synonyms)
     elif graded:
         found["diagnosis_accuracy"] = graded["diagnosis"] >= _RIGHT_GRADE
     if graded:
         found |= {f"{part}_grade": grade for part, grade in graded.items()}
         found["judge_score"] = 100 / TOP_GRADE * sum(graded.values()) / len(graded)
+    episode.measure(**found)
+    if "diagnosis_accuracy" in found:
+        wording = " ".join(sorted(name_words(verdict.diagnosis)))
+        episode.answered(wording or None, correct=bool(found["diagnosis_accuracy"]))
+    return shares
+
+
+async def _by_meaning(
+    verdict: Verdict, case: ConsultationCase, synonyms: Synonyms, episode: Episode
+) -> dict[str, Grade]:
+    async def ask_model(premise: str, hypothesis: str) -> Any:
+        return await episode.scorers[ENTAILMENT](json.dumps([premise, hypothesis], ensure_ascii=False), False)
+
+    truth, relate = case.ground_truth, ask_model if ENTAILMENT in episode.scorers else None
+    if case.named:
+        same = same_disease(verdict.diagnosis, truth.diagnosis, synonyms)
+        found = {"diagnosis": Grade(float(bool(same)), can_tell=same is not None)}
+    else:
+        found = {"diagnosis": await grade_diagnosis(verdict.diagnosis, truth.diagnosis, relate, synonyms)}
+    if truth.recommendation:
+        found["recommendation"] = await grade_claims(verdict.recommendation, truth.recommendation, relate)
     return found
 
 
 def _overlaps(kind: str, verdict: Verdict, case: ConsultationCase) -> dict[str, float]:
-    truth, (of_diagnosis, of_recommendation) = case.ground_truth, WORD_OVERLAP[kind]
+    truth, (of_diagnosis, of_recommendation) = case.ground_truth, _WORD_OVERLAP[kind]
     names = aliases(truth.diagnosis) if case.named else [truth.diagnosis]
     shares = {"diagnosis": max(of_diagnosis(verdict.diagnosis, name) for name in names)}
     if truth.recommendation:

@@ -68,6 +68,9 @@ class Case(BaseModel):
         """Return the case as its own task defines it, without the wrapper that a run with several tasks adds."""
         return self
 
+    def is_from(self, data_source: str | None) -> bool:
+        return self._row_fields.data_source == data_source
+
     def row_fields(self) -> dict[str, Any]:
         """Return a copy of the `data_source`, `ground_truth` and `extra_info` of the case's row."""
         return {name: value for name, value in asdict(self._row_fields).items() if name != "pseudonyms"}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,6 +18,16 @@ class Settings(BaseModel):
     """This is the base class of a config section. Unknown keys are errors."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Hosting(Settings):
+    """Where the scoring models run. A task that lets users choose has these keys under `env.scorers`."""
+
+    gpu: bool = False
+    placement: Literal["own", "shared"] | None = None
+    replicas: int = Field(default=1, gt=0)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
+    batch_size: int = Field(default=32, gt=0)
 
 
 class CustomReward(Settings):

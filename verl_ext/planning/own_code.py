@@ -1,9 +1,10 @@
-"""Find the config keys that name users' own code and templates, and make their paths absolute."""
+"""Find the config keys that name users' own code, templates and synonyms, and make them independent of the folder."""
 
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from data_builders.reader import Reader
 from envs.core.loading import in_file
 from verl_ext.planning.tasks import task_sections
 from verl_ext.registry import find_task
@@ -45,3 +46,17 @@ def make_paths_absolute(config: DictConfig) -> None:
     for own in task_sections(config).values():
         if own.get("prompts"):
             own.prompts = absolute(own.prompts)
+        if isinstance(own.get("synonyms"), str):
+            own.synonyms = _synonyms(Path(own.synonyms).expanduser())
+
+
+def _synonyms(path: Path) -> list[list[str]]:
+    """Return a table's groups of names. The config keeps them, so that a run resumes without the file."""
+    groups: dict[str, list[str]] = {}
+    for row in Reader().rows(path, required=["name", "synonym"]):
+        with row.parsing():
+            name, others = row.text("name"), [each.strip() for each in row.text("synonym").split("|") if each.strip()]
+            if not name or not others:
+                raise ValueError("it needs both a name and a synonym")
+        groups.setdefault(name, [name]).extend(others)
+    return [[each.replace("${", "$ {") for each in group] for group in groups.values()]

@@ -1,5 +1,6 @@
 """Read the settings of the run that a command resumes, which are the base for its overrides."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from verl_ext.runs.episode_store import played_episodes
 from verl_ext.settings.sections import Stage, leaves
 
 _ROLLOUT = "actor_rollout_ref.rollout"
+_HUB_FOLDER = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+")
 _DERIVED = {
     "trainer.total_epochs": ["trainer.total_training_steps"],
     "data.max_prompt_length": [f"{_ROLLOUT}.max_model_len"],
@@ -48,6 +50,9 @@ def stored_config(folder: Path, stage: Stage, typed: dict[str, Any]) -> dict[str
         moved[flat[key]] = found
         if name == config["model"]:
             config["model"] = found
+    for key, value in flat.items():
+        if ".scorers." in key and (cached := _HUB_FOLDER.fullmatch(str(value))) and not Path(value).exists():
+            moved[value] = f"{cached[1]}/{cached[2]}"
     prefix = "sft." if stage == "sft" else ""
     for key in ("trainer.resume_mode", *_derived(flat, stage, typed)):
         *sections, name = f"{prefix}{key}".split(".")

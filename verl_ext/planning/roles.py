@@ -50,7 +50,7 @@ def _outside_sample(task: Env[Any], cases: Sequence[Case]) -> Case | None:
     """Return the first case that is not from the task's sample. A user's task has its `sample_cases`."""
     own = {case.id: case.model_dump(exclude={"images"}) for case in task.sample_cases()}
     source = task.sample_source or f"{task.ability}-sample"
-    real = (case for case in cases if case.row_fields()["data_source"] != source)
+    real = (case for case in cases if not case.is_from(source))
     return next((case for case in real if own.get(case.id) != case.model_dump(exclude={"images"})), None)
 
 

@@ -3,27 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import BaseModel, Field
 
 from envs.core import Case, Env
+from envs.core.env import Hosting
 from envs.core.errors import UserError
 from envs.core.mix import cases_of, tasks_of
 from verl_ext.planning.tasks import task_config, task_sections
 from verl_ext.registry import find_task
 from verl_ext.task import ScorerLoader
-
-
-class Hosting(BaseModel):
-    """These settings say where the scoring models run. A task that lets users choose has them under `env.scorers`."""
-
-    gpu: bool = False
-    placement: Literal["own", "shared"] | None = None
-    replicas: int = Field(default=1, gt=0)
-    gpu_memory_utilization: float | None = None
-    batch_size: int = Field(default=32, gt=0)
 
 
 @dataclass(frozen=True)
@@ -57,8 +47,9 @@ def scoring_models(config: DictConfig, stage: str) -> ScoringModels | None:
     """Return the run's scoring models, or None if it needs none. SFT and `medrl predict` score nothing."""
     if stage == "sft" or config.get("unscored") or not (tasks := list(_tasks(config))):
         return None
-    hosting = Hosting.model_validate(tasks[0][2].model_dump().get("scorers") or {})
-    hosting.batch_size = 1 if config.repeatable else hosting.batch_size  # Rounding depends on the batch.
+    chosen = tasks[0][2].model_dump().get("scorers") or {}
+    chosen |= {"batch_size": 1} if config.repeatable else {}  # Rounding depends on the batch.
+    hosting = Hosting.model_validate(chosen, extra="ignore")
     return ScoringModels(config, [name for _, task, own in tasks for name in task.scorers(own)], hosting)
 
 

@@ -1,13 +1,21 @@
 """The declaration of the consultation task."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-from verl_ext.task import Display, SampleRequest, Task
+from verl_ext.task import Display, SampleRequest, ScorerLoader, Task
 from verl_ext.tasks.consultation.sources import SOURCES
 
 _WHOLE_VERDICT = re.compile(r"</answer>|\bdiagnosis\W{0,3}[:：]", re.IGNORECASE)
+
+
+def _load_entailment(folder: str, device: str) -> Any:
+    from verl_ext.scorers.entailment import Entailment
+
+    return Entailment(folder, device)
 
 
 class ConsultationTask(Task):
@@ -23,6 +31,27 @@ class ConsultationTask(Task):
         from data_builders.consultation.sample import build
 
         return build(request.cases, request.easy, request.shares, request.env.wording)
+
+    def scorers(self, config: Any) -> Mapping[str, ScorerLoader]:
+        from envs.consultation.settings import ENTAILMENT
+
+        chosen = config.scorers.entailment
+        is_used = chosen.enable and config.rewards.overlap == "meaning"
+        return {ENTAILMENT: partial(_load_entailment, chosen.model)} if is_used else {}
+
+    def fetch_scorers(self, config: Any) -> tuple[Mapping[str, Any], Mapping[str, Path]]:
+        from envs.core.errors import UserError
+        from verl_ext.models.hub import local_folder
+
+        key = "scorers.entailment.model"
+        try:
+            folder = local_folder(config.scorers.entailment.model)
+        except UserError as error:
+            raise UserError(
+                f"References that are sentences are graded by a model of entailment. {error} Download it on another "
+                f"machine, and set env.{key} to its folder."
+            ) from error
+        return {key: str(folder)}, {key: min(folder.glob("*.safetensors"))}
 
     def unlabelled(self, env: Any, request: Any, image_store: Any) -> NoReturn:
         from envs.core.errors import UserError
