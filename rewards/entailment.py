@@ -64,6 +64,11 @@ _NEUTRAL = term_set(
     "treatment therapy drug for it is be this that recommend advise suggest also any"
 )
 _ACTIONS = term_set(f"{_OTHER_VERBS} not up off down more less higher before after if now left right upper lower")
+_OPPOSITES = [
+    term_set(pair)
+    for pair in """left right, upper lower, before after, increase decrease, increase reduce, raise lower, high low,
+    more less, larger smaller, positive negative, above below, continue stop""".split(",")
+]
 _NEGATION = re.compile(r"\b(?:(?:do )?not|don['’]t|never|no|avoid)\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(
     r"(?:^|(?<=[.:] )|(?<=\n))\d[.)] |(?<=[^\W\d]{2}[.!?])\s+|(?<=[\d)][.!?])\s+(?=[A-Z])|[;\n\u2014]"
@@ -73,7 +78,8 @@ _LEAD_IN = re.compile(
     rf"^\W*(?:(?:to|for|based on|given|in) [^,.\d]{{1,70}}, (?=(?:I|please|{'|'.join(_VERBS)})\b))?"
     r"(?:(?:additionally|also|finally|meanwhile|in addition|in the meantime|please),? )*"
     r"(?:(?:I|we)(?: would|['’]d)? (?:\w+ly |also )?(?:recommend|suggest|advise)(?: that)?(?: you)?(?: to)?"
-    r"(?: the following:)? ?|(?:make|be) sure to |try to |it(?: is|['’]s) (?:also )?(?:important|best) to )?",
+    r"(?: the following:)?(?: |$)(?!not|against)|you (?:should|must|need to) (?!not)|(?:make|be) sure to |"
+    r"try to |it(?: is|['’]s) (?:also )?(?:important|best) to )?",
     re.IGNORECASE,
 )
 _TECHNICAL = re.compile(
@@ -96,13 +102,13 @@ def claims(text: str) -> tuple[str, ...]:
 
 
 def _clauses(sentence: str) -> Iterator[str]:
-    """Split before each further verb, unless a condition or a negation may cover it too."""
-    start, in_gerunds = 0, sentence.partition(" ")[0].lower() in _BY_GERUND
-    for joint in () if sentence.lower().startswith(("if ", "should ", "when ")) else _JOINT.finditer(sentence):
-        clause, verb = sentence[start : joint.start()], joint[1].lower()
-        is_negated = _NEGATION.match(clause) and not clause.lower().startswith("avoid") and "," not in joint[0]
-        if (verb in _BY_GERUND if in_gerunds else verb in _VERBS) and (not is_negated or "but" in joint[0]):
-            yield clause
+    """Split a plain order before each further verb. Any other opening, such as "If" or "Never", may cover them all."""
+    start, first = 0, sentence.partition(" ")[0].strip(",").lower()
+    verbs = _BY_GERUND if first in _BY_GERUND else _VERBS
+    for joint in _JOINT.finditer(sentence) if first in verbs or first == "don't" else ():
+        is_negated = re.match(r"do not|don't", sentence[start:], re.IGNORECASE)
+        if joint[1].lower() in verbs and (not is_negated or joint[0].startswith((", and", ", but", " but"))):
+            yield sentence[start : joint.start()]
             start = joint.end()
     yield sentence[start:]
 
@@ -176,7 +182,11 @@ async def _conflict(said: str, wanted: tuple[str, ...], relate: Relate | None) -
     claim = max(wanted, key=lambda each: _likeness(said, each))
     theirs = _topic(claim)
     is_same_thing = (topic <= theirs or theirs <= topic) if topic and theirs else bool(_gist(said) & _gist(claim))
-    if _gist(said) ^ _gist(claim) == {"not"} or (topic & theirs and _other_quantity(said, claim)):
+    changed = _gist(said) ^ _gist(claim)
+    is_reversed = changed == {"not"} or (
+        bool(changed) and changed == frozenset().union(*(each for each in _OPPOSITES if each <= changed))
+    )
+    if is_reversed or (topic & theirs and _other_quantity(said, claim)):
         return claim, True
     if not relate or not (is_same_thing or topic & theirs or terms(said)[:1] == terms(claim)[:1]):
         return None
@@ -294,12 +304,15 @@ async def grade_diagnosis(reply: str, reference: str, relate: Relate | None, syn
     if not (share := sum([await _affirmed(reply, each, reference, relate, synonyms) for each in wanted]) / len(wanted)):
         return Grade(0.0, can_tell=bool(diseases_in(reply, synonyms)))
     details = _details(rest)
+    conflicts = [await _conflict(each, details, relate) for each in _details(main_clause(reply)[1]) if details]
+    if any(is_same_thing for _, is_same_thing in filter(None, conflicts)):
+        return Grade(0.0)
     is_explained = len(term_set(reply) - term_set(" ".join(wanted)) - _NEUTRAL) > 1
     follows = await asyncio.gather(*(_follows((reply,), each, relate) for each in details if is_explained))
     return Grade(share * (MAIN_SHARE + (1 - MAIN_SHARE) * sum(follows) / len(details)) if details else share)
 
 
-def _details(rest: str) -> list[str]:
+def _details(rest: str) -> tuple[str, ...]:
     """Return the claims that follow a main clause as sentences: ", likely due to stress" is "It is due to stress."."""
     if not rest.startswith("."):
         rest = re.sub(
@@ -307,4 +320,4 @@ def _details(rest: str) -> list[str]:
             lambda each: "It " if each[1] and not each[2] else "It is ",
             rest,
         )
-    return list(claims(rest))
+    return claims(rest)

@@ -27,7 +27,7 @@ CASE = ConsultationCase(
     named=True,
 )
 RIGHT = write_move("Sure.", Verdict("Pneumonia", "Take antibiotics."))
-RIGHT_REWARD = {"diagnosis": 5.0, "recommendation": 4.0}  # Two of the reference's three words: F1 0.8.
+RIGHT_REWARD = {"diagnosis": 5.0, "recommendation": 2.5}  # One of the reference's two claims.
 BASE = compose_config(["experiment=consultation"])[0]
 
 
