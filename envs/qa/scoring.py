@@ -7,8 +7,11 @@ from envs.core import Episode, Message
 from envs.core.exhibit import exhibit
 from envs.core.judging import ask_judge
 from envs.qa.case import LETTERS, READERS, Question
-from rewards.answers import read_quantity, same_answer, with_unit_of
+from rewards import terminology
+from rewards.answers import read_quantity, same_answer, with_unit_of, without_framing
+from rewards.diagnosis import names_disease
 from rewards.quantities import Quantity
+from rewards.same_disease import diseases_in
 from rewards.words import concise_f1
 
 VERDICT_KEY = "same_answer"
@@ -23,7 +26,7 @@ def is_right(answer: Hashable | None, case: Question) -> bool:
         return case.options[LETTERS.index(str(answer))] == case.options[LETTERS.index(case.ground_truth)]
     references = (case.ground_truth, *case.also_accepted)
     if case.kind == "text":
-        return any(same_answer(str(answer), each, case.question) for each in references)
+        return any(_means(str(answer), each, case.question) for each in references)
     if not isinstance(answer, Quantity) or (truth := case.amount) is None:
         return answer in map(READERS[case.kind], references)
     if case.lower is None or case.upper is None:
@@ -31,6 +34,20 @@ def is_right(answer: Hashable | None, case: Question) -> bool:
         return any(with_unit_of(answer, each).equals(each) for each in amounts)
     value = with_unit_of(answer, truth).value_in(truth.unit)
     return value is not None and answer.bound == truth.bound and case.lower <= value / truth.scale <= case.upper
+
+
+def _means(answer: str, reference: str, question: str) -> bool:
+    """Return whether a short answer means the reference. Only a disease may go by a synonym, or by a narrower name."""
+    if same_answer(answer, reference, question):
+        return True
+    return any(map(_is_disease, diseases_in(reference))) and names_disease(without_framing(answer, question), reference)
+
+
+def _is_disease(name: str) -> bool:
+    """Return whether a name is a disease as it stands. "Basal ganglia" is one only with "disease" after it."""
+    own = terminology.terms(name)
+    known = map(terminology.term_set, terminology.synonyms(own))
+    return name.isupper() or (bool(terminology.in_mondo(own)) and frozenset(own) in known)
 
 
 async def judged_right(answer: str, case: Question, episode: Episode, briefing: str) -> bool:

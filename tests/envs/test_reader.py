@@ -192,6 +192,9 @@ WORDS = [
     ("left femur fracture", "fractures of the left femur", "fracture of the right femur"),
     ("left to right shunt", "left-to-right shunt", "right to left shunt"),
     ("aspirin 81 mg", "Aspirin 81mg", "aspirin 81 g"),
+    ("myocardial infarction", "heart attack|It is an acute MI.", "not a heart attack|heart attack or angina|angina"),
+    ("left pneumothorax", "left-sided pneumothorax", "pneumothorax|right pneumothorax"),
+    ("basilar artery", "the basilar artery", "distal basilar artery"),
     ("肝脏、脾脏", "脾脏和肝脏。", "肝脏"),
 ]
 

@@ -77,8 +77,3 @@ class ReportTask(Task):
             read = parse(text := row.text("reference"))
             findings = read.findings or ("" if read.impression else text)
             yield ReportCase(id=row.place, patient=row.place, images=(), findings=findings, impression=read.impression)
-
-    def as_reply(self, env: Any, case: Any, field: str, text: str) -> str:
-        from envs.report.replies import parse, write
-
-        return text if (read := parse(text)).findings or read.impression else write(text, "", text)
