@@ -82,7 +82,8 @@ def test_the_figures_and_the_disagreements_are_those_of_the_confusion_table(agre
         ("line 6", "acne", "missed pay"),
         ("line 7", "liver", "missed pay"),
     ]
-    assert "the organ that makes bile" in printed and Path("run/report.html").exists()
+    assert "the organ that makes bile" in printed
+    assert "The grader disagrees with the label in 3 of 8 rows." in Path("run/report.html").read_text()
 
 
 def test_kappa_is_scikit_learns():

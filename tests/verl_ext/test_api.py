@@ -182,6 +182,19 @@ def test_reasoning_in_a_field_of_its_own_is_the_thought(api, field, own_thought)
     assert (parse_move(reply.raw), reply.text, "I could write" in reply.raw) == (Question("Any fever?"), move, True)
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "Hm."},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+        {"type": "reasoning", "text": "Hm."},
+    ],
+)
+def test_reasoning_in_a_part_of_the_content_is_the_thought(api, part):
+    api.in_turn(said([part, {"type": "text", "text": "Gout"}]))
+    assert ask(api, kind="policy").raw == "<think>Hm.</think>Gout"
+
+
 def test_only_openais_own_addresses_have_a_default_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     own = ("https://api.openai.com/v1", "https://EU.api.openai.com/v1")

@@ -108,7 +108,7 @@ def _is_json(text: str) -> bool:
 def _raw(message: AssistantMessage, structured: bool) -> str:
     """Return the reply as a local model would have written it, with its reasoning in front."""
     text = without_marks(message.text) if structured and _is_json(message.text) else message.text
-    if thought := (message.reasoning_content or message.reasoning or "").strip():
+    if thought := message.thought.strip():
         return with_thought(thought, text)
     # The server's chat template may have opened the reasoning itself.
     return f"<think>{text}" if "</think>" in text and "<think>" not in text.partition("</think>")[0] else text

@@ -25,6 +25,7 @@ _SHORTEST_SECRET = 8
 # Servers' words for `finish_reason`. With any other, such as `abort`, the server stopped and not the model.
 _ENDED = ("", "stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
 _CUT = ("length", "max_tokens", "model_length")
+_REASONING_PARTS = ("thinking", "reasoning")
 _FILTER_CODES = ("content_filter", "content_policy_violation")
 _FILTERED = ("content_filter", "refusal", "safety", "sensitive", "recitation", "prohibited_content")
 
@@ -32,7 +33,14 @@ _FILTERED = ("content_filter", "refusal", "safety", "sensitive", "recitation", "
 class _Part(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    type: str = "text"
     text: str = ""
+    thinking: "str | list[_Part]" = ""
+
+    @property
+    def thought(self) -> str:
+        own = self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+        return own or self.text * (self.type in _REASONING_PARTS)
 
 
 class AssistantMessage(BaseModel):
@@ -46,8 +54,15 @@ class AssistantMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        return text or self.refusal or ""
+        if not isinstance(self.content, list):
+            return self.content or self.refusal or ""
+        return "".join(part.text for part in self.content if part.type not in _REASONING_PARTS) or self.refusal or ""
+
+    @property
+    def thought(self) -> str:
+        """Return the model's reasoning, from a field of its own or from parts of the content."""
+        parts = self.content if isinstance(self.content, list) else []
+        return self.reasoning_content or self.reasoning or "".join(part.thought for part in parts)
 
 
 class Choice(BaseModel):

@@ -64,6 +64,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         baselines[strategy] = unearned | baselines.get(strategy, {}) | parts
     command, cases = described["command"], {(each.patient, each.case) for each in validations[summary.get("step")]}
     reached = max((step for curve in curves.values() for step in curve.get("train", {"x": ()})["x"]), default=0)
+    first = ("accuracy", "kappa", "false_pay", "missed_pay") if "disagreements" in summary else ()
     return {
         "faults": _faults(folder, command, config, summary, reached),
         "diverged": any("nan" in curve for name, curve in curves.items() if name.endswith("grad_norm")),
@@ -73,7 +74,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         ],
         "audit": summary.get("audit") and summary["audit"] | {"limit": ALLOWED_SHARE},
         "groups": summary.get("groups", {}) if count else {},  # Their names come from the data.
-        "headline": ["reward", *stored_env_class(config["env"]["name"]).headline],
+        "headline": [*first, "reward", *stored_env_class(config["env"]["name"]).headline],
         "facts": _facts(described, config, summary, len(index)) | ({} if count else {"model": None}),
         "notes": [*notes, *thumbnails.notes],
         "curves": {figure: {"section": section_of(figure, displays), **splits} for figure, splits in curves.items()},
@@ -150,6 +151,8 @@ def _verdicts(
 ) -> Iterator[str]:
     if "audit" in summary:
         yield verdict.audit_verdict(summary["audit"]["passed"])
+    elif "disagreements" in summary:
+        yield f"The grader disagrees with the label in {summary['disagreements']} of {summary['episodes']} rows."
     elif "metrics" in summary:
         own = by_step.get(summary.get("step"), [])
         for name in dict.fromkeys(("reward", metric if metric in summary["metrics"] else "reward")):
