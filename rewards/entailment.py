@@ -64,11 +64,11 @@ _NEUTRAL = term_set(
     "treatment therapy drug for it is be this that recommend advise suggest also any"
 )
 _ACTIONS = term_set(f"{_OTHER_VERBS} not up off down more less higher before after if now left right upper lower")
-_OPPOSITES = [
-    term_set(pair)
-    for pair in """left right, upper lower, before after, increase decrease, increase reduce, raise lower, high low,
-    more less, larger smaller, positive negative, above below, continue stop""".split(",")
-]
+_OPPOSITE_WORDS = """
+left right, upper lower, before after, increase decrease, increase reduce, raise lower, high low, more less,
+larger smaller, positive negative, above below, continue stop
+"""
+_OPPOSITES = list(map(term_set, _OPPOSITE_WORDS.split(",")))
 _NEGATION = re.compile(r"\b(?:(?:do )?not|don['’]t|never|no|avoid)\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(
     r"(?:^|(?<=[.:] )|(?<=\n))\d[.)] |(?<=[^\W\d]{2}[.!?])\s+|(?<=[\d)][.!?])\s+(?=[A-Z])|[;\n\u2014]"

@@ -118,6 +118,8 @@ class _Index:
     headings: dict[str, Terms]
     """The ids of the headings of MeSH and ICD-10-CM, by the key of a title."""
     words: frozenset[str]
+    nouns: frozenset[str]
+    """The names of one word that are written in lower case, and so are no eponym or acronym, as Wells and ALL are."""
 
 
 def _package_file(package: str, pattern: str) -> Path:
@@ -180,7 +182,9 @@ def _index() -> _Index:
         for title in {_key(terms(each)) for each in titles}:
             headings[title] += (heading,)
     words = frozenset(word for name in (*mondo, *headings) for word in name.split())
-    return _Index(names, ancestors, mondo, dict(acronyms), dict(headings), words)
+    lower = (name for some in names.values() for name in some if name.islower() and " " not in name)
+    nouns = {_key(terms(name)) for name in lower} - SITES - GENERIC
+    return _Index(names, ancestors, mondo, dict(acronyms), dict(headings), words, frozenset(nouns))
 
 
 def _looked_up(table: dict[str, Terms], name: Collection[str]) -> Terms:
@@ -221,11 +225,11 @@ def synonyms(name: Terms) -> tuple[str, ...]:
     for heading in dict.fromkeys(each for title in titles for each in _looked_up(index.headings, title)):
         known = {each: in_mondo(terms(each)) for each in index.names[heading]}
         diseases = set(filter(None, known.values()))
+        # Where a heading has several diseases, or a broader one, it is not known which of them a further name means.
         if _key(name) in map(_stem, _MEANT):
             found += known
-        elif not own and len(diseases) < 2:
+        elif not own and len(diseases) < 2 and not any(known[each] and term_set(each) < set(name) for each in known):
             found += [*known, *(each for some in diseases for disease in some for each in index.names[disease])]
-        # Of a heading with several diseases, it is not known which one a further name means.
         elif own and all(is_kind_of(some, own) for some in diseases):
             found += known
     return tuple(dict.fromkeys(found))
@@ -261,7 +265,7 @@ def mentions(text: str, further: frozenset[frozenset[str]] = frozenset()) -> tup
             return False
         if len(name) > 1 or re.search(r"['’]s\b", run[0]):
             return bool(set(name) - SITES and is_known(name))
-        return name[0] not in SITES | GENERIC and (name[0] in _index().mondo or name[0] in _index().headings)
+        return name[0] in _index().nouns and is_known(name)
 
     while start < len(words):
         ends = range(min(len(words), start + _LONGEST_NAME), start, -1) if terms(words[start]) else ()

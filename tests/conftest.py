@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -26,7 +28,7 @@ if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("OPENAI_API_KEY", None)
 
-_SLOW_FIXTURES = {"real_data", "tiny_model", "vision_model", "scorers", "one_rank", "browser", "large"}
+_SLOW_FIXTURES = {"real_data", "tiny_model", "vision_model", "scorers", "one_rank", "browser", "large", "nli_model"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,6 +53,17 @@ def tiny_model(tmp_path_factory):
     from tests import tiny
 
     return tiny.save(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def nli_model():
+    """The folder of the default model of entailment, which is downloaded as `medrl check` would."""
+    fetch = "from verl_ext.models.hub import local_folder; print(local_folder('cross-encoder/nli-deberta-v3-xsmall'))"
+    ended = subprocess.run([sys.executable, "-c", fetch], env=ORIGINAL_VARIABLES, capture_output=True, text=True)
+    if "UserError: The model" in ended.stderr:
+        pytest.skip(f"The hub does not give the model of entailment: {ended.stderr.splitlines()[-1]}")
+    assert ended.returncode == 0, ended.stderr
+    return Path(ended.stdout.strip())
 
 
 @pytest.fixture

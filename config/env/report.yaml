@@ -7,10 +7,10 @@ env:
     format_cxr: 0.33
     accuracy_cxr: 0.33
     coherence_cxr: 0.34
-  accuracy:  # It compares the abnormal findings. Give any of these a share, and it is their mix, as in CURV.
-    pathologies: 0.0
-    entities: 0.0
-    hedging: 0.0
+  accuracy:  # It compares the abnormal findings. With a share here, or a scoring model, it is a mix, as in CURV.
+    pathologies: null  # In a mix, 0.4.
+    entities: null  # 0.4
+    hedging: null  # 0.2
     level: complete  # Of entity F1. At simple or partial, two findings can swap their sides for nothing.
   scorers:
     entities: rules  # Or radgraph.

@@ -51,7 +51,7 @@ class Report(ImageEnv[ReportCase]):
         )
         scores = {
             "format_cxr": float(reply.well_formed),
-            "accuracy_cxr": scoring.accuracy(said, truth, self.config.accuracy),
+            "accuracy_cxr": scoring.accuracy(said, truth, self.config.mix),
             "coherence_cxr": await _coherence(reply, said, read) if reply.complete else 0.0,
         }
         other_language = self._reads_english and not is_english([whole])
@@ -98,15 +98,10 @@ class Report(ImageEnv[ReportCase]):
         warnings = []
         if not self._reads_english and not _in_english(cases):
             warnings.append(f"{_NOT_ENGLISH} Every F1 will mean little. BLEU and ROUGE work in any script.")
-        if self.config.scorers.models and not self.config.accuracy.total:
-            warnings.append(
-                f"{' and '.join(self.config.scorers.models)} will give only metrics and coherence_cxr, since "
-                "accuracy_cxr compares findings by the rules. To pay by them, give shares in env.accuracy."
-            )
         return warnings
 
     def strategies(self, train: Sequence[ReportCase]) -> list[Strategy]:
-        return strategies(train, self.config.accuracy)
+        return strategies(train, self.config.mix)
 
     def typed(self, text: str) -> str:
         """Put a person's three sections, separated by `|`, into their tags."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from envs.report.settings import Accuracy
+from envs.report.settings import Mix
 from rewards.reports.agreement import entity_f1, finding_agreement, hedging_agreement, set_f1
 from rewards.reports.coherence import entities_conflict, labels_conflict, overlap
 from rewards.reports.reading import Entity, Finding, Reading
@@ -25,9 +25,9 @@ class Read:
         return [entity for section in self.sections.values() for entity in section]
 
 
-def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
+def accuracy(said: Read, truth: Read, weights: Mix | None) -> float:
     """Return the report's accuracy from 0 to 1, over the sections that the reference has."""
-    if not weights.total:
+    if weights is None:
         return finding_agreement(said.findings, truth.findings)
     entities = [entity for name in truth.sections for entity in said.sections[name]]
     if not entities:  # A labeller finds nothing wrong in nonsense, which would pass for a normal report.
@@ -37,7 +37,7 @@ def accuracy(said: Read, truth: Read, weights: Accuracy) -> float:
     by_section = fmean(entity_f1(said.sections[name], each, weights.level) for name, each in truth.sections.items())
     hedging = hedging_agreement(entities, truth.entities)
     total = weights.pathologies * pathologies + weights.entities * by_section + weights.hedging * hedging
-    return total / weights.total
+    return total / (weights.pathologies + weights.entities + weights.hedging)
 
 
 def coherence(own_thoughts: Reading, said: Read, labelled: list[Reading]) -> float:

@@ -1,12 +1,13 @@
 """Define the report task's `env.*` keys, which config/env/report.yaml explains."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from envs.core import EnvConfig
-from envs.core.env import Settings
+from envs.core.env import Hosting, Settings
 from envs.report.wording import Variant
 from rewards.reports.agreement import Level
 
@@ -18,15 +19,26 @@ class Weights(Settings):
 
 
 class Accuracy(Settings):
-    pathologies: float = Field(ge=0)
-    entities: float = Field(ge=0)
-    hedging: float = Field(ge=0)
+    pathologies: float | None = Field(ge=0)
+    entities: float | None = Field(ge=0)
+    hedging: float | None = Field(ge=0)
     level: Level
 
-    @property
-    def total(self) -> float:
-        """Return the sum of the shares. Where it is 0, accuracy compares findings."""
-        return self.pathologies + self.entities + self.hedging
+    @model_validator(mode="after")
+    def _weighs_something(self) -> Self:
+        if self.pathologies == self.entities == self.hedging == 0:
+            raise ValueError("one of its weights must be above 0")
+        return self
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The shares of the three measures that accuracy is made of, where it does not compare findings."""
+
+    level: Level
+    pathologies: float = 0.4
+    entities: float = 0.4
+    hedging: float = 0.2
 
 
 class RadGraph(Settings):
@@ -46,14 +58,9 @@ class CheXbert(Settings):
     bert: str
 
 
-class Scorers(Settings):
+class Scorers(Hosting):
     entities: Literal["rules", "radgraph"]
     pathologies: Literal["rules", "chexbert"]
-    gpu: bool
-    placement: Literal["own", "shared"] | None = None
-    replicas: int = Field(default=1, gt=0)
-    gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
-    batch_size: int = Field(gt=0)
     radgraph: RadGraph
     chexbert: CheXbert
 
@@ -69,3 +76,9 @@ class ReportConfig(EnvConfig):
     rewards: Weights
     accuracy: Accuracy
     scorers: Scorers
+
+    @property
+    def mix(self) -> Mix | None:
+        """Return accuracy's mix if the user has given a share or chosen a scoring model, and otherwise None."""
+        given = self.accuracy.model_dump(exclude_none=True)
+        return Mix(**given) if len(given) > 1 or self.scorers.models else None

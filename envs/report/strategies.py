@@ -13,7 +13,7 @@ from envs.report.case import ReportCase
 from envs.report.readers import by_rules
 from envs.report.replies import joined, remarks, write
 from envs.report.scoring import Read, accuracy
-from envs.report.settings import Accuracy
+from envs.report.settings import Mix
 
 _CANDIDATES, _JUDGED_ON = 60, 200
 _NORMAL = (
@@ -43,7 +43,7 @@ _SYNONYMS = {
 _Report = tuple[str, str]
 
 
-def strategies(train: Sequence[ReportCase], weights: Accuracy) -> list[Strategy]:
+def strategies(train: Sequence[ReportCase], weights: Mix | None) -> list[Strategy]:
     fixed = _best_fixed_report(train, weights)
 
     def oracle(cue: Cue) -> str:
@@ -139,7 +139,7 @@ def _drawn(train: Sequence[ReportCase]) -> list[ReportCase]:
     return random.Random(0).sample(list(train), min(len(train), _JUDGED_ON))
 
 
-def _best_fixed_report(train: Sequence[ReportCase], weights: Accuracy) -> _Report:
+def _best_fixed_report(train: Sequence[ReportCase], weights: Mix | None) -> _Report:
     """Return the report that `rules` scores best on training cases, of a normal one, the commonest and a sample."""
     drawn = _drawn(train)
     commonest = [report for report, _ in Counter(map(_sections, train)).most_common(_CANDIDATES)]

@@ -79,8 +79,7 @@ def test_a_useful_question_and_a_right_verdict():
 @pytest.mark.parametrize(
     ("replies", "part", "value"),
     [
-        (["Do you have a fever?"], "malformed", -2),
-        ([write_move("", Verdict("pneumonia"))], "malformed", -2),
+        (["Let me think."], "malformed", -2),
         ([ask("Fever? Do you smoke?")], "not_one_question", -2),
         ([ask("Tell me about fever.")], "not_one_question", -2),
         ([ask("Do you own a parrot?")], "unanswered", -1),
@@ -91,6 +90,37 @@ def test_each_fault_costs_a_turn_and_its_penalty(replies, part, value):
     assert paid(record) == {part: value, **RIGHT_REWARD}
     assert record.episode.metrics["turns"] == 2
     assert record.episode.metrics["invalid_actions"] == (part != "unanswered")
+
+
+def test_a_move_in_the_wrong_format_costs_reward_and_is_made():
+    record = consult("Do you have a fever?", "```\nDiagnosis: pneumonia\nRecommendation: Take antibiotics.\n```")
+    assert paid(record) == {"malformed": -4, "new_fact": 1.0, **RIGHT_REWARD}
+    assert (record.episode.metrics["diagnosis_accuracy"], record.episode.metrics["invalid_actions"]) == (1, 2)
+
+
+def test_a_verdict_without_its_recommendation_is_malformed_and_still_right():
+    record = consult(write_move("", Verdict("pneumonia")))
+    assert (paid(record), record.episode.metrics["diagnosis_accuracy"]) == ({"malformed": -2, "diagnosis": 5}, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "accuracy"),
+    [("You have pneumonia.", "diagnosed", 1), ("You have asthma.", "diagnosed", 0), ("Hmm, well.", "out_of_turns", 0)],
+)
+def test_in_the_last_turn_a_statement_of_a_disease_is_the_diagnosis(reply, stop, accuracy):
+    record = consult(reply, max_turns=1)
+    assert (record.stop, record.episode.metrics["diagnosis_accuracy"]) == (stop, accuracy)
+
+
+@pytest.mark.parametrize(("diagnosis", "ungraded"), [("asthma", 0), ("not pneumonia", 0), ("Flurble's malady", 1)])
+def test_a_name_that_no_terminology_has_earns_nothing_and_is_counted(diagnosis, ungraded):
+    record = consult(write_move("", Verdict(diagnosis, "Do not take antibiotics.")))
+    assert (paid(record), record.episode.metrics["diagnosis_ungraded"]) == ({}, ungraded)
+
+
+def test_word_overlap_can_still_be_chosen():
+    # Two of the reference's three words: F1 0.8.
+    assert paid(consult(RIGHT, rewards={"overlap": "concise_f1"})) == {"diagnosis": 5.0, "recommendation": 4.0}
 
 
 def test_a_reworded_question_is_a_repeat_and_never_reaches_the_patient():
@@ -177,11 +207,11 @@ def test_the_drawn_budget_spans_2_to_10_and_is_10_outside_training():
     assert {budget(seed, False) for seed in range(5)} == {10}
 
 
-def test_a_sentence_reference_has_no_accuracy_and_no_recommendation_is_needed():
+def test_a_sentence_reference_has_an_accuracy_and_no_recommendation_is_needed():
     fields = CASE.model_dump() | {"named": False, "ground_truth": {"diagnosis": "You likely have pneumonia."}}
     record = consult(write_move("", Verdict("pneumonia")), case=ConsultationCase(**fields))
     assert paid(record) == {"diagnosis": 5.0}
-    assert not {"diagnosis_accuracy", "recommendation_f1"} & set(record.episode.metrics)
+    assert record.episode.metrics["diagnosis_accuracy"] == 1 and "recommendation_f1" not in record.episode.metrics
 
 
 def test_a_patients_text_is_no_template():

@@ -41,7 +41,6 @@ def test_radgraph_chexbert_and_a_users_reward_through_the_trainer(medrl, vision_
         "env.name=mine.py:Formatted",
         "env.custom_rewards.length={function:mine.py:length,weight:0.01}",
         scorers[1],
-        "env.accuracy={pathologies:0.4,entities:0.4,hedging:0.2}",
         f"model={vision_model('qwen2_5_vl')}",
         "data={train_files:data/train.parquet,val_files:data/val.parquet,train_batch_size:4}",
         "roles.reader.max_tokens=5",
