@@ -60,7 +60,7 @@ _ACCENTS = re.compile("[\u0300-\u036f]")
 _JOINED = re.compile(r"\b([Nn]on|without)[ -]|['’]s\b|-sided\b|\bsecondary to\b| - ")
 _LETTER_A = re.compile(r"(?<=\w\w[ -])(?:A\b|a(?=\W*$))")
 _HUMAN_DISEASE, _MESH_DISEASES = "MONDO:0700096", ("C", "F03")
-_LONGEST_NAME, _SHORTEST_TO_CORRECT = 8, 7
+_LONGEST_NAME, _LONG_WORD = 8, 7
 
 
 def _stem(word: str) -> str:
@@ -119,7 +119,7 @@ class _Index:
     """The ids of the headings of MeSH and ICD-10-CM, by the key of a title."""
     words: frozenset[str]
     nouns: frozenset[str]
-    """The names of one word that are written in lower case, and so are no eponym or acronym, as Wells and ALL are."""
+    """The names that are written in lower case, and so are no eponym or acronym, as Wells and LET are."""
 
 
 def _package_file(package: str, pattern: str) -> Path:
@@ -182,9 +182,8 @@ def _index() -> _Index:
         for title in {_key(terms(each)) for each in titles}:
             headings[title] += (heading,)
     words = frozenset(word for name in (*mondo, *headings) for word in name.split())
-    lower = (name for some in names.values() for name in some if name.islower() and " " not in name)
-    nouns = {_key(terms(name)) for name in lower} - SITES - GENERIC
-    return _Index(names, ancestors, mondo, dict(acronyms), dict(headings), words, frozenset(nouns))
+    nouns = {name for some in names.values() for name in some if name.islower() and name.upper() not in some}
+    return _Index(names, ancestors, mondo, dict(acronyms), dict(headings), words, frozenset(nouns | _MEANT.keys()))
 
 
 def _looked_up(table: dict[str, Terms], name: Collection[str]) -> Terms:
@@ -238,7 +237,7 @@ def synonyms(name: Terms) -> tuple[str, ...]:
 @lru_cache(maxsize=16384)
 def _corrected(word: str) -> str:
     words = _index().words
-    if word in words or len(word) < _SHORTEST_TO_CORRECT or not (word.isascii() and word.isalpha()):
+    if word in words or len(word) < _LONG_WORD or not (word.isascii() and word.isalpha()):
         return word
     near = process.extract(word, words, scorer=OSA.distance, score_cutoff=1, limit=2)
     return str(near[0][0]) if len(near) == 1 and near[0][0][0] == word[0] else word
@@ -265,7 +264,9 @@ def mentions(text: str, further: frozenset[frozenset[str]] = frozenset()) -> tup
             return False
         if len(name) > 1 or re.search(r"['’]s\b", run[0]):
             return bool(set(name) - SITES and is_known(name))
-        return name[0] in _index().nouns and is_known(name)
+        word, index = run[0].strip(".,;:!?()").casefold(), _index()
+        is_noun = len(name[0]) >= _LONG_WORD or not index.nouns.isdisjoint((word, word.removesuffix("s")))
+        return is_noun and name[0] not in SITES | GENERIC and (name[0] in index.mondo or name[0] in index.headings)
 
     while start < len(words):
         ends = range(min(len(words), start + _LONGEST_NAME), start, -1) if terms(words[start]) else ()
