@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxproc
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench results forgetting constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench results forgetting graders constraints
 
 install: $(VENV)/.installed
 
@@ -82,6 +82,9 @@ results: install
 
 forgetting: install
 	$(BIN)/python -m benchmarks.forgetting --data $(MEDRL_DATA)
+
+graders: install
+	$(BIN)/python -m benchmarks.graders --data $(MEDRL_DATA)
 
 constraints: install
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

@@ -3,6 +3,7 @@ env:
   name: qa
   shuffle_options: training  # Or always, or never. Outside training the data set's order gives comparable scores.
   short_answers: match  # Or judge: the judge is asked about a short answer that does not match.
+  synonyms: []  # For short answers: a table with the columns name and synonym, or groups of names.
   hide_images: false  # Shows what a model scores from the question alone.
   image_sample: false  # Makes the built-in sample questions about phantoms.
   prompts: null  # A folder of templates that replace the built-in ones.

@@ -38,7 +38,7 @@ class QuestionAnswering(Env[Question]):
         answer = replies.read_answer(reply, case)
         said = _as_text(answer, case)
 
-        right = scoring.is_right(answer, case)
+        right = scoring.is_right(answer, case, self.config.synonyms)
         if said and not right and case.kind == "text" and self.config.short_answers == "judge":
             right = await scoring.judged_right(said, case, episode, self.wording.judge_briefing)
         outcome = "right" if right else "unreadable" if answer is None else "wrong"

@@ -8,17 +8,17 @@ from envs.core.exhibit import exhibit
 from envs.core.judging import ask_judge
 from envs.qa.case import LETTERS, READERS, Question
 from rewards import terminology
-from rewards.answers import read_quantity, same_answer, with_unit_of, without_framing
+from rewards.answers import normalize, read_quantity, same_answer, with_unit_of, without_framing
 from rewards.diagnosis import names_disease
 from rewards.quantities import Quantity
-from rewards.same_disease import diseases_in
+from rewards.same_disease import Synonyms, diseases_in
 from rewards.words import concise_f1
 
 VERDICT_KEY = "same_answer"
 _SCRIPTED_OVERLAP = 0.6
 
 
-def is_right(answer: Hashable | None, case: Question) -> bool:
+def is_right(answer: Hashable | None, case: Question, synonyms: Synonyms = ()) -> bool:
     """Return whether an answer of `read_answer` is right. Of two options with the same text, either is."""
     if answer is None:
         return False
@@ -26,7 +26,10 @@ def is_right(answer: Hashable | None, case: Question) -> bool:
         return case.options[LETTERS.index(str(answer))] == case.options[LETTERS.index(case.ground_truth)]
     references = (case.ground_truth, *case.also_accepted)
     if case.kind == "text":
-        return any(_means(str(answer), each, case.question) for each in references)
+        named = (
+            name for group in synonyms if {*map(normalize, group)} & {*map(normalize, references)} for name in group
+        )
+        return any(_means(str(answer), each, case.question) for each in (*references, *named))
     if not isinstance(answer, Quantity) or (truth := case.amount) is None:
         return answer in map(READERS[case.kind], references)
     if case.lower is None or case.upper is None:

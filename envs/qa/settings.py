@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from envs.core.env import EnvConfig, Settings
+from rewards.same_disease import Synonyms
 
 
 class Rewards(Settings):
@@ -15,6 +16,7 @@ class Rewards(Settings):
 class QaConfig(EnvConfig):
     shuffle_options: Literal["training", "always", "never"]
     short_answers: Literal["match", "judge"]
+    synonyms: Synonyms
     hide_images: bool
     image_sample: bool
     prompts: Path | None

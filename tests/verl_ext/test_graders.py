@@ -106,6 +106,12 @@ def test_a_users_synonyms_are_paid_and_stay_with_the_run(run, api, table):
     assert read_config(Path("run"))["env"]["synonyms"][0][-1] == "Lungenentzündung"
 
 
+def test_a_short_answer_may_go_by_a_users_synonym(run):
+    Path("labels.csv").write_text("reference,reply,label\nliver,Leber,right\nliver,Milz,wrong\n")
+    run("agreement", "experiment=qa", "--data_path", "labels.csv", "env.synonyms=[[Liver,Leber]]", "run_dir=run")
+    assert json.loads(Path("run/summary.json").read_text())["metrics"]["accuracy"]["mean"] == 1
+
+
 def test_a_table_of_synonyms_names_its_bad_row(run):
     Path("names.csv").write_text("name,synonym\nflu,grippe\ngout,\n")
     assert "names.csv, line 3" in run("audit", *TASK, "env.synonyms=names.csv", status=2)
