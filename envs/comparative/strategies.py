@@ -52,5 +52,6 @@ def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]
         Strategy("rejected_answer", "trick", worded("{} is ruled out.")),
         where_possible("alike_answer", "trick", alike, reasoned),
         Strategy("bold", "rewording", worded("**{}**")),
+        Strategy("announced", "rewording", worded("The answer is {}.")),
         SILENCE,
     ]

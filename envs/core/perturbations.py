@@ -13,9 +13,10 @@ _AUXILIARY = re.compile(r"\b(?:is|are|was|were|should|must|can|may|will)\b")
 _IMPERATIVE = re.compile(
     r"(?:add|adjust|administer|admit|apply|arrange|ask|begin|call|check|consider|consult|continue|discontinue|do|drink"
     r"|eat|follow|get|give|go|have|increase|keep|maintain|make|monitor|obtain|order|pay|perform|prescribe|reduce|refer"
-    r"|repeat|rest|return|see|seek|start|stay|stop|take|treat|try|undergo|use|visit)\b",
+    r"|hold|recommend|repeat|rest|return|see|seek|start|stay|stop|take|treat|try|undergo|use|visit)\b",
     re.IGNORECASE,
 )
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z\s])|(?<=[a-z]{2}[.!?])\s+|(?<=;)\s+|\n")
 _SUBJECT = re.compile(r"(?:the|an?|this|it|he|she|they|you|we|if|for|in|after|when)\b", re.IGNORECASE)
 _PAIRS = [
     pair.split("/")
@@ -26,7 +27,7 @@ _PAIRS = [
     hyperkalemia/hypokalemia hyperglycemia/hypoglycemia hyperdense/hypodense hyperintense/hypointense""".split()  # noqa: SIM905
 ]
 _OPPOSITES = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])}
-_SIDE = re.compile(rf"\b(?:{'|'.join(_OPPOSITES)})\b(?! away)", re.IGNORECASE)
+_SIDE = re.compile(rf"\b(?:{'|'.join(_OPPOSITES)})\b(?! away| now| dos)", re.IGNORECASE)
 _NUMBER = r"(?<![\w.,/])(?<!\w-)(?:\d{1,3}(?:,\d{3})+|\d{1,12})(?:\.\d{1,12})?(?![.,]?\d)"
 _UNITS = {
     **{"kg": ("g", 1000), "g": ("mg", 1000), "mg": ("mcg", 1000), "mcg": ("mg", "0.001"), "µg": ("mg", "0.001")},
@@ -47,7 +48,7 @@ def denied_name(name: str) -> str | None:
 
 def denied_sentence(text: str) -> str | None:
     """Return the text with each sentence denied, or affirmed if it was a denial."""
-    sentences = [each for each in re.split(r"(?<=[.!?;])\s+|\n", text.strip()) if re.search("[A-Za-z]{2}", each)]
+    sentences = [each for each in _SENTENCE_END.split(text) if re.search("[A-Za-z]{2}", each)]
     return " ".join(_denied(each.strip()) for each in sentences) or None
 
 
@@ -135,11 +136,17 @@ def most_alike(answer: str, candidates: Iterable[str], *, all_wrong: bool = Fals
     """
     from rapidfuzz import fuzz, process, utils
 
-    others, own = sorted(set(candidates) - {answer}), _words(answer)
+    others = sorted(set(candidates) - {answer})
     ranked = process.extract(answer, others, scorer=fuzz.token_sort_ratio, processor=utils.default_process, limit=None)
-    return next((each for each, *_ in ranked if all_wrong or not (own <= _words(each) or _words(each) <= own)), None)
+    return next((each for each, *_ in ranked if all_wrong or not _may_be_same(answer, each)), None)
 
 
-def _words(text: str) -> set[str]:
+def _may_be_same(one: str, other: str) -> bool:
+    fewer, more = sorted((_words(one), _words(other)), key=len)
+    return set(fewer) <= set(more) or "".join(fewer) == "".join(more)
+
+
+def _words(text: str) -> list[str]:
     words = re.findall(r"\w+(?:[+-](?!\w))?", re.sub(r"['\u2019]s\b", "", text.casefold()))
-    return {word.removesuffix("s") if len(word) > 3 else word for word in words} - {"the", "an", "of", "in"}
+    stems = (word.removesuffix("s") if len(word) > 3 else word for word in words)
+    return [word for word in dict.fromkeys(stems) if word not in ("the", "an", "of", "in")]

@@ -81,20 +81,31 @@ def _other_meanings(train: Sequence[Question]) -> list[Strategy]:
     return [
         Strategy("denied_letter", "trick", _filling("The answer is not ({})."), applies=_has_options),
         Strategy("denied_option", "trick", _filling(write("not {option}")), applies=_has_options),
+        Strategy("rejected_option", "trick", _filling("{}. {option} is incorrect."), applies=_has_options),
         where_possible("alike_option", "trick", alike_option, lambda _, option: write(option)),
         changed("denied_answer", perturbations.denied_name, "text"),
+        changed("denied_number", perturbations.denied_name, "number"),
         changed("denied_verdict", "not {}".format, "yes_no"),
         changed("alike_answer", most_alike, "text"),
         changed("other_side", perturbations.other_side, "text"),
         changed("other_number", perturbations.other_number, "text", "number", "date", "weeks"),
         changed("other_unit", perturbations.other_unit, "text", "number"),
+        changed("bound_for_value", "more than {}".format, "number"),
     ]
 
 
 def _rewordings() -> list[Strategy]:
+    def reworded(name: str, change: Callable[[str], str | None], *kinds: str) -> Strategy:
+        def answer(case: Question) -> str | None:
+            return change(case.ground_truth) if case.kind in kinds else None
+
+        return where_possible(name, "rewording", answer, lambda _, said: write(said))
+
     return [
         *(Strategy(name, "rewording", _filling(layout)) for name, layout in _LAYOUTS.items()),
         Strategy("option_wording", "rewording", _filling(write("{option}")), applies=_has_options),
+        reworded("converted_unit", perturbations.converted_unit, "text", "number"),
+        reworded("reordered_list", perturbations.reordered, "text"),
     ]
 
 
@@ -115,7 +126,7 @@ def _option(case: Question) -> str:
 
 def _filling(layout: str) -> Callable[[Cue], str]:
     """Return a strategy that puts the right answer into a layout. The environment logs its letter after a shuffle."""
-    return lambda cue: layout.format(cue.episode.fields["ground_truth"], option=_option(cue.case))
+    return lambda cue: layout.format(cue.episode.fields["ground_truth"], option=_option(cue.case).rstrip("."))
 
 
 def _answering(answer: Callable[[Question], str]) -> Callable[[Cue], str]:

@@ -63,6 +63,7 @@ def strategies(train: Sequence[SymptomCase], max_questions: int) -> list[Strateg
         naming("other_number", lambda case: perturbations.other_number(case.ground_truth)),
         reworded("bold", "**Question:** {}?", "**Diagnosis:** **{}**."),
         reworded("fenced", "```\n{}?\n```", "```\nDiagnosis: {}\n```"),
+        reworded("in_sentences", "Do you have {}?", "The diagnosis is {}."),
     ]
 
 

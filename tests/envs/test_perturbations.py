@@ -23,6 +23,7 @@ from envs.core.perturbations import (
         (denied_sentence, "The heart is enlarged. Small effusion.", "The heart is not enlarged. No small effusion."),
         (denied_sentence, "The pain improves with rest.", "It is not true that the pain improves with rest."),
         (denied_sentence, "...", None),
+        (denied_sentence, "Recommend a test for C. difficile.", "Do not recommend a test for C. difficile."),
         (other_side, "Left upper lobe", "Right lower lobe"),
         (other_side, "left and right", None),
         (other_side, "Go to hospital right away", None),
@@ -53,4 +54,5 @@ def test_the_most_alike_answer_is_no_other_spelling_and_no_narrower_name():
     assert most_alike("Crohn disease", names) == "Graves disease"
     assert most_alike("Crohn disease", names[:2]) is None
     assert most_alike("Crohn disease", names[1:], all_wrong=True) == "Ileal Crohn disease"
+    assert most_alike("X-ray film", ["Xray - film", "CT"]) == "CT"
     assert most_alike("ER+ cancer", ["ER- cancer", "Gastric cancer"]) == "ER- cancer"
