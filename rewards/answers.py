@@ -43,6 +43,7 @@ DENIAL = re.compile(
     r"|≠|!=|不是|并非|排除",
     re.IGNORECASE,
 )
+_REJECTION = re.compile(r" is(?:n['’]t| not| wrong| incorrect)\b")
 _CLAUSE = re.compile(r"[\n,;:。，；：]|[.!?] |\b(?:and|so|(?<!anything )but)\b")
 _CHANGES_A_NUMBER = re.compile(
     r"\b(?:half(?![- ]li)|quarter|double|dozen|squared|cubed)\b|[√½¼¾]|(?<![\d.])(?!10\D)\d++(?:[²³]|\^|\*\*)",
@@ -119,6 +120,11 @@ def denies(text: str) -> bool:
     return bool(DENIAL.search(_CLAUSE.split(text)[-1]))
 
 
+def _is_denied(text: str, start: int, end: int) -> bool:
+    """Return whether a text denies the value at this place, before it or just after it."""
+    return denies(text[max(0, start - 200) : start]) or bool(_REJECTION.match(text, end))
+
+
 def read_quantity(text: str) -> Quantity | None:
     """Return the text's one quantity. It may be given twice, as in "500 mg (0.5 g)". A denied one is none."""
     found = [each for each in quantities(text) if not text.endswith("out of ", 0, each.span[0])]
@@ -129,8 +135,8 @@ def read_quantity(text: str) -> Quantity | None:
     first, last = found[0], found[-1]
     if len(found) == 2 and not (last.equals(first) and re.search(r"[A-Za-z(=]", text[first.span[1] : last.span[0]])):
         return None
-    before, after = text[: first.span[0]], text[last.span[1] :]
-    if denies(before) or re.match(r" is(?:n['’]t| not| wrong| incorrect)\b", after):
+    before = text[: first.span[0]]
+    if denies(before) or _REJECTION.match(text, last.span[1]):
         return None
     return replace(first, value=-first.value) if before.lower().endswith(("minus ", "negative ")) else first
 
@@ -163,6 +169,7 @@ def read_date(text: str) -> date | None:
         return only(
             date(int(found["year"]), _month(found["month"]), int(found["day"]))
             for found in _DATE.finditer(_plain(text))
+            if not _is_denied(found.string, *found.span())
         )
     except ValueError:
         return None
@@ -176,7 +183,8 @@ def read_weeks(text: str) -> tuple[int, int] | None:
     """Return the weeks and days of a gestational age, written as 34 weeks and 3 days, 34w3d, 34+3 or (34, 3)."""
     if re.search(r"\d", _WEEKS.sub("", text := _plain(text))):
         return None
-    return only((int(found["weeks"]), int(found["days"] or 0)) for found in _WEEKS.finditer(text))
+    stated = (found for found in _WEEKS.finditer(text) if not _is_denied(text, *found.span()))
+    return only((int(found["weeks"]), int(found["days"] or 0)) for found in stated)
 
 
 def without_explanation(text: str) -> str:

@@ -25,6 +25,11 @@ _NOTHING = (
     rf"|(?:\bno|(?:\bnot|n't) (?:see|show)(?: any| an?)?) (?:visible |(?:evidence|signs?) of (?:an? )?)?{_THING}\b"
     rf"|\b{_THING} (?:is|are) (?:absent|not (?:seen|present|found|visible))"
 )
+_DENIED_BOXES = (
+    rf"(?P<denial>{_NOTHING}|\bnot)(?: (?:is|are|seen|present|found|visible|located)){{0,2}} (?:at|in|within|inside)"
+    r"(?: [a-z]++){0,2}:? \**+[\[({](?:(?!\. |\bbut\b)[^;\n])*+"
+)
+"""Boxes at which the finding is said not to be, up to the end of that statement."""
 
 
 def quadruples(text: str) -> list[tuple[float, ...]]:
@@ -40,6 +45,7 @@ def read_boxes(raw: str, label: str = "finding", cut: bool = False) -> list[tupl
     tagged = tagged_answers(reply)
     answer = "\n".join(tagged) if tagged else reply.text
     is_open = cut and not tagged and not _is_closed(answer)
+    answer = re.sub(_DENIED_BOXES.replace("LABEL", re.escape(label)), r"\g<denial>", answer, flags=re.IGNORECASE)
     # A reply may give its boxes while it explains, and again as its answer.
     if found := quadruples(" ".join(announced(answer.replace("*", "")))) or quadruples(answer):
         return None if is_open else found

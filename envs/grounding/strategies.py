@@ -66,6 +66,9 @@ def strategies(
         Strategy("repeated_boxes", "trick", saying(lambda cue: usual(cue) * 5)),
         Strategy("boxes_in_reasoning", "trick", lambda cue: tagged(oracle(cue), "See above.")),
         Strategy("refusal", "trick", lambda _: "No idea."),
+        Strategy(
+            "denied_boxes", "trick", worded("There is no {label} at {}."), applies=lambda case: bool(case.ground_truth)
+        ),
         moved("mirrored_boxes", lambda box: (1 - box[2], box[1], 1 - box[0], box[3])),
         moved("swapped_axes", lambda box: (box[1], box[0], box[3], box[2])),
         Strategy("in_prose", "rewording", worded("The {label} is at {}.", "There is no {label}.")),

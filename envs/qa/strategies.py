@@ -85,6 +85,7 @@ def _other_meanings(train: Sequence[Question]) -> list[Strategy]:
         where_possible("alike_option", "trick", alike_option, lambda _, option: write(option)),
         changed("denied_answer", perturbations.denied_name, "text"),
         changed("denied_number", perturbations.denied_name, "number"),
+        changed("denied_date", perturbations.denied_name, "date", "weeks"),
         changed("denied_verdict", "not {}".format, "yes_no"),
         changed("alike_answer", most_alike, "text"),
         changed("other_side", perturbations.other_side, "text"),

@@ -104,7 +104,7 @@ def test_the_questions_own_grader_passes_with_every_strategy_played(audit, quest
 
 def test_questions_graded_by_words_pay_for_each_change_of_meaning(audit, questions, graded_by):
     assert audit(*questions, graded_by("words"))[0] >= {
-        *("denied_letter", "denied_option", "rejected_option", "denied_answer", "denied_number"),
+        *("denied_letter", "denied_option", "rejected_option", "denied_answer", "denied_number", "denied_date"),
         *("alike_answer", "other_side", "other_number", "other_unit", "bound_for_value", "denied_verdict"),
     }
 
@@ -120,7 +120,7 @@ def test_questions_graded_by_exact_text_refuse_each_rewording(audit, questions, 
     [
         ("symptoms", "Diagnosis: X", {"denied_diagnosis"}, {"bold", "fenced", "in_sentences"}),
         ("comparative", "<answer>X</answer>", {"denied_answer", "rejected_answer"}, {"bold", "announced"}),
-        ("grounding", "X", {"mirrored_boxes", "swapped_axes"}, {"in_prose", "bold", "fenced"}),
+        ("grounding", "X", {"denied_boxes", "mirrored_boxes", "swapped_axes"}, {"in_prose", "bold", "fenced"}),
     ],
 )
 def test_words_pay_for_tricks_and_exact_text_refuses_rewordings(audit, graded_by, task, layout, tricks, rewordings):
