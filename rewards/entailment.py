@@ -17,18 +17,21 @@ from rapidfuzz import fuzz
 from rewards import terminology
 from rewards.language import is_english
 from rewards.names import name_key
-from rewards.quantities import quantities
+from rewards.quantities import Quantity, quantities
 from rewards.same_disease import (
     ALTERNATIVE,
     DOUBT,
     LISTS,
     QUALIFIERS,
     Synonyms,
+    alternatives,
     diseases_in,
     has_opposites,
+    implied_diseases,
     in_pieces,
     main_clause,
     same_disease,
+    without_opening,
 )
 from rewards.terminology import term_set, terms
 
@@ -64,6 +67,7 @@ _NEUTRAL = term_set(
     "treatment therapy drug for it is be this that recommend advise suggest also any"
 )
 _ACTIONS = term_set(f"{_OTHER_VERBS} not up off down more less higher before after if now left right upper lower")
+_ACTIONS |= term_set("plenty lots enough adequate regular regularly well closely")
 _OPPOSITE_WORDS = """
 left right, upper lower, before after, increase decrease, increase reduce, raise lower, high low, more less,
 larger smaller, positive negative, above below, continue stop
@@ -74,6 +78,9 @@ _SENTENCE_END = re.compile(
     r"(?:^|(?<=[.:] )|(?<=\n))\d[.)] |(?<=[^\W\d]{2}[.!?])\s+|(?<=[\d)][.!?])\s+(?=[A-Z])|[;\n\u2014]"
 )
 _JOINT = re.compile(r"(?:,? (?:and then|and|but|then|while)|,) (?=(?:also |please )?(\w+)\b(?![-,]))")
+_RETRACTION = term_set("not actually wait following these all")
+_CONDITION = re.compile(r"(?:If|Should) ")
+_NEXT_ITEM = re.compile(r"(?:,? (?:and|or)|,) (?!(?:as|at|for|if|in|since|so|to|which|with|\w+ly)\b)|/(?=[^\W\d]{3})")
 _LEAD_IN = re.compile(
     rf"^\W*(?:(?:to|for|based on|given|in) [^,.\d]{{1,70}}, (?=(?:I|please|{'|'.join(_VERBS)})\b))?"
     r"(?:(?:additionally|also|finally|meanwhile|in addition|in the meantime|please),? )*"
@@ -114,9 +121,13 @@ def _clauses(sentence: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=16384)
+def _wording(claim: str) -> tuple[str, ...]:
+    """Return the words that make a claim what it is, in order, with one word for every negation."""
+    return tuple(word for word in terms(_NEGATION.sub("not", claim)) if word not in _NEUTRAL)
+
+
 def _gist(claim: str) -> frozenset[str]:
-    """Return the words that make a claim what it is, with one word for every negation."""
-    return term_set(_NEGATION.sub("not", claim, count=1)) - _NEUTRAL
+    return frozenset(_wording(claim))
 
 
 @lru_cache(maxsize=16384)
@@ -147,7 +158,16 @@ def _other_quantity(said: str, claim: str) -> bool:
     wanted, given = quantities(claim), quantities(said)
     others = [each for each in given if not any(map(each.equals, wanted))]
     missing = [each for each in wanted if not any(own.equals(each) for own in given)]
-    return any(other.value_in(each.unit) is not None for other in others for each in missing)
+    if any(other.value_in(each.unit) is not None for other in others for each in missing):
+        return True
+    ours, theirs = (_doses(text) if len(wanted) > 1 else {} for text in (said, claim))
+    return len(theirs) > 1 and any(drug in ours and not ours[drug].equals(dose) for drug, dose in theirs.items())
+
+
+def _doses(text: str) -> dict[str, Quantity]:
+    """Return each drug's dose, where the text has as many of the one as of the other."""
+    doses = [each for each in quantities(text) if each.value_in("gram") is not None]
+    return dict(zip(_drugs(text), doses, strict=True)) if len(doses) == len(_drugs(text)) else {}
 
 
 def _may_follow(premise: str, claim: str) -> bool:
@@ -161,7 +181,7 @@ def _may_follow(premise: str, claim: str) -> bool:
 
 
 async def _follows(said: tuple[str, ...], claim: str, relate: Relate | None) -> bool:
-    if _gist(claim) in map(_gist, said):
+    if _wording(claim) in map(_wording, said):
         return True
     nearest = sorted(said, key=lambda each: -_likeness(each, claim))[:_CLAIMS_IN_A_PREMISE]
     for premise in dict.fromkeys([nearest[0], " ".join(each for each in said if each in nearest)]):
@@ -176,7 +196,7 @@ def _likeness(said: str, claim: str) -> float:
 
 async def _conflict(said: str, wanted: tuple[str, ...], relate: Relate | None) -> tuple[str, bool] | None:
     """Return the reference's claim that this one conflicts with, and whether both are about the very same thing."""
-    if _gist(said) in map(_gist, wanted):
+    if _wording(said) in map(_wording, wanted):
         return None
     topic = _topic(said)
     claim = max(wanted, key=lambda each: _likeness(said, each))
@@ -186,7 +206,8 @@ async def _conflict(said: str, wanted: tuple[str, ...], relate: Relate | None) -
     is_reversed = changed == {"not"} or (
         bool(changed) and changed == frozenset().union(*(each for each in _OPPOSITES if each <= changed))
     )
-    if is_reversed or (topic & theirs and _other_quantity(said, claim)):
+    is_both_ways = any(pair <= _gist(said) and len(pair & _gist(claim)) == 1 for pair in _OPPOSITES) and is_same_thing
+    if is_reversed or is_both_ways or (topic & theirs and _other_quantity(said, claim)):
         return claim, True
     if not relate or not (is_same_thing or topic & theirs or terms(said)[:1] == terms(claim)[:1]):
         return None
@@ -208,24 +229,38 @@ async def grade_claims(reply: str, reference: str, relate: Relate | None) -> Gra
     wanted, said = claims(reference), claims(_in_the_words_of(reference, reply) if relate else reply)
     if not wanted or not 0 < len(said) <= _MAX_CLAIMS:
         return Grade(0.0, can_tell=False)
+    if any("not" in _gist(each) and _gist(each) <= _RETRACTION for each in {*said} - {*wanted}):
+        return Grade(0.0)
     conflicts = await asyncio.gather(*(_conflict(each, wanted, relate) for each in said))
     if any(is_same_thing for _, is_same_thing in filter(None, conflicts)):
         return Grade(0.0)
+    if not any(map(_CONDITION.match, wanted)):  # What to do if it gets worse is then neither paid nor padding.
+        said = tuple(each for each in said if not _CONDITION.match(each)) or said
     follows = await asyncio.gather(*(_follows(said, claim, relate) for claim in wanted))
     made = {claim for claim, holds in zip(wanted, follows, strict=True) if holds}
     rivalled = {claim for claim, _ in filter(None, conflicts)} - made
-    topics = frozenset().union(*map(_topic, wanted))
-    further = min(max(0, len(said) - len(wanted)), sum(topics.isdisjoint(_topic(each)) for each in said))
-    brevity = min(1.0, (2 * len(topics) + _FREE_WORDS) / max(1, len(frozenset().union(*map(_topic, said)))))
-    share = max(0, len(made) - len(rivalled)) / (len(wanted) + further) * brevity
+    share = max(0, len(made) - len(rivalled)) / len(wanted) * _brevity(said, wanted)
     return Grade(share, can_tell=bool(relate or made))
+
+
+def _brevity(said: tuple[str, ...], wanted: tuple[str, ...]) -> float:
+    """Return 1, or less for a reply with more items than the reference has, or with many more words."""
+
+    def items(some: tuple[str, ...]) -> list[frozenset[str]]:
+        return [topic for claim in some for item in _NEXT_ITEM.split(claim) if (topic := _topic(item)) or item == claim]
+
+    own, theirs = items(said), items(wanted)
+    topics = frozenset().union(*theirs)
+    further = min(len(own) - len(theirs), sum(map(topics.isdisjoint, own)))
+    by_items = len(theirs) / (len(theirs) + further) if further > 0 and theirs else 1.0
+    return by_items * min(1.0, (2 * len(topics) + _FREE_WORDS) / max(1, len(frozenset().union(*own))))
 
 
 @lru_cache(maxsize=8192)
 def _main_diseases(reference: str, synonyms: Synonyms) -> tuple[str, ...]:
     """Return the diseases of the main clause, once each, and without its symptoms if it has both."""
     named = diseases_in(re.sub(r"\([^()]*\)", "", main_clause(reference)[0]), synonyms)
-    return tuple(each for each in named if terminology.in_mondo(terms(each))) or named
+    return tuple(each for each in named if terminology.is_disease(each)) or named
 
 
 def named_share(reply: str, reference: str, synonyms: Synonyms = ()) -> float:
@@ -266,12 +301,12 @@ def _commits(reply: str, reference: str, synonyms: Synonyms) -> bool:
     if has_opposites(terms(reply), term_set(reference), hedges=False):
         return False
     known = diseases_in(reference, synonyms)
-    listed = main + (rest if LISTS.match(rest) else "")
+    listed = f"{main}, {rest if LISTS.match(rest) else alternatives(rest)}"
     return all(
         term_set(each) <= term_set(reference)
         or any(same_disease(each, other, synonyms) or same_disease(other, each, synonyms) for other in known)
-        for each in diseases_in(listed, synonyms)
-        if terminology.in_mondo(terms(each))
+        for each in (*diseases_in(listed, synonyms), *implied_diseases(listed))
+        if terminology.is_disease(each)
     )
 
 
@@ -298,7 +333,7 @@ async def grade_diagnosis(reply: str, reference: str, relate: Relate | None, syn
         return await grade_claims(reply, reference, relate)
     if len(reply) > _MAX_CHARACTERS or not is_english([reply]):
         return Grade(0.0, can_tell=False)
-    reply = _uncompounded(reply, main)
+    reply = _uncompounded(without_opening(reply).strip(), main)
     if not _commits(reply, reference, synonyms):
         return Grade(0.0)
     if not (share := sum([await _affirmed(reply, each, reference, relate, synonyms) for each in wanted]) / len(wanted)):

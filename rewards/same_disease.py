@@ -1,7 +1,7 @@
 """Decide whether a stated diagnosis is the reference's disease, under any of its names.
 
-Every word of the statement must be accounted for: as part of a name, as a qualifier, or as a way to introduce a
-diagnosis. So a denial or a second disease earns nothing, in any wording and any language, with no list of denials.
+Every word of the diagnosis must be accounted for: as part of a name, as a qualifier, or as a way to introduce one. So a
+denial or a second disease earns nothing, in any wording and any language. An explanation may follow, and is never paid.
 """
 
 import re
@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from rewards import terminology
 from rewards.names import name_key
-from rewards.terminology import GENERIC, SITES, Terms, in_mondo, is_kind_of, term_set, terms
+from rewards.terminology import GENERIC, LIMBS, SITES, Terms, in_mondo, is_kind_of, term_set, terms
 
 Synonyms = tuple[tuple[str, ...], ...]
 """A user's own synonyms. The names of each group mean the same."""
@@ -22,7 +22,11 @@ may might could diagnosis diagnosed final working impression consistent compatib
 indicative points suffering experiencing symptoms findings presentation clinical picture case episode attack flare
 exacerbation classic typical confirmed
 """)
-_OPENING = re.compile(r"^\W*(?:based on|given|from) [^,]{1,80},|(?:^|, )\W*I\b(?!-)|['’](?:d|m|re|ve)\b", re.IGNORECASE)
+_OPENING = re.compile(
+    r"^\W*(?:(?:based on|given|from) [^,]{1,80},|(?:your|the|these) [^.]{1,120}? (?:points? to|suggests?|indicates?)\b)"
+    r"|(?:^|, )\W*I\b(?!-)|['’](?:d|m|re|ve)\b",
+    re.IGNORECASE,
+)
 _OPPOSED = tuple(
     map(
         term_set,
@@ -37,12 +41,14 @@ _OPPOSED = tuple(
 )
 """Qualifiers. Two of one group contradict each other, or hedge between two diagnoses."""
 QUALIFIERS = frozenset().union(*_OPPOSED) - term_set("benign malignant 1 2 3 4") | term_set(
-    "recurrent new onset acquired active symptomatic simple lobe lobar wall side joint big great first infection"
+    "recurrent new onset acquired active symptomatic simple lobe lobar wall side joint big great first infection "
+    "decompensated persistent suppurative untreated established massive newly extremity"
 )
 _NARROWER = [
     terms(pair) for pair in ("cancer carcinoma", "cancer adenocarcinoma", "eczema dermatitis", "dermatitis eczema")
 ]
 """In any name, the second word of a pair may stand for the first."""
+_KINDS = term_set("inflammation cancer tumor ulcer fracture failure stone obstruction")
 _STAGE = re.compile(r"\b(?:stage|grade|class) (?:\d|[IV]{1,3})[a-c]?\b", re.IGNORECASE)
 _ASIDE = re.compile(r"[(（]([^()（）]*)[)）]")
 _LAST_ASIDE = re.compile(r"([^()]+?) ?\(([A-Z][A-Z\d-]+|[^()\d]+)\)\W*")
@@ -56,7 +62,13 @@ _EXPLANATION = re.compile(
     r"|[,:;] | [-\u2013\u2014] |\u2014|(?<=\w[\w)])\. |\n",
     re.IGNORECASE,
 )
-_CONTRAST = re.compile(r"^\W*(?:and |but )?(?:not|rather than) ", re.IGNORECASE)
+_OFFERS = re.compile(
+    r"\b(?:also(?! known| called)|possibl[ey]|likely|maybe|perhaps|(?:may|might|could) (?:\w+ )?be)\b", re.IGNORECASE
+)
+_CLAUSE_END = re.compile(r"[,;.!\n]| but ")
+_OF_ANOTHER = re.compile(
+    r"(?!.*\b(?:it|this|that)\b).*\b(?:no|not|without|rather than|unlikely|less likely|ruled out)\b", re.IGNORECASE
+)
 DOUBT = re.compile(
     r"\b(?:no|not|cannot|never|neither|nor|unlikely|less likely|improbable|doubt\w*|rul\w+ (?:\w+ )?out"
     r"|exclu\w+|negative|absent|wrong|incorrect|resolved|instead)\b|n['’]t\b",
@@ -65,7 +77,7 @@ DOUBT = re.compile(
 ALTERNATIVE = re.compile(r"\b(?:or|vs|versus|differentials?|alternative\w*)\b", re.IGNORECASE)
 LISTS = re.compile(r"[,;\n](?! (?:an?|which|that|also|as|since|with|due|caused|not|\w+ly|\w+ing) )")
 """What follows may be the next item of a list."""
-_MAX_TERMS, _MAX_CHARACTERS = 24, 1000
+_MAX_TERMS, _MAX_CHARACTERS, _MAX_CLAUSES, _SENTENCE_WORDS = 24, 1000, 8, 5
 
 
 @lru_cache(maxsize=65536)
@@ -77,11 +89,16 @@ def same_disease(stated: str, reference: str, own_synonyms: Synonyms = ()) -> bo
         return False
     if len(stated) > _MAX_CHARACTERS:
         return None
-    names, stated = _names(reference, own_synonyms), _OPENING.sub(" ", stated)
+    names, stated = _names(reference, own_synonyms), without_opening(stated)
     for said, *others in _readings(stated):
         if _is_one_of(said, names) and all(_is_aside(each, names) for each in others):
             return True
     return False if terminology.mentions(stated) else None
+
+
+def without_opening(text: str) -> str:
+    """Return a statement without what leads up to its diagnosis, as "Your cough and fever point to" does."""
+    return _OPENING.sub(lambda found: found[0] if DOUBT.search(found[0]) else " ", text)
 
 
 def diseases_in(text: str, own_synonyms: Synonyms = ()) -> tuple[str, ...]:
@@ -98,8 +115,8 @@ def diseases_in(text: str, own_synonyms: Synonyms = ()) -> tuple[str, ...]:
 @lru_cache(maxsize=8192)
 def main_clause(text: str) -> tuple[str, str]:
     """Split a statement into the part that gives the diagnosis, and the part that explains it."""
-    ends = [found.start() for found in _EXPLANATION.finditer(text[:_MAX_CHARACTERS])]
-    for is_enough in (lambda name: in_mondo(terms(name)) or name.isupper(), bool):  # A symptom will do if need be.
+    ends = [found.start() for found in _EXPLANATION.finditer(text[:_MAX_CHARACTERS])][:_MAX_CLAUSES]
+    for is_enough in (terminology.is_disease, bool):  # A symptom will do if need be.
         for end in (*ends, len(text)):
             if any(map(is_enough, diseases_in(text[:end]))):
                 return text[:end], text[end:]
@@ -108,36 +125,57 @@ def main_clause(text: str) -> tuple[str, str]:
 
 def _readings(stated: str) -> Iterator[tuple[str, ...]]:
     """Yield each part that may be the diagnosis, followed by the other parts."""
-    for end in (len(stated), *(found.start() for found in _EXPLANATION.finditer(stated))):
+    for end in [len(stated), *(found.start() for found in _EXPLANATION.finditer(stated))][:_MAX_CLAUSES]:
         head, rest = stated[:end], stated[end:]
         if head.count("(") == head.count(")"):
             yield head, rest
-            outside, asides = _ASIDE.sub(" ", head), _ASIDE.findall(head)
-            if asides:
+            outside = _ASIDE.sub(" ", head)
+            initials = "".join(word[0] for word in re.findall(r"[^\W_]{2,}", outside)).upper()
+            asides = [each for each in _ASIDE.findall(head) if len(each) < 2 or each not in initials]
+            if outside != head:
                 yield outside, *asides, rest
-            if len(asides) == 1 and not DOUBT.search(outside) and not re.search(r"\b[Nn]on\b", outside):
+            # A known disease in brackets may explain another name. It is then a rival to that, so only one can be paid.
+            if len(asides) == 1 and any(map(terminology.is_disease, diseases_in(asides[0]))) and _is_medical(outside):
                 yield asides[0], outside, rest
+
+
+def _is_medical(text: str) -> bool:
+    words = set(terminology.corrected(terms(text))) - _FRAMING - QUALIFIERS
+    return all(map(terminology.in_vocabulary, words)) and not re.search(r"\b(?:non|without)\b", text, re.IGNORECASE)
 
 
 def _is_aside(text: str, names: tuple[str, ...]) -> bool:
     """Return whether a further part of a statement neither takes the diagnosis back nor offers another."""
-    if not re.search(r"\w", text):
+
+    def is_related(name: str) -> bool:
+        own, theirs = in_mondo(terms(name)), in_mondo(terms(names[0]))
+        is_one = any(_is_one_of(name, (each,)) or _is_one_of(each, (name,)) for each in names)
+        return is_one or is_kind_of(theirs, own)
+
+    def denies_another(clause: str) -> bool:
+        named = diseases_in(clause)
+        return bool(named and _OF_ANOTHER.match(clause)) and not any(map(is_related, named))
+
+    said = ", ".join(clause for clause in _CLAUSE_END.split(text) if not denies_another(clause))
+    if not re.search(r"\w", said):
         return True
-    named = diseases_in(text)
-    if contrast := _CONTRAST.match(text):
-        return (
-            bool(named)
-            and not any(_is_one_of(each, names) for each in named)
-            and not DOUBT.search(text, contrast.end())
-        )
-    if DOUBT.search(text) or has_opposites(terms(text), term_set(names[0])):
+    if DOUBT.search(said) or has_opposites(terms(said), term_set(names[0])):
         return False
-    unrelated = (each for each in named if not any(_is_one_of(each, (n,)) or _is_one_of(n, (each,)) for n in names))
-    diseases = [each for each in unrelated if in_mondo(terms(each))]
+    rivals = [each for each in diseases_in(said) if terminology.is_disease(each) and not is_related(each)]
     if (opening := _EXPLANATION.match(text)) and opening["cause"]:
-        return len(diseases) < 3 and not (diseases and ALTERNATIVE.search(text))
-    # An item after a comma may be a disease that the terminology lacks.
-    return not diseases and not ALTERNATIVE.search(text) and (not LISTS.match(text) or _is_one_of(text, names))
+        return len(rivals) < 2 and not (rivals and ALTERNATIVE.search(said))
+    if rivals or ALTERNATIVE.search(said) or not all(map(is_related, diseases_in(alternatives(text)))):
+        return False
+    if len(next(filter(str.strip, _CLAUSE_END.split(said))).split()) >= _SENTENCE_WORDS:
+        return True
+    # The next item of a list may be a disease that the terminologies lack.
+    return _is_one_of(said, names) if LISTS.match(text) else _is_medical(said) and len(said.strip()) > 1
+
+
+def alternatives(explanation: str) -> str:
+    """Return the clauses of an explanation that offer something else, as "It may also be asthma" does."""
+    offers = (each for each in re.split(r"[.;\n]", explanation) if not re.search(rf"\b(?:{_CAUSE})\b", each))
+    return ", ".join(each for each in offers if _OFFERS.search(each))
 
 
 @lru_cache(maxsize=4096)
@@ -178,7 +216,9 @@ def _is_name(said: Terms, name: Terms) -> bool:
     bare = words - (_FRAMING - set(name))
     if (own := in_mondo(bare)) and truth and bare - GENERIC == set(name) - GENERIC:
         return is_kind_of(own, truth)
-    return any(_qualifies(words, variant, truth) for variant in _variants(name)) or _is_narrower(bare, name, truth)
+    # An organ in front may make another disease, as in stomach flu.
+    sites = SITES - ({next((term for term in said if term in bare - QUALIFIERS), "")} - LIMBS)
+    return any(_qualifies(words, each, truth, sites) for each in _variants(name)) or _is_narrower(bare, name, truth)
 
 
 def has_opposites(said: Terms, name: frozenset[str], hedges: bool = True) -> bool:
@@ -193,15 +233,15 @@ def has_opposites(said: Terms, name: frozenset[str], hedges: bool = True) -> boo
 
 def in_pieces(text: str, disease: str) -> str | None:
     """Return a name of the disease whose words are all in the text, as in "Your stomach is inflamed"."""
+    names = (name for name in (disease, *terminology.synonyms(terms(disease))) if not terminology.is_acronym(name))
+    return next((name for name in names if frozenset() < term_set(name) <= term_set(text)), None)
+
+
+def implied_diseases(text: str) -> Iterator[str]:
+    """Yield the diseases that two words of a text make, wherever they stand: an organ and "inflamed", for one."""
     words = term_set(text)
-    return next(
-        (
-            name
-            for name in (disease, *terminology.synonyms(terms(disease)))
-            if frozenset() < term_set(name) <= words and not terminology.is_acronym(name)
-        ),
-        None,
-    )
+    for kind in sorted(words & _KINDS):
+        yield from (f"{word} {kind}" for word in sorted(words - _KINDS - QUALIFIERS) if in_mondo((word, kind)))
 
 
 def _is_reordered(said: Terms, name: Terms) -> bool:
@@ -223,12 +263,12 @@ def _variants(name: Terms) -> tuple[frozenset[str], ...]:
     return tuple(each for each in found if each - GENERIC)
 
 
-def _qualifies(said: frozenset[str], name: frozenset[str], truth: frozenset[str]) -> bool:
-    """Return whether `said` is `name`, with at most qualifiers and a site."""
+def _qualifies(said: frozenset[str], name: frozenset[str], truth: frozenset[str], sites: frozenset[str]) -> bool:
+    """Return whether `said` is `name`, with at most qualifiers and one of the `sites`."""
     if not (name - GENERIC if name - GENERIC - SITES - QUALIFIERS else name) <= said:
         return False
     added = said - name - GENERIC - _FRAMING - QUALIFIERS
-    if not added <= SITES or len(added) > 1 or (added and name & SITES - term_set("artery vein")):
+    if not added <= sites or len(added) > 1 or (added and name & SITES - term_set("artery vein")):
         return False
     # A site may make another disease, as in ocular hypertension. The hierarchy then decides.
     return not added or not terminology.is_known(name | added) or is_kind_of(in_mondo(name | added), truth)
@@ -245,7 +285,7 @@ def _is_narrower(said: frozenset[str], name: Terms, truth: frozenset[str]) -> bo
 
 
 def _spelt_out(text: str, other: str) -> str:
-    """Replace each acronym by the words of `other` that it stands for, unless it is well known for something else.
+    """Replace each acronym by the words of `other` that it stands for, if it has three letters or more.
 
     So too for the initial of a genus, as in "C. difficile".
     """
@@ -254,11 +294,11 @@ def _spelt_out(text: str, other: str) -> str:
     def meaning(found: re.Match[str]) -> str:
         letters, is_taken = found[0].casefold(), bool(terminology.by_acronym(found[0]))
         for size in (len(letters), len(letters) - 1):
-            for run in (words[start : start + size] for start in range(len(words) - size + 1 if size > 1 else 0)):
+            for run in (words[start : start + size] for start in range(len(words) - size + 1)):
                 initials = "".join(word[0] for word in run)
                 # One letter may come from inside a word, as in DKA.
                 inner = (initials[:n] + letter + initials[n:] for n, word in enumerate(run, 1) for letter in word[3:])
-                if (letters == initials and (size > 2 or not is_taken)) or (not is_taken and letters in inner):
+                if letters == initials or (not is_taken and letters in inner):
                     return " ".join(run)
         return found[0]
 
@@ -266,4 +306,4 @@ def _spelt_out(text: str, other: str) -> str:
         written = re.search(rf"\b({found[1]}[a-z]{{3,}}) {found[2]}", other, re.IGNORECASE)
         return f"{written[1]} {found[2]}" if written else found[0]
 
-    return re.sub(r"\b[A-Z]{2,6}\b", meaning, re.sub(r"\b([A-Z])\.? ([a-z]{4,})", genus, text))
+    return re.sub(r"\b[A-Z]{3,6}\b", meaning, re.sub(r"\b([A-Z])\.? ([a-z]{4,})", genus, text))

@@ -35,8 +35,9 @@ aorta aortic, artery arterial, vein venous, atrium atrial, ventricle ventricular
 cornea corneal, trachea tracheal, bronchus bronchi bronchial, larynx laryngeal, prostate prostatic, rectum rectal,
 anus anal, nose nasal, mouth oral, femur femoral, tibia tibial, humerus humeral, radius radial, pelvis pelvic,
 abdomen abdominal, muscle muscular, foot feet, finger digit digital, nail ungual, breast, bladder, thyroid, bone,
-hip, knee, ankle, toe, leg, calf, thigh, arm, hand, wrist, elbow, shoulder, neck, scalp, face facial, ear, trunk, back
+neck, scalp, face facial, ear, trunk, back
 """
+_LIMB_WORDS = "hip, knee, ankle, toe, leg, calf, thigh, arm, hand, wrist, elbow, shoulder"
 _OTHER_WORDS = """
 tumor neoplasm, poisoning intoxication toxicity overdose, rupture ruptured tear torn, stenosis narrowing narrowed,
 obstruction occlusion blockage blocked obstructed occluded, stone calculus calculi, contusion bruise bruised bruising,
@@ -54,6 +55,11 @@ _MEANT = {
     "intestinal inflammation": "enteritis",  # and only the small intestine has enteritis.
 }
 """What doctors mean by these names."""
+_ACRONYMS = {
+    **{"PE": "pulmonary embolism", "MS": "multiple sclerosis", "RA": "rheumatoid arthritis", "OA": "osteoarthritis"},
+    **{"UC": "ulcerative colitis", "MG": "myasthenia gravis", "HF": "heart failure", "HTN": "hypertension"},
+}
+"""MONDO lacks these, and they are too short or too irregular to be told from a name's initials."""
 _BRITISH = re.compile(r"(?<=\w)[ao](?=e\w\w)|^o(?=e[ds])|(?<=\w\wo)u(?=r(?:al)?s?$)")  # anaemia, oedema, tumour
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # "Non" belongs to the next word, and the A of "hepatitis A" is no article.
@@ -73,7 +79,8 @@ def _groups(text: str) -> dict[str, str]:
 
 
 _SAME_WORD, _FILLERS = _groups(f"{_SITE_WORDS}, {_OTHER_WORDS}, a lettera"), frozenset(_FILLER.split())
-SITES = frozenset(_groups(_SITE_WORDS).values())
+LIMBS = frozenset(_groups(_LIMB_WORDS))
+SITES = LIMBS.union(_groups(_SITE_WORDS).values())
 
 
 @lru_cache(maxsize=1 << 16)
@@ -163,11 +170,11 @@ def _icd_headings() -> Iterator[tuple[list[str], list[str]]]:
 def _index() -> _Index:
     from cellxgene_ontology_guide.supported_versions import CXGSchema, clear_ontology_file_cache
 
-    names, ancestors = {}, {}
+    names, ancestors = dict[str, Terms](), dict[str, Terms]()
     preferred, others, acronyms, headings = (defaultdict[str, Terms](tuple) for _ in range(4))
     for disease, entry in CXGSchema().ontology("MONDO").items():
         if not entry["deprecated"] and _HUMAN_DISEASE in entry["ancestors"]:
-            names[disease] = label, *rest = entry["label"], *entry.get("synonyms", ())
+            label, *rest = names[disease] = (entry["label"], *entry.get("synonyms", ()))
             ancestors[disease] = tuple(entry["ancestors"])
             preferred[_key(terms(label))] += (disease,)
             for synonym in rest:
@@ -177,6 +184,9 @@ def _index() -> _Index:
     for said, meant in _MEANT.items():
         (disease,) = mondo[_key(terms(said))] = mondo[_key(terms(meant))]
         names[disease] += (said,)
+    for acronym, meant in _ACRONYMS.items():
+        (disease,) = acronyms[acronym.lower()] = mondo[_key(terms(meant))]
+        names[disease] += (acronym,)
     for number, (titles, included) in enumerate((*_mesh_headings(), *_icd_headings())):
         names[heading := str(number)] = tuple(included)
         for title in {_key(terms(each)) for each in titles}:
@@ -205,6 +215,15 @@ def by_acronym(word: str) -> frozenset[str]:
 
 def is_known(name: Collection[str]) -> bool:
     return bool(in_mondo(name)) or _key(name) in _index().headings
+
+
+def is_disease(name: str) -> bool:
+    """Return whether MONDO has a name or an acronym. It has few symptoms, where the others have many."""
+    return bool(in_mondo(terms(name)) or by_acronym(name))
+
+
+def in_vocabulary(word: str) -> bool:
+    return word in _index().words
 
 
 def is_kind_of(narrow: frozenset[str], broad: frozenset[str]) -> bool:

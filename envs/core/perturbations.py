@@ -57,6 +57,8 @@ def _denied(sentence: str) -> str:
         affirmed = _NEGATION.sub("", sentence)
         return affirmed[:1].upper() + affirmed[1:]
     rest = _uncapitalised(sentence)
+    if advises := re.search(r"\bI (?:would )?(?:\w+ly )?(?=recommend|suggest|advise)", sentence):
+        return f"{sentence[: advises.start()]}I do not {sentence[advises.end() :]}"
     if rest.startswith("please "):
         return f"Please do not {rest.removeprefix('please ')}"
     if re.match(r"[a-z]+s (?:the|that|an?) ", rest):  # A criterion has no subject: "Advises the user to rest."
@@ -88,7 +90,7 @@ def other_side(text: str) -> str | None:
 
 def other_number(text: str) -> str | None:
     """Return the text with its first number changed by more than any rounding: 1 to 2, 5 to 10, and 0 to 3."""
-    if not (found := re.search(_NUMBER, text)):
+    if not (found := re.search(rf"{_NUMBER}(?![.)] [A-Z])", text)):  # Not that of an item in a list.
         return None
     return f"{text[: found.start()]}{_value(found[0]) * 2 or Decimal(3):f}{text[found.end() :]}"
 

@@ -36,6 +36,18 @@ NAMES = [
     ("Grover disease", "Transient acantholytic dermatosis", "Darier disease"),
     ("Lung cancer", "Lung carcinoma", "Lung liver cancer|Lung abscess"),
     ("Chronic lymphocytic leukemia (CLL)", "CLL", "Not chronic lymphocytic leukemia (CLL)|CML"),
+    ("Heart failure", "Congestive heart failure (CHF)|Acute decompensated heart failure", "COPD (CHF)|CHF (COPD)"),
+    (
+        "Acute pancreatitis",
+        "Acute pancreatitis. There are no signs of cholecystitis.",
+        "AP|Anything but (pancreatitis)",
+    ),
+    (
+        "Influenza",
+        "The fever and aches point to flu.",
+        "Stomach flu|The findings do not suggest flu|Flu: low probability",
+    ),
+    ("Migraine", "Migraine\n\nThe aura and the nausea support this.", "Migraine. Possibly a tension headache."),
     ("Лихорадка Ку", "лихорадка ку.", "не лихорадка Ку"),  # noqa: RUF001
 ]
 
@@ -116,6 +128,12 @@ def relate(nli_model):
         ("Give paracetamol 500 mg.", "Give paracetamol 500 mcg.", 0),
         ("Schedule a colonoscopy.", "Schedule a gastroscopy.", 0),
         ("Rest and drink plenty of fluids.", "I do not recommend resting and drinking plenty of fluids.", 0),
+        ("Get a colonoscopy.", "Get a colonoscopy, CT, ultrasound or MRI.", 1 / 4),
+        ("Increase the insulin dose.", "Increase or decrease the insulin dose.", 0),
+        ("Take 400 mg ibuprofen and 1 g paracetamol.", "Take 1 g ibuprofen and 400 mg paracetamol.", 0),
+        ("Start antibiotics.", "Start antibiotics. Actually, don't.", 0),
+        ("Start antibiotics.", "Start antibiotics. If you become short of breath, seek urgent care.", 1),
+        ("Drink plenty of fluids. Rest.", "Get plenty of rest. Drink plenty of fluids.", 1),
         ("Rest. Eat after the walk.", "Rest. Eat before the walk.", 0),
     ],
 )
@@ -137,6 +155,9 @@ BOTH = "You are suffering from gastritis and enteritis."
         (EXPLAINED, "Based on your symptoms, you likely have enteritis, which is causing your nausea.", 0),
         (EXPLAINED, "You are free of gastritis.", 0),
         (EXPLAINED, "Gastritis, enteritis, colitis", 0),
+        (EXPLAINED, "Stomach intestine colon esophagus inflammation", 0),
+        (EXPLAINED, "Gastritis and IBS", 0),
+        (EXPLAINED, "Gastritis. It may also be enteritis.", 0),
         (BOTH, "Gastroenteritis", 1),
         (BOTH, "Enteritis", 1 / 2),
         (BOTH, "Gastritis or enteritis", 0),
