@@ -319,8 +319,8 @@ async def _affirmed(reply: str, disease: str, reference: str, relate: Relate | N
         if credit := _credit((name,), disease, reference, synonyms):
             # It may be named only to be denied, in words that DOUBT lacks.
             return credit * (not relate or await relate(reply, f"The diagnosis is {name}.") != "contradiction")
-    if relate and (name := in_pieces(said, disease)):
-        return float(await relate(reply, f"There is {name}.") == "entailment")
+    if relate and (described := in_pieces(said, disease)):
+        return float(await relate(reply, f"There is {described}.") == "entailment")
     return 0.0
 
 

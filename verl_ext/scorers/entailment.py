@@ -24,7 +24,7 @@ class Entailment:
 
     def __call__(self, texts: Sequence[str]) -> list[Relation]:
         """Return the relation of each premise and hypothesis, which come as a JSON list."""
-        found = {}
+        found: dict[str, Relation] = {}
         by_length = sorted(texts, key=len)  # Padding costs as much as text.
         for start in range(0, len(texts), _PAIRS_A_PASS):
             batch = by_length[start : start + _PAIRS_A_PASS]
