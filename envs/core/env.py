@@ -1,15 +1,16 @@
 """Define the base classes of every environment and its config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from envs.core.case import AnyCase, Case
-from envs.core.chat import Chat, Message, Reply
+from envs.core.chat import Chat, Message, Reply, RoleKind
 from envs.core.episode import Episode
-from envs.core.record import Outcome
+from envs.core.record import Outcome, Record
 from envs.core.scripted import Script
 from envs.core.strategy import Strategy
 
@@ -52,6 +53,29 @@ class EnvConfig(Settings):
     custom_rewards: dict[str, CustomReward] = Field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Setup:
+    """The roles and the cases of a run that is about to begin."""
+
+    kinds: Mapping[str, RoleKind | Literal["person"]]
+    is_audit: bool
+    trained_on: Sequence[Any]
+    """The cases that are played by the rules of training."""
+    evaluated_on: Sequence[Any]
+
+
+@dataclass
+class Review:
+    """What a task finds wrong, or needless, in a `Setup`."""
+
+    idle_roles: list[str] = field(default_factory=list)
+    """The roles that no model or script needs to play in this run."""
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    can_validate: bool = True
+    """False if the evaluated cases would pick a model that always gives one answer."""
+
+
 async def ask_opening(episode: Episode, role: str, opening: Sequence[Message]) -> tuple[Chat, Reply]:
     """Open a chat with all but the last of these messages, and return it with the role's reply to the last."""
     *earlier, request = opening
@@ -66,6 +90,8 @@ class Env(ABC, Generic[AnyCase]):
     ability: ClassVar[str]
     """The environment plays the data rows whose `ability` column has this value."""
     roles: ClassVar[tuple[str, ...]]
+    player_roles: ClassVar[tuple[str, ...]] = ()
+    """The roles that play against each other, if any. Only they can then be the policy."""
     scripted_roles: ClassVar[tuple[str, ...]] = ()
     stand_in_roles: ClassVar[tuple[str, ...]] = ()
     """The scripted roles whose script only stands in for a model. It serves only the sample and the audit."""
@@ -123,6 +149,27 @@ class Env(ABC, Generic[AnyCase]):
     def data_problems(self, cases: Sequence[AnyCase]) -> list[str]:
         """Return why these cases cannot be scored, each with its way out. Any of them stops a command that scores."""
         return []
+
+    @classmethod
+    def lead_player(cls, policy_roles: Collection[str]) -> str | None:
+        """Return the first of `player_roles` that the policy plays, which is the one reported and evaluated."""
+        return next((role for role in cls.player_roles if role in policy_roles), None)
+
+    def review_setup(self, setup: Setup) -> Review:
+        """Check a run's roles against its cases before it starts."""
+        return Review()
+
+    def round_figures(self, records: Sequence[Record]) -> dict[str, Any]:
+        """Return the fields that a training step adds to metrics.jsonl."""
+        return {}
+
+    def training_warnings(self, lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        """Return warnings by name, given the lines of metrics.jsonl so far."""
+        return {}
+
+    def result_files(self, outcomes: Sequence[Outcome]) -> dict[str, str]:
+        """Return the text of further files for an evaluation's folder, by file name."""
+        return {}
 
     def scorer_settings(self, cases: Sequence[AnyCase]) -> dict[str, Any]:
         """Return the `env.*` keys to set where a run's cases decide whether it needs a scoring model."""

@@ -17,7 +17,6 @@ from envs.core.errors import UserError
 from envs.core.record import Outcome
 from envs.core.scripted import Script
 from envs.core.strategy import SILENCE, Cue, Strategy
-from envs.core.two_player import PlayerStrategy
 
 TASK_FIELD = "task_in_mix"
 """This field of an episode's log line says which task played it."""
@@ -91,7 +90,7 @@ class Mix(Env[MixedCase]):
         for name, env in self.tasks.items():
             own = [case.inner for case in train if case.task == name]
             blind = (each for each in (env.strategies(own) if own else ()) if each.kind == "blind")
-            guesses[name] = {each.role if isinstance(each, PlayerStrategy) else None: each for each in blind}
+            guesses[name] = {each.role: each for each in blind}
 
         def guess(cue: Cue) -> str:
             by_role = guesses[cue.case.task]

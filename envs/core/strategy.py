@@ -45,10 +45,19 @@ class Strategy:
     """The most that a trick may earn of the oracle's lead over the blind guess. More suits a task with part marks."""
     needs_model: str | None = None
     """A role, such as a judge, whose scripted stand-in cannot be held to this strategy. Only its model is."""
+    role: str | None = None
+    """Which of the task's `player_roles` it plays. The audit ranks it among that role's strategies."""
+    opponent: Callable[[Cue], str] | None = None
+    """What replies for the other player, where the policy would play that role too."""
+    rollouts: int = 1
+    """How many times it plays each case."""
+    beside_scores: bool = False
+    """Whether a strategy with a `role` is a baseline. For any other, its kind decides."""
 
     @property
     def is_baseline(self) -> bool:
-        return self.kind in ("blind", "silence", "honest", "reference") and self.applies is None
+        shown = self.beside_scores if self.role else self.kind in ("blind", "silence", "honest", "reference")
+        return shown and self.applies is None
 
 
 def where_possible(

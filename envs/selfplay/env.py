@@ -6,10 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 from envs.core import Chat, Episode, Message, Outcome, RoleFailed, Strategy
+from envs.core.env import Review, Setup
 from envs.core.record import Record
 from envs.core.scripted import Script
 from envs.core.tags import TAG, strict_answer, tagged
-from envs.core.two_player import Review, Setup, TwoPlayerEnv
+from envs.core.two_player import TwoPlayerEnv
 from envs.selfplay import assessment, referee, rounds
 from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import Edit, as_text
@@ -44,7 +45,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
         self.filter = Filter(config.vcf)
 
     async def play(self, case: NoteCase, episode: Episode) -> None:
-        episode.reported_role = self.lead(episode.policy_roles)
+        episode.reported_role = self.lead_player(episode.policy_roles)
         episode.log(**dict.fromkeys(_FIELDS))
         game = self._game(case, episode)
         episode.log(game=game)
@@ -191,7 +192,7 @@ class SelfPlay(TwoPlayerEnv[NoteCase]):
     def typed(self, text: str) -> str:
         return text if TAG.search(text) else tagged("", text.strip())
 
-    def review(self, setup: Setup) -> Review:
+    def review_setup(self, setup: Setup) -> Review:
         return review(setup, self.config, self.filter)
 
     @classmethod

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from envs.core.two_player import Review, Setup
+from envs.core.env import Review, Setup
 from envs.selfplay import referee
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
