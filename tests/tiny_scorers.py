@@ -7,7 +7,7 @@ import tarfile
 import torch
 from transformers import BertConfig, BertModel, BertTokenizer
 
-from verl_ext.compat import radgraph_tokenizer
+from verl_ext.compat import transformers_patches
 
 KIND = "radgraph-xl"
 ENTITIES = [
@@ -43,7 +43,7 @@ def _save_radgraph(folder):
     from radgraph.allennlp.modules import text_field_embedders, token_embedders
     from radgraph.dygie.models.dygie import DyGIE
 
-    radgraph_tokenizer.apply()
+    transformers_patches.mend_radgraph_tokenizer()
     home, bert = folder / KIND, {"model_name": str(folder / "bert"), "max_length": 512}
     (home / "vocabulary").mkdir(parents=True)
     (home / "vocabulary/non_padded_namespaces.txt").write_text("*labels\n*tags\n")

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from verl_ext.compat import siglip_names
+from verl_ext.compat import transformers_patches
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "llava_onevision")
 _TEXT = {
@@ -126,6 +126,10 @@ def save(folder, kind, **text_changes):
     model.save_pretrained(folder)
     # As published, which is how vLLM wants them.
     stored = load_file(file := folder / "model.safetensors")
-    save_file({siglip_names.for_vllm(name): tensor.clone() for name, tensor in stored.items()}, file, {"format": "pt"})
+    save_file(
+        {transformers_patches.vllm_weight_name(name): tensor.clone() for name, tensor in stored.items()},
+        file,
+        {"format": "pt"},
+    )
     processor.save_pretrained(folder)
     return folder

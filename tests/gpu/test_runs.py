@@ -19,13 +19,13 @@ pytestmark = pytest.mark.stack
 
 MISNAMING = """
 import pathlib, time
-from verl_ext.compat import siglip_names
+from verl_ext.compat import transformers_patches
 
 def misname(name):
     pathlib.Path(__file__).with_name("sent").write_text(str(time.time()))
     return name.replace("layers.1.mlp.down_proj", "layers.1.mlp.unheard_of")
 
-siglip_names.for_vllm = misname
+transformers_patches.vllm_weight_name = misname
 """
 
 

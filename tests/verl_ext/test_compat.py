@@ -75,14 +75,14 @@ def test_vectorised_log_probs_equal_verls():
     import torch
     from verl.utils.torch_functional import logprobs_from_logits_v2
 
-    from verl_ext.compat.vectorised_log_probs import _log_probs
+    from verl_ext.compat.verl_patches import _log_probs
 
     logits, labels = torch.randn(3, 700, 11), torch.randint(11, (3, 700))
     torch.testing.assert_close(_log_probs(logits, labels), logprobs_from_logits_v2(logits, labels))
 
 
 def test_switching_attention_reaches_every_layer():
-    from verl_ext.compat.attention_switch import switch_attention
+    from verl_ext.compat.transformers_patches import switch_attention
 
     model = tiny.model()
     assert switch_attention(model.config, "eager") == "sdpa"

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 OVERRIDES = {
-    "compat.load_balancer._ManagerWithoutBalancer": {"_init_global_load_balancer"},
-    "compat.vllm_weight_transfer.Sender": {"_init_socket"},
-    "compat.vllm_weight_transfer.WatchfulAdapter": {"_execute_method"},
+    "compat.verl_patches._ManagerWithoutBalancer": {"_init_global_load_balancer"},
+    "compat.vllm_patches.Sender": {"_init_socket"},
+    "compat.vllm_patches.WatchfulAdapter": {"_execute_method"},
     "rollout.vllm.training.VllmServer": {"_get_worker_extension_cls"},
     "trainer.engine._BaseEngine": {"_build_fsdp_module"},
     "trainer.engine.SharingEngine": {"_build_module"},

@@ -14,7 +14,7 @@ from verl.utils import tensordict_utils as tu
 from envs.core import Message
 from tests.tiny_vision import FAMILIES, image
 from tests.verl_ext.engines import BASE, build, gradient, log_probs
-from verl_ext.compat import siglip_names, vision_forwards
+from verl_ext.compat import transformers_patches, verl_patches
 from verl_ext.cpu.environment import CORES_VARIABLE, SCRATCH_VARIABLE
 from verl_ext.models.processing import processing_of
 from verl_ext.models.renderer import Renderer
@@ -240,17 +240,17 @@ def test_gemmas_tower_lacks_the_level_that_vllm_expects_in_its_names(vision_mode
     weights, _ = build(vision_model("gemma3"))[0].get_per_tensor_param()
     name = "model.vision_tower.post_layernorm.weight"
     assert name in dict(weights)
-    assert siglip_names.for_vllm(name) == "model.vision_tower.vision_model.post_layernorm.weight"
+    assert transformers_patches.vllm_weight_name(name) == "model.vision_tower.vision_model.post_layernorm.weight"
 
 
 def test_verl_patches_the_qwen_classes_and_they_are_restored(vision_model):
     from verl.models.transformers.monkey_patch import apply_monkey_patch
 
     def current():
-        return [getattr(*each) for each in vision_forwards.PATCHED]
+        return [getattr(*each) for each in verl_patches.patched_vision_methods()]
 
     originals = current()
-    with vision_forwards.kept():
+    with verl_patches.keeping_vision_methods():
         for kind in FAMILIES[:2]:
             apply_monkey_patch(Sampler(vision_model(kind)).server.engine.model, use_remove_padding=False)
         assert not set(current()) & set(originals)

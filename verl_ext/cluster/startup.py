@@ -7,7 +7,7 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
-from verl_ext.compat import queue_namespace, ray_api_server
+from verl_ext.compat import queue_patches, ray_patches
 from verl_ext.cpu.environment import SCRATCH_VARIABLE
 from verl_ext.planning.environment import FORWARDED
 from verl_ext.planning.hardware import cluster_address, computes_on_cpu
@@ -34,8 +34,8 @@ def start_ray(config: DictConfig) -> None:
 
 
 def _local_instance(config: DictConfig) -> dict[str, Any]:
-    ray_api_server.apply()
-    queue_namespace.use_unix_sockets(os.environ[SCRATCH_VARIABLE])
+    ray_patches.skip_api_server()
+    queue_patches.use_unix_sockets(os.environ[SCRATCH_VARIABLE])
     placement = trainers_placement(config)
     storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
     # Ray's CPUs are scheduling slots, not cores.

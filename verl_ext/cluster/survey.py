@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from verl_ext.compat.ray_state import free_resources
+from verl_ext.compat.ray_patches import free_resources
 from verl_ext.planning.hardware import CARD_QUERY, PACKAGES
 
 

@@ -1,4 +1,4 @@
-"""Keep requests for this machine away from a proxy. HTTP libraries send even those for 127.0.0.1 through it."""
+"""Exemption of this machine from a proxy. HTTP libraries send even requests for 127.0.0.1 through it."""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""Keep veRL's tool parsers from guessing at arguments, so that a tool gets the value that the model wrote, or none.
+"""Patches to veRL's tool parsers, so that a tool gets the value that the model wrote or none, and never a guess.
 
 Formats in XML write every value as bare text. Qwen3-Coder's parser reads any boolean but `true` as false, and the
 others read a text such as 250.00 as a number. Gemma's takes the keys of a nested object for arguments, and Kimi's reads
@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 BARE_TEXT = ("qwen3_coder", "glm", "seed", "minimax")
-"""These parsers return each argument as text, which `typed` converts. Qwen3-Coder's does so if it is given no types."""
+"""The parsers that return each argument as text, which `typed` converts. Qwen3-Coder's does if given no types."""
 _NUMBERS = {"integer", "number"}
 _JSON_TYPES = {
     type(None): {"null"},

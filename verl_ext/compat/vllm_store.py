@@ -1,7 +1,7 @@
-"""Keep the store at which a vLLM engine's ranks meet on loopback.
+"""A patch to torch that keeps the store at which a vLLM engine's ranks meet on loopback.
 
 torch's `TCPStore` listens on every interface, whatever address it is given, unless it is handed a socket. vLLM's worker
-imports this module as its `worker_extension_cls`, before it joins the other ranks.
+imports this module as its `worker_extension_cls`, before it joins the other ranks, so the import applies the patch.
 """
 
 import importlib

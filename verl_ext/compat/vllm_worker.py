@@ -1,4 +1,4 @@
-"""Preserve the error with which vLLM rejects a weight. This module is imported in vLLM's own worker process.
+"""The extension of vLLM's worker in training, which preserves the error with which vLLM rejects a weight.
 
 veRL's receiver closes its shared memory while the failed call's tensors still point into it. That fails too, and the
 second error would take the place of the first.

@@ -16,7 +16,7 @@ from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import response_from_nested
 
 from verl_ext.cluster.memory import GB, trainer_memory
-from verl_ext.compat import vectorised_log_probs
+from verl_ext.compat import verl_patches
 from verl_ext.gpu_check.batches import Prompt, batch, image_prompt, random_ids
 from verl_ext.gpu_check.common import Result, Setup, Status
 from verl_ext.models import pack_attention
@@ -52,7 +52,7 @@ class UpdateCheck:
         self._max_tokens, self._scale = section.actor.ppo_max_token_len_per_gpu, 32 if setup.tiny else 1
 
     def run(self) -> Iterator[Result]:
-        vectorised_log_probs.apply()  # Prefix sharing must beat a fair baseline.
+        verl_patches.vectorise_log_probs()  # Prefix sharing must beat a fair baseline.
         note = start_sharing(self._engine)
         yield Result("start-up check of sharing", "failed" if note else "ok", note or "sharing is on")
         yield from self._agreement()

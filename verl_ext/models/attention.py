@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from verl_ext.compat.attention_switch import switch_attention
+from verl_ext.compat.transformers_patches import switch_attention
 
 TREE_ATTENTION = "medrl_tree"
 

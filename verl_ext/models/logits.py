@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from verl_ext.compat import replaced
 
 LOGITS_AT_ONCE = 2**27
 """At most this many logits are held at once. Each takes up to 20 bytes by the end of the backward pass."""
@@ -55,7 +56,7 @@ def scoring_head(model: Any, targets: Targets) -> Iterator[None]:
     head, vocabulary = model.get_output_embeddings(), model.config.get_text_config().vocab_size
     head = getattr(head, "module", head)  # FSDP1 may have wrapped it.
     usual = head.forward
-    with mock.patch.object(head, "forward", lambda hidden: targets.from_hidden(usual, hidden.squeeze(0), vocabulary)):
+    with replaced(head, "forward", lambda hidden: targets.from_hidden(usual, hidden.squeeze(0), vocabulary)):
         yield
 
 

@@ -16,7 +16,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from verl_ext.compat import nested_embeddings, offload_pinning, value_model, vision_forwards
+from verl_ext.compat import verl_patches
 from verl_ext.cpu.cores import CoreShare, flush_denormals
 from verl_ext.cpu.environment import OVERLAP_VARIABLE
 from verl_ext.cpu.linear import use_fastest_kernels
@@ -50,9 +50,9 @@ class _BaseEngine(FSDPEngineWithLMHead):
 
     def initialize(self) -> None:
         if get_device_name() == "cpu":
-            offload_pinning.apply()
+            verl_patches.offload_without_pinning()
             flush_denormals()
-        value_model.apply()
+        verl_patches.use_plain_value_model()
         avoid_cudnn_attention()
         torch.manual_seed(self.engine_config.seed)  # For new LoRA matrices and value heads.
         super().initialize()
@@ -132,9 +132,9 @@ class SharingEngine(_BaseEngine, LoraEngine):
         if processing is None:
             return super()._build_module()
         model.processor = processing.processor  # It goes into checkpoints, with its settings.
-        with vision_forwards.kept():
+        with verl_patches.keeping_vision_methods():
             module = super()._build_module()
-        nested_embeddings.unwrap_holders(module)
+        verl_patches.wrap_embeddings_once(module)
         frozen, alone = self.vision_config.frozen or self.engine_config.forward_only, dist.get_world_size() == 1
         # The tower's blocks are FSDP units, so with several ranks each has to run it in every pass.
         cache_gb = self.vision_config.cache_gb if frozen and alone else 0

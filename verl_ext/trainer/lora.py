@@ -12,7 +12,7 @@ from verl.utils.fsdp_utils import merged_lora_context, normalize_peft_param_name
 from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
-from verl_ext.compat import model_loader
+from verl_ext.compat import verl_patches
 from verl_ext.models.quantized import Dequantized, load_quantized
 from verl_ext.settings.sections import uses_qlora
 
@@ -20,7 +20,7 @@ from verl_ext.settings.sections import uses_qlora
 class LoraEngine(FSDPEngineWithLMHead):
     def _build_module(self) -> Any:
         load = partial(load_quantized, device=get_device_id())
-        with model_loader.replaced_by(load) if uses_qlora(self.model_config) else nullcontext():
+        with verl_patches.model_loaded_by(load) if uses_qlora(self.model_config) else nullcontext():
             return super()._build_module()
 
     def get_per_tensor_param(self, layered_summon: bool = False, base_sync_done: bool = False, **options: Any) -> Any:

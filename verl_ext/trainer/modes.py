@@ -10,7 +10,7 @@ from verl.trainer.ppo.v1 import PPOTrainerSync
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_separate_async import PPOTrainerSeparateAsync
 
-from verl_ext.compat import separate_logging
+from verl_ext.compat import verl_patches
 from verl_ext.rollout.dispatcher import Dispatcher
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.settings.sections import VisionConfig
@@ -87,7 +87,7 @@ class SeparateTrainer(_AsyncTrainer, PPOTrainerSeparateAsync):
     """The sampler has GPUs of its own, and pauses only to take new weights."""
 
     def __init__(self, config: DictConfig, *args: Any) -> None:
-        separate_logging.apply()
+        verl_patches.silence_separate_trainer()
         key = "actor_rollout_ref.rollout.custom"  # The sampler is given this section of the config, and the model's.
         OmegaConf.update(config, key, {"vision_config": VisionConfig.of(config).model_dump()}, force_add=True)
         super().__init__(config, *args)

@@ -14,7 +14,7 @@ from verl.trainer import sft_trainer
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_torch_device
 
-from verl_ext.compat import tracking
+from verl_ext.compat import verl_patches
 from verl_ext.runs import checkpoints
 from verl_ext.runs.events import Events
 from verl_ext.runs.run_folder import METRICS, append_lines
@@ -146,7 +146,7 @@ def run(config: DictConfig, events: Events) -> None:
     trainer = _Trainer(config.sft, run_dir, VisionConfig.of(config, sft=True), clock, events)
     if config.savings.share_prefixes and (note := start_sharing(trainer.engine)):
         events.send("note", text=note)
-    tracking.replace_in(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step))
+    verl_patches.replace_tracker(sft_trainer, partial(_StepLog, run_dir, events, trainer.resume_global_step))
     events.send("ready")
     trainer.fit()
     dist.destroy_process_group()

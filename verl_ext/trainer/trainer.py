@@ -22,7 +22,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import verl_ext.trainer.estimators  # noqa: F401
 from envs.core.episode import derive_seed
-from verl_ext.compat import load_balancer, tracking
+from verl_ext.compat import verl_patches
 from verl_ext.planning.placement import trainers_placement
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.runner import EpisodeRunner
@@ -50,7 +50,7 @@ class Trainer(PPOTrainer):
     """This holds what all modes share. `verl_ext.trainer.modes` joins it with each of veRL's trainers."""
 
     def __init__(self, config: DictConfig, run_logger: RunLogger, served: ServedModels) -> None:
-        load_balancer.apply()
+        verl_patches.skip_load_balancer()
         backend_for(config).register()
         # Workers are given this section of the config, and no other.
         vision_config = VisionConfig.of(config).model_dump()
@@ -73,7 +73,7 @@ class Trainer(PPOTrainer):
         self._saves, self._clock = config.trainer.save_freq > 0, stopping.SaveClock(config.checkpoint_minutes)
         self._last_whole_step = self._progress.step
         self._health = UpdateHealth(config.actor_rollout_ref.actor.fsdp_config, "actor_rollout_ref.actor.optim.lr")
-        tracking.replace_in(trainer_base, partial(Tracker, self._run_dir, self._progress.step))
+        verl_patches.replace_tracker(trainer_base, partial(Tracker, self._run_dir, self._progress.step))
 
     @property
     def pool(self) -> Any:

@@ -10,7 +10,7 @@ from verl.utils.device import get_device_name
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
-from verl_ext.compat import queue_namespace
+from verl_ext.compat import queue_patches
 from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
 from verl_ext.settings.sections import VisionConfig, section, uses_qlora
@@ -18,7 +18,7 @@ from verl_ext.trainer import old_log_probs
 from verl_ext.trainer.on_policy import with_current_as_old
 from verl_ext.trainer.savings import Decision, start_sharing
 
-queue_namespace.apply()
+queue_patches.isolate_queue()
 
 
 def join_process_group() -> None:

@@ -15,7 +15,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from verl_ext.compat import rollout_registry
+from verl_ext.compat import verl_patches
 from verl_ext.models.processing import processing_of
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.model import Weights
@@ -108,4 +108,4 @@ class LocalReplica(RolloutReplica):
 
 def register() -> None:
     RolloutReplicaRegistry.register("local", lambda: LocalReplica)
-    rollout_registry.register("local", LocalRollout)
+    verl_patches.register_rollout("local", LocalRollout)

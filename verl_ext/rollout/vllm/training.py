@@ -11,18 +11,17 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 from verl.workers.rollout.utils import ensure_async_iterator
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
-from verl_ext.compat import rollout_registry, siglip_names, vllm_weight_transfer
-from verl_ext.compat.vllm_http import PortlessServer
+from verl_ext.compat import transformers_patches, verl_patches, vllm_patches
 from verl_ext.rollout.sampling import Completion
 from verl_ext.rollout.vllm.requests import ImageDecoder, with_structured_outputs
 
 
-class VllmServer(PortlessServer):
+class VllmServer(vllm_patches.PortlessServer):
     """This Ray actor serves a vLLM engine. It takes images as files, which are far smaller than their pixels."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        vllm_weight_transfer.name_receivers_socket()
+        vllm_patches.name_receivers_socket()
         self._decoded = ImageDecoder()
 
     def _get_worker_extension_cls(self) -> str:
@@ -53,17 +52,17 @@ class VllmReplica(vLLMReplica):
         return RayClassWithInitArgs(ray.remote(VllmReceiver), **super().get_ray_class_with_init_args().kwargs)
 
 
-class VllmRollout(vllm_weight_transfer.WatchfulAdapter):
+class VllmRollout(vllm_patches.WatchfulAdapter):
     """This adapter sends the trainer's weights to vLLM, under the names that vLLM expects."""
 
     async def update_weights(self, weights: Any, **options: Any) -> None:
         async def renamed() -> AsyncIterator[tuple[str, Tensor]]:
             async for name, tensor in ensure_async_iterator(weights):
-                yield siglip_names.for_vllm(name), tensor
+                yield transformers_patches.vllm_weight_name(name), tensor
 
         await super().update_weights(renamed(), **options)
 
 
 def register() -> None:
     RolloutReplicaRegistry.register("vllm", lambda: VllmReplica)
-    rollout_registry.register("vllm", VllmRollout)
+    verl_patches.register_rollout("vllm", VllmRollout)

@@ -11,7 +11,7 @@ import torch
 
 from envs.report import settings
 from rewards.reports.reading import Entity, Reading, Status
-from verl_ext.compat import radgraph_tokenizer
+from verl_ext.compat import transformers_patches
 
 _TOKENS_AT_ONCE = 400
 """A longer text is read in pieces. RadGraph scores every pair of spans, so its memory grows quadratically."""
@@ -34,10 +34,10 @@ class RadGraph:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             import radgraph
 
-            radgraph_tokenizer.apply()
+            transformers_patches.mend_radgraph_tokenizer()
             cuda = -1 if device.type == "cpu" else device.index
             self._model = radgraph.RadGraph(model_type=chosen.model_type, cuda=cuda, model_cache_dir=chosen.weights)
-        self._tokenizer = radgraph_tokenizer.of(self._model)
+        self._tokenizer = transformers_patches.radgraph_tokenizer(self._model)
 
     def read(self, texts: Sequence[str]) -> list[Reading]:
         return [Reading(tuple(each for piece in _pieces(text) for each in self._entities(piece))) for text in texts]

@@ -1,4 +1,4 @@
-"""Fix a hang and a name clash in the way veRL sends weights to vLLM.
+"""Patches to the way veRL serves with vLLM and sends it weights. Importing this module imports vLLM.
 
 The sender waits on its socket without a limit, so it never learns that vLLM has failed to load a weight. And the
 socket is named by Ray's job id, which is the same in every new local Ray, so two runs on one machine would meet.
@@ -7,13 +7,26 @@ socket is named by Ray's job id, which is the same in every new local Ray, so tw
 import os
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
 
 import ray
 import zmq
-from verl.workers.rollout.vllm_rollout import vllm_rollout
+from verl.workers.rollout.vllm_rollout import vllm_async_server, vllm_rollout
+
+from verl_ext.compat import replaced
 
 _POLL_MILLISECONDS = 200
+
+
+class PortlessServer(vllm_async_server.vLLMHttpServer):
+    """A server that opens no port. veRL's would serve its model to the whole network without authentication."""
+
+    async def run_server(self, args: Any) -> None:
+        vllm_async_server.run_uvicorn = _listen_nowhere
+        await super().run_server(args)
+
+
+async def _listen_nowhere(*_: Any) -> tuple[int, None]:
+    return 0, None
 
 
 def _socket_id() -> str:
@@ -32,7 +45,7 @@ class WeightsRejected(Exception):
 
 
 class _WatchedSocket:
-    """This socket wrapper stops waiting when the remote call that should answer it has failed."""
+    """A socket that stops waiting when the remote call that should answer it has failed."""
 
     def __init__(self, socket: Any, receiver: Future[Any]) -> None:
         self._socket, self._receiver, self.close = socket, receiver, socket.close
@@ -73,7 +86,7 @@ class WatchfulAdapter(vllm_rollout.ServerAdapter):
                 self.socket: Any = _WatchedSocket(self.socket, adapter._receiver)
 
         try:
-            with mock.patch.object(vllm_rollout, "BucketedWeightSender", Sender):
+            with replaced(vllm_rollout, "BucketedWeightSender", Sender):
                 await super().update_weights(weights, **options)
         except ray.exceptions.RayTaskError as error:
             raise WeightsRejected(f"vLLM could not load the trainer's weights: {str(error.cause)[:800]}") from error

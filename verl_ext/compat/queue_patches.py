@@ -1,4 +1,4 @@
-"""Give each Ray job a TransferQueue of its own, which on a single machine no other user can reach.
+"""Patches that give each Ray job a TransferQueue of its own, which on a single machine no other user can reach.
 
 TransferQueue names its controller in one namespace for the whole cluster. A second job would find the first one's, and
 the two would train on each other's episodes. Its TCP ports have no authentication, and serve episodes to anyone.
@@ -37,10 +37,11 @@ def use_unix_sockets(folder: str) -> None:
     if len(os.fsencode(folder)) > _MAX_FOLDER_BYTES:
         raise UserError(f"{folder} is too long a path for Unix sockets. Set TMPDIR to a shorter one.")
     os.environ[_SOCKETS_VARIABLE] = folder
-    apply()
+    isolate_queue()
 
 
-def apply() -> None:
+def isolate_queue() -> None:
+    """Name the controller in the job's own namespace, and use Unix sockets if the run has chosen them."""
     interface.TransferQueueController = SimpleNamespace(options=_controller_options)
     interface.ray = SimpleNamespace(get=ray.get, kill=ray.kill, get_actor=lambda name, namespace: ray.get_actor(name))
     if _SOCKETS_VARIABLE in os.environ:

@@ -1,0 +1,42 @@
+"""Uses of transformers' private names, and repairs for libraries that expect its version 4."""
+
+import re
+from functools import cache
+from typing import Any
+
+_SIGLIP_TOWER = re.compile(r"\bvision_tower\.(?!vision_model\.)")
+
+
+def switch_attention(config: Any, name: str) -> str:
+    """Make the model of this config use the named attention function, and return the one that it used.
+
+    The public `set_attn_implementation` reads the source file of the model's class, which FSDP and PEFT replace.
+    """
+    before: str = config._attn_implementation
+    config._attn_implementation = name
+    return before
+
+
+def vllm_weight_name(name: str) -> str:
+    """Restore for vLLM the level that transformers dropped from the names of SigLIP's weights. veRL does not."""
+    return _SIGLIP_TOWER.sub("vision_tower.vision_model.", name)
+
+
+@cache
+def mend_radgraph_tokenizer() -> None:
+    """Give radgraph's tokenizer, and no other, the two methods that radgraph calls and transformers 5 has removed."""
+    from radgraph.allennlp.common import cached_transformers
+
+    original = cached_transformers.get_tokenizer
+
+    def get_tokenizer(*arguments: Any, **options: Any) -> Any:
+        tokenizer = original(*arguments, **options)
+        tokenizer.encode_plus = tokenizer.__call__
+        tokenizer.build_inputs_with_special_tokens = lambda ids: [tokenizer.cls_token_id, *ids, tokenizer.sep_token_id]
+        return tokenizer
+
+    cached_transformers.get_tokenizer = get_tokenizer
+
+
+def radgraph_tokenizer(model: Any) -> Any:
+    return model.reader._token_indexers["bert"]._tokenizer

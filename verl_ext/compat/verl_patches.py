@@ -1,0 +1,155 @@
+"""Patches to veRL's trainers and FSDP engine.
+
+Each imports the part of veRL that it patches: a trainer's rank needs no trainer, and a sampler needs no engine.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+from verl.workers.rollout.llm_server import LLMServerManager
+
+from verl_ext.compat import replaced
+
+
+def register_rollout(name: str, rollout: type) -> None:
+    """Register a class that receives weights in veRL's private table. Only rollout replicas have a public registry."""
+    _ROLLOUT_REGISTRY[name, "async"] = f"{rollout.__module__}.{rollout.__name__}"
+
+
+def replace_tracker(trainer_module: Any, make_tracker: Callable[..., Any]) -> None:
+    """Replace the tracker class of a trainer, which makes its tracker inside `fit` and cannot be given another."""
+    trainer_module.Tracking = make_tracker
+
+
+class _ManagerWithoutBalancer(LLMServerManager):
+    async def _init_global_load_balancer(self) -> None:
+        self.global_load_balancer = None
+
+
+def skip_load_balancer() -> None:
+    """Keep the trainer from starting a load balancer, which no setting turns off.
+
+    The agent loop sends all of a case's requests to one replica, whose cache then holds the prompt. The balancer would
+    be an idle process that takes as long to start as a trainer rank.
+    """
+    from verl.trainer.ppo.v1 import trainer_base, trainer_separate_async
+
+    trainer_base.LLMServerManager = trainer_separate_async.LLMServerManager = _ManagerWithoutBalancer
+
+
+def silence_separate_trainer() -> None:
+    """Keep the `separate_async` trainer from crashing as it starts without servers on the trainer's GPUs.
+
+    It then calls `logger.info(..., flush=True)`, which raises a TypeError unless such messages are off.
+    """
+    from verl.trainer.ppo.v1 import trainer_separate_async
+
+    trainer_separate_async.logger.setLevel(logging.WARNING)
+
+
+def offload_without_pinning() -> None:
+    """Offload the reference policy without `pin_memory=True`, since pinning needs a GPU driver."""
+    from torch.distributed.fsdp import CPUOffloadPolicy
+    from verl.workers.engine.fsdp import transformer_impl
+
+    transformer_impl.CPUOffloadPolicy = lambda pin_memory: CPUOffloadPolicy(pin_memory=False)
+
+
+def use_plain_value_model() -> None:
+    """Load the critic as transformers' own token classifier, whatever else is installed.
+
+    veRL demands `flash_attention_2` for it, whatever its config says. And wherever TRL is installed, veRL imports TRL's
+    value head as it builds any model, the policy too, though newer releases of TRL have none.
+    """
+    from transformers import AutoModelForTokenClassification
+    from verl.models.transformers import monkey_patch
+    from verl.utils import model as verl_models
+
+    def load(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
+        return AutoModelForTokenClassification.from_pretrained(
+            local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
+        )
+
+    verl_models.load_valuehead_model = load
+    monkey_patch.is_trl_available = lambda: False
+
+
+@contextmanager
+def model_loaded_by(load: Callable[..., Any]) -> Iterator[None]:
+    """Let a function load the model of the FSDP engine, which calls `from_pretrained` itself and has no hook.
+
+    `load` takes the transformers class, the folder, the dtype, and the other options of `from_pretrained`.
+    """
+    from verl.utils import model as verl_models
+
+    choose_class = verl_models.get_hf_auto_model_class
+
+    def from_pretrained(kind: Any, pretrained_model_name_or_path: str, torch_dtype: Any, **options: Any) -> Any:
+        return load(kind, pretrained_model_name_or_path, torch_dtype, **options)
+
+    def choose_loader(hf_config: Any) -> Any:
+        return SimpleNamespace(from_pretrained=partial(from_pretrained, choose_class(hf_config)))
+
+    with replaced(verl_models, "get_hf_auto_model_class", choose_loader):
+        yield
+
+
+def patched_vision_methods() -> list[tuple[type, str]]:
+    """Return the methods of the Qwen-VL classes that veRL always replaces as it builds a model."""
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5
+    from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
+
+    return [
+        (qwen2_5.Qwen2_5_VLModel, "forward"),
+        (qwen2_5.Qwen2_5_VLForConditionalGeneration, "forward"),
+        (qwen3.Qwen3VLModel, "forward"),
+        (qwen3.Qwen3VLForConditionalGeneration, "forward"),
+        (qwen3.Qwen3VLVisionModel, "fast_pos_embed_interpolate"),
+    ]
+
+
+@contextmanager
+def keeping_vision_methods() -> Iterator[None]:
+    """Undo the patches that veRL makes to the Qwen-VL classes inside the block.
+
+    veRL's forward passes ignore `logits_to_keep`, and Qwen2.5-VL's fails on a batch without images. They serve flash
+    attention and fused kernels, which vision models do without here.
+    """
+    with ExitStack() as undo:
+        for owner, name in patched_vision_methods():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+        yield
+
+
+def wrap_embeddings_once(model: Any) -> None:
+    """Take the blocks that hold an embedding off the list of those that veRL makes FSDP units of.
+
+    In a model with untied embeddings, veRL wraps every embedding layer, also one inside a block that it has already
+    wrapped. SigLIP's position embedding is such a layer, and its forward pass then fails.
+    """
+    if not getattr(model.config, "tie_word_embeddings", False):
+        holders = {
+            type(each).__name__
+            for each in model.modules()
+            if any(isinstance(child, nn.Embedding) for child in each.children())
+        }
+        model._no_split_modules = sorted(set(model._no_split_modules) - holders)
+
+
+def vectorise_log_probs() -> None:
+    """Vectorise log-probs for the GPU check. Without flash-attn, veRL loops over the tokens in Python."""
+    from verl.workers.engine.fsdp import transformer_impl
+
+    transformer_impl.logprobs_from_logits = _log_probs
+
+
+def _log_probs(logits: Tensor, labels: Tensor, **_: object) -> Tensor:
+    parts = zip(logits.flatten(0, -2).split(1024), labels.flatten().split(1024), strict=True)
+    return torch.cat([rows.log_softmax(-1).gather(-1, ids[:, None]) for rows, ids in parts]).view(labels.shape)
