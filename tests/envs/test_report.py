@@ -91,10 +91,13 @@ def test_shares_make_accuracy_a_mix_of_overlaps():
     assert scores(DENIAL, curv)[1] == pytest.approx(0.7 * (2 / 3) / 2 + 0.3 / 2)
 
 
-def test_a_scoring_model_that_accuracy_ignores_is_named():
-    chosen = ("experiment=report", "env.scorers.pathologies=chexbert")
-    assert "chexbert will give only metrics" in env_of(*chosen).data_warnings([CASE])[0]
-    assert not env_of(*chosen, MIX).data_warnings([CASE])
+@pytest.mark.parametrize(
+    ("setting", "shares"),
+    [("env.scorers.pathologies=chexbert", (0.4, 0.4, 0.2)), ("env.accuracy.hedging=0", (0.4, 0.4, 0))],
+)
+def test_a_scoring_model_or_one_share_chooses_the_whole_mix(setting, shares):
+    mix = env_of("experiment=report", setting).config.mix
+    assert (mix.pathologies, mix.entities, mix.hedging) == shares and ENV.config.mix is None
 
 
 @pytest.mark.parametrize("text", [GERMAN, "左侧胸腔积液"])
