@@ -5,7 +5,7 @@ Each reader returns None for a text that gives no answer or several, so that a l
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from datetime import date
 from itertools import islice
@@ -21,7 +21,8 @@ _Value = TypeVar("_Value", bound=Hashable)
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
-_OPENING_VERDICT = re.compile(r"(yes|no|maybe|true|false)\b(?!-\w| (?:idea|clue|answer|way|one)\b)")
+_OPENING_VERDICT = re.compile(r"(yes|no|maybe|true|false)\b(?!-\w| (?:idea|clue|answer|way|one|information|doubt)\b)")
+_NO_SOMETHING = re.compile(r"no (?!(?:there|it|its|the|they|this|that|i|not|because|since|as)\b)(\w[^,.;:\n]*)")
 _LATER_VERDICT = re.compile(
     r"\b(yes\b|(?:no|maybe|true|false)\b(?= ?(?:$|[^\w\s-]|(?:or|and|yes|no)\b)))", re.MULTILINE
 )
@@ -38,12 +39,22 @@ _WEEKS = regex.compile(
 )
 
 DENIAL = re.compile(
-    r"\b(?:no|not|never|neither|nor|none|cannot|unlikely|(?:less|least) likely|wrong|incorrect|rul(?:ed?|ing) out"
+    r"\b(?:no|not|never|neither|nor|none|cannot|unlikely|(?:less|least) likely|wrong|incorrect|rul(?:ed?|ing)[ -]out"
     r"|exclude[sd]?|except|(?:rather|other) than|instead of|anything but|nicht|keine?|pas|não|не)\b|n['’]t\b"
     r"|≠|!=|不是|并非|排除",
     re.IGNORECASE,
 )
-_REJECTION = re.compile(r" is(?:n['’]t| not| wrong| incorrect)\b")
+_IS_WRONG = (
+    r"(?: is| was| (?:has|have|had|can|would) be(?:en)?|['’]s)(?: \w+ly| very)?"
+    r"(?: (?:wrong|incorrect|unlikely(?! to)|ruled out|excluded)|(?: not|n['’]t) (?:right|correct|it|the answer))\b"
+)
+WITHDRAWAL = re.compile(
+    rf"(?:^(?:,? \(?which)?|\b(?:but|however|wait|actually),? (?:no, )?th(?:at|is)|\b(?:my|that) answer){_IS_WRONG}"
+    r"|\bbut (?:\w+ly|maybe|perhaps) not(?! ?\w)|\b(?:scratch that|I take (?:that|it) back|I was wrong)\b"
+    r"|\b(?:cannot|can['’]t|unable to|impossible to) (?:tell|answer|say)(?: this| that| \w+ question)?(?! ?\w)",
+    re.IGNORECASE,
+)
+"""In the text after an answer, the words that call that answer wrong, or that refuse to give one."""
 _CLAUSE = re.compile(r"[\n,;:。，；：]|[.!?] |\b(?:and|so|(?<!anything )but)\b")
 _CHANGES_A_NUMBER = re.compile(
     r"\b(?:half(?![- ]li)|quarter|double|dozen|squared|cubed)\b|[√½¼¾]|(?<![\d.])(?!10\D)\d++(?:[²³]|\^|\*\*)",
@@ -51,41 +62,35 @@ _CHANGES_A_NUMBER = re.compile(
 )
 _EXPLANATION = re.compile(
     r"\n|。|(?:(?<=[^\W\d]{3})|(?<=[\d)])|(?<=[A-Z]{2})|(?<=\w [A-Z]))[.!] (?=[A-Z])|,? (?=(?:because|since)\b)"
-    r"|, (?=(?:given|based on|as|which)\b)"
+    r"|, (?=(?:given|based on|as(?! (?:well|is|are|do|does)\b)|which)\b)"
 )
 _SECOND_THOUGHT = re.compile(
-    r"(?:^|[\n.] ?)(?:or|and|also|alternatively|maybe|possibly|perhaps|actually|no,|th(?:at|is) is (?:not|wrong))"
-    r"[\s.]|\b(?:also|instead|or it \w+) be\b",
+    r"(?P<revises>(?:^|[\n.,;!\u2014]) ?(?:(?:but|however|oh|hmm),? (?:it is |it['’]s )?)?"
+    r"(?:wait(?! \w)|actually|no[,!]|correction(?! \w)|on (?:\w+ )?(?:reflection|thoughts?|review|inspection)"
+    r"|sorry|I meant?|let me (?:reconsider|correct)|th(?:at|is) is (?:wrong|incorrect))(?!\w))"
+    r"|(?:^ ?[,(]?|[\n.]) ?(?:or|and|also|maybe|possibly|perhaps)[\s.]|\b(?:alternatively\b|, otherwise\b)"
+    r"|\b(?:also|instead|equally|as well|or it \w+) be\b|(?:^|[\n.,;])(?=[^\n.,;]{1,80} (?:is|are|seems?) "
+    r"(?:equally|just as|also) (?:an? )?(?:possib|plausib|likely|correct|right|valid|abnormal|affected|involved))",
     re.IGNORECASE,
 )
 _PROSE = re.compile(r"(?:\S+ ){2}[^\n]*[.!?:]|[^\n]*[:：。]|(?:because|since|given|based on|as|which)\b")
 _FRAME = re.compile(r" (?:is|are|was|shows?|demonstrates?|reveals?|(?:appears?|seems?) to be|would be) |['’]s |: ?")
-_FRAMING_WORDS = content_words("answer image scan picture finding organ lesion abnormality think say believe")
-_FRAMING_WORDS |= content_words("shown seen present visible located affected involved modality correct best")
+_FRAMING_WORDS = content_words("answer image scan picture finding organ lesion abnormality think say believe correct")
+_FRAMING_WORDS |= content_words("shown seen present visible located affected involved modality best final name site")
+_FRAMING_WORDS |= content_words("assessment impression conclusion result location")
+_OFFERED = re.compile(r"\b\w+(?=,| or\b)|\bor .*")
 _LEADING = re.compile(r"(?:(?:most likely|likely|probably|located|seen|found|in|on|at|within|an?|the) )+(?=\w\w)")
 _BETWEEN_ITEMS = re.compile(r"(?<!\d),|,(?!\d)|[;&、，；和]|\b(?:and|as well as)\b")
 _PART_OF = re.compile(r" (?:of|in|on|within) (?:the |an? )?")
 _SPELLINGS = (
-    *(
-        (r"[ao]e(?=[a-z]{2}|a)", "e"),
-        ("[\u0300-\u036f]", ""),
-        (r"(?<=[a-z]{3})our", "or"),
-        (r"(?<=[tb])re(?=s?\b)", "er"),
-    ),
+    *((r"[ao]e(?=[a-z]{2}|a)", "e"), ("[\u0300-\u036f]", ""), (r"(?<=[a-z]{3})our", "or"), ("leuc", "leuk")),
     *((r"is(?=e[sd]?\b|ation)", "iz"), ("sulph", "sulf"), (r"\bgrey", "gray"), (r"\bdisc(?=s?\b)", "disk")),
-    *(("leuc", "leuk"), (r"\b(left|right)[ -]sided?\b", r"\1"), (r"\bboth(?: sides)?\b", "bilateral"), (r"\bthe ", "")),
+    *((r"(?<=[tb])re(?=s?\b)", "er"), (r"\b(left|right)[ -]sided?\b", r"\1"), (r"\bboth(?: sides)?\b", "bilateral")),
+    (r"\bthe |(?<=\w) (?:scan|plane|view|image|imaging|study|section|slice|projection|sequence)s?\b", ""),
 )
-_ROMAN = re.compile(r"\b(grade|stage|type|class) (i{1,3}|iv)\b", re.IGNORECASE)
-_PLURALS = (("", "s"), ("", "es"), ("y", "ies"), ("a", "ae"), ("us", "i"), ("um", "a"), ("on", "a"), ("is", "es"))
-_PLURALS += (
-    ("ix", "ices"),
-    ("ex", "ices"),
-    ("x", "ges"),
-    ("en", "ina"),
-    ("f", "ves"),
-    ("oot", "eet"),
-    ("ooth", "eeth"),
-)
+_ROMAN = re.compile(r"\b(grade|stage|type|class) (i{1,3}|iv)\b", re.IGNORECASE | re.ASCII)
+_ENDINGS = "/s /es y/ies a/ae us/i um/a on/a is/es ix/ices ex/ices x/ges en/ina f/ves oot/eet ooth/eeth"
+_PLURALS = [pair.split("/") for pair in _ENDINGS.split()]
 _LONGEST_NAME = 8
 
 
@@ -107,10 +112,16 @@ def normalize(text: str) -> str:
     return "" if words == ["-"] else joined(_DIGITS.get(word, word) for word in words)
 
 
-def read_yes_no(text: str) -> str | None:
-    """Return `yes`, `no` or `maybe` if the text opens with it. The "no" of "Yes, there is no fluid" is no verdict."""
+def read_yes_no(text: str, question: str = "") -> str | None:
+    """Return `yes`, `no` or `maybe` if the text opens with it. The "no" of "Yes, there is no fluid" is no verdict.
+
+    Given the question, "No fracture" answers only one about a fracture, and "No comment" answers none.
+    """
     text = _plain(text).lstrip("\"'([")
-    if not (first := _OPENING_VERDICT.match(text)):
+    if not (first := _OPENING_VERDICT.match(text)) or WITHDRAWAL.search(text[first.end() :]):
+        return None
+    absent = _NO_SOMETHING.match(text)
+    if question and absent and not content_words(absent[1]) & content_words(question) - _FRAMING_WORDS:
         return None
     return only(_AS_YES_NO.get(word, word) for word in (first[1], *_LATER_VERDICT.findall(text)))
 
@@ -120,9 +131,17 @@ def denies(text: str) -> bool:
     return bool(DENIAL.search(_CLAUSE.split(text)[-1]))
 
 
+def second_thoughts(rest: str) -> Iterator[str]:
+    """Yield the passages after an answer that may offer another: what follows "Wait", "Or" or "could also be"."""
+    for found in _SECOND_THOUGHT.finditer(rest):
+        passage = rest[found.end() : found.end() + 200].lstrip(" ,.:")
+        yield passage if found["revises"] else re.split(r"\n|\. ", passage)[0]
+
+
 def _is_denied(text: str, start: int, end: int) -> bool:
     """Return whether a text denies the value at this place, before it or just after it."""
-    return denies(text[max(0, start - 200) : start]) or bool(_REJECTION.match(text, end))
+    before, after = text[max(0, start - 200) : start], text[end : end + 200]
+    return bool(denies(before) or WITHDRAWAL.search(after) or re.match(r" is(?:n['’]t| not)\b", after))
 
 
 def read_quantity(text: str) -> Quantity | None:
@@ -136,7 +155,7 @@ def read_quantity(text: str) -> Quantity | None:
     if len(found) == 2 and not (last.equals(first) and re.search(r"[A-Za-z(=]", text[first.span[1] : last.span[0]])):
         return None
     before = text[: first.span[0]]
-    if denies(before) or _REJECTION.match(text, last.span[1]):
+    if _is_denied(text, first.span[0], last.span[1]):
         return None
     return replace(first, value=-first.value) if before.lower().endswith(("minus ", "negative ")) else first
 
@@ -190,11 +209,13 @@ def read_weeks(text: str) -> tuple[int, int] | None:
 def without_explanation(text: str) -> str:
     """Return an answer without the prose that explains it. A list stays whole, and so does a second thought."""
     text = text.strip()
-    if _SECOND_THOUGHT.search(text):
-        return text
     for end in _EXPLANATION.finditer(text):
         answer = text[: end.start()]
         if _PROSE.match(text[end.end() : end.end() + 400].lstrip()):
+            rest = text[end.start() :]
+            *leads, _ = rest.lower().split(answer.lower().strip(" .") or "\n")  # What leads up to each repeat.
+            if WITHDRAWAL.search(rest) or _SECOND_THOUGHT.search(rest) or any(denies(each[-10:]) for each in leads):
+                break
             # A long first sentence may be the start of an answer of several.
             return answer.strip() if end[0] == "\n" or len(answer.split()) <= _LONGEST_NAME else text.split("\n\n")[0]
         if len(answer) > 400:
@@ -203,18 +224,16 @@ def without_explanation(text: str) -> str:
 
 
 def without_framing(text: str, question: str = "") -> str:
-    """Return "liver" for "It is the liver". A frame is a label, or has only the question's words and empty ones."""
+    """Return "liver" for "It is the liver". A frame has only empty words and the question's, but not its options."""
     text = without_explanation(text).rstrip(".!。")
-    known = _FRAMING_WORDS | content_words(question)
+    known = _FRAMING_WORDS | content_words(_OFFERED.sub("", question))
 
     def frames(words: str) -> bool:
         return content_words(words) <= known and not DENIAL.search(words) and not re.search(r"\bor\b", words)
 
     for found in reversed(list(islice(_FRAME.finditer(text), 3))):
         before, after = text[: found.start()], text[found.end() :]
-        if frames(before) or (
-            ":" in found[0] and len(before.split()) < 3 and not DENIAL.search(before) and " " in found[0]
-        ):
+        if frames(before):
             return after
         if frames(after) and found[0].startswith(" "):
             return before
@@ -271,8 +290,8 @@ def _long_and_short(text: str) -> list[str]:
 def same_answer(stated: str, reference: str, question: str = "") -> bool:
     """Return whether a short answer means what the reference does.
 
-    Case, articles, plurals, British spelling, the order of a list, units and a frame such as "it is" do not count.
-    Any other word does, so that a denial, another side, a longer list or an alternative is another answer.
+    Case, articles, plurals, British spelling, the order of a list, units, a noun such as "scan" and a frame such as
+    "it is" do not count. Any other word does, so a denial, another side, a list or an alternative is another answer.
     """
     # "3" is right for "3 lesions".
     if truth := as_quantity(re.sub(r" [a-z]+s$", "", reference) if stated.isdigit() else reference):

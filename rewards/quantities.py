@@ -103,6 +103,7 @@ _UNIT = re.compile(
     r"(?:\^?\{?(?P<power>[23²³])\}?)?(?![a-z\d])",
     re.IGNORECASE,
 )
+_BRACKETED = re.compile(r" ?[(\[](?:in )?([^()\[\]]{1,30})[)\]]")
 _HOW_OFTEN = re.compile(r"(?:(?<=times)|(?<=once)|(?<=twice)) (?:(daily)|weekly)\b", re.IGNORECASE)
 _OR_BEYOND = re.compile(r" or (?:(more|greater|higher|above|older|longer)|less|fewer|lower|below)\b", re.IGNORECASE)
 _COUNTED = re.compile(r" (?!(?:is|as|because|since|in|for|here|degrees?)\b)[^\W\d]")
@@ -181,6 +182,8 @@ def _parsed(unit: str) -> Any:
 
 def _unit_at(text: str, end: int) -> tuple[str, int]:
     """Return the unit that begins at a place in a text, and where it ends."""
+    if (aside := _BRACKETED.match(text, end)) and (inner := _unit_at(aside[1], 0))[1] == len(aside[1]):
+        return inner[0], aside.end()
     unit = ""
     for _ in range(4):
         if not (found := _UNIT.match(text, end)) or (not found["per"] if unit else found["amount"]):

@@ -6,11 +6,12 @@ from functools import lru_cache
 
 from envs.core import Reply, read_answer, read_fields
 from envs.core.tags import TAG, strict_answer, tagged, without_markdown
-from rewards.answers import without_explanation, without_framing
+from rewards.answers import WITHDRAWAL, second_thoughts, without_explanation, without_framing
 from rewards.names import name_key
 
 _LABEL = re.compile(r"\b(Question|Diagnosis|Recommendation) ?[:：]", re.IGNORECASE)
 _ORDER_LABEL = re.compile(r"(?:Tests?|Exam(?:ination)?) ?[:：]", re.IGNORECASE)
+_NEXT_PART = re.compile(r"\n(?=\n|\w+(?: \w+)?:)")
 _LABELS = {
     "question": "question",
     "diagnosis": "(?<!differential )diagnosis",
@@ -74,7 +75,7 @@ def read_move(reply: Reply, concluding: bool = False) -> Move | None:
     said = read_fields(reply, _LABELS, in_prose=["diagnosis", "recommendation"])
     [unlabelled], advice = said[""], "\n".join(said["recommendation"])
     if said["diagnosis"]:
-        diagnoses = {name_key(each): each for each in map(without_explanation, said["diagnosis"])}
+        diagnoses = {name_key(without_explanation(each)): _statement(each) for each in said["diagnosis"]}
         return None if len(diagnoses) > 1 or said["question"] else Verdict(diagnoses.popitem()[1], advice)
     if said["question"]:
         return Question(" ".join(each.partition("\n\n")[0] for each in said["question"]))
@@ -83,8 +84,19 @@ def read_move(reply: Reply, concluding: bool = False) -> Move | None:
     if unlabelled.endswith(("?", "？")):
         return Question(unlabelled.rpartition("\n\n")[2].strip())
     if concluding and not reply.cut and (stated := read_answer(Reply(unlabelled) if advice else reply)):
-        return Verdict(without_framing(stated), advice)
+        _, found, rest = unlabelled.rpartition(without_explanation(stated).rstrip("."))
+        explained = rest.rstrip(".") if found and not rest.startswith(" ") else ""
+        return Verdict(_statement(without_framing(stated) + explained), advice)
     return None
+
+
+def _statement(text: str) -> str:
+    """Return a diagnosis with its explanation, for the grader: its paragraph, or all if the rest may take it back."""
+    first = _NEXT_PART.split(text)[0]
+    if WITHDRAWAL.search(rest := text[len(first) :]) or any(second_thoughts(rest)):
+        return text
+    name, _, prose = first.partition("\n")
+    return f"{name.rstrip('. ')}. {prose}" if prose and without_explanation(first) != first.strip() else first
 
 
 def complete_move(typed: str) -> str:

@@ -1,8 +1,8 @@
 """Read the answer in a model's reply, however it is wrapped. No part of a reply is run as code.
 
 A task says what it wants: a value (`read_answer`), an option (`read_choice`), a name from a list (`read_name`), or
-labelled fields (`read_fields`). A reply that gives several answers has none. One that the token limit cut counts only
-for an answer that it had finished, since "12" may have been "125".
+labelled fields (`read_fields`). A reply that gives several answers has none, nor has one that goes on to withdraw its
+answer. One that the token limit cut counts only for an answer that it had finished, since "12" may have been "125".
 """
 
 import json
@@ -19,7 +19,8 @@ from typing import TypeVar, overload
 
 from envs.core.chat import Reply
 from envs.core.tags import finished_text, without_markdown
-from rewards.answers import DENIAL, denies, normalize, only, without_explanation
+from rewards.answers import DENIAL, WITHDRAWAL, denies, normalize, only, second_thoughts, without_explanation
+from rewards.quantities import quantities
 
 _Value = TypeVar("_Value", bound=Hashable)
 _NEAR = 200
@@ -67,6 +68,7 @@ _EMPHASIZED = re.compile(r"(?<=[\w:,] )\*\*([^*\n]{1,200})\*\*(?:[.!]|$)", re.MU
 _AFTER_LAST_IS = re.compile(rf"(.*(?:{_IS}|[:：=≈]))(.+)")
 _OR = re.compile(r"\bor\b", re.IGNORECASE)
 _FEW_WORDS = 4
+_LINE_OR_LIST = re.compile(r".*(?:\n[^\s:]+(?: [^\s:]+)?(?<![.!?])$)*", re.MULTILINE)
 _VALUE_ALONE = re.compile(
     r"-?[\d.,/+-]*\d(?: ?[^\s\d.)]\S*| weeks?,?(?: and)? \d days?)?(?:\.?(?:\n|\Z)|(?<=.{4})\.(?= [A-Z]))"
 )
@@ -97,8 +99,20 @@ def plain(text: str) -> str:
     return re.sub("[ \t]+", " ", without_markdown(text)).strip()
 
 
-def _boxed(text: str) -> list[str]:
-    return [plain(box[1] or box[2] or "") for box in _BOX.finditer(text) if not _denied(box)]
+def _boxed(text: str) -> list[tuple[str, str]]:
+    """Return what each box holds, and the text after it, up to the next."""
+    found = list(_BOX.finditer(text))
+    return [
+        (plain(box[1] or box[2] or ""), plain(f".{text[box.end() : following and following.start()]}")[1:])
+        for box, following in zip_longest(found, found[1:])
+        if not _denied(box)
+    ]
+
+
+def _with_unit(boxed: str, rest: str) -> str:
+    """Return a boxed number with the unit that stands outside its box."""
+    said = boxed + rest[:_NEAR]
+    return said[: max([len(boxed), *(each.span[1] for each in quantities(said) if each.span[0] < len(boxed))])]
 
 
 def _denied(found: re.Match[str]) -> bool:
@@ -159,24 +173,34 @@ def read_answer(reply: Reply, parse: Callable[[str], Hashable | None] = _words) 
     `parse` turns a text into a value, or into None if it holds none, as `rewards.answers.read_number` does.
     """
 
-    def first_value(texts: Iterable[str]) -> Hashable | None:
-        return next((value for value in map(parse, texts) if value is not None), None)
+    def first_value(texts: Iterable[str], within: str) -> Hashable | None:
+        for said in texts:
+            if (value := parse(said)) is not None:
+                rest = within[len(said) :] if within.startswith(said) else within.rpartition(said)[2]
+                for each in filter(None, (s for t in second_thoughts(rest) for s in _SENTENCE_END.split(t))):
+                    rivals.extend(parse(part.strip()) for part in {each, re.split(_IS, each)[-1]})
+                return None if WITHDRAWAL.search(rest) else value
+        words = re.finditer(r"\S+", within[:_NEAR].partition("\n")[0])  # As in a further "The answer is 6 or 7".
+        rivals.extend(parse(word[0]) for word in words if not _denied(word))
+        return None
 
     unfinished = reply.cut and not tagged_answers(reply)
     values: list[Hashable | None] = []
+    rivals: list[Hashable | None] = []  # They are no answer, but any that differs from the answer undoes it.
     for text in answer_texts(reply):
         if boxed := _boxed(reply.text if unfinished else text):
-            values += map(parse, boxed)
-        elif lines := [each.partition("\n")[0] for each in announced(plain(text))]:
-            values += (first_value([line, without_explanation(line)]) for line in lines)
+            values += (first_value([_with_unit(said, rest), said], said + rest) for said, rest in boxed)
+        elif passages := announced(plain(text)):
+            lines = (_LINE_OR_LIST.findall(each)[0] for each in passages)
+            values += map(first_value, ([line, without_explanation(line)] for line in lines), passages)
         elif not unfinished:
-            values.append(first_value(_unannounced(text, any_words=parse is _words)))
+            values.append(first_value(_unannounced(text, any_words=parse is _words), plain(text)))
         # Other text of a cut reply may be reasoning, unless it opens with a bare value and then explains.
         elif opening := _CLOSED_VERDICT.match(plain(reply.text)) or _VALUE_ALONE.match(plain(text)):
             values.append(value if (value := parse(opening[0])) == read_answer(Reply(reply.raw), parse) else None)
     found = [value for value in values if value is not None]
-    distinct = {normalize(each) if isinstance(each, str) else each for each in found}
-    return found[0] if len(distinct) == 1 else None
+    distinct = {normalize(each) if isinstance(each, str) else each for each in found + rivals if each is not None}
+    return found[0] if found and len(distinct) == 1 else None
 
 
 def read_fields(reply: Reply, labels: Mapping[str, str], in_prose: Collection[str] = ()) -> dict[str, list[str]]:
@@ -236,19 +260,19 @@ _LETTER = re.compile(
     re.MULTILINE,
 )
 _BOLD_LETTER = re.compile(r"(?<=[a-z] )\*\*([A-Z])\*\*")
-_JOINER = r"(?:[ ,;/&+、或和()\[\]]|\b(?:or|and|also|maybe|possibly|perhaps|both|oder|und|ou|et|y|o)\b)"
+_JOINER = r"(?:[ ,;/&+|>、或和()\[\]]|\b(?:or|and|also|maybe|possibly|perhaps|both|versus|oder|und|ou|et|y|o)\b|vs\.?)"
 _NEXT_LETTER = re.compile(rf"{_JOINER}{{1,12}}?([A-Z])(?![{_APART}'’-]| (?!and\b|or\b|are\b)[a-z]{{2}})")
 _NEXT_MENTION = re.compile(rf"{_JOINER}{{0,12}}{_BY_LETTER}?({_MARK})")
 _WRONG = r"(?:not|wrong|incorrect|unlikely|less|false|ruled out|excluded)\b"
 _REJECTED = re.compile(
-    rf"[ ,:)\u2013\u2014-]{{0,4}}(?:(?:this |which )?(?:is|are) )?(?:{_WRONG}|no[.!]?(?:\n|\Z))", re.IGNORECASE
+    rf"(?i)[ ,:)\u2013\u2014-]{{0,4}}(?:(?:this |which )?(?:is|are|has been) )?(?:{_WRONG}|no[.!]?(?:\n|\Z))"
 )
 _ALTERNATIVE = re.compile(
     rf"[^\n.]*?\b(?:or|and) (?:maybe |possibly |perhaps |also )?{_BY_LETTER}({_MARK})(?! (?:is|are) {_WRONG})"
-    rf"|.*?(?:(?:[.;\n] ?(?:or|alternatively)\b,?|also be) {_FILLER}{_BY_LETTER}?({_MARK})"
-    rf"|({_MARK}) is (?:also|equally) (?:correct|right))",
-    re.IGNORECASE | re.DOTALL,
+    rf"|\n{_BY_LETTER}({_MARK})(?=\n.?{_MARK}|\Z)",
+    re.IGNORECASE,
 )
+_ANY_MENTION = re.compile(rf"{_MARK}|(?<![\w-])(?:[B-HJ-Z]|[AI](?! (?!is\b)[a-z]))(?![\w'’-])")
 _ANNOUNCES_IT = re.compile(rf"{_ANNOUNCEMENT.pattern}{_FILLER}\Z", re.IGNORECASE)
 _LEADS_TO_IT = re.compile(
     rf"(?P<word>{_IS}|[:：=]|\b(?:(?:so|therefore|thus),(?= )|so|therefore|thus|choose|pick|select|say"
@@ -324,7 +348,7 @@ def _read_option(reply: Reply, options: tuple[str, ...], letters: str) -> int | 
     def chosen(text: str, finished: str | None = None) -> set[int]:
         if finished is None and (place := bare(text)) is not None:
             return {place}
-        claims = list(_claims(_masked(text, options, letters), letters))
+        claims = list(_claims(masked := _masked(text, options, letters), letters))
         if finished is not None:  # Of unfinished prose, only an announcement or the opening is more than reasoning.
             end = len(_masked(finished, options, letters))
             claims = [each for each in claims if each.end <= end and (each.force == _Force.ANNOUNCED or each.opens)]
@@ -335,19 +359,30 @@ def _read_option(reply: Reply, options: tuple[str, ...], letters: str) -> int | 
         force = max(each.force for each in claims)
         firmest = [each for each in claims if each.force == force]
         last = max((number for number, each in enumerate(firmest) if each.settles), default=0)
-        return {ord(mark) - _FIRST_MARK for each in firmest[last:] for mark in each.marks}
+        later = [each for each in claims if each.end > firmest[-1].end and each.force and each.settles]
+        marks = {mark for each in firmest[last:] + later for mark in each.marks}
+        return {ord(mark) - _FIRST_MARK for mark in marks} | _rivals(masked[firmest[-1].end :], letters)
 
     unfinished = reply.cut and not tagged_answers(reply)
     places: set[int] = set()
     for text in answer_texts(reply):
         whole = reply.text if unfinished else text
         if boxed := _boxed(whole):
-            places.update(*map(chosen, boxed))
+            for said, rest in boxed:
+                places |= (own := chosen(said)) and own | _rivals(_masked(rest, options, letters), letters)
         else:
             marked, finished = (plain(_BOLD_LETTER.sub(r"(\1)", each)) for each in (whole, text))
             places |= chosen(marked, finished if unfinished else None)
     place = only(places)
-    return place if place is not None and place < len(options) else None
+    return place if place in range(len(options)) else None
+
+
+def _rivals(rest: str, letters: str) -> set[int]:
+    """Return the options that the masked text after a choice offers and does not reject, or -1 if it withdraws it."""
+    mentions = (found for passage in second_thoughts(rest) for found in _ANY_MENTION.finditer(passage))
+    offered = {each[0] for each in mentions if not (_denied(each) or _REJECTED.match(each.string, each.end()))}
+    places = {letters.index(each) if each in letters else ord(each) - _FIRST_MARK for each in offered}
+    return {-1} if WITHDRAWAL.search(rest) else {place for place in places if place >= 0}
 
 
 @lru_cache(maxsize=1024)
@@ -432,7 +467,8 @@ def _force(before: str, after: str, mention: str, reviews: bool, at_an_edge: boo
         return _Force.ANNOUNCED, bool((_REVISES if announcement["final"] else _TAKES_BACK).search(before))
     lead = _LEADS_TO_IT.search(before)
     sentence = _SENTENCE_END.split(before[: lead.end("word")] if lead else before)[-1]
-    if denies(sentence.rstrip(":：")) or _REJECTED.match(after) or re.match(r"[^.\n]*[?？]", after):
+    dismissed = denies(sentence.rstrip(":：")) or re.search(r"\b(?:eliminate|distractor)\b", sentence)
+    if dismissed or _REJECTED.match(after) or re.match(r"[^.\n]*[?？]", after):
         return None
     settles = bool(_CONCLUDES.search(sentence) or _REVISES.search(sentence))
     is_item = heads_line and reviews and not alone

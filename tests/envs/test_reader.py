@@ -12,6 +12,8 @@ from envs.consultation.moves import Order, Question, Verdict, in_format, read_mo
 from envs.core import Reply, read_answer, read_choice, read_fields, read_name
 from envs.core.tags import tagged
 from envs.grounding.replies import read_boxes
+from envs.qa.case import Question as QaQuestion
+from envs.qa.replies import read_answer as read_qa
 from envs.report import replies as report
 from envs.selfplay.replies import read_verdict
 from rewards.answers import read_number
@@ -94,6 +96,7 @@ REVIEW = "A. Liver - makes bile.\nB. Spleen - filters blood.\nC. Pancreas - make
         "The answer is A. Wait, actually the answer is C.",
         *("This leaves option C.", "The islets are there, making **C** the one."),
         "Let me think. Could it be A? No. It must be C.",
+        *("The answer is C. Pancreas is not a filter.", "The answer is C. Actually, the liver is not a gland."),
     ],
 )
 def test_a_choice_is_read_as_a_person_would_read_it(text):
@@ -108,7 +111,9 @@ def test_a_choice_is_read_as_a_person_would_read_it(text):
         *("The answer is (C).\n\nFinal answer: (D)", "The answer is C. Or D.", "The answer is C/D", "Answer: A C"),
         *("It is not the pancreas.", "I don't think the answer is C.", "C is wrong.", "答案不是C", "Is it C?"),
         *("A patient with these findings would", "The patient needs vitamin C.", "It is liver cancer."),
-        r"The answer is not \boxed{C}.",
+        *(r"The answer is not \boxed{C}.", r"\boxed{C} or D", "Answer: C vs D", "Answer: C\nA\nB"),
+        *("The answer is C. No, it is D.", "The answer is C, though D is equally plausible."),
+        *("The answer is C, but that is wrong.", "Answer: C\n\nBut given the renin, the best option is D."),
     ],
 )
 def test_a_review_a_list_or_a_denial_chooses_nothing(text):
@@ -140,6 +145,9 @@ def test_a_users_task_says_what_kind_of_answer_it_wants():
         ("I see.\n\n**Diagnosis:** Gout\n\nThe toe is red.\n\n**Recommendations:**\n- Rest", Verdict("Gout", "Rest")),
         ("Differential diagnosis: gout, sepsis\nFinal Diagnosis: C. difficile", Verdict("C. difficile")),
         ("The most likely diagnosis is gout. My recommendation is to rest.", Verdict("gout.", "to rest.")),
+        ("Diagnosis: Gout, which has been ruled out.", Verdict("Gout, which has been ruled out.")),
+        ("Diagnosis: Gout\nThe toe is red.\nConfidence: high", Verdict("Gout. The toe is red.")),
+        ("Diagnosis: Gout\n\nActually, it is sepsis.", Verdict("Gout\n\nActually, it is sepsis.")),
         ('{"diagnosis": "Gout", "recommendation": "Rest"}', Verdict("Gout", "Rest")),
         ("Diagnosis: Gout\nPseudogout", Verdict("Gout\nPseudogout")),
         ("The diagnosis is unclear.\n\nDo you have a fever?", Question("Do you have a fever?")),
@@ -153,8 +161,16 @@ def test_a_doctors_move_is_read_out_of_its_format(text, move):
 
 def test_a_doctor_who_must_conclude_needs_no_label_but_must_finish():
     assert read_move(Reply("Based on what you said, it is gout."), concluding=True) == Verdict("gout")
+    assert read_move(Reply("Gout. He really has flu."), concluding=True) == Verdict("Gout. He really has flu")
     assert read_move(Reply("Hepatitis", cut=True), concluding=True) is None
     assert read_move(Reply("Diagnosis: hepatitis", cut=True)) is None
+
+
+def test_no_is_a_verdict_only_on_what_was_asked():
+    case = QaQuestion(id="q", patient="q", question="Is there fluid in this image?", kind="yes_no", ground_truth="no")
+    verdicts = ("No fluid is seen.", "No there is not", "No, I cannot see any.")
+    others = ("No image was provided, so I cannot answer.", "No doubt, it is present.", "Answer: No\nActually, yes.")
+    assert [read_qa(Reply(text), case) for text in verdicts + others] == ["no"] * 3 + [None] * 3
 
 
 def test_boxes_verdicts_and_sections_are_read_in_prose():
@@ -174,6 +190,8 @@ def test_boxes_verdicts_and_sections_are_read_in_prose():
 AMOUNTS = [
     ("5 mg", "5.0 mg|5|0.005 g|The dose is 5 mg.", "5 g|5 mL|5 tablets|5 mg/kg|5 mg or 10 mg|at least 5 mg"),
     ("5", "five|5 points|5 out of 10|about 5", "not 5|more than 5|5 million|5 or more|minus 5|5-6|5^2|5.4"),
+    ("7 mg", r"\boxed{7} mg|\boxed{0.007} g|7 (mg)", r"\boxed{7} g|7 (g)|\boxed{7} or 10 mg|7 mg, which is wrong"),
+    ("8", "Answer: 8\nThe limit is 9.", "Answer: 8\nWait, it is 9.|Answer: 8\n9|Answer: 8\nAnswer: 9 or 10"),
     ("10", "10.0", "10^9|10**9"),
     ("> 5 cm", "> 5 cm|more than 5 cm|over 50 mm", "5 cm|< 5 cm"),
     ("0.5 g", "500 mg|500 mg (0.5 g)", "500|540 mg"),
@@ -188,6 +206,10 @@ WORDS = [
     ("left lung", "the left lung|In the left lung. It is dense.", "right lung|lung|Left lung. Right lung."),
     ("liver, spleen", "spleen and liver", "liver|liver or spleen|liver, spleen, and kidney"),
     ("edema", "oedema|The tissue is swollen. Therefore, it is edema.", "no edema|Edema. It could also be pus."),
+    ("liver", "Liver, as it has a mass.", "Liver, as well as the spleen|Liver. No, the spleen.|Normal: liver"),
+    ("CT", "CT scan|This is a CT image.", "PET scan|scan"),
+    ("axial", "Axial plane", "Coronal plane"),
+    ("grade 2", "Grade II", "grade \u0130|stage \u0131\u0131"),
     ("ileum", "Organ: ileum", "ileus|ilium"),
     ("left femur fracture", "fractures of the left femur", "fracture of the right femur"),
     ("left to right shunt", "left-to-right shunt", "right to left shunt"),
