@@ -177,7 +177,7 @@ def read_answer(reply: Reply, parse: Callable[[str], Hashable | None] = _words) 
         for said in texts:
             if (value := parse(said)) is not None:
                 rest = within[len(said) :] if within.startswith(said) else within.rpartition(said)[2]
-                for each in filter(None, (s for t in second_thoughts(rest) for s in _SENTENCE_END.split(t))):
+                for each in {line for passage in second_thoughts(rest) for line in _SENTENCE_END.split(passage)} - {""}:
                     rivals.extend(parse(part.strip()) for part in {each, re.split(_IS, each)[-1]})
                 return None if WITHDRAWAL.search(rest) else value
         words = re.finditer(r"\S+", within[:_NEAR].partition("\n")[0])  # As in a further "The answer is 6 or 7".
