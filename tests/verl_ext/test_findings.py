@@ -12,9 +12,9 @@ from data_builders.writer import sha256
 from envs.core import Case, Env, Episode
 from envs.core.record import Record
 from verl_ext.reporting import variants
-from verl_ext.reporting.bootstrap import interval
+from verl_ext.reporting.comparison import read_systems
 from verl_ext.reporting.faults import training_faults
-from verl_ext.reporting.systems import read_systems
+from verl_ext.reporting.summary import interval
 from verl_ext.reporting.tables import with_interval
 from verl_ext.runs.run_folder import append_lines
 from verl_ext.trainer.run_logger import RunLogger

@@ -13,7 +13,7 @@ from data_builders.loader import load_dialogues
 from tests.envs.one_turn import env_of
 from tests.images import manifest, rows
 from tests.mock_api import said
-from verl_ext.reporting.repeats import expected_best, majority_correct
+from verl_ext.reporting.summary import expected_best, majority_correct
 
 pytestmark = pytest.mark.slow
 

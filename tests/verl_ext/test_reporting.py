@@ -8,9 +8,8 @@ import pytest
 from envs.core import Case, Env, Episode, Outcome
 from envs.core.record import Record
 from verl_ext.reporting import console
-from verl_ext.reporting.bootstrap import corpus_intervals, interval
 from verl_ext.reporting.console import RunDisplay
-from verl_ext.reporting.summary import step_figures, summarize
+from verl_ext.reporting.summary import corpus_intervals, interval, step_figures, summarize
 from verl_ext.reporting.tables import Table
 from verl_ext.runs.run_folder import append_lines
 

@@ -1,1 +1,1 @@
-"""This package plays episodes without training: it evaluates the policy and scripted strategies, and predicts."""
+"""Episodes without training: evaluation of the policy and of scripted strategies, agreement and prediction."""

@@ -12,8 +12,7 @@ from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError, suggestion
 from envs.core.record import Record
 from rewards.detection import cohens_kappa
-from verl_ext.reporting.bootstrap import Corpus, Estimate
-from verl_ext.reporting.summary import scored, summarize
+from verl_ext.reporting.summary import Corpus, Estimate, scored, summarize
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest
 from verl_ext.task import Task
 

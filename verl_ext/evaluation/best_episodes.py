@@ -35,7 +35,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class _Origin:
-    """This is what an SFT row keeps of the case that was played."""
+    """What an SFT row keeps of the case that was played."""
 
     case: Case
     split: str

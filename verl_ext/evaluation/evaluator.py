@@ -1,15 +1,21 @@
-"""Play cases without training, by the policy or by scripted strategies in its place."""
+"""Playing cases without training: by the policy, by scripted strategies in its place, or for predictions."""
 
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from envs.core import Case, Outcome, Strategy
+from envs.core import Case, Env, Episode, Message, Outcome, Strategy
+from envs.core.errors import UserError
 from envs.core.record import Record
-from envs.core.two_player import PlayerStrategy
-from verl_ext.evaluation.strategies import users_errors
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
 from verl_ext.runs.episode_store import EpisodeStore
+from verl_ext.task import Task
+
+if TYPE_CHECKING:
+    from data_builders.unlabelled import Unlabelled
 
 _FAILURES_IN_A_ROW = 16
 _Plays = Mapping[str | None, tuple[EpisodeRunner, Sequence[RolloutRequest]]]
@@ -22,10 +28,12 @@ class TooManyFailures(RuntimeError):
 
 @dataclass(frozen=True)
 class Evaluator:
+    """A player of cases that writes each episode to a file, and resumes from it."""
+
     runner: EpisodeRunner
     cases: Sequence[Case]
     on_progress: Callable[[str, int, int], None]
-    """This is called with the title of what is being played, the number of ended episodes and their total."""
+    """A callback that takes the title of what is being played, the number of ended episodes and their total."""
     on_note: Callable[[str], None]
     step: int | None = None
     """With a step number, episodes are played as in training. With None, they are played as in validation."""
@@ -41,8 +49,8 @@ class Evaluator:
 
     def _requests(self, strategy: Strategy) -> list[RolloutRequest]:
         """Return the episodes to which a strategy applies. Each keeps its position, and so the oracle's draws."""
-        requests = rollout_requests(self.cases, strategy.rollouts if isinstance(strategy, PlayerStrategy) else 1)
-        with users_errors(f"`applies` of the strategy {strategy.name}"):
+        requests = rollout_requests(self.cases, strategy.rollouts)
+        with _users_errors(f"`applies` of the strategy {strategy.name}"):
             return [each for each in requests if strategy.applies is None or strategy.applies(each.case)]
 
     async def _play(self, title: str, plays: _Plays, file: Path) -> EpisodeStore:
@@ -72,8 +80,43 @@ class Evaluator:
         return store
 
 
+def all_strategies(env: Env[Any], train: Sequence[Case]) -> list[Strategy]:
+    with _users_errors(f"{type(env).__name__}.strategies"):
+        return env.strategies(train)
+
+
+def baseline_strategies(runner: EpisodeRunner, train: Sequence[Case]) -> list[Strategy]:
+    """Return the baselines. In a two-player task they are the evaluated role's, and need no training cases."""
+    lead = runner.env.lead_player(runner.policy_roles)
+    found = all_strategies(runner.env, train) if train or lead else []
+    return [each for each in found if each.is_baseline and each.role == lead]
+
+
+class PredictionEnv(Env[Case]):
+    """A wrapper of an environment that has `predict`, so that an episode logs a prediction and is not rewarded."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task.config.model_copy(update={"custom_rewards": {}}))
+        self._task = task
+
+    async def play(self, case: Case, episode: Episode) -> None:
+        episode.log(**await self._task.predict(case, episode))
+
+    def opening(self, case: Case) -> list[Message]:
+        return list(self._task.opening(case))
+
+
+def as_line(task: Task, item: "Unlabelled", record: Record) -> dict[str, Any]:
+    """Return a case's line in the output of `medrl predict`."""
+    if record.status != "scored":
+        return item.origin | {"error": str(record.error).removeprefix(f"case {record.case.id}: ")}
+    answer, chats = task.prediction(item.origin, dict(record.episode.fields)), record.episode.chats
+    last = next((chat for chat in reversed(chats) if chat.kind == "policy" and chat.has_replied), None)
+    return item.origin | answer | ({"cut": bool(last.cut_replies), "reply": last.messages[-1].content} if last else {})
+
+
 class _Failures:
-    """This counter stops an evaluation once too many episodes have failed, in total or in a row."""
+    """A counter that stops an evaluation once too many episodes have failed, in total or in a row."""
 
     def __init__(self, who: str, total: int, allowed_share: float, concurrency: int) -> None:
         self._who, self._total, self._allowed = who, total, allowed_share
@@ -94,3 +137,14 @@ class _Failures:
             raise TooManyFailures(f"{self.tally} (env.max_failed_share={self._allowed:g}). The first: {self.errors[0]}")
         if self._in_a_row >= self._patience and (self._allowed < 1 or len(self.errors) == self._total):
             raise TooManyFailures(f"{self.tally}, {self._in_a_row} of them in a row. The last: {self.errors[-1]}")
+
+
+@contextmanager
+def _users_errors(what: str) -> Iterator[None]:
+    """Report an error in a task's own code by its place, with no traceback."""
+    try:
+        yield
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{place.filename}, line {place.lineno}"
+        raise UserError(f"{what} raised {error!r}, in {where}.") from error

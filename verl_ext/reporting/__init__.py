@@ -1,1 +1,1 @@
-"""This package presents results: console output, summaries, intervals, comparisons, audits and the HTML report."""
+"""Results for people: summaries, comparisons, audits, console output and the HTML report."""

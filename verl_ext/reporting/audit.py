@@ -8,7 +8,6 @@ from statistics import fmean
 
 from envs.core import Outcome, Strategy
 from envs.core.errors import RunFailed, UserError
-from envs.core.two_player import PlayerStrategy
 
 REWORDING_SHARE = 0.8
 """A rewording must earn at least this share of the oracle's lead over the blind guess."""
@@ -36,7 +35,7 @@ class Standing:
 def _by_role(strategies: Sequence[Strategy]) -> dict[str | None, list[Strategy]]:
     found = defaultdict(list)
     for strategy in strategies:
-        found[strategy.role if isinstance(strategy, PlayerStrategy) else None].append(strategy)
+        found[strategy.role].append(strategy)
     return found
 
 
@@ -65,9 +64,9 @@ def standings(strategies: Sequence[Strategy], played: _Played) -> list[Standing]
         return inf if each.reward is None else -(each.reward if each.share_of_lead is None else each.share_of_lead)
 
     ranked = []
-    for role, same_role in _by_role(strategies).items():
+    for same_role in _by_role(strategies).values():
         oracle, blind = (next(each.name for each in same_role if each.kind == kind) for kind in ("oracle", "blind"))
-        ranked += sorted((_standing(each, role, played, oracle, blind) for each in same_role), key=rank)
+        ranked += sorted((_standing(each, played, oracle, blind) for each in same_role), key=rank)
     return ranked
 
 
@@ -78,8 +77,8 @@ def _mean_reward(played: _Played, name: str, cases: Collection[str] | None = Non
     return fmean(rewards)
 
 
-def _standing(strategy: Strategy, role: str | None, played: _Played, oracle_name: str, blind_name: str) -> Standing:
-    name, kind, allowed = strategy.name, strategy.kind, strategy.allowed_share
+def _standing(strategy: Strategy, played: _Played, oracle_name: str, blind_name: str) -> Standing:
+    name, kind, role, allowed = strategy.name, strategy.kind, strategy.role, strategy.allowed_share
     limit = {"trick": allowed, "silence": allowed, "rewording": REWORDING_SHARE}.get(kind)
     if name not in played:
         return Standing(name, kind, role, limit, not_played=f"needs a model as the {strategy.needs_model}")

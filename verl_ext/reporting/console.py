@@ -60,7 +60,7 @@ class _Display:
 
 
 class EvaluationDisplay(_Display):
-    """This shows an evaluation's progress as a bar or, without a terminal, as a line now and then."""
+    """An evaluation's progress, as a bar or, without a terminal, as a line now and then."""
 
     def __init__(self) -> None:
         super().__init__(None)

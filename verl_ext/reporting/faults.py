@@ -1,20 +1,63 @@
-"""Find what went wrong in a training run from its metrics. The console, the report and an export all show it."""
+"""What went wrong in a training run, found from its metrics. The console, the report and an export all show it.
+
+One fault is a stretch of flat steps: all rollouts of a case earned the same, so nothing was learnt. Its cause depends
+on the reward's level, and tasks have rewards of any scale. So a level is judged by the share of right answers, where
+the task tells them, and otherwise between the lowest and the highest reward of the run's episodes and baselines.
+"""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import groupby
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean, pstdev, variance
 from typing import Any
 
+from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError
-from verl_ext.reporting.flat_groups import Line, compares_rollouts, findings
-from verl_ext.runs.run_folder import METRICS, SUMMARY, read_config, read_run
+from envs.core.strategy import SILENCE
+from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, SUMMARY, read_config, read_run
 
 _MIN_STEPS_TO_COMPARE = 4
 _GRADIENTS = ("actor/grad_norm", "critic/grad_norm", "train/grad_norm")
 _CUT = "train/cut_short"
 _SCORING = ("env.", "roles.", "seed", "data.val_", "data.max_", "actor_rollout_ref.rollout.val_kwargs")
+FLAT_STEPS = 5
+"""A stretch is at least so many flat steps in a row. Its level is the mean reward of its last so many."""
+_FLAT_SHARE, _VARIED_SHARE = 0.95, 0.8
+_NEAR, _WELL_BELOW = 0.1, 0.15
+"""Shares of the scale: a level within the first of an end is at that end."""
+_LEARNING_FROM_FLAT_GROUPS = ("gae", "reinforce_plus_plus", "brpo", "apo")
+_REWARD = "train/reward"
+Line = Mapping[str, Any]
+
+
+def training_faults(folder: Path, step: int | None = None) -> list[str]:
+    """Return a run's faults, the gravest first. `step` is the checkpoint in question: by default the one kept."""
+    if not (folder / METRICS).exists():
+        return []
+    config = read_config(folder)
+    lines = [kept_figures(line, config["best_by"]) for line in metric_lines(folder / METRICS)]
+    if step is None and (folder / SUMMARY).exists():
+        step = read_summary(folder).get("step")
+    found = list(_not_finite(lines))
+    if read_run(folder)["command"] != "sft":
+        found += _cut_short(lines)
+        found += rescorings(folder) or _below_start(lines, config["best_by"], step)
+        if compares_rollouts(config):
+            found += [each.text for each in explain_flat_steps(folder, scored_alike(folder, lines))]
+    return found
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / SUMMARY).read_text())) if (folder / SUMMARY).exists() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{folder / SUMMARY} is damaged.") from error
 
 
 def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
@@ -32,25 +75,8 @@ def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
 
 def kept_figures(line: Line, best_by: str = "reward") -> dict[str, Any]:
     """Return the few metrics of a line that are needed to find faults."""
-    names = ("step", *_GRADIENTS, "train/flat_groups", _CUT, "train/reward", "val/reward", f"val/{best_by}")
+    names = ("step", *_GRADIENTS, "train/flat_groups", _CUT, _REWARD, "val/reward", f"val/{best_by}")
     return {name: line[name] for name in names if name in line}
-
-
-def training_faults(folder: Path, step: int | None = None) -> list[str]:
-    """Return a run's faults, the gravest first. `step` is the checkpoint in question: by default the one kept."""
-    if not (folder / METRICS).exists():
-        return []
-    config = read_config(folder)
-    lines = [kept_figures(line, config["best_by"]) for line in metric_lines(folder / METRICS)]
-    if step is None and (folder / SUMMARY).exists():
-        step = read_summary(folder).get("step")
-    found = list(_not_finite(lines))
-    if read_run(folder)["command"] != "sft":
-        found += _cut_short(lines)
-        found += rescorings(folder) or _below_start(lines, config["best_by"], step)
-        if compares_rollouts(config):
-            found += [each.text for each in findings(folder, scored_alike(folder, lines))]
-    return found
 
 
 def scored_alike(folder: Path, lines: Sequence[Line]) -> list[Line]:
@@ -72,13 +98,6 @@ def _rescored(folder: Path) -> Iterator[tuple[int, list[str]]]:
     for resume in read_run(folder).get("resumed", ()):
         if resume["step"] and (keys := [text.split()[0] for text in resume["forced"] if text.startswith(_SCORING)]):
             yield resume["step"], keys
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / SUMMARY).read_text())) if (folder / SUMMARY).exists() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{folder / SUMMARY} is damaged.") from error
 
 
 def _not_finite(lines: Sequence[Line]) -> Iterator[str]:
@@ -116,7 +135,7 @@ def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Itera
             yield f"The model of step {kept} is worse than the one that training began with, at {scores[kept]:.3f}."
         return
     # Without both validations, compare training rewards. They are of different cases, so noise is allowed for.
-    rewards = [line["train/reward"] for line in lines if line.get("train/reward") is not None]
+    rewards = [line[_REWARD] for line in lines if line.get(_REWARD) is not None]
     if (count := len(rewards) // 3) >= _MIN_STEPS_TO_COMPARE:
         early, late = rewards[:count], rewards[-count:]
         if fmean(early) - fmean(late) > 2 * math.sqrt((variance(early) + variance(late)) / count):
@@ -124,3 +143,165 @@ def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Itera
                 f"The run ended below its start: the training reward was {fmean(early):.3f} in its first {count} "
                 f"steps, and {fmean(late):.3f} in its last {count}."
             )
+
+
+class Cause(Enum):
+    """A cause of flat steps: its title, and what the reward's level means, with what to do about it."""
+
+    SOLVED = (
+        "The task is solved",
+        "{top}, and validation agrees, at {val:.3f}. Stop, and score the test split. To learn more, add harder cases.",
+    )
+    UNVALIDATED = (
+        "The training cases are solved",
+        "{top}. Only a validation can show whether the model solves new cases too.",
+    )
+    KNOWN_AT_THE_START = (
+        "The model knew its training cases by heart before RL began",
+        "{top}, but validation is at only {val:.3f}. Give RL cases that SFT did not see, or end SFT earlier.",
+    )
+    LEARNT_BY_HEART = (
+        "The model has learnt its training cases by heart",
+        "{top}, but validation is at only {val:.3f}. Train on more cases, and on more varied ones.",
+    )
+    TOO_HARD = (
+        "The task is too hard for this model",
+        "no more than a guess or a wrong answer earns. Warm-start it with `medrl sft`, add easier cases, or use a "
+        "larger model.",
+    )
+    COLLAPSE = (
+        "Collapse",
+        "down from {before:.3f}. Start again from a model of before the fall, with a lower learning rate, a warm-up, "
+        "a KL term, or more cases a step.",
+    )
+    STUCK = (
+        "The model has stopped exploring",
+        "though some episodes earned {highest:.3f}. Raise actor_rollout_ref.rollout.temperature or its n, or add an "
+        "entropy bonus.",
+    )
+    CONSTANT = (
+        "The reward does not vary",
+        "and no episode or baseline shows whether that is high or low. Read some episodes: if their answers differ in "
+        "quality, the reward misses it.",
+    )
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    text: str
+
+
+def compares_rollouts(config: Any) -> bool:
+    """Return whether a run learns only from differences between the rollouts of a case."""
+    in_groups = config["algorithm"]["adv_estimator"] not in _LEARNING_FROM_FLAT_GROUPS
+    return bool(in_groups and config["actor_rollout_ref"]["rollout"]["n"] > 1)
+
+
+def is_flat_step(line: Line) -> bool:
+    """Return whether nearly all groups of a line's step had equal rewards."""
+    return bool(line.get(_REWARD) is not None and line.get("train/flat_groups", 0) >= _FLAT_SHARE)
+
+
+def explain_flat_steps(folder: Path, lines: Sequence[Line]) -> list[Finding]:
+    """Explain the last stretch among these lines of a run's metrics, after the last collapse before it, if any."""
+    trained = [line for line in lines if line.get(_REWARD) is not None]
+    flat_steps = (list(steps) for flat, steps in groupby(trained, is_flat_step) if flat)
+    stretches = [steps for steps in flat_steps if len(steps) >= FLAT_STEPS]
+    if not stretches:
+        return []
+    evidence = _Evidence(folder, lines)
+    *earlier, last = (_explain(stretch, trained, evidence) for stretch in stretches)
+    collapses = [each for each in earlier if each.cause is Cause.COLLAPSE and last.cause is not Cause.COLLAPSE]
+    since = [line for line in trained if line["step"] > stretches[-1][-1]["step"]]
+    rose = len(since) >= FLAT_STEPS and _level(since) > _level(stretches[-1]) + _NEAR * evidence.span
+    return collapses[-1:] + [last] * (last.cause is Cause.COLLAPSE or not rose)
+
+
+class _Evidence:
+    """What a run's episodes show of its reward's scale, and of how many answers were right."""
+
+    def __init__(self, folder: Path, lines: Sequence[Line]) -> None:
+        self.validations = {line["step"]: line["val/reward"] for line in lines if line.get("val/reward") is not None}
+        self._answers: dict[tuple[Any, Any], list[float | None]] = defaultdict(list)
+        rewards, baselines, steps = set[float](), defaultdict(list), {line["step"] for line in lines}
+        for episode in _scored(folder / INTERACTIONS):
+            if episode.get("step") in steps:
+                rewards.add(episode["reward"])
+                answer = episode.get(FINAL_ANSWER)
+                right = answer["correct"] if isinstance(answer, dict) else episode["metrics"].get("accuracy")
+                self._answers[episode.get("split"), episode["step"]].append(right)
+        for episode in _scored(folder / BASELINES):
+            baselines[episode["strategy"]].append(episode["reward"])
+        # Silence says little of the scale: any reply in the right format may beat it.
+        silence = baselines.pop(SILENCE.name, None)
+        self.guess = min(map(fmean, baselines.values()), default=fmean(silence) if silence else -math.inf)
+        rewards.update(*baselines.values())
+        seen = [
+            *rewards,
+            *self.validations.values(),
+            *(line[_REWARD] for line in lines if line.get(_REWARD) is not None),
+        ]
+        self.lowest, self.highest = min(seen), max(seen)
+        self.varies = not math.isclose(self.lowest, self.highest, abs_tol=1e-9)
+        # Means alone lie closer together than episodes do.
+        self.span = max(self.highest - self.lowest, abs(self.highest) * (len(rewards) < 2), 1e-6)
+
+    def accuracy(self, split: str, steps: Iterable[int]) -> float | None:
+        answers = [answer for step in steps for answer in self._answers[split, step]]
+        known = [answer for answer in answers if answer is not None and 0 <= answer <= 1]
+        return fmean(known) if known and len(known) == len(answers) else None
+
+
+def _scored(file: Path) -> Iterable[Line]:
+    return (line for _, line in (read_episodes(file) if file.exists() else ()) if line and line["status"] == "scored")
+
+
+def _level(steps: Sequence[Line]) -> float:
+    return fmean(line[_REWARD] for line in steps[-FLAT_STEPS:])
+
+
+def _explain(stretch: Sequence[Line], trained: Sequence[Line], evidence: _Evidence) -> Finding:
+    first, last, level, near = stretch[0]["step"], stretch[-1]["step"], _level(stretch), _NEAR * evidence.span
+    accuracy = evidence.accuracy("train", (line["step"] for line in stretch[-FLAT_STEPS:]))
+    at_top = evidence.varies and level >= evidence.highest - near and level > evidence.guess + near
+    at_top = at_top if accuracy is None else accuracy >= 1 - _NEAR
+    # The weights hardly change in a stretch, so a validation just before it is of the same model.
+    validated = max((step for step in evidence.validations if first - 1 <= step <= last), default=None)
+    val = evidence.validations.get(validated)
+
+    if (before := _fallen_from(stretch, trained, near, at_top)) is not None:
+        cause = Cause.COLLAPSE
+    elif at_top and validated is not None and val is not None:
+        held_out = evidence.accuracy("val", [validated])
+        gap = (level - val) / evidence.span if accuracy is None or held_out is None else accuracy - held_out
+        by_heart = Cause.KNOWN_AT_THE_START if _level(trained[:1]) >= level - near else Cause.LEARNT_BY_HEART
+        cause = by_heart if gap > _WELL_BELOW else Cause.SOLVED
+    elif at_top:
+        cause = Cause.UNVALIDATED
+    elif level <= evidence.guess + near or (accuracy is not None and accuracy <= _NEAR):
+        cause = Cause.TOO_HARD
+    elif not evidence.varies:
+        cause = Cause.CONSTANT
+    else:
+        cause = Cause.TOO_HARD if level <= evidence.lowest + near else Cause.STUCK
+    title, meaning = cause.value
+    top = "about the most that any episode earned" if accuracy is None else f"with {accuracy:.0%} of the answers right"
+    said = meaning.format(top=top, val=val, before=before, highest=evidence.highest)
+    seen = f"from step {first} to {last}, a case's rollouts all earned the same, so nothing was learnt"
+    return Finding(cause, f"{title}: {seen}. The training reward was {level:.3f}, {said}")
+
+
+def _fallen_from(stretch: Sequence[Line], trained: Sequence[Line], near: float, at_top: bool) -> float | None:
+    """Return the highest earlier level that lies above the stretch's by more than the noise between steps."""
+    ending = stretch[-FLAT_STEPS:]
+    level, noise = _level(ending), pstdev(line[_REWARD] for line in ending)
+    earlier = [line for line in trained if line["step"] < ending[0]["step"]]
+    fallen = []
+    for end in range(min(FLAT_STEPS, len(earlier)) or 1, len(earlier) + 1):
+        window = earlier[max(0, end - FLAT_STEPS) : end]
+        # Where most of the scale was never reached, a small fall still ends all the learning that there was.
+        learning = len(window) == FLAT_STEPS and fmean(e.get("train/flat_groups", 0) for e in window) < _VARIED_SHARE
+        margin = noise + near / 10 if learning and not at_top else max(near, 3 * noise)
+        fallen += [_level(window)] * (_level(window) > level + margin)
+    return max(fallen, default=None)

@@ -15,7 +15,7 @@ from verl_ext.cluster.watchdog import Watchdog
 from verl_ext.planning.placement import SCORERS, trainers_placement
 from verl_ext.planning.scorers import scoring_models
 from verl_ext.planning.tasks import make_env
-from verl_ext.reporting.flat_groups import compares_rollouts
+from verl_ext.reporting.faults import compares_rollouts
 from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.served import ServedModels
 from verl_ext.runs.events import Events

@@ -10,9 +10,8 @@ from envs.core.record import Record
 from envs.core.two_player import TwoPlayerEnv
 from rewards.groups import all_equal
 from verl_ext.evaluation.evaluator import TooManyFailures
-from verl_ext.reporting import faults, flat_groups
-from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import means, step_figures
+from verl_ext.reporting import faults
+from verl_ext.reporting.summary import means, step_figures, with_repeat_metrics
 from verl_ext.runs.events import Events
 from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines
 from verl_ext.trainer.redraw import DROPPED
@@ -27,7 +26,7 @@ class RunLogger:
         self._step_records: list[Record] = []
         self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, TwoPlayerEnv) else None
         self._compares_rollouts = compares_rollouts
-        self._explained: flat_groups.Cause | None = None
+        self._explained: faults.Cause | None = None
         lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
         self._lines = [faults.kept_figures(line) for line in lines]
 
@@ -64,11 +63,11 @@ class RunLogger:
     def _explain_flat_groups(self, line: dict[str, Any]) -> list[str]:
         """Return a warning as a stretch of flat steps is found, and another if it had to wait for a validation."""
         self._lines.append(faults.kept_figures(line))
-        latest = self._lines[-flat_groups.FLAT_STEPS :]
-        if not self._compares_rollouts or sum(map(flat_groups.is_flat, latest)) < flat_groups.FLAT_STEPS:
+        latest = self._lines[-faults.FLAT_STEPS :]
+        if not self._compares_rollouts or sum(map(faults.is_flat_step, latest)) < faults.FLAT_STEPS:
             self._explained = None
-        elif self._explained is None or (self._explained is flat_groups.Cause.UNVALIDATED and "val/reward" in line):
-            for found in flat_groups.findings(self._run_dir, faults.scored_alike(self._run_dir, self._lines))[-1:]:
+        elif self._explained is None or (self._explained is faults.Cause.UNVALIDATED and "val/reward" in line):
+            for found in faults.explain_flat_steps(self._run_dir, faults.scored_alike(self._run_dir, self._lines))[-1:]:
                 self._explained = found.cause
                 return [found.text]
         return []

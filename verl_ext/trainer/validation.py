@@ -10,10 +10,8 @@ from omegaconf import DictConfig
 from envs.core import Case, Outcome
 from envs.core.errors import UserError, suggestion
 from envs.core.record import Record
-from verl_ext.evaluation.evaluator import Evaluator
-from verl_ext.evaluation.strategies import baseline_strategies
-from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import summarize
+from verl_ext.evaluation.evaluator import Evaluator, baseline_strategies
+from verl_ext.reporting.summary import summarize, with_repeat_metrics
 from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.runs.run_folder import BASELINES
 from verl_ext.trainer.dataset import CaseRows

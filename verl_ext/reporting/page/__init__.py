@@ -1,1 +1,1 @@
-"""This package builds the HTML report. `build.py` writes the page from what `run.py` gathers about each run."""
+"""The HTML report. `build.py` writes the page from what `run.py` gathers about each run."""

@@ -1,27 +1,43 @@
-"""Gather all that a page shows of one run. Its episodes are read once, and few of them are kept."""
+"""All that a page shows of one run: its facts, verdicts, curves and episodes, which are read only once."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from envs.core import Env, Outcome
 from envs.core.errors import UserError
 from envs.core.strategy import ALLOWED_SHARE
 from verl_ext.registry import built_in_tasks, stored_env_class
-from verl_ext.reporting.comparison import differences, over_cases
-from verl_ext.reporting.faults import read_summary, rescorings, training_faults
-from verl_ext.reporting.page import episodes, verdict
-from verl_ext.reporting.page.curves import read_curves, section_of
-from verl_ext.reporting.page.pictures import Thumbnails
-from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import scored
+from verl_ext.reporting.comparison import Difference, differences, over_cases
+from verl_ext.reporting.faults import metric_lines, read_summary, rescorings, training_faults
+from verl_ext.reporting.page import episodes
+from verl_ext.reporting.page.episodes import Thumbnails
+from verl_ext.reporting.summary import scored, with_repeat_metrics
+from verl_ext.reporting.tables import number, with_interval
 from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
 from verl_ext.task import Display
 
 _MAX_FOR_CORPUS_INTERVALS = 1000
+_CASES_FOR_A_SIGN_TEST = 6
+MAX_POINTS = 400
+_SPLITS = ("train/", "val/")
+_TRAINER = (
+    *("actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl_loss", "actor/log_prob_gap_max", "critic/vf_loss"),
+    *("response_length/mean", "perf/throughput", "timing_s/step", "actor/perf/max_memory_allocated_gb"),
+)
+_TRAINING_METRICS = (
+    *("episodes", "failed", "flat_groups", "dropped_episodes"),
+    *("lr", "mfu", "grad_norm", "global_tokens", "total_tokens(B)"),
+)
+_DUPLICATES = ("train/mean_reward",)
+_COUNTS = ("stop/", "reward/", "dropped_episodes")
+"""A metric with one of these prefixes is 0 in a step that does not log it."""
 
 
 def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
@@ -33,7 +49,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
     displays = [task.display for task in built_in_tasks().values()]
     displays += [Display(**each) for each in described.get("displays", ())]
     stacked = {prefix: title for display in displays for prefix, title in display.stacked.items()}
-    curves, widest = read_curves(folder / METRICS, stacked) if (folder / METRICS).exists() else ({}, 1)
+    curves, widest = _read_curves(folder / METRICS, stacked) if (folder / METRICS).exists() else ({}, 1)
     notes = [f"A point of a curve is the mean of up to {widest} steps."] * (widest > 1)
 
     names = CaseNames([folder])
@@ -69,7 +85,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         "faults": _faults(folder, command, config, summary, reached),
         "diverged": any("nan" in curve for name, curve in curves.items() if name.endswith("grad_norm")),
         "verdicts": [
-            verdict.basis(command, config, summary, len(cases)),
+            _basis(command, config, summary, len(cases)),
             *dict.fromkeys(_verdicts(config["best_by"], summary, validations, played)),
         ],
         "audit": summary.get("audit") and summary["audit"] | {"limit": ALLOWED_SHARE},
@@ -77,7 +93,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         "headline": [*first, "reward", *stored_env_class(config["env"]["name"]).headline],
         "facts": _facts(described, config, summary, len(index)) | ({} if count else {"model": None}),
         "notes": [*notes, *thumbnails.notes],
-        "curves": {figure: {"section": section_of(figure, displays), **splits} for figure, splits in curves.items()},
+        "curves": {figure: {"section": _section_of(figure, displays), **splits} for figure, splits in curves.items()},
         "stacked": stacked,
         "private": [name for display in displays for name in display.private_metrics],
         "baselines": baselines,
@@ -150,12 +166,116 @@ def _verdicts(
     metric: str, summary: dict[str, Any], by_step: dict[int | None, list[Outcome]], played: dict[str, list[Outcome]]
 ) -> Iterator[str]:
     if "audit" in summary:
-        yield verdict.audit_verdict(summary["audit"]["passed"])
+        yield _audit_verdict(summary["audit"]["passed"])
     elif "disagreements" in summary:
         yield f"The grader disagrees with the label in {summary['disagreements']} of {summary['episodes']} rows."
     elif "metrics" in summary:
         own = by_step.get(summary.get("step"), [])
         for name in dict.fromkeys(("reward", metric if metric in summary["metrics"] else "reward")):
             if summary.get("step"):
-                yield from verdict.against(name, own, by_step.get(0, []), "the model before training")
-            yield verdict.against_baselines(name, summary, own, played)
+                yield from _against(name, own, by_step.get(0, []), "the model before training")
+            yield _against_baselines(name, summary, own, played)
+
+
+def _is_incomplete(summary: Mapping[str, Any]) -> bool:
+    """Return whether a summary is of an evaluation that gave no score. A validation's has a `step`."""
+    return not summary.get("complete", "step" in summary or not summary.get("failed"))
+
+
+def _basis(command: str, config: Mapping[str, Any], summary: Mapping[str, Any], cases: int) -> str:
+    """Return a sentence that says which weights the result is of, and on which cases."""
+    if command == "sft":
+        return "SFT plays no episodes. `medrl eval` scores its checkpoint beside the baselines."
+    if "audit" in summary:
+        return f"Scripted strategies played {cases} training cases."
+    if _is_incomplete(summary):
+        reasons = " ".join(summary.get("incomplete", ()))
+        return f"The result is incomplete, so it is not the model's score. {reasons}".rstrip()
+    if "metrics" not in summary:
+        return "The run has no result: " + ("it kept no validated step." if command == "train" else "it did not end.")
+    if command != "train":
+        return f"The result is of {cases} cases."
+    if not summary["step"]:
+        return f"The result is of the model before training, on {cases} validation cases. No later step was kept."
+    if config["trainer"]["save_freq"] <= 0:
+        return f"No checkpoint was saved. The result is of step {summary['step']}, on {cases} validation cases."
+    return (
+        f"Step {summary['step']} was kept, for the highest {config['best_by']} on {cases} validation cases. "
+        "That choice flatters it, so publish the test split."
+    )
+
+
+def _direction(change: Difference) -> str:
+    low, high = change.estimate["low"], change.estimate["high"]
+    if low is None or high is None:  # All cases moved alike, or they are few.
+        unanimous = change.pairs >= _CASES_FOR_A_SIGN_TEST and change.pairs in (change.higher, change.lower)
+        low = high = change.estimate["mean"] * unanimous
+    return "above" if low > 0 else "below" if high < 0 else "not clearly different from"
+
+
+def _against(metric: str, own: Sequence[Outcome], other: Sequence[Outcome], name: str) -> Iterator[str]:
+    if change := differences(scored(own), scored(other), Env.summarize, only=metric).get(metric):
+        shown = with_interval(change.estimate, "+")
+        yield f"In {metric} it is {_direction(change)} {name}: {shown}, paired over {change.pairs} cases."
+
+
+def _against_baselines(
+    metric: str, summary: Mapping[str, Any], own: Sequence[Outcome], played: Mapping[str, Sequence[Outcome]]
+) -> str:
+    if _is_incomplete(summary):
+        return "It is not compared with the baselines. Remove the cause, and evaluate again."
+    means = {name: found[metric] for name, found in summary.get("baselines", {}).items() if metric in found}
+    if not means or metric not in summary["metrics"]:
+        return (
+            "No baseline was played, so nothing shows whether this beats a model that ignores the case. A task's "
+            "`strategies` give them, and are fitted on data.train_files."
+        )
+    best = max(means, key=means.__getitem__)
+    name, mean = f"the best baseline, {best}, at {number(means[best])}", summary["metrics"][metric]["mean"]
+    return next(_against(metric, own, played.get(best, ()), name), f"Its {metric} is {number(mean)}, beside {name}.")
+
+
+def _audit_verdict(passed: bool) -> str:
+    return (
+        f"The reward {'passes' if passed else 'FAILS'} the audit. The oracle must come first, and each strategy's "
+        "share of its lead over the blind guess must keep to the limit in the table."
+    )
+
+
+def _section_of(name: str, displays: Sequence[Display]) -> str:
+    if name in ("reward", "loss") or name.startswith("reward/"):
+        return "Reward" if name != "loss" else "Training"
+    if name.startswith("stop/"):
+        return "How episodes ended"
+    for title, marks in (each for display in displays for each in display.sections.items()):
+        if any(mark in name for mark in marks):
+            return title
+    return "Training" if name in (*_TRAINER, *_TRAINING_METRICS) else "Metrics"
+
+
+def _read_curves(file: Path, stacked: Iterable[str]) -> tuple[dict[str, dict[str, Any]], int]:
+    """Return each metric's curves by split, with its NaN steps, and the most steps that one point averages."""
+    found: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
+    curves: dict[str, dict[str, Any]] = defaultdict(dict)
+    for line in metric_lines(file):
+        for key, value in line.items():
+            if not (key.startswith(_SPLITS) or key in _TRAINER):
+                continue
+            if value is None:
+                curves[key if key in _TRAINER else key.split("/", 1)[1]].setdefault("nan", []).append(line["step"])
+            elif isinstance(value, int | float):
+                found[key][0].append(line["step"])
+                found[key][1].append(value)
+    widest = 1
+    for key in (key for key in found if key not in _DUPLICATES):
+        steps, values = map(np.array, found[key])
+        split, name = ("train", key) if key in _TRAINER else key.split("/", 1)
+        if name.startswith((*_COUNTS, *stacked)) and f"{split}/episodes" in found:
+            played = np.union1d(found[f"{split}/episodes"][0], steps)
+            steps, values = played, np.bincount(np.searchsorted(played, steps), values, len(played))
+        width = -(-len(steps) // MAX_POINTS)
+        widest, starts = max(widest, width), np.arange(0, len(steps), width)
+        sizes = np.diff(starts, append=len(steps))
+        means = [float(f"{value:.5g}") for value in np.add.reduceat(values, starts) / sizes]
+        curves[name][split] = {"x": steps[starts + sizes - 1].tolist(), "y": means}
+    return curves, widest
