@@ -1,1 +1,1 @@
-"""Convert users' files to veRL parquet. Each source has its own module, and all share one reader and one writer."""
+"""Conversion of users' files to veRL parquet. Each task has its sources, and all share one reader and one writer."""

@@ -1,4 +1,4 @@
-"""Define the data set and the examples that a builder hands to the writer."""
+"""The data set and the examples that a builder hands to the writer."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,18 @@ if TYPE_CHECKING:
     from data_builders.images.store import ImageStore
 
 FORMAT_VERSION = 1
-"""This version of the output format is stored in the manifest and in every row's `extra_info`."""
+"""The version of the output format, which is stored in the manifest and in every row's `extra_info`."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A turn is one message of an SFT dialogue. The loss covers the replies that are marked `train`."""
+    """One message of an SFT dialogue. The loss covers the replies that are marked `train`."""
 
     role: Literal["system", "user", "assistant"]
     content: str
     train: bool = False
     images: tuple[Any, ...] = ()
-    """A turn has images, each a `Picture`, only if its dialogue was read from a file."""
+    """The turn's images, each a `Picture`. Only a dialogue that was read from a file has any."""
 
     @classmethod
     def of(cls, message: Message, train: bool = False) -> "Turn":
@@ -43,17 +43,17 @@ class Example:
     case: Case
     prompt: list[Message]
     dialogues: list[list[Turn]]
-    """These dialogues are the case's demonstrations for SFT."""
+    """The case's demonstrations for SFT."""
     split: str | None = None
-    """The split is set if the source decides it. Otherwise the writer gives the case its patient's split."""
+    """The split, if the source decides it. Otherwise the writer gives the case its patient's split."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """These override the row's `data_source` and `ability`, in a data set that joins several sources."""
+    """Overrides of the row's `data_source` and `ability`, in a data set that joins several sources."""
     info: Mapping[str, str] = field(default_factory=dict)
-    """These entries are added to the row's `extra_info`."""
+    """Entries that are added to the row's `extra_info`."""
     file_suffix: str = ""
-    """A suffix sends the example to a separate file of its split, such as val_comparisons.parquet."""
+    """A suffix that sends the example to a separate file of its split, such as val_comparisons.parquet."""
     fields: Mapping[str, Any] | None = None
-    """If given, these are stored in `reward_model` in place of the case's own fields."""
+    """Fields that, if given, are stored in `reward_model` in place of the case's own fields."""
     text: str = ""
     """The whole text that makes the case what it is. Another case with this text is its copy."""
     twins: str = ""
@@ -72,10 +72,10 @@ class Dataset:
     files: list[Path] = field(default_factory=list)
     examples: list[Example] | Spool[Example] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    """The builder counts here what it kept, left out or changed, by reason."""
+    """The builder's counts of what it kept, left out or changed, by reason."""
     synthetic: bool = False
     notes: list[str] = field(default_factory=list)
-    """These notes are printed to the user after the build."""
+    """Notes that are printed to the user after the build."""
     reward_style: str = "rule"
     image_store: "ImageStore | None" = None
     sft_stores_case: bool = False
@@ -85,7 +85,7 @@ class Dataset:
     texts_recur: bool = False
     """If true, different patients have equal texts, such as a normal report, and these are no copies."""
     stated: Spool[StatedSplit] = field(default_factory=Spool)
-    """A user's table gives these splits. Its val and test are kept, and one that it lacks is drawn from train."""
+    """The splits that a user's table gives. Its val and test are kept, and one that it lacks is drawn from train."""
 
     def state_split(self, place: str, patient: str, split: str | None) -> None:
         if split:

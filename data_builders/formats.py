@@ -1,26 +1,88 @@
-"""Decode a file of any supported format into numbered records or lines of cells."""
+"""Decoders from a file of any supported format to text, numbered records or lines of cells, and the limits on size."""
 
 import csv
+import gzip
+import io
 import json
+import re
+import sys
 import zipfile
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from xml.etree import ElementTree
 
-from data_builders import limits
-from data_builders.decoding import TextFile, read_text, refuse_larger
 from envs.core.errors import UserError
 
+FILE_BYTES = 16 * 2**30
+"""The largest unpacked table that is read row by row. All limits lie far above real use, and docs/data.md has them."""
+DOCUMENT_BYTES = 2**30
+"""The largest file that is read whole: a JSON document, a workbook after unpacking, or an image."""
+LINE_CHARACTERS = 2**26
+CELL_CHARACTERS = 10**6
+COLUMNS = 20_000
+NESTING = 64
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1250", "cp1251", "gb18030")
+_BLOCK, _CONTEXT = 2**20, 1000
+_MAX_UNPACKING = 500
+"""The largest ratio of a gzip file's unpacked size to its own. Real tables reach 50."""
+_BEYOND_ASCII = re.compile(r"[ -~]{0,60}[^\0-\x7f][^\r\n]{0,100}")
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding with --encoding"
+
 Numbered = Iterator[tuple[str, Any]]
-"""Such an iterator yields each item after its place in the file, such as "line 7"."""
+"""An iterator that yields each item after its place in the file, such as "line 7"."""
 
 _SEPARATORS = ",\t;|"
 _SNIFFED_LINES = 5000
 _SHEET_ROWS = 2**20
+
+
+def refuse_larger(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"{path} holds more than {limit / 2**30:g} GB, the limit for its kind. Split it.")
+
+
+class _TextFile:
+    def __init__(self, path: Path, encoding: str | None = None, limit: int | None = None) -> None:
+        """Detect the encoding with chardet unless one is given, and print a note if it is not a Unicode one."""
+        import chardet
+
+        sample = _first_beyond_ascii(path, limit or FILE_BYTES)
+        found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+        self.path, self._encoding = path, encoding or found["encoding"] or "utf-8"
+        if not encoding and not self._encoding.startswith("utf"):
+            passages = _BEYOND_ASCII.findall(sample[: 2**16].decode(self._encoding, "ignore"))
+            shown = "".join(f"\n      {each!r}" for each in list(dict.fromkeys(passages))[:3])
+            print(
+                f"Note: {path} is not UTF-8, and is read as {self._encoding}:{shown}\n"
+                f"      If that looks wrong: {_ENCODING_ADVICE}.",
+                file=sys.stderr,
+            )
+
+    def lines(self, longest: int = LINE_CHARACTERS) -> Iterator[str]:
+        number = 1
+        try:
+            # Bytes that do not decode become lone surrogates, on which `encode` fails, so that their line is known.
+            with io.TextIOWrapper(_opened(self.path), self._encoding, "surrogateescape", newline="") as stream:
+                for number, line in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
+                    if len(line) > longest:
+                        raise UserError(f"{self.path}, line {number} has over {longest:,} characters.")
+                    if b"\0" in line.encode():
+                        raise UnicodeError
+                    yield line.removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise UserError(
+                f"{self.path}, line {number} is not text in {self._encoding}. {_ENCODING_ADVICE}."
+            ) from error
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    return "".join(_TextFile(path, encoding, DOCUMENT_BYTES).lines(sys.maxsize - 1))
 
 
 def parquet_records(path: Path, encoding: str | None = None) -> Numbered:
@@ -38,12 +100,78 @@ def parquet_records(path: Path, encoding: str | None = None) -> Numbered:
 
 def json_records(path: Path, encoding: str | None = None) -> Numbered:
     """Yield the items of a JSON array, or JSON values that follow one another. JSON Lines are streamed."""
-    lines = TextFile(path, encoding).lines() if path.suffix.lower() != ".json" else iter([read_text(path, encoding)])
+    lines = _TextFile(path, encoding).lines() if path.suffix.lower() != ".json" else iter([read_text(path, encoding)])
     for number, line in enumerate(lines, 1):
         if line.rstrip().endswith(("{", "[", ",")):  # Its values span lines from here on.
-            refuse_larger(path, path.stat().st_size, limits.DOCUMENT_BYTES)
+            refuse_larger(path, path.stat().st_size, DOCUMENT_BYTES)
             line += "".join(lines)
         yield from _json_values(path, line.rstrip(), number)
+
+
+def delimited_lines(path: Path, encoding: str | None = None) -> Numbered:
+    file = _TextFile(path, encoding)
+    csv.field_size_limit(LINE_CHARACTERS)
+    separator = max(_SEPARATORS, key=lambda separator: _separator_score(file, separator))
+    reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield f"line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}. Look for a stray quotation mark.") from error
+
+
+def sheet_lines(path: Path, encoding: str | None = None) -> Numbered:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            refuse_larger(path, sum(member.file_size for member in archive.infolist()), DOCUMENT_BYTES)
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs state them wrongly.
+            sheets = [sheet for sheet in book.worksheets if any(map(any, islice(sheet.values, _SHEET_ROWS)))]
+            if len(sheets) > 1:
+                names = ", ".join(sheet.title for sheet in sheets)
+                raise UserError(f"{path} has several sheets with data ({names}). Save the one to read by itself.")
+            for sheet in sheets:
+                rows = (list(map(_as_shown, cells)) for cells in islice(sheet.iter_rows(), _SHEET_ROWS))
+                yield from _with_merged_cells(sheet, rows)
+    except UserError:
+        raise
+    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own kinds.
+        raise UserError(f"{path} is not a readable xlsx workbook: {error}") from error
+
+
+def _opened(path: Path) -> IO[bytes]:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # type: ignore[return-value]
+
+
+def _blocks(path: Path, limit: int) -> Iterator[bytes]:
+    """Yield the file in blocks of whole lines."""
+    try:
+        refuse_larger(path, stored := path.stat().st_size, limit)
+        with _opened(path) as stream:
+            while block := stream.read(_BLOCK) + stream.readline(4 * LINE_CHARACTERS):
+                refuse_larger(path, stream.tell(), limit)
+                if stream.tell() > max(_MAX_UNPACKING * stored, 64 * _BLOCK):
+                    raise UserError(f"{path} unpacks to over {_MAX_UNPACKING} times its size. Unpack it yourself.")
+                yield block
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a readable gzip file: {error}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _first_beyond_ascii(path: Path, limit: int) -> bytes:
+    """Return the bytes from shortly before the first that is not ASCII. Earlier ones read alike in any encoding."""
+    sample = b""
+    for block in _blocks(path, limit):
+        if not sample and not block.isascii():
+            start = next(re.finditer(rb"[\x80-\xff]", block)).start()
+            sample = block[max(0, start - _CONTEXT) :]
+    return sample
 
 
 def _json_values(path: Path, text: str, first_line: int) -> Numbered:
@@ -70,21 +198,7 @@ def _json_values(path: Path, text: str, first_line: int) -> Numbered:
         line += text.count("\n", start, position)
 
 
-def delimited_lines(path: Path, encoding: str | None = None) -> Numbered:
-    file = TextFile(path, encoding)
-    csv.field_size_limit(limits.LINE_CHARACTERS)
-    separator = max(_SEPARATORS, key=lambda separator: _separator_score(file, separator))
-    reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield f"line {line}", cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Look for a stray quotation mark.") from error
-
-
-def _separator_score(file: TextFile, separator: str) -> tuple[int, int]:
+def _separator_score(file: _TextFile, separator: str) -> tuple[int, int]:
     """Return how many of the first lines this separator cuts into the same number of cells, and that number."""
     lines = csv.reader(islice(file.lines(), _SNIFFED_LINES), delimiter=separator, skipinitialspace=True)
     try:
@@ -92,28 +206,6 @@ def _separator_score(file: TextFile, separator: str) -> tuple[int, int]:
     except csv.Error:
         return 0, 0
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
-
-
-def sheet_lines(path: Path, encoding: str | None = None) -> Numbered:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            refuse_larger(path, sum(member.file_size for member in archive.infolist()), limits.DOCUMENT_BYTES)
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # Some programs state them wrongly.
-            sheets = [sheet for sheet in book.worksheets if any(map(any, islice(sheet.values, _SHEET_ROWS)))]
-            if len(sheets) > 1:
-                names = ", ".join(sheet.title for sheet in sheets)
-                raise UserError(f"{path} has several sheets with data ({names}). Save the one to read by itself.")
-            for sheet in sheets:
-                rows = (list(map(_as_shown, cells)) for cells in islice(sheet.iter_rows(), _SHEET_ROWS))
-                yield from _with_merged_cells(sheet, rows)
-    except UserError:
-        raise
-    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own kinds.
-        raise UserError(f"{path} is not a readable xlsx workbook: {error}") from error
 
 
 def _with_merged_cells(sheet: Any, rows: Iterator[list[Any]]) -> Numbered:

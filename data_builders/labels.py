@@ -1,4 +1,4 @@
-"""Read the table of `medrl agreement`: replies, each labelled right or wrong."""
+"""The table of `medrl agreement`: replies, each labelled right or wrong."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from data_builders.columns import MISSING, column_key, is_missing
-from data_builders.reader import Reader, Row, as_label
+from data_builders.reader import MISSING, Reader, Row, as_label, column_key, is_missing
 from envs.core import Case, Env
 from envs.core.errors import UserError
 

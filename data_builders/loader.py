@@ -1,8 +1,9 @@
-"""Load built files as the cases and SFT dialogues of a run."""
+"""The loading of built files as the cases and SFT dialogues of a run, and the choice of those that an epoch has."""
 
+import math
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,9 +12,8 @@ import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from data_builders.dataset import FORMAT_VERSION, Turn
-from data_builders.images.decoding import decode
+from data_builders.images.decoding import BadImage, decode, is_nearly_blank
 from data_builders.images.embedded import named_image, path_of, pictures
-from data_builders.images.pixels import BadImage, is_nearly_blank
 from data_builders.pseudonyms import Pseudonyms
 from data_builders.reader import Reader, Row
 from envs.core import Case, Env
@@ -93,6 +93,20 @@ def load_dialogues(
         dialogues.append((row, turns))
     _warn_of_blank(blank)
     return dialogues
+
+
+def weighted_counts(sizes: Mapping[str, int], weights: Mapping[str, float]) -> dict[str, int]:
+    """Return each task's number of rows in the shortest epoch that follows the weights and leaves no row out."""
+    unit = max(size / weights[task] for task, size in sizes.items())
+    return {task: math.ceil(round(unit * weights[task], 6)) for task in sizes}
+
+
+def weighted(rows: Mapping[str, Sequence[Item]], weights: Mapping[str, float]) -> list[Item]:
+    epoch: list[Item] = []
+    for task, count in weighted_counts({task: len(own) for task, own in rows.items()}, weights).items():
+        rounds, rest = divmod(count, len(rows[task]))
+        epoch += [*rows[task]] * rounds + random.Random(0).sample(rows[task], rest)
+    return epoch
 
 
 def _from_case(row: Row, env: Env[Any] | None) -> list[Turn] | None:

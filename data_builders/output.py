@@ -1,4 +1,4 @@
-"""Write outputs that other users cannot read, and that appear only once they are whole."""
+"""Outputs that other users cannot read, and that appear only once they are whole."""
 
 import fcntl
 import os

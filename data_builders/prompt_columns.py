@@ -1,4 +1,4 @@
-"""Find the columns that hold a question's options and images, and refuse a part of a prompt that nothing has read."""
+"""The columns that hold a question's options and images, and a check that no part of a prompt is left unread."""
 
 import re
 import shlex
@@ -10,11 +10,8 @@ from string import ascii_lowercase
 from typing import Any
 
 from data_builders import formats
-from data_builders.cells import image_names
-from data_builders.columns import column_key, is_missing, usual_keys
-from data_builders.images.files import is_image
-from data_builders.reader import Reader, Row, as_text
-from data_builders.records import records_of
+from data_builders.images.decoding import is_image
+from data_builders.reader import Reader, Row, as_text, column_key, image_names, is_missing, records_of, usual_keys
 from envs.core.errors import UserError, suggestion
 from rewards.tokens import tokens
 

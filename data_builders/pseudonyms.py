@@ -1,4 +1,4 @@
-"""Give a data file's cases and patients the pseudonyms by which a run's files know them.
+"""The pseudonyms by which a run's files know a data file's cases and patients.
 
 A pseudonym is a keyed hash, since a plain hash of a record number is reversed by trying all numbers.
 """

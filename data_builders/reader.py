@@ -1,63 +1,75 @@
-"""Read users' files as rows. Every builder takes its rows from here."""
+"""The reader of users' files, from which every builder takes its rows, and the parsers of their cells."""
 
+import ast
 import codecs
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import regex
 from pydantic import ValidationError
 
 from data_builders import formats
-from data_builders.columns import MISSING, column_key, is_missing, usual_keys
-from data_builders.links import Studies
-from data_builders.records import records_of, require_within_limits
-from data_builders.splits import split_named
+from data_builders.splits import Studies, split_named
 from data_builders.spool import Spool
 from envs.core.errors import UserError, complaints, suggestion
+from rewards.names import name_key
+
+GROUPING = ("patient", "study", "split")
+"""The columns that decide a row's split. Every builder of a user's own table reads them."""
+
+_OTHER_NAMES = {
+    "patient": (
+        *("patient_id", "subject_id", "participant_id", "person_id", "deid_patient_id", "pat_id", "pid", "mrn"),
+        *("patient_number", "patient_no", "patient_num", "patient_code", "patient_key", "patient_uid"),
+    ),
+    "study": ("study_id", "study_uid", "study_instance_uid", "accession", "accession_number", "exam_id"),
+    "split": ("data_split", "dataset_split", "split_name", "subset", "partition"),
+    "image": ("images", "image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
+    "synonym": ("synonyms",),
+    "label": ("answer", "class", "class_name"),
+}
+_SPREADSHEET_ERRORS = ("#value!", "#ref!", "#div/0!", "#name?", "#null!", "#num!")
+MISSING = frozenset(
+    ("na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none", r"\n", *_SPREADSHEET_ERRORS)
+)
+"""The texts, here in lower case, that R, pandas, databases and spreadsheets write for a missing value."""
 
 _IGNORED_SHOWN = 30
 _WORKBOOK_SPACE = re.compile("_x000([9A-D])_")
-"""A workbook escapes tabs and line breaks in this way."""
+"""A workbook's escapes of tabs and line breaks."""
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NUMPY_LIST = regex.compile(rf"\[(?:\s*(?:np\.str_\()?({_QUOTED})\)?,?)*+\s*\]")
+_SERIALISED = regex.compile(r"""\s*(?:\[\s*(?:['"\]{]|np\.str_)|\{\s*['"])""")
+_LIST_OF_NUMBERS = regex.compile(r"\[[-\d., ]+\]")
 
-def as_text(value: object) -> str:
-    """Return a cell as text. A whole number loses its decimals, because spreadsheets write the id 7 as 7.0."""
-    if isinstance(value, float) and value != value:
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = "" if value is None else _WORKBOOK_SPACE.sub(lambda code: "\t\n\n\n\r"[int(code[1], 16) - 9], str(value))
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+_RECORDS = {".parquet": formats.parquet_records} | dict.fromkeys((".json", ".jsonl", ".ndjson"), formats.json_records)
+_TABLES = {".xlsx": formats.sheet_lines} | dict.fromkeys((".csv", ".tsv", ".txt"), formats.delimited_lines)
+SUFFIXES = (*_RECORDS, *_TABLES)
+_LINES_BEFORE_HEADER = 20
 
-
-def as_label(text: str) -> str:
-    """Normalise a label or an id: full-width characters become plain ones, and 7.0 becomes 7."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", text))
-
-
-def as_number(text: str, most: float = math.inf) -> float:
-    """Parse a number with a decimal point or comma, or return NaN. The ambiguous 1,234 is refused if 1234 <= `most`."""
-    if _THOUSANDS_OR_DECIMALS.fullmatch(text) and int(text.replace(",", "")) <= most:
-        raise ValueError(f"the comma in {text} may mark decimals or thousands. Write the number without it")
-    try:
-        return float(unicodedata.normalize("NFKC", text).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return math.nan
+_Needed = Mapping[tuple[str, ...], str]
+"""Each required column's name, by the keys that it may have."""
 
 
 @dataclass(frozen=True)
 class Row:
     place: str
-    """The place names the file and the line, for messages."""
+    """The file and the line, for messages."""
     cells: Mapping[str, Any]
     asked: set[str] = field(default_factory=set, compare=False)
-    """This set collects the keys of the columns that have been read. All rows of a file share it."""
+    """The keys of the columns that have been read. All rows of a file share the set."""
     joined_patient: str = ""
     """The one name of the row's patient, if a shared study shows that they have several."""
 
@@ -101,13 +113,13 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Condition:
+class _Condition:
     column: str
     values: frozenset[str]
     negated: bool
 
     @classmethod
-    def parse(cls, text: str) -> "Condition":
+    def parse(cls, text: str) -> "_Condition":
         match = re.fullmatch(r"([^=]+?)(!?)=(.*)", text, re.DOTALL)
         if match is None:
             raise UserError(f"--where {text}: write COLUMN=VALUE or COLUMN!=VALUE, with | between several values.")
@@ -118,18 +130,14 @@ class Condition:
         return (_comparable(cell) in self.values or (is_missing(cell) and "" in self.values)) != self.negated
 
 
-def _comparable(cell: object) -> str:
-    return re.sub(r"^(-?\d+\.\d*[1-9])0+$", r"\1", as_label(as_text(cell))).casefold()
-
-
 @dataclass(frozen=True)
 class Reader:
     columns: Mapping[str, str] = field(default_factory=dict)
-    """This maps a builder's name for a column to the name in the user's file."""
-    where: Sequence[Condition] = ()
+    """A column's name in the user's file, by the builder's name for it."""
+    where: Sequence[_Condition] = ()
     encoding: str | None = None
     missing: frozenset[str] = MISSING
-    """These texts stand for an empty cell."""
+    """The texts that stand for an empty cell."""
     lists_columns: bool = False
     """If true, the reader prints which of a file's columns were used."""
 
@@ -142,7 +150,7 @@ class Reader:
             "".encode(codecs.lookup(encoding or "utf-8").name)
         except LookupError as error:
             raise UserError(f"--encoding {encoding} is unknown. Examples: utf-8, cp1252, shift_jis.") from error
-        renamed, conditions = dict(pair.split("=", 1) for pair in columns), list(map(Condition.parse, where))
+        renamed, conditions = dict(pair.split("=", 1) for pair in columns), list(map(_Condition.parse, where))
         return cls(renamed, conditions, encoding, lists_columns=True)
 
     def for_other_table(self) -> "Reader":
@@ -166,7 +174,7 @@ class Reader:
         present: dict[str, list[str]] = {}
         kept, named, waiting = 0, dict[tuple[str, str], None](), Spool[Row]()
         for place, record in records or records_of(path, needed, known, self.encoding):
-            require_within_limits(record, f"{path}, {place}")
+            _require_within_limits(record, f"{path}, {place}")
             cells = {column_key(name): value for name, value in record.items()}
             if not cells.keys() <= seen.keys():
                 seen |= {column_key(name): str(name) for name in record}
@@ -218,6 +226,102 @@ class Reader:
         return sources
 
 
+def records_of(path: Path, needed: _Needed, known: set[str], encoding: str | None) -> formats.Numbered:
+    suffix = ".csv" if path.name.lower().endswith(".csv.gz") else path.suffix.lower()
+    if not path.is_file():
+        raise UserError(f"{path} is a folder, and a file is needed." if path.is_dir() else f"There is no file {path}.")
+    if suffix in _TABLES:
+        yield from _under_header(path, _TABLES[suffix](path, encoding), needed, known)
+    elif suffix in _RECORDS:
+        for place, record in _RECORDS[suffix](path, encoding):
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, {place}: expected an object with named fields.")
+            _require_columns(needed, list(record), f"{path}, {place}")
+            yield place, record
+    else:
+        raise UserError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}.")
+
+
+@lru_cache(maxsize=1024, typed=True)
+def column_key(name: Hashable) -> str:
+    """Return a column's name without case, spaces and punctuation. It is empty for a column that has no name."""
+    return key if any(map(str.isalnum, key := name_key(str(name)))) else ""
+
+
+def usual_keys(name: str) -> tuple[str, ...]:
+    """Return the keys of the columns that may hold `name`, the likeliest first."""
+    return tuple(map(column_key, (name, *_OTHER_NAMES.get(name, ()))))
+
+
+def is_missing(cell: object, missing: frozenset[str] = MISSING) -> bool:
+    """Return whether a cell's text stands for a missing value. "Na" does not, because it is sodium."""
+    return type(cell) is str and len(cell) < 20 and cell.strip() != "Na" and cell.strip().casefold() in missing
+
+
+def as_text(value: object) -> str:
+    """Return a cell as text. A whole number loses its decimals, because spreadsheets write the id 7 as 7.0."""
+    if isinstance(value, float) and value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = "" if value is None else _WORKBOOK_SPACE.sub(lambda code: "\t\n\n\n\r"[int(code[1], 16) - 9], str(value))
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def as_label(text: str) -> str:
+    """Normalise a label or an id: full-width characters become plain ones, and 7.0 becomes 7."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", text))
+
+
+def as_number(text: str, most: float = math.inf) -> float:
+    """Parse a number with a decimal point or comma, or return NaN. The ambiguous 1,234 is refused if 1234 <= `most`."""
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text) and int(text.replace(",", "")) <= most:
+        raise ValueError(f"the comma in {text} may mark decimals or thousands. Write the number without it")
+    try:
+        return float(unicodedata.normalize("NFKC", text).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return math.nan
+
+
+def deserialised(cell: Any, column: str) -> Any:
+    """Return the list or mapping that JSON, Python or NumPy wrote into a cell. Any other cell is returned as it is."""
+    if not (isinstance(cell, str) and _SERIALISED.match(cell)):
+        return cell
+    text = cell.strip()
+    try:
+        if listed := _NUMPY_LIST.fullmatch(text):  # NumPy writes no commas, and Python would join the items.
+            return list(map(ast.literal_eval, listed.captures(1)))
+        with suppress(json.JSONDecodeError):
+            return json.loads(text)
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
+        raise TypeError(f"{column} opens a list that is not well formed") from error
+
+
+def as_collection(cell: Any, column: str) -> list[Any] | dict[Any, Any]:
+    """Return a cell's list or mapping. Plain text has an item on each line, or between `|`."""
+    if isinstance(cell := deserialised(cell, column), list | dict):
+        return cell
+    if _LIST_OF_NUMBERS.fullmatch(text := as_text(cell)):
+        return [item.strip() for item in text[1:-1].split(",")]
+    if "\n" in text:
+        return [line.strip() for line in text.split("\n") if line.strip()]
+    return [item.strip() for item in text.split("|")] if text else []
+
+
+def image_names(cell: Any) -> list[str]:
+    """Return a cell's image paths. It holds one path, a list of them, or several separated by `;`."""
+    if isinstance(cell, str):
+        cell = json.loads(cell) if cell.startswith("[") else cell.split(";")
+    items = cell if isinstance(cell, list) else [cell]
+    names = (as_text((item.get("image_path") or item["path"]) if isinstance(item, dict) else item) for item in items)
+    return [name for name in names if name]
+
+
+def _comparable(cell: object) -> str:
+    return re.sub(r"^(-?\d+\.\d*[1-9])0+$", r"\1", as_label(as_text(cell))).casefold()
+
+
 def _study_and_patient(row: Row) -> tuple[str, str]:
     return as_label(as_text(row.cells.get("study"))), as_label(as_text(row.cells.get("patient")))
 
@@ -239,3 +343,55 @@ def _columns_used(path: Path, names: Mapping[str, str], roles: Mapping[str, str]
     more = f" and {len(ignored) - _IGNORED_SHOWN} more" * (len(ignored) > _IGNORED_SHOWN)
     listed = ", ".join(ignored[:_IGNORED_SHOWN]) or "none"
     return f"Columns used of {path.name}: {', '.join(used)}. Ignored: {listed}{more}."
+
+
+def _has_text(cells: Sequence[Any]) -> bool:
+    return any(str(cell).strip() for cell in cells)
+
+
+def _require_within_limits(record: Mapping[Any, Any], place: str) -> None:
+    level, depth = list(record.values()), 0
+    while level:
+        if (depth := depth + 1) > formats.NESTING:
+            raise UserError(f"{place}: it is nested too deeply. The limit is {formats.NESTING} levels.")
+        inner: list[Any] = []
+        for value in level:
+            if type(value) is str:
+                if len(value) > formats.CELL_CHARACTERS:
+                    raise UserError(f"{place}: a text has over {formats.CELL_CHARACTERS:,} characters, the limit.")
+            elif isinstance(value, dict | list):
+                inner += value.values() if isinstance(value, dict) else value
+        level = inner
+
+
+def _require_columns(needed: _Needed, columns: Sequence[Any], place: str) -> None:
+    if len(columns) > formats.COLUMNS:
+        raise UserError(f"{place}: there are over {formats.COLUMNS:,} columns, the limit.")
+    keys = [key for key in map(column_key, columns) if key]
+    if missing := [name for usual, name in needed.items() if set(usual).isdisjoint(keys)]:
+        found = ", ".join(str(name)[:40] for name in columns[:30] if name != "")
+        raise UserError(
+            f"{place}: no column {', '.join(missing)}. Found: {found}. Map one with --column NAME=COLUMN_IN_YOUR_FILE."
+        )
+    if len(set(keys)) < len(keys):
+        counts = Counter(keys)
+        twice = next(name for name in columns if counts[column_key(name)] > 1)
+        raise UserError(f"{place}: two columns are called {twice}. Rename one.")
+
+
+def _under_header(path: Path, lines: formats.Numbered, needed: _Needed, known: set[str]) -> formats.Numbered:
+    """Yield the records below the header, the line with most needed and then known columns. Titles may precede it."""
+    filled = ((place, cells) for place, cells in lines if _has_text(cells))
+    top = list(islice(filled, _LINES_BEFORE_HEADER))
+    if not top:
+        return
+    wanted = [{key for usual in needed for key in usual}, known]
+    start = max(range(len(top)), key=lambda i: [len(each & set(map(column_key, top[i][1]))) for each in wanted])
+    header_place, header = top[start]
+    _require_columns(needed, header, f"{path}, {header_place}")
+    for place, cells in chain(top[start + 1 :], filled):
+        if _has_text(cells[len(header) :]):
+            raise UserError(f"{path}, {place}: more cells than the header has. Put text with separators in quotes.")
+        if cells != header:
+            padded = chain(cells, [""] * len(header))
+            yield place, {name: cell for name, cell in zip(header, padded, strict=False) if column_key(name)}

@@ -1,4 +1,4 @@
-"""Keep a list on disk, for builds that are larger than memory."""
+"""A list on disk, for builds that are larger than memory."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ _BATCH = 500
 
 
 class Spool(Generic[Item]):
-    """A spool is an append-only list in an unnamed file, which no other user can read and no crash leaves behind."""
+    """An append-only list in an unnamed file, which no other user can read and no crash leaves behind."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None

@@ -1,24 +1,35 @@
-"""Write a data set as parquet files with a manifest. Every builder's output goes through here."""
+"""The writer of every builder's output: parquet files without copies of held-out cases, and a manifest."""
 
 import hashlib
 import json
-from collections import Counter
+import random
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
+from data_builders.images.store import StoredImage, near_identical
 from data_builders.output import BUILDING, close_to_others, staging_folder
-from data_builders.overlap import Overlap
-from data_builders.overview import Overview
-from data_builders.parquet_file import ParquetFile
 from data_builders.pseudonyms import ensure_key
 from data_builders.splits import SPLITS, Shares, assign, held_out
 from envs.core.errors import UserError
-from envs.core.imaging import IMAGE_TAG, ImageCase
+from envs.core.imaging import IMAGE_TAG, ImageCase, Picture
+
+_SAMPLED = 2000
+_MAX_GROUPS = 1000
+_OTHER_GROUPS = "(others)"
+
+_IMAGES = pa.field("images", pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})))
+_ROWS_AT_ONCE = 2000
+_ROW_GROUP_BYTES = 4 * 2**20
 
 LEFT_OUT = "training cases left out for repeating a held-out case"
 _MANIFEST = "manifest.json"
@@ -26,9 +37,42 @@ _OUTPUTS = [f"{prefix}{split}.parquet" for prefix in ("", "sft_") for split in S
 _OUTPUTS += ["val_comparisons.parquet", "test_comparisons.parquet"]
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+class Overview:
+    def __init__(self) -> None:
+        self.groups: dict[str, Counter[str]] = defaultdict(Counter)
+        """The number of cases, by group and split."""
+        self.sample: list[Example] = []
+        """A uniform random sample of all the examples."""
+        self.first: Example | None = None
+        self.cases, self._rng = 0, random.Random(0)
+        self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
+
+    def add(self, example: Example, split: str) -> None:
+        case = example.case
+        if case.group is not None:
+            known = case.group in self.groups or len(self.groups) < _MAX_GROUPS
+            self.groups[case.group if known else _OTHER_GROUPS][split] += 1
+        for kind, name in (("patients", case.patient), ("texts", example.plain_text)):
+            if name:
+                self._hashes[kind].setdefault(split, array("q")).append(hash(name))
+        self.cases += 1
+        if self.first is None and split == "train":
+            self.first = example
+        if len(self.sample) < _SAMPLED:
+            self.sample.append(example)
+        elif (place := self._rng.randrange(self.cases)) < _SAMPLED:
+            self.sample[place] = example
+
+    def shared(self) -> dict[str, dict[str, int]]:
+        """Return how many distinct patients, and how many texts, each pair of splits has in common."""
+        return {
+            kind: {
+                f"{one} and {other}": count
+                for one, other in combinations(sorted(by_split, key=SPLITS.index), 2)
+                if (count := len(np.intersect1d(by_split[one], by_split[other])))
+            }
+            for kind, by_split in self._hashes.items()
+        }
 
 
 def write(
@@ -48,7 +92,7 @@ def write(
         return ((each, each.split or splits[each.case.patient]) for each in dataset.examples)
 
     # The samples repeat themselves by design, and the cases of played episodes were divided when they were built.
-    overlap = Overlap(dataset, () if dataset.synthetic or dataset.sft_only else placed())
+    overlap = _Overlap(dataset, () if dataset.synthetic or dataset.sft_only else placed())
     kept = (
         (each, split) for each, split in placed() if not overlap.note(each, split) or split != "train" or allow_overlap
     )
@@ -75,12 +119,118 @@ def write(
     return manifest
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class _Overlap:
+    """An index of val and test, in which the cases of an earlier split are looked up."""
+
+    def __init__(self, dataset: Dataset, placed: Iterable[tuple[Example, str]]) -> None:
+        """Take the examples with their splits."""
+        self._texts_recur = dataset.texts_recur
+        self._held_out: dict[str, dict[int, str]] = {"test": {}, "val": {}}
+        self.found: list[dict[str, str]] = []
+        self.similar_images: dict[str, list[tuple[str, str]]] = {}
+        """For each pair of splits, the names of the near-identical images: the second's, then the first's."""
+        shown: dict[str, dict[bytes, str]] = {split: {} for split in SPLITS}
+        for example, split in placed:
+            for key in self._keys(example) if split != "train" else ():
+                self._held_out[split].setdefault(hash(key), _case_name(example))
+            for image in (each for each in _stored_images(example) if each.hashes):
+                shown[split].setdefault(image.hashes, _case_name(example))
+        for one, later in combinations(filter(shown.get, SPLITS), 2):
+            for hashes, name in near_identical(shown[one], shown[later]):
+                self._held_out[later].setdefault(hash(("image", hashes)), name)
+                self.similar_images.setdefault(f"{one} and {later}", []).append((name, shown[one][hashes]))
+
+    def note(self, example: Example, split: str) -> bool:
+        """Return whether a case repeats one of a later split, and add it to `found` if so."""
+        for key in self._keys(example):
+            for later in SPLITS[: SPLITS.index(split) : -1]:
+                if name := self._held_out[later].get(hash(key)):
+                    self.found.append({"split": split, "case": _case_name(example), "shares": key[0], "with": name})
+                    return True
+        return False
+
+    def _keys(self, example: Example) -> Iterator[tuple[str, object]]:
+        """Yield what a copy of the case would have too, each after its kind."""
+        for image in _stored_images(example):
+            yield from (("image", each) for each in (image.digest, image.hashes, image.original) if each)
+        if not self._texts_recur:
+            yield from (("text", each) for each in (example.plain_text, example.twins) if each)
+        yield "patient", (example.columns.get("data_source"), example.case.patient)
+
+
+class _ParquetFile:
+    """A file whose batches wait on disk for the last, since a field that is null in one gets its type from another."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, 0
+        self._batch: list[dict[str, Any]] = []
+        self._parts: list[Path] = []
+        self._schemas: list[pa.Schema] = []
+        self._pictures: list[list[Picture]] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        self._pictures.append(row.get("images", ()))
+        self._batch.append({name: value for name, value in row.items() if name != "images"})
+        self.rows += 1
+        if len(self._batch) == _ROWS_AT_ONCE:
+            self._flush_batch()
+
+    def _flush_batch(self) -> None:
+        if self._batch:
+            table, part = pa.Table.from_pylist(self._batch), self.path.with_suffix(f".{len(self._parts)}")
+            pq.write_table(table, part)
+            self._parts.append(part)
+            self._schemas += [table.schema] * (table.schema not in self._schemas)
+            self._batch = []
+
+    def finish(self) -> None:
+        self._flush_batch()
+        schema, done = pa.unify_schemas(self._schemas, promote_options="permissive"), 0
+        has_images = any(self._pictures)
+        options = {"write_statistics": False, "use_dictionary": False} if has_images else {}
+        with pq.ParquetWriter(self.path, schema.append(_IMAGES) if has_images else schema, **options) as writer:
+            for part in self._parts:
+                table = pq.ParquetFile(part).read().cast(schema)
+                if has_images:
+                    _write_with_images(writer, table, self._pictures[done : done + len(table)])
+                else:
+                    writer.write_table(table)
+                done += len(table)
+                part.unlink()
+
+
+def _stored_images(example: Example) -> list[StoredImage]:
+    return [each for each in getattr(example.case, "images", ()) if isinstance(each, StoredImage)]
+
+
+def _case_name(example: Example) -> str:
+    return example.info.get("image_path", example.case.id)
+
+
+def _write_with_images(writer: pq.ParquetWriter, table: pa.Table, pictures: list[list[Picture]]) -> None:
+    """Write a table with its images in small row groups, because a run reads a whole row group for one image."""
+    cells: list[list[dict[str, Any]]] = []
+    size = 0
+    for done, own in enumerate(pictures, 1):
+        cells.append([{"bytes": picture.read(), "path": None} for picture in own])
+        size += sum(len(image["bytes"]) for image in cells[-1])
+        if size >= _ROW_GROUP_BYTES or done == len(pictures):
+            group = table.slice(done - len(cells), len(cells))
+            writer.write_table(group.append_column(_IMAGES, pa.array(cells, _IMAGES.type)))
+            cells, size = [], 0
+
+
 def _write_files(
     dataset: Dataset, placed: Iterable[tuple[Example, str]], folder: Path, overview: Overview
 ) -> dict[str, int]:
     """Write the parquet files, and return the number of rows in each."""
     names = [f"{split}{suffix}.parquet" for suffix in ("", "_comparisons") for split in SPLITS]
-    files = {name: ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
+    files = {name: _ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
     for example, split in placed:
         name = f"{split}{example.file_suffix}.parquet"
         row = _row(dataset, example, split, files[f"sft_{name}" if dataset.sft_only else name].rows)
@@ -97,7 +247,7 @@ def _write_files(
 
 
 def _manifest(
-    dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview, overlap: Overlap
+    dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview, overlap: _Overlap
 ) -> dict[str, Any]:
     counts = {**dataset.counts, LEFT_OUT: len(dataset.examples) - overview.cases}
     manifest = {

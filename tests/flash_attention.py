@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from verl_ext.models import pack_attention
+from verl_ext.models import attention
 
 
 def _weights(query, key, query_offsets, key_offsets, max_q, max_k, scale, left, right):
@@ -62,7 +62,7 @@ _KERNELS.impl("_flash_attention_backward", _backward, "CPU")
 def on_cpu():
     """Make packs take the path that they take on a GPU. Yields the list of their variable-length calls."""
     with (
-        mock.patch.object(pack_attention, "has_flash_attention", return_value=True),
-        mock.patch.object(pack_attention, "varlen_attn", wraps=pack_attention.varlen_attn) as attention,
+        mock.patch.object(attention, "has_flash_attention", return_value=True),
+        mock.patch.object(attention, "varlen_attn", wraps=attention.varlen_attn) as kernel,
     ):
-        yield attention.call_args_list
+        yield kernel.call_args_list

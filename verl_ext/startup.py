@@ -1,4 +1,4 @@
-"""Keep the garbage collector from slowing down a process: its imports, and thousands of episodes in play."""
+"""Settings that keep the garbage collector from slowing down imports, and thousands of episodes in play."""
 
 import gc
 from collections.abc import Iterator

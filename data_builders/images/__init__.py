@@ -1,1 +1,1 @@
-"""Decode images, store them during a build, and read them back from a built file."""
+"""Images: decoding them, storing them during a build, and reading them back from a built file."""

@@ -1,4 +1,4 @@
-"""Read the images of a built file, MedRL's or not, only when they are shown, so that it need not fit in memory."""
+"""The images of a built file, MedRL's or not. Each is read when it is shown, so the file need not fit in memory."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -11,9 +11,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 
-from data_builders.images.decoding import as_png_or_jpeg
-from data_builders.images.files import find_image
-from data_builders.images.pixels import BadImage
+from data_builders.images.decoding import BadImage, as_png_or_jpeg, find_image
 from envs.core import Case
 from envs.core.imaging import Picture
 
@@ -24,7 +22,7 @@ _CACHE_BYTES = 256 * 2**20
 class _InParquet(Picture):
     file: Path
     version: int
-    """The version is the file's modification time, so that the cache never serves an older file's images."""
+    """The file's modification time, so that the cache never serves an older file's images."""
     row: int
     place: int
 

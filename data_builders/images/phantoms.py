@@ -1,4 +1,4 @@
-"""Draw phantoms, the synthetic images of the built-in samples: speckled tissue with or without a lesion."""
+"""Phantoms, the synthetic images of the built-in samples: speckled tissue with or without a lesion."""
 
 import math
 import random

@@ -1,33 +1,39 @@
-"""Store the images of a build. Each is converted once, using all cores, and is kept on disk until it is written."""
+"""The images of a build, converted once on all cores and kept on disk, with the hashes that find their copies."""
 
 import hashlib
 import multiprocessing
 import os
+import re
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageOps
 from rich.console import Console
 from rich.progress import track
 
-from data_builders import limits
-from data_builders.images.copies import original_path, perceptual_hashes
-from data_builders.images.decoding import as_png, decode_with_ids
-from data_builders.images.pixels import BadImage, is_nearly_blank
+from data_builders import formats
+from data_builders.images.decoding import BadImage, as_png, decode_with_ids, is_nearly_blank
 from data_builders.output import BUILDING, clear_abandoned
+from data_builders.splits import as_split
 from envs.core.errors import UserError
 from envs.core.imaging import Picture, Size
 
 MAX_SIZE = 1024
 _MIN_IMAGES_FOR_POOL = 64
 _PREFETCH = 8
-"""At most this many images per core are queued for conversion, which bounds the memory."""
+"""The most images per core that are queued for conversion, which bounds the memory."""
+
+_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9A-Za-z]+\.\w+$")
+_HASH_SIDE = 16
+_BITS, _MAX_DISTANCE = _HASH_SIDE**2, 32
+_PRODUCTS_AT_ONCE = 2**24
 
 
 class _Converted(NamedTuple):
@@ -46,7 +52,7 @@ class StoredImage(Picture):
     original_size: Size
     digest: str
     hashes: bytes
-    """These perceptual hashes find near copies. They are empty for synthetic and nearly blank images."""
+    """The perceptual hashes that find near copies. They are empty for synthetic and nearly blank images."""
     header_ids: tuple[str, ...] = ()
     """The PatientID and StudyInstanceUID of a DICOM file. They decide its split, and are not written."""
     original: str = ""
@@ -78,7 +84,7 @@ class ImageStore:
         with closing(_convert_all(paths, self.max_size)) as results:
             shown = track(results, "Images", len(paths), console=console, disable=not console.is_terminal)
             for result, path in zip(shown, paths, strict=True):
-                self._pictures[path] = result if isinstance(result, str) else self._keep(result, original_path(path))
+                self._pictures[path] = result if isinstance(result, str) else self._keep(result, _original_path(path))
                 if not isinstance(result, str) and result.nearly_blank:
                     self.nearly_blank.append(str(path))
                 if required and not self._skip_bad_rows:
@@ -140,13 +146,37 @@ def open_image_store(output_dir: Path, max_size: int = MAX_SIZE, skip_bad_rows: 
             spool.close()
 
 
+def original_name(name: str) -> str:
+    """Return the name that all of Roboflow's augmented copies of an image share. Any other name stays as it is."""
+    return _ROBOFLOW_COPY.sub("", name)
+
+
+def perceptual_hashes(image: Image.Image) -> bytes:
+    """Return the hash of the image, and then that of its mirror image."""
+    import imagehash
+
+    small = image.convert("L").resize((4 * _HASH_SIDE,) * 2, Image.Resampling.LANCZOS)
+    return np.packbits([imagehash.phash(each, _HASH_SIDE).hash for each in (small, ImageOps.mirror(small))]).tobytes()
+
+
+def near_identical(sought: Collection[bytes], others: Mapping[bytes, str]) -> Iterator[tuple[bytes, str]]:
+    """Yield the hashes of each image that has a near copy among the others, with the name of the nearest."""
+    ours, theirs = _signs(sought), _signs(others)[:, 0].astype(np.float32).T
+    hashes, names, size = list(sought), list(others.values()), max(1, _PRODUCTS_AT_ONCE // len(others))
+    for start in range(0, len(ours), size):
+        products = ours[start : start + size].reshape(-1, _BITS).astype(np.float32) @ theirs
+        for own, agreement in zip(hashes[start:], products.reshape(-1, 2, len(others)).max(1), strict=False):
+            if agreement.max() >= _BITS - 2 * _MAX_DISTANCE:
+                yield own, names[agreement.argmax()]
+
+
 def _convert(path: Path, max_size: int) -> _Converted | str:
     """Return the image, or what is wrong with it."""
     if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
         return "is a folder, and no image" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
     try:
-        if path.stat().st_size > limits.DOCUMENT_BYTES:
-            return f"is larger than {limits.DOCUMENT_BYTES / 2**30:g} GB, the limit"
+        if path.stat().st_size > formats.DOCUMENT_BYTES:
+            return f"is larger than {formats.DOCUMENT_BYTES / 2**30:g} GB, the limit"
         return _converted(path.read_bytes(), max_size)
     except OSError as error:
         return f"cannot be read: {error.strerror}"
@@ -178,3 +208,16 @@ def _convert_all(paths: Sequence[Path], max_size: int) -> Generator[_Converted |
             raise UserError(
                 f"A decoder crashed, or memory ran out, on {paths[done]} or one of the next {_PREFETCH * cores} images."
             ) from None
+
+
+def _original_path(path: Path) -> str:
+    """Return the path that Roboflow's copies of an image share in all splits' folders. It is empty for other files."""
+    if not _ROBOFLOW_COPY.search(path.name):
+        return ""
+    return original_name("/".join(part for part in path.parts if not as_split(part)))
+
+
+def _signs(hashes: Iterable[bytes]) -> Any:
+    """Return [images, 2, bits] of +1 and -1, so that a matrix product counts the bits in which hashes agree."""
+    bits = np.unpackbits(np.frombuffer(b"".join(hashes), np.uint8)).reshape(-1, 2, _BITS)
+    return 2 * bits.astype(np.int8) - 1

@@ -8,7 +8,7 @@ import torch
 
 from tests import tiny
 from tests.conftest import DEVICE
-from verl_ext.models import pack_attention
+from verl_ext.models import attention
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine
 from verl_ext.rollout.sampling import Sampling
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="These are CUDA's kernel
 
 @pytest.fixture
 def flash():
-    with mock.patch.object(pack_attention, "varlen_attn", wraps=pack_attention.varlen_attn) as kernel:
+    with mock.patch.object(attention, "varlen_attn", wraps=attention.varlen_attn) as kernel:
         yield
     assert kernel.called
 
@@ -31,7 +31,7 @@ def relative_error(found, expected):
 @pytest.mark.parametrize("window", [None, 5, 200])
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(12, 2, 128), (9, 3, 64), (4, 4, 256)])
 def test_a_pack_attends_as_its_sequences_do_alone(flash, monkeypatch, heads, key_heads, size, window):
-    monkeypatch.setattr(pack_attention, "MAX_GATHERED_KEYS", 1000)
+    monkeypatch.setattr(attention, "MAX_GATHERED_KEYS", 1000)
     rng = random.Random(0)
     rows = [[first] * 300 + rng.choices((5, 6), k=length) for first in (1, 2) for length in (0, 1, 2, 7, 90, 200)]
     pack = Pack(rows, torch.device(DEVICE))

@@ -17,11 +17,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_builders import limits
-from data_builders.images.decoding import decode
-from data_builders.images.pixels import BadImage
-from data_builders.reader import Reader, as_number
-from data_builders.records import SUFFIXES
+from data_builders import formats
+from data_builders.images.decoding import BadImage, decode
+from data_builders.reader import SUFFIXES, Reader, as_number
 from envs.core.errors import UserError
 from tests import images
 
@@ -134,10 +132,10 @@ def test_input_past_a_limit_is_refused(tmp_path, name, content, cause):
 
 def test_a_huge_file_is_refused_unread(tmp_path, monkeypatch):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(limits.FILE_BYTES + 1)
+        file.truncate(formats.FILE_BYTES + 1)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as book:
         book.writestr("sheet.xml", " " * 10_000)
-    monkeypatch.setattr(limits, "DOCUMENT_BYTES", 9999)
+    monkeypatch.setattr(formats, "DOCUMENT_BYTES", 9999)
     for name in ("a.csv", "a.xlsx"):
         with pytest.raises(UserError, match="the limit for its kind"):
             read(tmp_path / name)

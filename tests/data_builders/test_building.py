@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from data_builders import downloads, parquet_file, spool
+from data_builders import locating, spool, writer
 from data_builders.selfplay import twins
 from tests import images, tiny
 
@@ -82,7 +82,7 @@ def test_a_build_in_batches_is_that_in_one(medrl, monkeypatch):
     build = ("data", "notes", "--data_path", "n.json", "--val_share", 0, "--test_share", 0, "--output_dir")
     assert medrl(*build, "whole")[0] == 0
     monkeypatch.setattr(spool, "_BATCH", 3)
-    monkeypatch.setattr(parquet_file, "_BATCH", 4)
+    monkeypatch.setattr(writer, "_ROWS_AT_ONCE", 4)
     assert medrl(*build, "batched")[0] == 0
     for name in ("train.parquet", "sft_train.parquet"):
         assert pq.read_table(f"batched/{name}").equals(pq.read_table(f"whole/{name}"))
@@ -117,7 +117,7 @@ def mirror(tmp_path, monkeypatch):
     handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "mirror")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv(downloads.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv(locating.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield tmp_path / "mirror"
         server.shutdown()
@@ -145,7 +145,7 @@ def made_up(source, number):
     ("source", "licence"), [("medec", "CC BY 4.0"), ("agentclinic", "MIT"), ("mediq", "CC BY 4.0")]
 )
 def test_download_takes_the_pinned_commit_and_shows_the_licence(medrl, mirror, source, licence):
-    origin = downloads.ORIGINS[source]
+    origin = locating.ORIGINS[source]
     status, printed = medrl("data", source, "--download", "--output_dir", "d")
     assert (status, "404" in printed, "--data_path" in printed, list(Path().glob("d/*/*"))) == (2, True, True, [])
     for number, name in enumerate(origin.files):
@@ -157,7 +157,7 @@ def test_download_takes_the_pinned_commit_and_shows_the_licence(medrl, mirror, s
 
 
 def test_a_download_that_is_cut_short_is_not_kept(medrl, mirror, monkeypatch):
-    origin = downloads.ORIGINS["mediq"]
+    origin = locating.ORIGINS["mediq"]
     (file := mirror / origin.repository / origin.commit / origin.files[0]).parent.mkdir(parents=True)
     file.write_text(made_up("mediq", 0))
     monkeypatch.setattr(SimpleHTTPRequestHandler, "copyfile", lambda _, source, out: out.write(source.readline()))

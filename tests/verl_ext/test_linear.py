@@ -4,19 +4,19 @@ import pytest
 import torch
 from torch import nn
 
-from verl_ext.cpu import linear
+from verl_ext.cpu import arithmetic
 
 
 @pytest.mark.parametrize(("library", "amd"), [("mkl", False), ("mkl", True), ("onednn", True)])
 @pytest.mark.parametrize("rows", [0, 1, 3, 8, 15, 17, 100])
 @pytest.mark.parametrize("bias", [False, True])
 def test_every_kernel_gives_torchs_outputs_and_gradients(monkeypatch, library, amd, rows, bias):
-    monkeypatch.setattr(linear, "is_amd", lambda: amd)
-    monkeypatch.setattr(linear, "library", lambda: library)
+    monkeypatch.setattr(arithmetic, "is_amd", lambda: amd)
+    monkeypatch.setattr(arithmetic, "library", lambda: library)
     torch.manual_seed(0)
     plain = nn.Linear(24, 40, bias=bias)
     fast = copy.deepcopy(plain)
-    linear.use_fastest_kernels(fast)
+    arithmetic.use_fastest_kernels(fast)
     assert type(fast) is not nn.Linear
     inputs = torch.randn(24, rows, 1).permute(2, 1, 0).requires_grad_()
 

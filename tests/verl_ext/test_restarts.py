@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from verl_ext.cluster import restarts, watchdog
+from verl_ext.cluster import failures
 
 DEATH = ray.exceptions.ActorDiedError()
 
 
 @pytest.fixture
 def events(monkeypatch):
-    monkeypatch.setattr(restarts, "_SECONDS_TO_FREE_MEMORY", 0)
-    monkeypatch.setattr(watchdog, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(failures, "_SECONDS_TO_FREE_MEMORY", 0)
+    monkeypatch.setattr(failures, "_BEAT_SECONDS", 0.01)
     sent, failed = [], threading.Event()
 
     def send(kind, **details):
@@ -29,7 +29,7 @@ def events(monkeypatch):
 def ask_five_times(events, *lives, patience=60):
     """Each life is a function that gives a server, which is its own answer or its own death."""
     left = iter(lives)
-    server = restarts.RestartableActor("the judge", lambda: next(left)(), events, patience)
+    server = failures.RestartableActor("the judge", lambda: next(left)(), events, patience)
 
     async def request(it):
         await asyncio.sleep(0)
@@ -61,7 +61,7 @@ def test_a_restart_that_hangs_ends_the_run(events):
 
 def test_workers_that_find_one_server_dead_share_a_restart_and_deaths_far_apart_end_nothing(events):
     lives = iter(range(100))
-    owned, dead = restarts.RestartableActor("the judge", lambda: next(lives), events, 60), set()
+    owned, dead = failures.RestartableActor("the judge", lambda: next(lives), events, 60), set()
 
     async def request(life):
         await asyncio.sleep(0)
@@ -70,7 +70,7 @@ def test_workers_that_find_one_server_dead_share_a_restart_and_deaths_far_apart_
         return life
 
     def borrow():
-        actor = restarts.BorrowedActor(*owned.lend(), lambda death: actor.replace(*owned.lend(death)))
+        actor = failures.BorrowedActor(*owned.lend(), lambda death: actor.replace(*owned.lend(death)))
         return actor
 
     async def scenario():
@@ -90,7 +90,7 @@ def test_waiting_for_resources_is_told_and_ends(events, monkeypatch):
     groups = {"theirs": {"state": "PENDING", "bundles": {0: {"GPU": 99}}}}
     monkeypatch.setattr(ray.util, "placement_group_table", lambda: dict(groups))
     monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})
-    dog = watchdog.Watchdog(events, dict, patience=1)
+    dog = failures.Watchdog(events, dict, patience=1)
     groups["ours"] = {"state": "PENDING", "bundles": dict.fromkeys((0, 1), {"GPU": 1, "CPU": 3})}  # noqa: RUF024
     assert events.failed.wait(60)
     dog.stop()
@@ -116,6 +116,6 @@ def test_an_error_is_laid_to_a_rank_that_died_after_answering_its_last_ping(even
     monkeypatch.setattr(ray, "wait", lambda pings, num_returns, timeout: (pings if timeout else [], None))
     monkeypatch.setattr(ray, "get", get)
     rank = SimpleNamespace(__ray_ready__=SimpleNamespace(remote=ping))
-    dog = watchdog.Watchdog(events, lambda: {"Rank 0": rank}, patience=60)
+    dog = failures.Watchdog(events, lambda: {"Rank 0": rank}, patience=60)
     assert pinged.wait(60)
     assert str(dog.check_now()).startswith("Rank 0 died") == named

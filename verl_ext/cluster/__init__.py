@@ -1,1 +1,1 @@
-"""This package starts Ray, surveys and watches its nodes, restarts dead servers, and fits a run into GPU memory."""
+"""Starting Ray, surveying its nodes, restarting dead servers, and fitting a run into GPU memory."""

@@ -1,4 +1,4 @@
-"""Translate the planned placement of a service into Ray resource pools and actor options."""
+"""The Ray resource pools and actor options for a service's planned placement."""
 
 from typing import Any
 

@@ -1,38 +1,56 @@
-"""Estimate the memory use of each GPU and of the host from the models' sizes. docs/clusters.md has the method."""
+"""The estimate of each GPU's and the host's memory use, and the changes of defaults that make a run fit a small GPU.
 
+docs/clusters.md has the estimate's method. To fit, first the samplers' memory is divided anew, which changes no result.
+Then comes LoRA, and last a smaller served model. The user's settings are never changed.
+"""
+
+import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from verl_ext.models.checks import served_length
+from verl_ext.models.checks import Size, served_length
+from verl_ext.models.hub import local_folder
 from verl_ext.models.logits import LOGITS_AT_ONCE
 from verl_ext.models.quantized import BYTES_A_WEIGHT
-from verl_ext.models.size import Size
-from verl_ext.planning.placement import Service, policy_service, same_servers
+from verl_ext.planning import rules
+from verl_ext.planning.lora import default_lora
+from verl_ext.planning.placement import Service, place, policy_service, same_servers, services
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.rules import has_critic, scaled_by_micro_batch
+from verl_ext.planning.vision import fit_lora_to_family
 from verl_ext.settings.backends import capabilities
-from verl_ext.settings.sections import is_asynchronous, uses_qlora
+from verl_ext.settings.sections import is_asynchronous, roles, uses_qlora
 
 GB = 2**30
 PROCESS_GB = 1.0
-"""A process takes this much of a GPU for CUDA's context and buffers, even while its server sleeps."""
+"""What a process takes of a GPU for CUDA's context and buffers, even while its server sleeps."""
 POLICY = "actor_rollout_ref.rollout"
 _MAX_SHARES = 0.95
+
+_Settings = dict[str, Any]
+"""Values by their config keys, as the run's command takes them."""
+_USABLE = 0.92
+"""The share of a GPU's memory that a run may fill. The rest is left for what the estimate misses."""
+_REQUESTS, _LOCAL_CACHE_GB = 128, 1.5
+_SAMPLING_BYTES = 32
+"""The bytes that vLLM reserves for each request and each token of the vocabulary, to sort the logits in."""
 
 
 @dataclass
 class Load:
-    """A load is the memory in GB that one GPU needs in each phase, and the sum of its servers' memory shares."""
+    """The memory in GB that one GPU needs in each phase, and the sum of its servers' memory shares."""
 
     names: list[str] = field(default_factory=list)
     shares: float = 0
     sampling: float = 0
     training: float = 0
     host: float = 0
-    """This GPU's models keep this much in the host's memory."""
+    """What this GPU's models keep in the host's memory."""
 
     def add(self, name: str, other: "Load") -> None:
         self.names.append(name)
@@ -54,14 +72,14 @@ class Estimate:
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """The trainer needs these amounts of memory for each GPU, in GB, not counting CUDA's own."""
+    """The memory that the trainer needs for each GPU, in GB, not counting CUDA's own."""
 
     resident: float
-    """This much stays on the GPU during rollouts."""
+    """What stays on the GPU during rollouts."""
     state: float
-    """Weights, gradients and optimiser state take at most this much of the GPU at once."""
+    """The most that weights, gradients and optimiser state take of the GPU at once."""
     working: float
-    """An update takes this much beyond `state`."""
+    """What an update takes beyond `state`."""
     host: float
 
 
@@ -95,23 +113,6 @@ def estimate(plan: Plan, card_gb: float) -> Estimate:
             found.loads[gpu].add(name, taken)
     _describe(found, plan.stage, card_gb)
     return found
-
-
-def _describe(found: Estimate, stage: str, card_gb: float) -> None:
-    for load, alike in groupby(range(len(found.loads)), found.loads.__getitem__):
-        first, *rest = alike
-        gpus = f"GPUs {first}-{rest[-1]}" if rest else f"GPU {first}"
-        phases = {"sampling": load.sampling} if stage != "sft" else {}
-        phases |= {"training": load.training} if stage in ("train", "sft") else {}
-        needs = " and ".join(f"{gb:.0f} GB in {phase}" for phase, gb in phases.items())
-        found.lines.append(f"{gpus}: {', '.join(load.names) or 'unused'}. About {needs}, of {card_gb:.0f}.")
-        if load.shares > _MAX_SHARES:
-            found.problems.append(
-                f"On {gpus} the shares of memory add up to {load.shares:.2f}, and {_MAX_SHARES} is the most. Lower a "
-                "gpu_memory_utilization, or give a role placement=own."
-            )
-        elif max(phases.values()) > card_gb:
-            found.warnings.append(f"{gpus} may run out of memory. docs/clusters.md lists what saves some.")
 
 
 def trainer_memory(plan: Plan) -> TrainerMemory:
@@ -148,17 +149,6 @@ def trainer_memory(plan: Plan) -> TrainerMemory:
     return TrainerMemory(resident / GB, (resident + loaded) / GB, working / GB, host / GB)
 
 
-def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> float:
-    """Return the bytes that the activations and logits of a full micro-batch take."""
-    kept = size.layers * size.layer_bytes
-    if model.enable_gradient_checkpointing:
-        kept = 2 * size.layers * size.width + size.layer_bytes
-    count = tokens * size.vocabulary
-    logits = 20 * (count if size.alters_logits else min(count, LOGITS_AT_ONCE)) if packed else 8 * count
-    # FSDP's half-precision copy of the embeddings and, if they are trained, two of their gradient.
-    return tokens * kept + logits + (2 if model.lora_rank else 6) * size.vocabulary * size.width
-
-
 def server_load(plan: Plan, service: Service, card_gb: float) -> Load:
     """Return the memory that one server takes on each of its GPUs."""
     config, share = plan.config, service.share * card_gb
@@ -188,6 +178,60 @@ def size_of(config: DictConfig, service: Service) -> Size:
     return Size.of(str(service.model), _is_trusted(config, service))
 
 
+def least_gb(config: DictConfig, service: Service) -> float:
+    """Return the GB that a server needs on each of its GPUs for its weights and one whole context."""
+    size, length = size_of(config, service), served_length(config, str(service.model), _is_trusted(config, service))
+    if service.key == POLICY:
+        length = config.actor_rollout_ref.rollout.max_model_len or length
+    return _weights_gb(size, service) + length * size.cache_bytes / service.tensor_parallel / GB + PROCESS_GB
+
+
+def fit(plan: Plan, card_gb: float | None) -> bool:
+    """Change the plan so that it fits, if it does not. Return False if that was tried, and nothing was enough.
+
+    A resumed run keeps what it was given at its start.
+    """
+    if not (card_gb and plan.config.small_gpu.enable) or _may_fit(plan, card_gb):
+        return True
+    chosen = next((each for each in _fallbacks(plan, card_gb) if _can_fit(_changed(plan, each), card_gb)), None)
+    if chosen is None:
+        return False
+    _apply(plan, chosen)
+    plan.fitted, sampling = chosen, _sampler_settings(plan, card_gb)
+    _apply(plan, sampling)
+    if settings := " ".join(f"{key}={value}" for key, value in (chosen | sampling).items()):
+        plan.notes.append(f"To fit {card_gb:.0f} GB: {settings}")
+    return True
+
+
+def _describe(found: Estimate, stage: str, card_gb: float) -> None:
+    for load, alike in groupby(range(len(found.loads)), found.loads.__getitem__):
+        first, *rest = alike
+        gpus = f"GPUs {first}-{rest[-1]}" if rest else f"GPU {first}"
+        phases = {"sampling": load.sampling} if stage != "sft" else {}
+        phases |= {"training": load.training} if stage in ("train", "sft") else {}
+        needs = " and ".join(f"{gb:.0f} GB in {phase}" for phase, gb in phases.items())
+        found.lines.append(f"{gpus}: {', '.join(load.names) or 'unused'}. About {needs}, of {card_gb:.0f}.")
+        if load.shares > _MAX_SHARES:
+            found.problems.append(
+                f"On {gpus} the shares of memory add up to {load.shares:.2f}, and {_MAX_SHARES} is the most. Lower a "
+                "gpu_memory_utilization, or give a role placement=own."
+            )
+        elif max(phases.values()) > card_gb:
+            found.warnings.append(f"{gpus} may run out of memory. docs/clusters.md lists what saves some.")
+
+
+def _activations(size: Size, model: DictConfig, tokens: int, packed: bool) -> float:
+    """Return the bytes that the activations and logits of a full micro-batch take."""
+    kept = size.layers * size.layer_bytes
+    if model.enable_gradient_checkpointing:
+        kept = 2 * size.layers * size.width + size.layer_bytes
+    count = tokens * size.vocabulary
+    logits = 20 * (count if size.alters_logits else min(count, LOGITS_AT_ONCE)) if packed else 8 * count
+    # FSDP's half-precision copy of the embeddings and, if they are trained, two of their gradient.
+    return tokens * kept + logits + (2 if model.lora_rank else 6) * size.vocabulary * size.width
+
+
 def _is_trusted(config: DictConfig, service: Service) -> bool:
     policy = config.actor_rollout_ref.model
     return bool(policy.trust_remote_code and service.model == policy.path)
@@ -196,14 +240,6 @@ def _is_trusted(config: DictConfig, service: Service) -> bool:
 def _weights_gb(size: Size, service: Service) -> float:
     each = 2 if not service.quantization else 1 if "8" in service.quantization else 0.5
     return min(size.stored_bytes, size.parameters * each) / service.tensor_parallel / GB
-
-
-def least_gb(config: DictConfig, service: Service) -> float:
-    """Return the GB that a server needs on each of its GPUs for its weights and one whole context."""
-    size, length = size_of(config, service), served_length(config, str(service.model), _is_trusted(config, service))
-    if service.key == POLICY:
-        length = config.actor_rollout_ref.rollout.max_model_len or length
-    return _weights_gb(size, service) + length * size.cache_bytes / service.tensor_parallel / GB + PROCESS_GB
 
 
 def _server_problems(config: DictConfig, service: Service, card_gb: float) -> Iterator[str]:
@@ -220,3 +256,94 @@ def _server_problems(config: DictConfig, service: Service, card_gb: float) -> It
             f"{needs}, and its share is {service.share * card_gb:.1f}. Raise {service.key}.gpu_memory_utilization "
             f"above {least / card_gb:.2f}, or its tensor parallelism, or quantise it."
         )
+
+
+def _may_fit(plan: Plan, card_gb: float) -> bool:
+    """Return whether the run might fit as it is. Activations are the estimate's least sure part, and count half."""
+    found = estimate(plan, card_gb)
+    margin = trainer_memory(plan).working / 2 if plan.stage in ("train", "sft") else math.inf
+    return not found.problems and all(max(load.sampling, load.training - margin) <= card_gb for load in found.loads)
+
+
+def _unset(plan: Plan, settings: _Settings) -> _Settings:
+    return {key: value for key, value in settings.items() if key not in plan.set_keys}
+
+
+def _fallbacks(plan: Plan, card_gb: float) -> Iterator[_Settings]:
+    """Yield the changes of settings that might make the run fit, from the mildest to the most drastic."""
+    yield {}
+    if not plan.trains or plan.resumes:
+        return
+    small = plan.config.small_gpu
+    frozen = (plan.config.sft if plan.stage == "sft" else plan.config.actor_rollout_ref.actor).freeze_vision_tower
+    wants_tower = not frozen and any(key.endswith("freeze_vision_tower") for key in plan.set_keys)
+    if lora := {} if wants_tower else default_lora(plan):
+        yield lora
+    if plan.stage == "train":
+        by_default = (key for key, name in plan.models.items() if name == plan.base_model)
+        smaller = {f"roles.{role}.model": model for role, model in small.roles.items() if model}
+        if served := _unset(plan, {key: smaller[key] for key in by_default if key in smaller}):
+            # It may have to be downloaded, so the run must at least fit without any served model.
+            alone = replace(
+                _changed(plan, lora), placement=place([], plan.placement.policy_gpus, plan.placement.sampler)
+            )
+            if _can_fit(alone, card_gb):
+                yield lora | served
+
+
+def _can_fit(plan: Plan, card_gb: float) -> bool:
+    """Return whether the plan fits, with room to spare in training, once its samplers' memory is divided anew."""
+    if plan.stage == "train" and any(rules.rl_problems(plan.config)):
+        return False
+    found = estimate(_changed(plan, _sampler_settings(plan, card_gb)), card_gb)
+    trains = plan.stage in ("train", "sft")
+    return found.fits and not (trains and max(load.training for load in found.loads) > _USABLE * card_gb)
+
+
+def _sampler_settings(plan: Plan, card_gb: float) -> _Settings:
+    config, sharing = plan.config, [each for each in servers(plan) if not each.own]
+    if not any(each.model for each in sharing):
+        return {}
+    rollout = config.actor_rollout_ref.rollout
+    settings: _Settings = {f"{POLICY}.max_num_seqs": min(_REQUESTS, rollout.max_num_seqs)}
+    if not capabilities(config).reserves_memory:
+        cache = min(_LOCAL_CACHE_GB, rollout.engine_kwargs.local.cache_gb)
+        return _unset(plan, settings | {f"{POLICY}.engine_kwargs.local.cache_gb": cache})
+    requests = _unset(plan, settings).get(f"{POLICY}.max_num_seqs", rollout.max_num_seqs)
+    needs = {
+        each: least_gb(config, each) + requests * size_of(config, each).vocabulary * _SAMPLING_BYTES / GB
+        for each in sharing
+        if each.model and not _has_own_share(plan, each)
+    }
+    taken = sum(each.share * card_gb for each in sharing if each not in needs)
+    taken += trainer_memory(plan).resident + PROCESS_GB if plan.stage == "train" else 0
+    # What is left over becomes cache, in the proportions of the usual shares.
+    spare = max(0, _USABLE * card_gb - taken - sum(needs.values())) / (sum(each.share for each in needs) or 1)
+    for each, gb in needs.items():
+        percent = math.ceil(100 * (gb + spare * each.share) / card_gb)
+        settings[f"{each.key}.gpu_memory_utilization"] = min(1, percent / 100)
+    return _unset(plan, settings)
+
+
+def _has_own_share(plan: Plan, service: Service) -> bool:
+    if service.key == POLICY:
+        return f"{POLICY}.gpu_memory_utilization" in plan.set_keys
+    sharing = (role for role in roles(plan.config).values() if role.kind == "served" and role.model == service.model)
+    return "served_memory_share" in plan.set_keys or any(role.gpu_memory_utilization for role in sharing)
+
+
+def _changed(plan: Plan, settings: _Settings) -> Plan:
+    changed = replace(plan, config=copy.deepcopy(plan.config), notes=[], models=dict(plan.models))
+    _apply(changed, settings)
+    return changed
+
+
+def _apply(plan: Plan, settings: _Settings) -> None:
+    for key, value in settings.items():
+        if key in plan.models:
+            plan.models[key], value = value, str(local_folder(value))
+        OmegaConf.update(plan.tree, key, value, force_add=True)
+    if any(key.endswith("lora_rank") for key in settings):
+        fit_lora_to_family(plan)
+    if plan.placement.services:
+        plan.placement = place(services(plan.config, plan.stage), plan.placement.policy_gpus, plan.placement.sampler)

@@ -1,4 +1,4 @@
-"""Start Ray for a run, or join the cluster at RAY_ADDRESS."""
+"""The start of Ray for a run, or the connection to the cluster at RAY_ADDRESS."""
 
 import os
 from typing import Any

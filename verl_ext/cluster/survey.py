@@ -1,4 +1,4 @@
-"""Describe every node of the cluster at RAY_ADDRESS: `python -m verl_ext.cluster.survey FILE [PATH...]`.
+"""A description of every node of the cluster at RAY_ADDRESS: `python -m verl_ext.cluster.survey FILE [PATH...]`.
 
 It is a process of its own, because Ray would try a wrong address for many minutes, and print as it does.
 """

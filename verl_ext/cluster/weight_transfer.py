@@ -1,4 +1,4 @@
-"""Send the trainer's weights to a sampler of its own through Ray: the checkpoint engine `ray`.
+"""The checkpoint engine `ray`, which sends the trainer's weights to a sampler of its own through Ray.
 
 veRL's own checkpoint engines all need GPUs and a further library. This one runs anywhere, and opens no port. The
 weights pass through the host's memory, so NCCL is faster where it can be used.
@@ -29,7 +29,7 @@ _MAX_BUCKET_BYTES = 2**25
 
 @CheckpointEngineRegistry.register("ray")
 class RayCheckpointEngine(CheckpointEngine):
-    """The trainer's first rank calls each of the sampler's actors with one bucket of weights after another."""
+    """An engine whose first trainer rank sends each actor of the sampler one bucket of weights after another."""
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
         self._bucket_size = min(bucket_size, _MAX_BUCKET_BYTES)

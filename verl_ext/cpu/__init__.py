@@ -1,1 +1,1 @@
-"""This package lets veRL train on a CPU."""
+"""What veRL needs to train on a CPU."""

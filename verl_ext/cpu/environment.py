@@ -1,4 +1,4 @@
-"""These environment variables put a run's processes on the CPU platform."""
+"""The environment variables that put a run's processes on the CPU platform."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,7 +7,7 @@ CORES_VARIABLE = "MEDRL_CORES"
 SCRATCH_VARIABLE = "MEDRL_SCRATCH"
 REPEATABLE_VARIABLE = "MEDRL_REPEATABLE"
 OVERLAP_VARIABLE = "MEDRL_OVERLAP"
-"""This is set where engines may sample while the trainer computes."""
+"""The variable that is set where engines may sample while the trainer computes."""
 
 # By default glibc gives every large tensor fresh pages from the kernel, and faulting them in takes a third of a step.
 # These keep freed memory in one heap, for all threads, on huge pages.
@@ -18,7 +18,7 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 _JEMALLOC = "dirty_decay_ms:-1,muzzy_decay_ms:-1,narenas:1,oversize_threshold:0,thp:always,lg_extent_max_active_fit:64"
-"""These are the same settings for jemalloc. The last lets a small tensor take part of a large free block."""
+"""The same settings for jemalloc. The last lets a small tensor take part of a large free block."""
 
 
 def jemalloc_variables() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Register the CPU as a veRL platform. `VERL_USE_EXTERNAL_MODULES` loads it, and `VERL_PLATFORM=cpu` selects it."""
+"""The CPU as a veRL platform. `VERL_USE_EXTERNAL_MODULES` loads it, and `VERL_PLATFORM=cpu` selects it."""
 
 import resource
 from collections.abc import Iterator

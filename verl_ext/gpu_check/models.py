@@ -1,4 +1,4 @@
-"""Build models with random weights, in the shapes of the defaults: Qwen2.5-1.5B and Qwen3-VL-2B."""
+"""Models with random weights, in the shapes of the defaults: Qwen2.5-1.5B and Qwen3-VL-2B."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from verl_ext.gpu_check.common import Kind, Result, Setup
+from verl_ext.gpu_check import Kind, Result, Setup
 from verl_ext.models.processing import auto_class
 
 _SPECIAL = {"pad": "<|endoftext|>", "start": "<|im_start|>", "eos": "<|im_end|>"}

@@ -1,4 +1,4 @@
-"""Define a reward and a consultation for a model with random weights, whose replies would all score the same."""
+"""A reward and a consultation for a model with random weights, whose replies would all score the same."""
 
 import zlib
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def checksum(case: Case, chat: Chat) -> float:
 
 
 class Greeted(Consultation):
-    """In this consultation the patient speaks first, since a random doctor never gets a question through to it."""
+    """A consultation in which the patient speaks first, since a random doctor never gets a question through to it."""
 
     async def play(self, case: ConsultationCase, episode: Episode) -> None:
         greeting = await episode.chat("patient").ask("Hello.")

@@ -1,1 +1,1 @@
-"""This package finds, checks and exports Hugging Face models, and has their tokenisation, attention and vision code."""
+"""Hugging Face models: finding, checking and exporting them, and their tokenisation, attention and vision code."""

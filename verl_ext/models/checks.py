@@ -1,8 +1,10 @@
-"""Check that a model will load and take the task's prompts. Only the headers of its weight files are read."""
+"""A model's size, and checks that it loads and takes the prompts. Of its weight files only the headers are read."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +13,71 @@ from transformers import AutoConfig
 
 from envs.core import Message
 from envs.core.errors import UserError
+from verl_ext.models.attention import dropout
 from verl_ext.models.families import FAMILIES
-from verl_ext.models.hub import weight_shapes
+from verl_ext.models.hub import language_shapes, weight_shapes
 from verl_ext.models.processing import auto_class
-from verl_ext.models.renderers import policy_renderer, served_renderer
+from verl_ext.models.renderer import policy_renderer, served_renderer
 from verl_ext.settings.sections import roles
 
 Obstacle = Callable[[Any], str | None]
-"""An obstacle function returns why a rollout back end cannot run a model, or None if it can."""
+"""A function that returns why a rollout back end cannot run a model, or None if it can."""
 SMALLER_IMAGES = ", or give images fewer tokens with data.mm_processor_kwargs; they are never cut"
+
+_ALTERING_LOGITS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    tower_parameters: int
+    """The parameters of the vision tower."""
+    linear_parameters: int
+    """The parameters of the language model's linear layers, without its output layer."""
+    lora_parameters: int
+    """The parameters of a LoRA adapter of rank 1 on all the language model's linear layers."""
+    stored_bytes: int
+    layers: int
+    width: int
+    mlp_width: int
+    vocabulary: int
+    heads: int
+    cache_bytes: int
+    """The bytes of one token's keys and values in half precision."""
+    has_dropout: bool
+    alters_logits: bool
+    """Whether the model's config scales or caps its logits."""
+
+    @property
+    def layer_bytes(self) -> int:
+        """Return the bytes that one layer keeps of a token for the backward pass, in half precision."""
+        return 24 * self.width + 8 * self.mlp_width
+
+    @classmethod
+    def of(cls, folder: str, trust_remote_code: bool = False) -> "Size":
+        with as_user_error(f"The model {folder} will not load"):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            text, files = config.get_text_config(), list(Path(folder).glob("model*.safetensors"))
+            shapes, language = weight_shapes(folder), language_shapes(folder)
+            layers, width, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
+        cached = (getattr(text, "num_key_value_heads", 0) or heads) * (getattr(text, "head_dim", 0) or width // heads)
+        linear = [shape for shape in language if len(shape) == 2 and text.vocab_size not in shape]
+        parameters = sum(map(math.prod, shapes.values()))
+        return cls(
+            parameters=parameters,
+            tower_parameters=parameters - sum(map(math.prod, language)),
+            linear_parameters=sum(map(math.prod, linear)),
+            lora_parameters=sum(map(sum, linear)),
+            stored_bytes=sum(file.stat().st_size for file in files),
+            layers=layers,
+            width=width,
+            mlp_width=getattr(text, "intermediate_size", None) or 4 * width,
+            vocabulary=text.vocab_size,
+            heads=heads,
+            cache_bytes=4 * layers * cached,
+            has_dropout=bool(dropout(config)),
+            alters_logits=any(getattr(text, key, None) for key in _ALTERING_LOGITS),
+        )
 
 
 @contextmanager
@@ -58,11 +116,6 @@ def check_served(config: DictConfig, messages: list[Message], obstacle: Obstacle
                 served_renderer(str(role.model)).opening([replace(message, images=()) for message in messages])
 
 
-def _context_length(folder: str, trust_remote_code: bool) -> int | None:
-    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)
-
-
 def served_length(config: DictConfig, folder: str, trust_remote_code: bool = False) -> int:
     """Return the context length that vLLM reserves. A frozen role reads the policy's turns and its own prompt."""
     longest = int(2 * (config.data.max_prompt_length + config.data.max_response_length))
@@ -95,3 +148,8 @@ def refuse_longer(lengths: list[tuple[str, int]], key: str, limit: int, other_fi
             f"{len(too_long)} row(s) exceed {key}={limit}. The longest is {place}, with {length} tokens. "
             f"Raise {key}{other_fix}."
         )
+
+
+def _context_length(folder: str, trust_remote_code: bool) -> int | None:
+    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)

@@ -1,4 +1,4 @@
-"""Convert veRL's sharded checkpoint to a plain Hugging Face folder, or to a PEFT adapter.
+"""Conversion of veRL's sharded checkpoint to a plain Hugging Face folder, or to a PEFT adapter.
 
 veRL's own merger rounds to bf16 and leaves a LoRA adapter beside an unchanged base model.
 """

@@ -1,4 +1,4 @@
-"""List the supported families of vision models, with all that differs between them."""
+"""The supported families of vision models, with all that differs between them."""
 
 import json
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from typing import Any
 class Family:
     name: str
     tower: tuple[str, ...]
-    """These modules and parameters turn pixels into the language model's embeddings. They include the projector."""
+    """The modules and parameters, the projector among them, that turn pixels into the language model's embeddings."""
     settings: tuple[str, ...]
-    """`data.mm_processor_kwargs` may hold these keys."""
+    """The keys that `data.mm_processor_kwargs` may hold."""
     language_model: str = "language_model"
     marker: str = "image_token"
-    """This attribute of the processor holds the token that a chat template writes for an image."""
+    """The processor's attribute that holds the token that a chat template writes for an image."""
     type_ids: str | None = None
-    """This argument tells the model's own forward pass which tokens are an image's."""
+    """The argument that tells the model's own forward pass which tokens are an image's."""
     grid_positions: bool = False
     """If true, a token has a position in time, height and width, instead of a single one."""
     image_axis: int = 0
-    """The pixel values of several images are concatenated along this dimension."""
+    """The dimension along which the pixel values of several images are concatenated."""
     varying_tiles: bool = False
     """If true, images differ in their number of tiles, and the tower takes all tiles along one dimension."""
     two_way: bool = False

@@ -1,4 +1,4 @@
-"""Resolve a model's name to a local folder. Only the command's own process ever talks to the Hugging Face hub."""
+"""The local folder of a model's name. Only the command's own process ever talks to the Hugging Face hub."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from envs.core.errors import UserError
 from verl_ext.models.families import family_of
 
 ORIGIN = "medrl.json"
-"""This file in an exported model names the base model that it was trained from."""
+"""The file in an exported model that names the base model that it was trained from."""
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
 _EXPORTS_FOR_OTHER_RUNTIMES = ["*/*"]

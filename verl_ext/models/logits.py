@@ -1,4 +1,4 @@
-"""Compute log-probs and entropies of chosen tokens, without ever holding the logits of a whole micro-batch."""
+"""Log-probs and entropies of chosen tokens, computed without ever holding the logits of a whole micro-batch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from verl_ext.compat import replaced
 
 LOGITS_AT_ONCE = 2**27
-"""At most this many logits are held at once. Each takes up to 20 bytes by the end of the backward pass."""
+"""The most logits that are held at once. Each takes up to 20 bytes by the end of the backward pass."""
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Targets are the tokens to score, each given by a row of the logits and a token id. A row may have several."""
+    """The tokens to score, each given by a row of the logits and a token id. A row may have several."""
 
     rows: Tensor
     labels: Tensor

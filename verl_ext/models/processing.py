@@ -1,4 +1,4 @@
-"""Turn images into a vision model's placeholder tokens and pixel values, with the model's own processor."""
+"""Conversion of images to a vision model's placeholder tokens and pixel values, with the model's own processor."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ def image_key(image: bytes) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A footprint is the tokens that an image takes up in a prompt. It depends on the image's size alone."""
+    """The tokens that an image takes up in a prompt. They depend on the image's size alone."""
 
     text: str
     placeholders: int
@@ -62,7 +62,7 @@ class ImageProcessing:
         self.placeholder: int = self.tokenizer.convert_tokens_to_ids(processor.image_token)
         names = {self._marker, processor.image_token, getattr(processor, "video_token", self._marker)}
         self.banned: tuple[int, ...] = tuple(sorted(self.tokenizer.convert_tokens_to_ids(list(names))))
-        """These token ids stand for an image. A reply must hold none, since no image would be behind it."""
+        """The token ids that stand for an image. A reply must hold none, since no image would be behind it."""
         self._footprint = lru_cache(maxsize=4096)(self._measure)
 
     def footprint(self, image: bytes) -> Footprint:

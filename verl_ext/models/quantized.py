@@ -1,4 +1,4 @@
-"""Hold a language model's linear layers in 4 bits, for QLoRA. The format (NF4) and the kernels are bitsandbytes'.
+"""A language model's linear layers in 4 bits, for QLoRA. The format (NF4) and the kernels are bitsandbytes'.
 
 The packed weights are buffers, which FSDP leaves whole on every rank, and which checkpoints keep.
 """
@@ -16,9 +16,9 @@ from envs.core.errors import UserError
 from verl_ext.models.families import FAMILIES
 
 _BLOCK = 64
-"""This many weights share a scale."""
+"""The number of weights that share a scale."""
 _PIECE = 4096 * _BLOCK
-"""This many are quantised at once. On a CPU bitsandbytes needs many times their size to do it."""
+"""The number that are quantised at once. On a CPU bitsandbytes needs many times their size to do it."""
 _SCALES = "_scales"
 BYTES_A_WEIGHT = 0.5 + 4 / _BLOCK
 
@@ -43,7 +43,7 @@ class NF4Linear(nn.Linear):
     """A frozen linear layer whose `weight` holds two weights a byte."""
 
     weight_scales: Tensor
-    """These are float32 numbers viewed as integers, so that casting the model leaves them alone."""
+    """The float32 scales, viewed as integers, so that casting the model leaves them alone."""
 
     def forward(self, input: Tensor) -> Tensor:
         state = _quant_state(self.weight, self.weight_scales, input.dtype)

@@ -1,18 +1,22 @@
-"""Convert chats to tokens and back with the model's own chat template. SFT and RL both use this, and nothing else."""
+"""Conversion of chats to tokens and back with the model's own chat template, the same for SFT and RL."""
 
+import json
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
+from omegaconf import DictConfig, OmegaConf
 from tokenizers import AddedToken, Tokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from envs.core import Message
 from envs.core.tools import Tool
-from verl_ext.models.processing import ImageProcessing
-from verl_ext.models.tool_prompts import with_tools_listed
+from verl_ext.models.processing import ImageProcessing, processing_of
+from verl_ext.settings.sections import processor_kwargs
 
 # Stand-ins that pass through a template unchanged, and that no text holds.
 _NONCE = uuid.uuid4().hex
@@ -21,15 +25,16 @@ _ESCAPED = re.compile(rf"\[{_NONCE}:(\d+)\]")
 _FORMAT_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}
 IN_PROMPT_ADVICE = "Set the role's tools_in_prompt=true to describe them in plain messages"
 _OPENINGS = 8
-"""So many first prompts are remembered. A case's rollouts have the same one, and start together."""
+"""The number of first prompts that are remembered. A case's rollouts have the same one, and start together."""
 
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+_HOW_TO_CALL = (
+    'To use a tool, reply with <tool_call>{"name": NAME, "arguments": {PARAMETER: VALUE}}</tool_call> and wait for '
+    "its result. These are the tools:"
+)
 
 
 class Renderer:
-    """A renderer tokenises a chat once and then appends: templates rewrite history, and text has many tokenisations."""
+    """A chat's tokeniser that only ever appends, since templates rewrite history and text has many tokenisations."""
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class Renderer:
         before_reply = bridge.partition(_REPLY * 2)[2]
         _, thinks, thought = before_reply.partition("<think>")
         self.prefill = thinks + thought
-        """The template starts each reply with this text: an opening `<think>`, an empty thought, or nothing."""
+        """The text with which the template starts each reply: an opening `<think>`, an empty thought, or nothing."""
 
         one_turn = self._render([Message("user", "?"), Message("assistant", _REPLY)], False)
         closing = self._encode(one_turn.partition(_REPLY)[2])
@@ -74,7 +79,7 @@ class Renderer:
     ) -> list[int]:
         """Return the prompt of a chat's first reply. Without `expand`, an image has one marker, not placeholders."""
         if in_prompt:
-            messages, tools = with_tools_listed(messages, tools), ()
+            messages, tools = _with_tools_listed(messages, tools), ()
         key = (expand, tuple(tools), *((each.role, each.content, *each.images) for each in messages))
         if (ids := self._openings.get(key)) is None:
             escaped = [Message(each.role, self._escape(each.content), each.images) for each in messages]
@@ -189,3 +194,51 @@ class Renderer:
         plain.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in self._markers])
         plain.encode_special_tokens = True
         return plain
+
+
+def policy_renderer(model: DictConfig, data: DictConfig) -> Renderer:
+    """Return the policy's renderer, given veRL's `model` and `data` config sections of RL or SFT."""
+    processing = processing_of(model.path, processor_kwargs(data), model.custom_chat_template)
+    if processing:
+        tokenizer = processing.tokenizer
+    else:
+        tokenizer = _tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
+    template_kwargs = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
+    assert isinstance(template_kwargs, dict)
+    by_name = {str(key): value for key, value in template_kwargs.items()}
+    return Renderer(tokenizer, _declared_stops(model.path), by_name, processing)
+
+
+def served_renderer(folder: str) -> Renderer:
+    processing = processing_of(folder)
+    tokenizer = processing.tokenizer if processing else _tokenizer(folder, False, None)
+    return Renderer(tokenizer, _declared_stops(folder), processing=processing)
+
+
+def results_as_text(results: Sequence[Message]) -> str:
+    return "\n".join(f"<tool_response>\n{each.content}\n</tool_response>" for each in results)
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+@cache
+def _tokenizer(folder: str, trust_remote_code: bool, chat_template: str | None) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    return tokenizer
+
+
+def _declared_stops(folder: str) -> list[int]:
+    if not Path(folder, "generation_config.json").exists():
+        return []
+    stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])
+
+
+def _with_tools_listed(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Return the messages with the tools described in the first. Some templates take no system message."""
+    listed = "\n".join([_HOW_TO_CALL, *(json.dumps(tool.schema["function"], ensure_ascii=False) for tool in tools)])
+    first, *rest = messages
+    return [Message(first.role, f"{listed}\n\n{first.content}", first.images), *rest]

@@ -1,4 +1,4 @@
-"""Run a vision model's forward pass over a flat sequence, computing each image once.
+"""A vision model's forward pass over a flat sequence, which computes each image once.
 
 The model's own pass wants the pixels of every sequence, and lays out positions and masks for a rectangular batch. It
 stays as it is for calls without the argument `shown`, and start-up checks compare the two.
@@ -16,7 +16,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from verl_ext.models.processing import ImageProcessing, image_key, pixel_cache
 
 _BANNED_LOGIT = -1e4
-"""Banned tokens get this logit. It is finite, since the entropy would be NaN otherwise."""
+"""The logit of banned tokens. It is finite, since the entropy would be NaN otherwise."""
 
 
 def _feature_cache(gigabytes: float) -> LRUCache[int, Tensor]:
