@@ -14,11 +14,18 @@ from envs.core.env import CustomReward, Env
 from envs.core.episode import Episode
 from envs.core.errors import UserError
 from envs.core.loading import load
-from envs.core.reward_signatures import SIGNATURES, Call, adapted
 
 _THREAD = CallThread()
 _PATIENCE = 0.1
 """The share of an episode's deadline for which one call may keep the others waiting."""
+_Call = Callable[[Case, Chat, Mapping[str, Any]], Any]
+"""A call takes the case, the chat to reward, and further keyword arguments."""
+_SIGNATURES = (
+    "a case and a chat, or veRL's (data_source, solution_str, ground_truth, extra_info), "
+    "or CURV's (prompt, response, ground_truth)"
+)
+_VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_CURVS = ("prompt", "response", "ground_truth")
 
 
 def check(env: Env[Any]) -> None:
@@ -72,25 +79,48 @@ async def score(
 
 
 @cache
-def _reward_function(name: str, settings: str) -> Call:
+def _reward_function(name: str, settings: str) -> _Call:
     """Return the reward function, built once per process. `settings` is JSON so that it can be a cache key."""
     # Build it on the thread that calls it: a database connection, for one, serves only the thread that opened it.
     reward = CustomReward.model_validate_json(settings)
-    made: Call = _THREAD.wait_for(partial(_build, f"env.custom_rewards.{name}", reward))
+    made: _Call = _THREAD.wait_for(partial(_build, f"env.custom_rewards.{name}", reward))
     return made
 
 
-def _build(key: str, reward: CustomReward) -> Call:
+def _build(key: str, reward: CustomReward) -> _Call:
     found: Any = load(reward.function, key)
     if not callable(found):
         raise UserError(f"{key}: {reward.function} is no function or class.")
     try:
         function, options = (found(**reward.options), {}) if isinstance(found, type) else (found, reward.options)
-        call = adapted(function, options | ({"judge": None} if reward.judge else {}))
+        call = _adapted(function, options | ({"judge": None} if reward.judge else {}))
     except BaseException as error:
         raise UserError(
-            f"{key}: {reward.function} must take {SIGNATURES}, and its options: {type(error).__name__}: {error}"
+            f"{key}: {reward.function} must take {_SIGNATURES}, and its options: {type(error).__name__}: {error}"
         ) from error
     if reward.judge and not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise UserError(f"{key}: {reward.function} has a judge, so it must be `async`, and `await judge(text)`.")
     return lambda case, chat, more: call(case, chat, options | dict(more))
+
+
+def _adapted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> _Call:
+    """Return a call of the function, chosen by its parameters' names. Raise a TypeError if it cannot take them."""
+    signature = inspect.signature(function)
+    names = tuple(name for name in signature.parameters if name not in keywords)
+    if "solution_str" in names:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        wanted = [name for name in _VERLS if takes_any or name in names]
+    elif names[: len(_CURVS)] == _CURVS:
+        wanted = list(_CURVS)
+    else:
+        signature.bind("case", "chat", **keywords)
+        return lambda case, chat, more: function(case, chat, **more)
+    signature.bind(**dict.fromkeys(wanted), **keywords)
+    return lambda case, chat, more: function(**_arguments(case, chat, wanted), **more)
+
+
+def _arguments(case: Case, chat: Chat, wanted: list[str]) -> dict[str, Any]:
+    first = next(place for place, each in enumerate(chat.messages) if each.role == "assistant" and not each.given)
+    reply = chat.messages[-1].content
+    known = case.row_fields() | {"prompt": chat.messages[first - 1].content, "response": reply, "solution_str": reply}
+    return {name: known[name] for name in wanted}

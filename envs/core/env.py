@@ -1,8 +1,9 @@
-"""Define the base classes of every environment and its config."""
+"""Define what every environment is built from: its base class, its config and its prompt templates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,9 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from envs.core.case import AnyCase, Case
 from envs.core.chat import Chat, Message, Reply, RoleKind
 from envs.core.episode import Episode
+from envs.core.errors import UserError, suggestion
 from envs.core.record import Outcome, Record
 from envs.core.scripted import Script
 from envs.core.strategy import Strategy
+
+LIMITS = ("deadline", "max_failed_share", "max_concurrent")
+"""These keys limit a run's time, failures and concurrency, and do not change the rules of its task."""
 
 
 class Settings(BaseModel):
@@ -37,10 +42,6 @@ class CustomReward(Settings):
     role: str | None = None
     judge: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
-
-
-LIMITS = ("deadline", "max_failed_share", "max_concurrent")
-"""These keys limit a run's time, failures and concurrency, and do not change the rules of its task."""
 
 
 class EnvConfig(Settings):
@@ -182,3 +183,42 @@ class Env(ABC, Generic[AnyCase]):
     def script(self, role: str, case: AnyCase) -> Script:
         """Return the function that writes the replies of one of `scripted_roles` in this case."""
         raise NotImplementedError(f"{type(self).__name__} has no script for the {role}")
+
+
+class Prompts:
+    """A task's Jinja templates, any of which a user's folder may replace."""
+
+    def __init__(self, built_in: Path, variables: Mapping[str, set[str]], replacements: Path | None = None) -> None:
+        """Check all templates now, not in the middle of a run. `variables` names each one and what it is given."""
+        files = {name: built_in / f"{name}.jinja" for name in variables}
+        if replacements is not None:
+            found = sorted(replacements.glob("*.jinja"))
+            if not found:
+                raise UserError(f"{replacements} holds no .jinja file. The templates are: {', '.join(variables)}.")
+            for file in found:
+                if file.stem not in variables:
+                    raise UserError(f"{file} replaces no template.{suggestion(file.stem, variables)}")
+                files[file.stem] = file
+        self._templates = {name: _compile(file, variables[name]) for name, file in files.items()}
+
+    def render(self, template: str, **values: object) -> str:
+        return self._templates[template](**values).strip()
+
+
+def _compile(file: Path, variables: set[str]) -> Callable[..., str]:
+    import jinja2.meta  # Not at the top, since `medrl --help` imports this module.
+    import jinja2.sandbox
+
+    jinja = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    try:
+        source = file.read_text(encoding="utf-8-sig")
+        unknown = jinja2.meta.find_undeclared_variables(jinja.parse(source)) - variables
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"{file}, line {error.lineno}: {error.message}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    if unknown:
+        raise UserError(f"{file} uses {', '.join(sorted(unknown))}, but is given only: {', '.join(sorted(variables))}.")
+    template = jinja.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
+    return template.render
