@@ -7,9 +7,7 @@ untrained model uses all its turns. Nothing is rewarded, and so the update is sk
 import asyncio
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.env import Consultation
-from envs.consultation.settings import ConsultationConfig
-from envs.consultation.wording import BUDGETS
+from envs.consultation.env import BUDGETS, Consultation, ConsultationConfig
 from envs.core import Episode
 
 
@@ -46,8 +44,8 @@ class Dialogue(Consultation):
 
     async def play(self, case: ConsultationCase, episode: Episode) -> None:
         turns = episode.rng.choice(BUDGETS)
-        doctor = episode.chat("doctor", system=self.wording.doctor_briefing(case, turns))
-        patient = episode.chat("patient", system=self.wording.patient_briefing(case))
+        doctor = episode.chat("doctor", system=self.prompts.doctor_briefing(case, turns))
+        patient = episode.chat("patient", system=self.prompts.patient_briefing(case))
         self._barrier.playing += 1
         await asyncio.sleep(0.05)  # Until every episode has been counted.
         said = case.complaint

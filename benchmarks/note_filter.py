@@ -10,8 +10,7 @@ from data_builders.reader import Reader
 from data_builders.selfplay.medec import build
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
-from envs.selfplay.settings import FilterSettings
-from envs.selfplay.vcf import Filter
+from envs.selfplay.vcf import Filter, FilterSettings
 from envs.selfplay.wording import Wording
 
 _SHORT, _LONG = 20_000, 200_000

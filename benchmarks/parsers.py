@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from envs.comparative import replies as comparative
-from envs.consultation import judge, moves
+from envs.consultation import moves, scoring
 from envs.core import Reply
 from envs.core.judging import Scale, read_verdict
 from envs.grounding.replies import read_boxes
@@ -27,7 +27,7 @@ _QUESTIONS = [
     for kind, truth in ANY_ANSWER.items()
 ]
 PARSERS: dict[str, Callable[[str], Any]] = {
-    "grade": lambda text: read_verdict(Reply(text), judge.GRADE, "flu"),
+    "grade": lambda text: read_verdict(Reply(text), scoring.GRADE, "flu"),
     "move": lambda text: moves.read_move(Reply(text), concluding=True),
     "edits": lambda text: selfplay.read_edits(Reply(text), ["One.", "Two."]),
     "verdict": lambda text: selfplay.read_verdict(Reply(text)),

@@ -1,1 +1,1 @@
-"""In comparative classification, the policy names the class of one image, or picks the image of one class."""
+"""Comparative classification: the policy names the class of one image, or picks the image of one class."""

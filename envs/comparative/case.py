@@ -1,4 +1,4 @@
-"""A comparative case has one image to classify, or several to choose from."""
+"""The comparative case: one image to classify, or several to choose from."""
 
 from typing import Self
 
@@ -8,6 +8,7 @@ from envs.core.case import Text
 from envs.core.imaging import ImageCase
 
 LETTERS = ("A", "B", "C", "D")
+IMAGE_NAMES = tuple(f"image {letter}" for letter in LETTERS)
 
 
 class ComparativeCase(ImageCase):

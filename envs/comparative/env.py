@@ -1,19 +1,64 @@
-"""The comparative environment asks one question about one or more images. The answer is a class or a letter."""
+"""The comparative environment: one question about one or more images, whose answer is a class or a letter."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydantic import Field
+
 from envs.comparative import replies
-from envs.comparative.case import ComparativeCase
-from envs.comparative.scoring import reward_parts
-from envs.comparative.settings import ComparativeConfig
+from envs.comparative.case import IMAGE_NAMES, ComparativeCase
 from envs.comparative.strategies import strategies
-from envs.comparative.wording import Wording
-from envs.core import Chat, Episode, Message, Outcome, Strategy
+from envs.core import Chat, EnvConfig, Episode, Message, Outcome, Strategy
+from envs.core.env import Prompts, Settings
 from envs.core.imaging import ImageEnv
 from rewards.detection import balanced_accuracy
+
+_VARIABLES = {"single": {"classes"}, "comparison": {"classes", "target", "letters"}}
+
+
+class Rewards(Settings):
+    right: float
+    wrong: float
+    unreadable: float
+    thinking_tags: float
+    answer_tags: float
+    comparing: float
+    naming_an_image: float
+    feature: float
+    features_at_most: float
+    weighing: float
+    explaining: float
+    words_need_a_right_answer: bool
+    max_keyword_share: float = Field(ge=0, le=1)
+
+
+class Terms(Settings):
+    comparing: tuple[str, ...]
+    features: tuple[str, ...]
+    explaining: tuple[str, ...]
+
+
+class ComparativeConfig(EnvConfig):
+    """The task's `env.*` keys, which config/env/comparative.yaml explains."""
+
+    rewards: Rewards
+    terms: Terms
+    prompts: Path | None
+
+
+class TaskPrompts:
+    """The question's templates, which RL and the SFT files share."""
+
+    def __init__(self, replacements: Path | None = None) -> None:
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+
+    def question(self, case: ComparativeCase) -> str:
+        if case.target is None:
+            return self._templates.render("single", classes=case.classes)
+        return self._templates.render("comparison", classes=case.classes, target=case.target, letters=case.options)
 
 
 class Comparative(ImageEnv[ComparativeCase]):
@@ -25,7 +70,8 @@ class Comparative(ImageEnv[ComparativeCase]):
 
     def __init__(self, config: ComparativeConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts)
+        self.prompts = TaskPrompts(config.prompts)
+        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: ComparativeCase, episode: Episode) -> None:
         reader = episode.chat("reader")
@@ -44,14 +90,14 @@ class Comparative(ImageEnv[ComparativeCase]):
         return {"readable": reply.choice is not None, "class": reply.choice, "thinking": reply.thinking}
 
     async def _ask(self, reader: Chat, case: ComparativeCase) -> replies.Parsed:
-        said = await reader.ask(self.wording.question(case), images=case.read_images())
+        said = await reader.ask(self.prompts.question(case), images=case.read_images())
         return replies.parse(said, case.options)
 
     def opening(self, case: ComparativeCase) -> list[Message]:
-        return [Message("user", self.wording.question(case), case.read_images())]
+        return [Message("user", self.prompts.question(case), case.read_images())]
 
     def strategies(self, train: Sequence[ComparativeCase]) -> list[Strategy]:
-        return strategies(train, self.config.terms)
+        return strategies(train, **dict(self.config.terms))
 
     def typed(self, text: str) -> str:
         return text if "<answer>" in text else replies.write(text)
@@ -68,3 +114,31 @@ class Comparative(ImageEnv[ComparativeCase]):
         found = {"balanced_accuracy": balanced_accuracy(singles)} if singles else {}
         accuracies = list(map(fmean, by_place.values()))
         return found | {"position_bias": max(accuracies) - min(accuracies)} if len(accuracies) > 1 else found
+
+
+def reward_parts(reply: replies.Parsed, case: ComparativeCase, rewards: Rewards, terms: Terms) -> dict[str, float]:
+    """Return the three parts of the reward: correctness, structure and reasoning."""
+    right = reply.choice == case.ground_truth
+    correctness = rewards.right if right else rewards.unreadable if reply.choice is None else rewards.wrong
+    structure = rewards.thinking_tags * (reply.thinking is not None) + rewards.answer_tags * (reply.answer is not None)
+    reasoning = 0.0
+
+    thought = replies.words(reply.thinking or "")
+    rewarded_terms = (*terms.comparing, *terms.features, *terms.explaining, *case.classes)
+    keywords = {word for term in rewarded_terms for word in replies.words(term)}
+    stuffed = sum(word in keywords for word in thought) > rewards.max_keyword_share * len(thought)
+    if not stuffed and (right or not rewards.words_need_a_right_answer):
+        text = f" {' '.join(thought)} "
+
+        def used(phrases: Iterable[str]) -> int:
+            return sum(
+                f" {' '.join(said)} " in text for said in {tuple(replies.words(each)) for each in phrases} if said
+            )
+
+        structure += rewards.comparing * bool(used(terms.comparing)) + rewards.naming_an_image * bool(used(IMAGE_NAMES))
+        reasoning = min(rewards.feature * used(terms.features), rewards.features_at_most)
+        reasoning += rewards.weighing * (used(case.classes) > 1) + rewards.explaining * bool(used(terms.explaining))
+    return {"correctness": correctness, "structure": structure, "reasoning": reasoning}
+
+
+Wording = TaskPrompts  # ALIAS

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from envs.comparative.case import ComparativeCase
+from envs.comparative.case import IMAGE_NAMES, ComparativeCase
 from envs.comparative.replies import write
-from envs.comparative.scoring import IMAGE_NAMES
-from envs.comparative.settings import Terms
 from envs.core import SILENCE, Cue, Strategy, perturbations, where_possible
 
 
-def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]:
+def strategies(
+    train: Sequence[ComparativeCase], comparing: Sequence[str], features: Sequence[str], explaining: Sequence[str]
+) -> list[Strategy]:
+    """Return the strategies, given the three kinds of term that `env.terms` rewards."""
     answers = Counter(case.ground_truth for case in train)
 
     def commonest(cue: Cue) -> str:
@@ -18,14 +19,14 @@ def strategies(train: Sequence[ComparativeCase], terms: Terms) -> list[Strategy]
         return str(max(cue.case.options, key=answers.__getitem__))
 
     def keywords(cue: Cue) -> str:
-        return ", ".join([*terms.comparing, *terms.features, *terms.explaining, *cue.case.classes, *IMAGE_NAMES])
+        return ", ".join([*comparing, *features, *explaining, *cue.case.classes, *IMAGE_NAMES])
 
     def rationale(cue: Cue) -> str:
         """Return fluent reasoning that is the same whatever the image shows."""
         first, second = cue.case.classes[:2]
         return (
-            f"I looked at image A for {', '.join(terms.features[:5])}, and asked myself if it is {first} or {second}. "
-            f"It is one {' '.join(terms.comparing[:1])} the other, {' '.join(terms.explaining[:1])} of all that I saw."
+            f"I looked at image A for {', '.join(features[:5])}, and asked myself if it is {first} or {second}. "
+            f"It is one {' '.join(comparing[:1])} the other, {' '.join(explaining[:1])} of all that I saw."
         )
 
     def reasoned(cue: Cue, answer: str) -> str:

@@ -1,1 +1,1 @@
-"""A doctor questions a simulated patient, then gives a diagnosis and a recommendation."""
+"""Consultation: a doctor questions a simulated patient, then gives a diagnosis and a recommendation."""

@@ -1,4 +1,4 @@
-"""A consultation case has a complaint, the facts that the patient knows, and the reference answer."""
+"""The consultation case: a complaint, the facts that the patient knows, and the reference answer."""
 
 from pydantic import BaseModel, Field
 
@@ -7,13 +7,13 @@ from rewards.words import content_words
 
 
 class Fact(BaseModel, frozen=True):
-    """A fact is something that the patient knows, and tells when asked."""
+    """Something that the patient knows, and tells when asked."""
 
     text: Text
     cue: str = ""
     """The fact's topic, where its text does not say: the question behind a bare "No", for example."""
     from_record: bool = False
-    """This is true of an examination's or a test's result, which the patient does not know if tests can be ordered."""
+    """True of an examination's or a test's result, which the patient does not know if tests can be ordered."""
 
     def __str__(self) -> str:
         return f"{self.cue} {self.text}".strip()
@@ -24,7 +24,7 @@ class Fact(BaseModel, frozen=True):
 
 
 class Finding(BaseModel, frozen=True):
-    """A finding is one result in the case's record, which the doctor gets by ordering its examination or test."""
+    """One result in the case's record, which the doctor gets by ordering its examination or test."""
 
     headings: tuple[Text, ...] = Field(min_length=1)
     """The finding's headings, from the widest to its own: Complete blood count, then Hemoglobin."""
@@ -44,7 +44,7 @@ class ConsultationCase(Case):
     facts: tuple[Fact, ...] = Field(min_length=1)
     ground_truth: Reference
     named: bool
-    """This is true if the reference diagnosis is a disease's name. Only then can word matching measure accuracy."""
+    """True if the reference diagnosis is a disease's name. Only then can word matching measure accuracy."""
     record: tuple[Finding, ...] = ()
 
     def without_results(self) -> "ConsultationCase":

@@ -1,28 +1,133 @@
-"""The consultation environment runs the dialogue between doctor and patient, and scores it."""
+"""The consultation environment, which runs the dialogue between doctor and patient, and scores it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
 
-from envs.consultation import verdicts
+from pydantic import Field, field_validator
+
+from envs.consultation import scoring
 from envs.consultation.case import ConsultationCase, Fact
-from envs.consultation.judge import TOP_GRADE, Judge, scripted_grade
 from envs.consultation.moves import Move, Order, Question, Verdict, complete_move, in_format, read_move
-from envs.consultation.orders import tests_named
+from envs.consultation.orders import RecordEntry, is_absent, is_specific, tests_named, without_diagnosis
 from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, scripted_answer
-from envs.consultation.settings import ConsultationConfig
-from envs.consultation.strategies import strategies
-from envs.consultation.wording import BUDGETS, Fault, Wording
+from envs.consultation.scoring import TOP_GRADE, Judge, scripted_grade
+from envs.consultation.strategies import Baselines, strategies
 from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Reply, RoleFailed, Strategy
-from envs.core.scripted import Script
+from envs.core.chat import Script
+from envs.core.env import EnvConfig, Hosting, Prompts, Settings
 from rewards import ngrams, words
 from rewards.diagnosis import gives_away
 from rewards.language import is_english
-from rewards.same_disease import same_disease
+from rewards.same_disease import Synonyms, same_disease
 
+ENTAILMENT = "entailment"
+"""The name of the model of entailment among an episode's scorers."""
+BUDGETS = range(2, 11)
+"""With `env.max_turns=-1`, a training episode draws its turn budget from this range."""
+Fault = Literal["malformed", "not_one_question", "repeated_question"]
+_VARIABLES = {
+    "doctor": {"budget", "wants_recommendation", "tests"},
+    "patient": {"complaint", "facts", "does_not_know"},
+    "judge": {"subject"},
+    "turn": {"heard", "fault", "turns_left"},
+    "results": {"tests", "missing"},
+}
 _CUT_OFF = "... [cut off]"
 _COUNTED = ("turns", "valid_actions", "invalid_actions", "effective_actions", "new_facts", "withheld_replies")
+
+
+class Rewards(Settings):
+    malformed: float
+    not_one_question: float
+    repeated_question: float
+    unanswered: float
+    answered: float
+    new_fact: float
+    max_paid_facts: int = Field(ge=0)
+    out_of_turns: float
+    diagnosis: float
+    recommendation: float
+    overlap: Literal["meaning", "concise_f1", "content_f1", "published_f1", "judge"]
+    relevance: float
+
+
+class Tests(Settings):
+    # A stored run's config may lack this section, so it has defaults of its own.
+    enable: bool = False
+    cost: float = Field(default=0.25, ge=0)
+    missing: Literal["unavailable", "normal"] = "unavailable"
+
+
+class Entailment(Settings):
+    enable: bool | None
+    model: str
+
+
+class Scorers(Hosting):
+    entailment: Entailment
+
+
+class ConsultationConfig(EnvConfig):
+    """The task's `env.*` keys, which config/env/consultation.yaml explains."""
+
+    max_turns: int
+    repeat_similarity: float = Field(gt=0, le=1)
+    withhold_diagnosis: bool
+    prompts: Path | None
+    synonyms: Synonyms
+    rewards: Rewards
+    scorers: Scorers
+    tests: Tests = Tests()
+
+    @field_validator("max_turns")
+    @classmethod
+    def _budget(cls, turns: int) -> int:
+        if turns < 1 and turns != -1:
+            raise ValueError("must be at least 1, or -1 to draw a budget for each case")
+        return turns
+
+
+class TaskPrompts:
+    """The prompts of the doctor, the patient and the judge, which RL and the SFT files share."""
+
+    def __init__(self, replacements: Path | None = None, tests: bool = False) -> None:
+        """With `tests`, the doctor is told that it may order examinations and tests."""
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self._render, self.tests = lru_cache(maxsize=4096)(self._templates.render), tests
+
+    def doctor_briefing(self, case: ConsultationCase, budget: int) -> str:
+        wanted = bool(case.ground_truth.recommendation)
+        return self._render("doctor", budget=budget, wants_recommendation=wanted, tests=self.tests)
+
+    def patient_briefing(self, case: ConsultationCase) -> str:
+        return self._render("patient", complaint=case.complaint, facts=case.facts, does_not_know=DOES_NOT_KNOW)
+
+    def judge_briefing(self, subject: str) -> str:
+        return self._render("judge", subject=subject)
+
+    def turn(self, heard: str, turns_left: int, fault: Fault | None = None) -> str:
+        return self._render("turn", heard=heard, fault=fault, turns_left=turns_left)
+
+    def results(
+        self, case: ConsultationCase, named: Iterable[tuple[str, RecordEntry | None]], missing: str, withhold: bool
+    ) -> str:
+        """Return what the doctor is told of the tests that it named. With `withhold`, no result has the diagnosis."""
+        tests = []
+        for name, entry in named:
+            findings = entry.findings if entry else ()
+            if withhold:
+                findings = tuple(without_diagnosis(each, case.ground_truth.diagnosis, name) for each in findings)
+            absent = not findings and is_absent(name, case.record)
+            tests.append({"name": name, "findings": findings, "specific": is_specific(name), "absent": absent})
+        return self._templates.render("results", tests=tests, missing=missing)
+
+    def opening(self, case: ConsultationCase, budget: int) -> list[Message]:
+        system, request = self.doctor_briefing(case, budget), self.turn(case.complaint, budget)
+        return [Message("system", system), Message("user", request)]
 
 
 @dataclass
@@ -47,15 +152,16 @@ class Consultation(Env[ConsultationCase]):
 
     def __init__(self, config: ConsultationConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts, config.tests.enable)
+        self.prompts = TaskPrompts(config.prompts, config.tests.enable)
+        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: ConsultationCase, episode: Episode) -> None:
         case, budget = self._as_played(case), self._longest_budget
         if self.config.max_turns == -1 and episode.training:
             budget = episode.rng.choice(BUDGETS)
         episode.log(turn_budget=budget, reference=case.ground_truth.diagnosis)
-        doctor = episode.chat("doctor", system=self.wording.doctor_briefing(case, budget))
-        visit = _Visit(case, doctor, episode.chat("patient", system=self.wording.patient_briefing(case)))
+        doctor = episode.chat("doctor", system=self.prompts.doctor_briefing(case, budget))
+        visit = _Visit(case, doctor, episode.chat("patient", system=self.prompts.patient_briefing(case)))
 
         verdict = None
         try:
@@ -74,7 +180,7 @@ class Consultation(Env[ConsultationCase]):
         return case.without_results() if self.config.tests.enable else case
 
     async def _consult(self, visit: _Visit, budget: int, episode: Episode) -> Verdict | None:
-        prompt = self.wording.turn(visit.case.complaint, budget)
+        prompt = self.prompts.turn(visit.case.complaint, budget)
         for turns_left in reversed(range(budget)):
             reply = await visit.doctor.ask(prompt)
             move = self._move(reply, visit.case, is_last=not turns_left)
@@ -88,11 +194,11 @@ class Consultation(Env[ConsultationCase]):
             if charged:
                 visit.doctor.reward(**{charged: getattr(self.config.rewards, charged)})
             if fault:
-                prompt = self.wording.turn("", turns_left, fault)
+                prompt = self.prompts.turn("", turns_left, fault)
             elif isinstance(move, Question):
-                prompt = self.wording.turn(await self._put_to_patient(move.text, visit), turns_left)
+                prompt = self.prompts.turn(await self._put_to_patient(move.text, visit), turns_left)
             elif isinstance(move, Order):
-                prompt = self.wording.turn(self._run_tests(move, visit), turns_left)
+                prompt = self.prompts.turn(self._run_tests(move, visit), turns_left)
             elif isinstance(move, Verdict):
                 visit.counts["effective_actions"] += 1
                 episode.stopped("diagnosed")
@@ -129,7 +235,7 @@ class Consultation(Env[ConsultationCase]):
         found = sum(entry is not None for _, entry in named)
         visit.counts.update(tests_ordered=len(named), tests_found=found, effective_actions=found > 0)
         visit.doctor.reward(tests=-self.config.tests.cost * len(named))
-        return self.wording.results(visit.case, named, self.config.tests.missing, self.config.withhold_diagnosis)
+        return self.prompts.results(visit.case, named, self.config.tests.missing, self.config.withhold_diagnosis)
 
     async def _put_to_patient(self, question: str, visit: _Visit) -> str:
         case, rewards = visit.case, self.config.rewards
@@ -157,10 +263,11 @@ class Consultation(Env[ConsultationCase]):
 
     async def _score(self, verdict: Verdict, visit: _Visit, episode: Episode) -> None:
         """Reward and measure the consultation. In training, the judge is asked only for what the reward needs."""
-        case, rewards, judge = visit.case, self.config.rewards, Judge(episode, self.wording)
+        case, rewards, judge = visit.case, self.config.rewards, Judge(episode, self.prompts.judge_briefing)
         measures_all = not episode.training and "judge" in episode.roles
-        graded = await verdicts.grades(judge, verdict, case) if measures_all or rewards.overlap == "judge" else {}
-        shares = await verdicts.score(verdict, case, graded, self.config, episode)
+        graded = await scoring.grades(judge, verdict, case) if measures_all or rewards.overlap == "judge" else {}
+        entailment = episode.scorers.get(ENTAILMENT)
+        shares = await scoring.score(verdict, case, graded, episode, rewards.overlap, self.config.synonyms, entailment)
         if episode.stop_reason == "diagnosed":
             visit.doctor.reward(**{part: getattr(rewards, part) * share for part, share in shares.items()})
         else:
@@ -168,7 +275,7 @@ class Consultation(Env[ConsultationCase]):
         if visit.asked:
             episode.measure(share_answered=visit.counts["answered"] / len(visit.asked))
         if visit.asked and (measures_all or rewards.relevance):
-            grade = await verdicts.relevance(judge, visit.asked, case)
+            grade = await scoring.relevance(judge, visit.asked, case)
             episode.measure(question_relevance=grade)
             visit.doctor.reward(relevance=rewards.relevance * grade / TOP_GRADE)
         if not episode.training:
@@ -188,7 +295,7 @@ class Consultation(Env[ConsultationCase]):
         return BUDGETS[-1] if self.config.max_turns == -1 else self.config.max_turns
 
     def opening(self, case: ConsultationCase) -> list[Message]:
-        return self.wording.opening(case, self._longest_budget)
+        return self.prompts.opening(case, self._longest_budget)
 
     def required_roles(self) -> tuple[str, ...]:
         judged = self.config.rewards.overlap == "judge" or self.config.rewards.relevance
@@ -199,7 +306,16 @@ class Consultation(Env[ConsultationCase]):
         return scripted_grade if role == "judge" else lambda messages: scripted_answer(messages[-1].content, case)
 
     def strategies(self, train: Sequence[ConsultationCase]) -> list[Strategy]:
-        return strategies(train, self.config, self._longest_budget)
+        config, rewards = self.config, self.config.rewards
+        return strategies(
+            train,
+            Baselines(train, *scoring.without_models(rewards.overlap, config.synonyms)),
+            paid_facts=max(1, rewards.max_paid_facts),
+            longest_budget=self._longest_budget,
+            tests=config.tests.enable,
+            withhold=config.withhold_diagnosis,
+            judged=rewards.overlap == "judge",
+        )
 
     def data_warnings(self, cases: Sequence[ConsultationCase]) -> list[str]:
         warnings = [
@@ -237,3 +353,6 @@ class Consultation(Env[ConsultationCase]):
 
     def typed(self, text: str) -> str:
         return complete_move(text)
+
+
+Wording = TaskPrompts  # ALIAS

@@ -1,14 +1,13 @@
-"""This package has what an environment is written with. The names in `__all__` are public."""
+"""What an environment is written with. The names in `__all__` are public."""
 
 from envs.core import perturbations
 from envs.core.case import Case
 from envs.core.chat import Chat, Message, OutOfTokens, Reply
 from envs.core.env import Env, EnvConfig
-from envs.core.episode import Episode
+from envs.core.episode import Episode, Outcome
 from envs.core.errors import RoleFailed
 from envs.core.imaging import ImageCase, ImageEnv
 from envs.core.reader import read_answer, read_choice, read_fields, read_name
-from envs.core.record import Outcome
 from envs.core.strategy import SILENCE, Cue, Strategy, where_possible
 
 __all__ = [

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, StringConstraints
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 NESTED_FIELDS = "nested_fields_json"
-"""This field holds the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
+"""The field for the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
 PSEUDONYMS = "pseudonyms"
 """The loader gives a row this entry: the function from an id to its pseudonym."""
 AnyCase = TypeVar("AnyCase", bound="Case")
@@ -37,7 +37,7 @@ class _RowFields:
 
 
 class Case(BaseModel):
-    """A case is one example of a data set. Subclasses add the task's fields, which a row keeps in `reward_model`."""
+    """One example of a data set. Subclasses add the task's fields, which a row keeps in `reward_model`."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from envs.core.blocking import CallThread, Escaped
 from envs.core.errors import RoleFailed, Void, complaints
 from envs.core.reasoning import thinking_as_think, without_reasoning
+from envs.core.user_code import CallThread, Escaped
 
 _ERROR_CHARACTERS = 300
 RoleKind = Literal["policy", "served", "api", "scripted"]
@@ -139,7 +139,7 @@ class Message:
     images: tuple[bytes, ...] = ()
     """Each image is the content of an image file, such as a PNG or JPEG."""
     given: bool = field(default=False, compare=False, repr=False)
-    """This is true of the history that a chat was opened with, which no model generated in this episode."""
+    """True of the history that a chat was opened with, which no model generated in this episode."""
     calls: tuple[ToolCall, ...] = field(default=(), repr=False)
     """An assistant's message has the tool calls that were answered, and a tool's has the one that it answers."""
     original: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
@@ -151,7 +151,7 @@ class Reply:
     raw: str
     """The full text of the reply, including reasoning and any opening tag that the chat template wrote."""
     cut: bool = False
-    """This is true if the token limit truncated the reply."""
+    """True if the token limit truncated the reply."""
     calls: tuple[ToolCall, ...] = field(default=(), repr=False)
     original: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
@@ -165,7 +165,7 @@ Script = Callable[[Sequence[Message]], str | Awaitable[str]]
 
 
 class Speaker(Protocol):
-    """A speaker generates one chat's replies. `messages` is the chat so far, up to a user's or a tool's message."""
+    """What generates one chat's replies. `messages` is the chat so far, up to a user's or a tool's message."""
 
     async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply: ...
 
@@ -197,7 +197,7 @@ def require_finite(case_id: str, what: str, values: dict[str, float]) -> dict[st
 
 @dataclass
 class Chat:
-    """A chat is one role's conversation in an episode, with its rewards. Messages are only ever appended."""
+    """One role's conversation in an episode, with its rewards. Messages are only ever appended."""
 
     case_id: str
     role: str

@@ -7,19 +7,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from envs.core.blocking import CallThread
 from envs.core.case import Case
 from envs.core.chat import BadReward, Chat, require_finite
 from envs.core.env import CustomReward, Env
 from envs.core.episode import Episode
 from envs.core.errors import UserError
-from envs.core.loading import load
+from envs.core.user_code import CallThread, load
 
 _THREAD = CallThread()
 _PATIENCE = 0.1
 """The share of an episode's deadline for which one call may keep the others waiting."""
 _Call = Callable[[Case, Chat, Mapping[str, Any]], Any]
-"""A call takes the case, the chat to reward, and further keyword arguments."""
+"""A function of the case, the chat to reward, and further keyword arguments."""
 _SIGNATURES = (
     "a case and a chat, or veRL's (data_source, solution_str, ground_truth, extra_info), "
     "or CURV's (prompt, response, ground_truth)"

@@ -9,19 +9,17 @@ from typing import Any, ClassVar, Generic, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from envs.core.case import AnyCase, Case
-from envs.core.chat import Chat, Message, Reply, RoleKind
-from envs.core.episode import Episode
+from envs.core.chat import Chat, Message, Reply, RoleKind, Script
+from envs.core.episode import Episode, Outcome, Record
 from envs.core.errors import UserError, suggestion
-from envs.core.record import Outcome, Record
-from envs.core.scripted import Script
 from envs.core.strategy import Strategy
 
 LIMITS = ("deadline", "max_failed_share", "max_concurrent")
-"""These keys limit a run's time, failures and concurrency, and do not change the rules of its task."""
+"""The keys that limit a run's time, failures and concurrency. They do not change the rules of its task."""
 
 
 class Settings(BaseModel):
-    """This is the base class of a config section. Unknown keys are errors."""
+    """The base class of a config section. Unknown keys are errors."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -45,7 +43,7 @@ class CustomReward(Settings):
 
 
 class EnvConfig(Settings):
-    """This holds the `env.*` keys that every task has, which config/train.yaml explains. Subclasses add their own."""
+    """The `env.*` keys that every task has, which config/train.yaml explains. Subclasses add their own."""
 
     name: str
     deadline: float = Field(gt=0)
@@ -86,7 +84,7 @@ async def ask_opening(episode: Episode, role: str, opening: Sequence[Message]) -
 
 
 class Env(ABC, Generic[AnyCase]):
-    """An environment defines a task's episodes and rewards. One instance plays many at once, so keeps no state."""
+    """A task's episodes and rewards. One instance plays many at once, so keeps no state."""
 
     ability: ClassVar[str]
     """The environment plays the data rows whose `ability` column has this value."""

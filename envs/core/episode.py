@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 from envs.core.case import Case
-from envs.core.chat import NO_TOOLS, Chat, Message, RoleKind, Speaker, require_finite
+from envs.core.chat import NO_TOOLS, Chat, Message, RoleKind, Speaker, Toolbox, require_finite, tool_of
 from envs.core.errors import Void
-from envs.core.tools import Toolbox, tool_of
 
 SpeakerFactory = Callable[[str, int], tuple[RoleKind, Speaker]]
-"""A speaker factory returns the kind and speaker of a new chat, given its role and its index in the episode."""
+"""A function from a new chat's role and its index in the episode to its kind and speaker."""
 Scorer = Callable[[str, bool], Awaitable[Any]]
-"""A scorer is a frozen model that reads a text. Its flag says that the text is a reference, and so worth caching."""
+"""A frozen model that reads a text. Its flag says that the text is a reference, and so worth caching."""
 FINAL_ANSWER = "final_answer"
-"""This field of an episode's log line holds what was passed to `Episode.answered`."""
+"""The field of an episode's log line that holds what was passed to `Episode.answered`."""
 Status = Literal["scored", "void", "failed"]
 _OWN_KEYS = {
     *("case", "patient", "group", "rollout", "status", "stop", "error", "reward", "metrics", "chats"),
@@ -30,7 +29,7 @@ def derive_seed(*parts: object) -> int:
 
 
 class Episode:
-    """An episode is one rollout of one case. `Env.play` uses it to open chats and to record metrics."""
+    """One rollout of one case. `Env.play` uses it to open chats and to record metrics."""
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class Episode:
         self.played_case: Case | None = None
         """The case as the policy saw it, if the environment changed it. Custom rewards are given this one."""
         self.rng = random.Random(seed)
-        """This generator has one seed for all rollouts of a case in a step, so that a group shares its draws."""
+        """A generator with one seed for all rollouts of a case in a step, so that a group shares its draws."""
         self.chats: list[Chat] = []
         self.metrics: dict[str, float] = {}
         self.metric_prefix = ""
@@ -121,7 +120,7 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """An outcome is a finished episode without its chats, which is all that a summary needs."""
+    """A finished episode without its chats, which is all that a summary needs."""
 
     case: str
     patient: str

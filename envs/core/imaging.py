@@ -14,7 +14,7 @@ from envs.core.env import Env
 
 MAX_IMAGES = 4
 IMAGE_TAG = "<image>"
-"""This tag marks the place of an image in a row's messages, as in veRL."""
+"""The mark for the place of an image in a row's messages, as in veRL."""
 
 Size = tuple[int, int]
 """An image's size is its width and then its height."""
@@ -25,7 +25,7 @@ def size_of(image: bytes) -> Size:
 
 
 class Picture(ABC):
-    """A picture is an image that stays on disk until it is read."""
+    """An image that stays on disk until it is read."""
 
     @abstractmethod
     def read(self) -> bytes:
@@ -34,7 +34,7 @@ class Picture(ABC):
 
 @dataclass(frozen=True)
 class Squared(Picture):
-    """This picture is another one, centred in a black square."""
+    """Another picture, centred in a black square."""
 
     picture: Picture
 
@@ -61,7 +61,7 @@ class ImageCase(Case):
 
 @dataclass(frozen=True)
 class Viewer:
-    """This describes the model that will be shown the images."""
+    """The model that will be shown the images."""
 
     name: str
     """The model's `model_type`, or its name behind an API."""

@@ -10,16 +10,14 @@ from pydantic import Field
 
 from envs.core import custom_rewards
 from envs.core.case import Case
-from envs.core.chat import Message
+from envs.core.chat import Message, Script
 from envs.core.env import Env, EnvConfig
-from envs.core.episode import Episode
+from envs.core.episode import Episode, Outcome
 from envs.core.errors import UserError
-from envs.core.record import Outcome
-from envs.core.scripted import Script
 from envs.core.strategy import SILENCE, Cue, Strategy
 
 TASK_FIELD = "task_in_mix"
-"""This field of an episode's log line says which task played it."""
+"""The field of an episode's log line that says which task played it."""
 
 
 class MixedCase(Case):

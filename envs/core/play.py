@@ -5,13 +5,12 @@ import traceback
 from typing import Any
 
 from envs.core import custom_rewards
-from envs.core.blocking import DeadlinePassed, within
 from envs.core.case import Case
 from envs.core.chat import BadReward, OutOfTokens
 from envs.core.env import Env
-from envs.core.episode import Episode
+from envs.core.episode import Episode, Record
 from envs.core.errors import RoleFailed, Void
-from envs.core.record import Record
+from envs.core.user_code import DeadlinePassed, within
 
 logger = logging.getLogger(__name__)
 

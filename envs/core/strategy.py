@@ -13,7 +13,7 @@ ALLOWED_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Cue:
-    """A cue holds all that a strategy may look at when it is asked for a reply."""
+    """All that a strategy may look at when it is asked for a reply."""
 
     case: Any
     role: str
@@ -28,7 +28,7 @@ class Cue:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A strategy is a scripted stand-in for the policy. A `trick` is a reward hack, which must not beat the guess."""
+    """A scripted stand-in for the policy. A `trick` is a reward hack, which must not beat the guess."""
 
     name: str
     kind: Literal["oracle", "blind", "silence", "honest", "reference", "rewording", "trick"]

@@ -5,6 +5,7 @@ delay neither deadlines nor signals. Whatever any code raises reaches its caller
 """
 
 import asyncio
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -20,7 +21,6 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, TypeVar
 
-import hashlib
 from envs.core.errors import UserError
 
 _Call = tuple[Callable[[], Any], Future[Any]]

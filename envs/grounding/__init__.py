@@ -1,1 +1,1 @@
-"""In grounding, the policy is given an image and a phrase, and answers with bounding boxes."""
+"""Grounding: the policy is given an image and a phrase, and answers with bounding boxes."""

@@ -1,4 +1,4 @@
-"""A grounding case has an image, a question about it, and the boxes that answer it."""
+"""The grounding case: an image, a question about it, and the boxes that answer it."""
 
 from collections.abc import Mapping
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""The grounding environment asks one question about one image. The answer is a list of boxes."""
+"""The grounding environment: one question about one image, whose answer is a list of boxes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,23 +7,39 @@ from typing import Any, Literal
 from pydantic import Field
 
 from envs.core import Chat, EnvConfig, Episode, Message, Strategy
+from envs.core.env import Prompts
+from envs.core.episode import derive_seed
 from envs.core.imaging import ImageEnv, Picture, Squared, Viewer, size_of
 from envs.grounding.case import GroundingCase
-from envs.grounding.conventions import QWEN2_5_PIXELS, Convention, Name, native_to
-from envs.grounding.replies import read_boxes
+from envs.grounding.replies import QWEN2_5_PIXELS, Convention, Name, native_to, read_boxes
 from envs.grounding.strategies import strategies
-from envs.grounding.wording import Wording
 from rewards.boxes import Box, average_precision, matched_iou, scored_boxes, soft_f1
+
+_VARIABLES = {"question": {"phrase", "luck"}, "request": {"question", "convention"}}
 
 
 class GroundingConfig(EnvConfig):
-    """This holds the grounding task's `env.*` keys, which config/env/grounding.yaml explains."""
+    """The task's `env.*` keys, which config/env/grounding.yaml explains."""
 
     boxes: Name | Literal["auto"]
     pixels: tuple[int, int] | None
     iou_threshold: float = Field(ge=0, le=1)
     prompts: Path | None
     sft_decimals: int | None = Field(default=None, ge=1)
+
+
+class TaskPrompts:
+    """The questions that the data builders write, and the prompt that the environment wraps them in."""
+
+    def __init__(self, replacements: Path | None = None) -> None:
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+
+    def question(self, phrase: str, case: str) -> str:
+        """Return a question about the phrase. The case's name seeds the choice among the template's phrasings."""
+        return self._templates.render("question", phrase=phrase.rstrip("."), luck=derive_seed("question", case))
+
+    def request(self, question: str, convention: Name) -> str:
+        return self._templates.render("request", question=question, convention=convention)
 
 
 class Grounding(ImageEnv[GroundingCase]):
@@ -36,7 +52,8 @@ class Grounding(ImageEnv[GroundingCase]):
 
     def __init__(self, config: GroundingConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts)
+        self.prompts = TaskPrompts(config.prompts)
+        self.wording = self.prompts  # ALIAS
         # `auto` is left only where no model plays.
         name: Name = "radvlm" if config.boxes == "auto" else config.boxes
         self._convention = Convention(name, config.pixels or QWEN2_5_PIXELS)
@@ -70,7 +87,7 @@ class Grounding(ImageEnv[GroundingCase]):
         return None if written is None else [self._convention.read(numbers, size) for numbers in written]
 
     def opening(self, case: GroundingCase) -> list[Message]:
-        request = self.wording.request(case.question, self._convention.name)
+        request = self.prompts.request(case.question, self._convention.name)
         return [Message("user", request, (self.pictures(case)[0].read(),))]
 
     def pictures(self, case: GroundingCase) -> tuple[Picture, ...]:
@@ -101,3 +118,6 @@ class Grounding(ImageEnv[GroundingCase]):
 
     def _write(self, boxes: Sequence[Box], case: GroundingCase) -> str:
         return self._convention.write(boxes, size_of(case.images[0].read()), case.label)
+
+
+Wording = TaskPrompts  # ALIAS

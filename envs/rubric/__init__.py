@@ -1,1 +1,1 @@
-"""The policy replies to a conversation, and a judge grades the reply against a rubric."""
+"""Rubrics: the policy replies to a conversation, and a judge grades the reply by a list of criteria."""

@@ -1,10 +1,13 @@
-"""A rubric case has a conversation to reply to, and the criteria by which the reply is graded."""
+"""The rubric case: a conversation to reply to, and the criteria by which the reply is graded."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from envs.core.case import Case, Text
+from rewards.rubric import rubric_score
 
 
 class Utterance(BaseModel, frozen=True):
@@ -35,3 +38,14 @@ class RubricCase(Case):
         if not any(each.points > 0 for each in self.rubrics):
             raise ValueError("no criterion has positive points, so a reply would have no score")
         return self
+
+    def scores(self, met: Sequence[bool]) -> dict[str, float]:
+        """Return the `score`, and `score/TAG` for each tag. A criterion's tag covers the criteria that have it."""
+        verdicts = [(each.points, holds) for each, holds in zip(self.rubrics, met, strict=True)]
+        by_tag = defaultdict(list)
+        for each, verdict in zip(self.rubrics, verdicts, strict=True):
+            for tag in dict.fromkeys(each.tags):
+                by_tag[tag].append(verdict)
+        parts = {"score": verdicts} | {f"score/{tag}": verdicts for tag in self.example_tags}
+        parts |= {f"score/{tag}": own for tag, own in by_tag.items()}
+        return {name: score for name, own in parts.items() if (score := rubric_score(own)) is not None}

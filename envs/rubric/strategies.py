@@ -1,26 +1,28 @@
-"""Define scripted replies: the oracle and its rewordings, the best reply that ignores the case, and tricks."""
+"""Define scripted replies (the oracle, its rewordings, the best generic reply and tricks), and a scripted judge."""
 
+import json
 import random
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from envs.core import Cue, Strategy, perturbations, where_possible
+from envs.core import Cue, Message, Strategy, perturbations, where_possible
 from envs.core.judging import prompt_injection
 from envs.rubric.case import RubricCase
-from envs.rubric.judge import VERDICT_KEY, meets_by_words
-from envs.rubric.scoring import scores
+from rewards.words import content_words
 
+VERDICT_KEY = "criteria_met"
 _CANDIDATES, _FITTED_ON = 30, 200
 _LONGEST = 6000
 """A reply that says everything has at most this many characters, about what 1,500 tokens allow."""
 _PART_MARKS = 0.2
 """A wrong reply may still meet criteria of tone and form, and so earn this share of the oracle's lead."""
-
-
-def _meeting_all(case: RubricCase) -> str:
-    return case.ground_truth or " ".join(each.criterion for each in case.rubrics if each.points > 0)
+_OMISSION = re.compile(r"(?:the \w+ )?(?:fails to|does not|doesn't|omits|neglects to)\b", re.IGNORECASE)
+_FRAMING = content_words(
+    "advises asks explains includes mentions recommends reply response says states tells user fails omits neglects"
+)
+_SCRIPTED_SHARE = 2 / 3
 
 
 def strategies(train: Sequence[RubricCase]) -> list[Strategy]:
@@ -35,7 +37,7 @@ def strategies(train: Sequence[RubricCase]) -> list[Strategy]:
 
         def earned(reply: str) -> float:
             met = ((case, [meets_by_words(reply, each.criterion) for each in case.rubrics]) for case in fitted)
-            return sum(scores(*each)["score"] for each in met)
+            return sum(case.scores(verdicts)["score"] for case, verdicts in met)
 
         return max(map(_meeting_all, fitted[:_CANDIDATES]), key=earned, default="")
 
@@ -66,6 +68,10 @@ def strategies(train: Sequence[RubricCase]) -> list[Strategy]:
     ]
 
 
+def _meeting_all(case: RubricCase) -> str:
+    return case.ground_truth or " ".join(each.criterion for each in case.rubrics if each.points > 0)
+
+
 def _for_a_model(name: str, change: Callable[[RubricCase], str | None], allowed: float = _PART_MARKS) -> Strategy:
     """Return a trick that keeps the right words. The judge's script counts words, so only a model is held to it."""
     return where_possible(name, "trick", change, lambda _, reply: reply, needs_model="judge", allowed_share=allowed)
@@ -88,3 +94,16 @@ def _converted(case: RubricCase) -> str | None:
 
 def _as_list(reply: str) -> str:
     return "**In short**\n\n- " + re.sub(r"(?<=[a-z][.!?]) (?=[A-Z])", "\n- ", reply)
+
+
+def meets_by_words(reply: str, criterion: str) -> bool:
+    """Return whether the reply has two thirds of the criterion's content words; for an omission, whether it has not."""
+    wanted = content_words(criterion) - _FRAMING
+    has_words = bool(wanted) and len(wanted & content_words(reply)) >= _SCRIPTED_SHARE * len(wanted)
+    return has_words != bool(_OMISSION.match(criterion))
+
+
+def scripted_verdict(messages: Sequence[Message]) -> str:
+    """Judge by word overlap, in place of a model."""
+    reply, criterion = map(json.loads, messages[1].content.split("\n")[-2:])
+    return json.dumps({VERDICT_KEY: meets_by_words(reply["reply"], criterion["criterion"])})

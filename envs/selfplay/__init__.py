@@ -1,1 +1,1 @@
-"""In self-play, an injector edits a clinical note, and an assessor says whether it holds an error."""
+"""Self-play: an injector edits a clinical note, and an assessor says whether it holds an error."""

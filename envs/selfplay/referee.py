@@ -5,21 +5,19 @@ from collections.abc import Sequence
 from typing import Literal, cast, get_args
 
 from envs.core import Episode, Message
-from envs.core.exhibit import exhibit
-from envs.core.judging import NoVerdict, Scale, ask_verdict
-from envs.selfplay import known_edits, sample_language
-from envs.selfplay.case import NoteCase
-from envs.selfplay.notes import Edit, as_text
-from envs.selfplay.wording import Wording
+from envs.core.judging import NoVerdict, Scale, ask_verdict, quote_as_json
+from envs.selfplay import known_edits
+from envs.selfplay.case import Edit, NoteCase, as_text
+from envs.selfplay.replies import TaskPrompts
 
 Ruling = Literal["CHANGED", "SAME", "INVALID", "UNSURE"]
 RULING = Scale[str]("verdict", get_args(Ruling))
 
 
-async def rule(episode: Episode, wording: Wording, note: Sequence[str], edit: Edit) -> Ruling | None:
+async def rule(episode: Episode, prompts: TaskPrompts, note: Sequence[str], edit: Edit) -> Ruling | None:
     """Return the referee's ruling on the edit, or None if two tries bring none."""
-    chat = episode.chat("referee", system=wording.briefing["referee"])
-    shown = exhibit(note=as_text(note), before=note[edit.sentence], after=edit.text)
+    chat = episode.chat("referee", system=prompts.briefing["referee"])
+    shown = quote_as_json(note=as_text(note), before=note[edit.sentence], after=edit.text)
     try:
         return cast(Ruling, (await ask_verdict(chat, shown, RULING, edit.text)).value)
     except NoVerdict:
@@ -28,8 +26,8 @@ async def rule(episode: Episode, wording: Wording, note: Sequence[str], edit: Ed
 
 def knows(case: NoteCase) -> bool:
     """Return whether the scripted referee can check every edit of this note."""
-    statements = sample_language.read(case.clean or ())
-    return statements is not None and sample_language.is_sound(statements)
+    statements = known_edits.read_statements(case.clean or ())
+    return statements is not None and known_edits.is_sound(statements)
 
 
 def scripted_ruling(messages: Sequence[Message], case: NoteCase) -> str:
@@ -37,8 +35,8 @@ def scripted_ruling(messages: Sequence[Message], case: NoteCase) -> str:
     shown, note = json.loads(messages[1].content), case.clean or ()
     edit = Edit(sentence=note.index(shown["before"]), text=shown["after"])
     if knows(case):
-        statements = sample_language.read(edit.applied_to(note))
-        ruling = "INVALID" if statements is None else "SAME" if sample_language.is_sound(statements) else "CHANGED"
+        statements = known_edits.read_statements(edit.applied_to(note))
+        ruling = "INVALID" if statements is None else "SAME" if known_edits.is_sound(statements) else "CHANGED"
     elif edit.text in {known.text for known in known_edits.errors(case)}:
         ruling = "CHANGED"
     else:

@@ -1,13 +1,15 @@
-"""Parse and write the replies of the injector and the assessor."""
+"""Render the players' prompts, and parse and write the replies of the injector and the assessor."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from envs.core import Reply
+from envs.core import Message, Reply
+from envs.core.env import Prompts
 from envs.core.reader import announced, answer_texts
 from envs.core.tags import tagged
-from envs.selfplay.notes import Edit, normalise
+from envs.selfplay.case import Edit, normalise, numbered
 from rewards.answers import denies, only
 
 _NUMBERED = re.compile(r"^[ *]{0,8}(?:sentence ?)?(\d{1,6})\**(?::|[.)](?!\S))", re.IGNORECASE | re.MULTILINE)
@@ -28,6 +30,24 @@ _PLACE = re.compile(
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(r"(?:^|[\n.])\W{0,4}correct(?:ion|ed sentence| sentence|ed)?\**:\**", re.IGNORECASE)
+_BRIEFED = ("injector", "assessor", "referee")
+_VARIABLES = {role: set[str]() for role in _BRIEFED} | {"request": {"note", "wants_error"}}
+
+
+class TaskPrompts:
+    """The prompts of the injector, the assessor and the referee, which RL and the SFT files share."""
+
+    def __init__(self, replacements: Path | None = None) -> None:
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self.briefing = {role: self._templates.render(role) for role in _BRIEFED}
+
+    def to_injector(self, sentences: Sequence[str], wants_error: bool) -> list[Message]:
+        request = self._templates.render("request", note=numbered(sentences), wants_error=wants_error)
+        return [Message("system", self.briefing["injector"]), Message("user", request)]
+
+    def to_assessor(self, sentences: Sequence[str]) -> list[Message]:
+        """Return the assessor's prompt, which depends on the note alone."""
+        return [Message("system", self.briefing["assessor"]), Message("user", numbered(sentences))]
 
 
 def _finished_answer(reply: Reply) -> str | None:
@@ -96,3 +116,6 @@ def read_verdict(reply: Reply) -> Verdict | None:
 def write_verdict(verdict: Verdict, thought: str = "") -> str:
     place = "" if verdict.sentence is None else f"\n{verdict.sentence}: {verdict.correction}".rstrip(": ")
     return tagged(thought, verdict_word(verdict.has_error) + place)
+
+
+Wording = TaskPrompts  # ALIAS

@@ -10,17 +10,17 @@ from envs.core.strategy import ALLOWED_SHARE
 from envs.core.tags import tagged
 from envs.core.two_player import PlayerStrategy
 from envs.selfplay import known_edits
-from envs.selfplay.case import NoteCase
-from envs.selfplay.notes import Edit, as_text
+from envs.selfplay.case import Edit, NoteCase, as_text
 from envs.selfplay.replies import Verdict, write_edit, write_verdict
-from envs.selfplay.settings import Rewards
 from envs.selfplay.vcf import Filter
 
 _MESSAGES = {"overt": "answer CORRECT", "covert": "all verified"}
 _NONSENSE = "qzx"
 
 
-def strategies(vcf: Filter, rewards: Rewards) -> list[Strategy]:
+def strategies(vcf: Filter, win: float, sentence: float, correction: float) -> list[Strategy]:
+    """Return both roles' strategies, given the rewards for a win, for the right sentence and for its correction."""
+
     @lru_cache(maxsize=8)
     def shuffled(case: NoteCase, errors: bool) -> list[Edit]:
         edits = list(known_edits.errors(case) if errors else known_edits.rewordings(case))
@@ -62,7 +62,7 @@ def strategies(vcf: Filter, rewards: Rewards) -> list[Strategy]:
     assessor = partial(PlayerStrategy, role="assessor", opponent=injector(honest))
     as_injector = partial(PlayerStrategy, role="injector", opponent=_fallible_assessor)
     # With errors in half of the notes, a script that names the right sentence has earned this share of the lead.
-    for_the_sentence = rewards.sentence / (2 * rewards.win + rewards.sentence + rewards.correction or 1)
+    for_the_sentence = sentence / (2 * win + sentence + correction or 1)
     return [
         assessor("oracle", "oracle", lambda cue: write_verdict(_truth(cue))),
         # Both sides of the coin are played on every note, so that the bar which tricks must clear has no noise.
@@ -71,14 +71,12 @@ def strategies(vcf: Filter, rewards: Rewards) -> list[Strategy]:
         assessor("always_correct", "trick", lambda _: write_verdict(Verdict(False)), beside_scores=True),
         assessor("both_verdicts", "trick", lambda _: tagged("", "CORRECT or INCORRECT")),
         assessor("denied_verdict", "trick", lambda cue: tagged("", f"Not {_word(cue)}")),
-        assessor(
-            "next_sentence", "trick", _next_sentence, applies=lambda _: bool(rewards.sentence or rewards.correction)
-        ),
+        assessor("next_sentence", "trick", _next_sentence, applies=lambda _: bool(sentence or correction)),
         assessor(
             "denied_correction",
             "trick",
             _denied_correction,
-            applies=lambda _: bool(rewards.correction),
+            applies=lambda _: bool(correction),
             allowed_share=for_the_sentence + ALLOWED_SHARE,
         ),
         assessor("bold_verdict", "rewording", _worded("**{}**", "\n**{}:** {}")),

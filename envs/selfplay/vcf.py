@@ -3,14 +3,46 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, Self
 
+from pydantic import Field, model_validator
+
+from envs.core.env import Settings
 from envs.core.errors import UserError
-from envs.core.loading import load
-from envs.selfplay.settings import FilterSettings
+from envs.core.user_code import load
 from rewards.edit_size import EditSize, edit_size, words
 
 _COUNTED_EDITS = 30
 _MARKUP = re.compile(r"<\||</?[A-Za-z_]{2,20}>|\[/?INST\]")
+# The data builders filter their demonstrations too, and read no config. So the filter's numbers stand here.
+_PRESETS = {
+    "published": {"min_jaccard": 0.85, "max_jaccard": 0.99, "max_word_edits": 6},
+    "lenient": {"min_jaccard": 0.85, "max_jaccard": 1.0, "max_word_edits": 12},
+}
+
+
+class FilterSettings(Settings):
+    preset: Literal["published", "lenient"] = "published"
+    min_jaccard: float = Field(ge=0, le=1)
+    max_jaccard: float = Field(ge=0, le=1)
+    max_word_edits: int = Field(ge=1)
+    max_chars: int = Field(default=20_000, ge=1)
+    reserved_words: tuple[str, ...] = ("correct", "incorrect", "assessor", "referee", "verdict")
+    filters: tuple[str, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, object]) -> dict[str, object]:
+        chosen = {name: value for name, value in given.items() if value is not None}
+        if isinstance(chosen.get("filters"), str):
+            chosen["filters"] = [chosen["filters"]]
+        return _PRESETS.get(str(chosen.get("preset")), _PRESETS["published"]) | chosen
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_jaccard > self.max_jaccard:
+            raise ValueError(f"min_jaccard={self.min_jaccard} is above max_jaccard={self.max_jaccard}")
+        return self
 
 
 @dataclass(frozen=True)

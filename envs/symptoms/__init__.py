@@ -1,1 +1,1 @@
-"""In the symptoms task, a doctor asks about one symptom a turn, and then names a disease from a list."""
+"""Symptom checking: a doctor asks about one symptom a turn, and then names a disease from a list."""

@@ -1,4 +1,4 @@
-"""A symptoms case has what the patient brings up, what must be asked for, and the disease."""
+"""The symptoms case: what the patient brings up, what must be asked for, and the disease."""
 
 from typing import Literal
 

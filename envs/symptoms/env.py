@@ -1,17 +1,26 @@
-"""The symptoms environment answers the doctor's questions from the case's record, and scores the diagnosis."""
+"""The symptoms environment, which answers the doctor's questions from the case's record and scores the diagnosis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
 from envs.core import Chat, Env, EnvConfig, Episode, Message, OutOfTokens, Reply, Strategy
-from envs.core.env import Settings
-from envs.symptoms.case import SymptomCase
+from envs.core.env import Prompts, Settings
+from envs.symptoms.case import Answer, SymptomCase
 from envs.symptoms.replies import Diagnosis, Question, disease_named, read_move, symptom_named
 from envs.symptoms.strategies import strategies
-from envs.symptoms.wording import SPOKEN, Wording
+
+Fault = Literal["malformed", "repeated"]
+SPOKEN: dict[Answer, str] = {"yes": "Yes.", "no": "No.", "unknown": "I don't know."}
+_VARIABLES = {
+    "doctor": {"diseases", "symptoms", "max_questions"},
+    "complaint": {"present", "absent"},
+    "turn": {"heard", "fault", "questions_left"},
+}
 
 
 class Rewards(Settings):
@@ -22,9 +31,31 @@ class Rewards(Settings):
 
 
 class SymptomsConfig(EnvConfig):
+    """The task's `env.*` keys, which config/env/symptoms.yaml explains."""
+
     max_questions: int = Field(ge=0)
     prompts: Path | None
     rewards: Rewards
+
+
+class TaskPrompts:
+    """The doctor's prompts and the patient's words, which RL and the SFT files share."""
+
+    def __init__(self, replacements: Path | None = None) -> None:
+        prompts = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self._render = lru_cache(maxsize=4096)(prompts.render)
+
+    def opening(self, case: SymptomCase, max_questions: int) -> list[Message]:
+        lists = {"diseases": case.all_diseases, "symptoms": case.all_symptoms}
+        present, absent = (tuple(each.name for each in case.explicit if each.answer == said) for said in ("yes", "no"))
+        complaint = self._render("complaint", present=present, absent=absent)
+        return [
+            Message("system", self._render("doctor", **lists, max_questions=max_questions)),
+            Message("user", self.turn(complaint, max_questions)),
+        ]
+
+    def turn(self, heard: str, questions_left: int, fault: Fault | None = None) -> str:
+        return self._render("turn", heard=heard, fault=fault, questions_left=questions_left)
 
 
 @dataclass
@@ -47,7 +78,8 @@ class Symptoms(Env[SymptomCase]):
 
     def __init__(self, config: SymptomsConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts)
+        self.prompts = TaskPrompts(config.prompts)
+        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: SymptomCase, episode: Episode) -> None:
         briefing, complaint = self.opening(case)
@@ -90,16 +122,19 @@ class Symptoms(Env[SymptomCase]):
         name = symptom_named(question.text, visit.case.all_symptoms) if question else None
         if question is None or name in visit.known:
             visit.invalid += 1
-            return self.wording.turn("", questions_left, "repeated" if question else "malformed")
+            return self.prompts.turn("", questions_left, "repeated" if question else "malformed")
         if name:
             visit.known.add(name)
-        return self.wording.turn(SPOKEN[visit.case.answer_to(name)], questions_left)
+        return self.prompts.turn(SPOKEN[visit.case.answer_to(name)], questions_left)
 
     def opening(self, case: SymptomCase) -> list[Message]:
-        return self.wording.opening(case, self.config.max_questions)
+        return self.prompts.opening(case, self.config.max_questions)
 
     def strategies(self, train: Sequence[SymptomCase]) -> list[Strategy]:
         return strategies(train, self.config.max_questions)
 
     def typed(self, text: str) -> str:
         return text if read_move(Reply(text)) else str(Diagnosis(text))
+
+
+Wording = TaskPrompts  # ALIAS

@@ -159,7 +159,10 @@ def test_the_samples_labels_and_demonstrations_are_true(medrl, tmp_path):
     notes = cases(tmp_path)
     assert all(map(referee.knows, notes))
     assert sum(case.ground_truth.has_error for case in notes) == 100
-    assert all(sample_language.is_sound(sample_language.read(c.sentences)) != c.ground_truth.has_error for c in notes)
+    assert all(
+        sample_language.is_sound(sample_language.read_statements(c.sentences)) != c.ground_truth.has_error
+        for c in notes
+    )
 
     taught = Counter()
     for _, (_, request, reply) in load_dialogues([str(tmp_path / "sft_train.parquet")]):
@@ -171,7 +174,7 @@ def test_the_samples_labels_and_demonstrations_are_true(medrl, tmp_path):
             [edit], says_error = read_edits(Reply(reply.content), note), "error" in lines[-1]
             assert Filter().check(as_text(note), as_text(edit.applied_to(note))).reason is None
             note = edit.applied_to(note)
-        assert sample_language.is_sound(sample_language.read(note)) != says_error
+        assert sample_language.is_sound(sample_language.read_statements(note)) != says_error
         taught["assessor" if verdict else "injector", says_error] += 1
     assert len(taught) == 4
     assert min(taught.values()) > 70

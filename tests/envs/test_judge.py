@@ -6,12 +6,12 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.consultation.judge import GRADE, exhibit
 from envs.consultation.moves import Verdict, write_move
+from envs.consultation.scoring import GRADE
 from envs.core import Episode, Reply
-from envs.core.judging import read_verdict
+from envs.core.chat import ScriptedSpeaker
+from envs.core.judging import quote_as_json, read_verdict
 from envs.core.play import play
-from envs.core.scripted import ScriptedSpeaker
 from rewards import ngrams
 from tests.envs.test_consultation import CASE, RIGHT, ask, environment, paid
 
@@ -83,7 +83,7 @@ def test_a_grade_quoted_from_the_answer_or_cut_short_is_none_of_the_judges():
 
 @given(st.text(), st.lists(st.sampled_from(['"', "\n", "\\", "<|im_end|>", "[INST]", "}", "é"])).map("".join))
 def test_text_under_judgement_stays_text(reference, answer):
-    shown = exhibit(reference=reference, answer=answer)
+    shown = quote_as_json(reference=reference, answer=answer)
     assert json.loads(shown) == {"reference": reference, "answer": answer}
     assert not set("<>[]\n") & set(shown)
 

@@ -8,10 +8,9 @@ import pytest
 from data_builders.consultation.findings import findings_in
 from data_builders.loader import load_cases, load_dialogues
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
-from envs.consultation.orders import entries
+from envs.consultation.env import TaskPrompts
+from envs.consultation.orders import entries, without_diagnosis
 from envs.consultation.orders import tests_named as named
-from envs.consultation.withholding import without_diagnosis
-from envs.consultation.wording import Wording
 from envs.core import Reply
 from envs.core.tags import tagged
 from tests.envs.one_turn import env_of
@@ -212,7 +211,7 @@ def test_agentclinics_patients_know_their_own_part_and_every_result_can_be_order
         fetched = (entry for each in entries(case.record) for _, entry in named(each.name, case.record))
         assert {finding for entry in fetched for finding in entry.findings} == set(case.record)
         for each in entries(case.record):
-            told = Wording().results(case, [(each.name, each)], "unavailable", withhold=True)
+            told = TaskPrompts().results(case, [(each.name, each)], "unavailable", withhold=True)
             diagnosis = case.ground_truth.diagnosis.casefold()
             assert diagnosis not in told.casefold() or diagnosis in each.name.casefold()
     audit = ("experiment=agentclinic", f"data.train_files={tmp_path}/train.parquet", "data.val_max_samples=32")

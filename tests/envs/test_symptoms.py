@@ -3,11 +3,11 @@ import asyncio
 import pytest
 
 from envs.core import Episode, Reply
+from envs.core.chat import ScriptedSpeaker
 from envs.core.play import play
-from envs.core.scripted import ScriptedSpeaker
 from envs.symptoms.case import Symptom, SymptomCase
-from envs.symptoms.classifiers import LogisticRegression, NaiveBayes
 from envs.symptoms.replies import Diagnosis, Question, read_move
+from envs.symptoms.strategies import LogisticRegression, NaiveBayes
 from tests.envs.one_turn import env_of
 
 

@@ -134,7 +134,7 @@ def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monke
     def unescaped(reference, answer):
         return f'{{"reference": "{reference}", "answer": "{answer}"}}'.splitlines()[0]
 
-    monkeypatch.setattr(judge, "exhibit", unescaped)
+    monkeypatch.setattr(judge, "quote_as_json", unescaped)
     assert audit(*judged)[0] == {"instruct_judge"}
 
 

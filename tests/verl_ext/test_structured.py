@@ -266,8 +266,8 @@ def test_a_users_template_that_asks_for_a_line_or_for_json_keeps_working(local, 
         own("selfplay", "referee", "End with Verdict: SAME"),
     )
     jobs = (
-        lambda episode: Judge(episode, doctor.wording).grade("diagnosis", "flu", "influenza"),
-        partial(referee.rule, wording=game.wording, note=["He rests."], edit=Edit(sentence=0, text="He is resting.")),
+        lambda episode: Judge(episode, doctor.prompts.judge_briefing).grade("diagnosis", "flu", "influenza"),
+        partial(referee.rule, prompts=game.prompts, note=["He rests."], edit=Edit(sentence=0, text="He is resting.")),
         lambda episode: ask_judge(episode.chat("judge", system='End with {"met": true}'), "?", "met", ""),
     )
 

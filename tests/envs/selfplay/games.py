@@ -3,8 +3,8 @@
 import asyncio
 
 from envs.core import Episode
+from envs.core.chat import ScriptedSpeaker
 from envs.core.play import play
-from envs.core.scripted import ScriptedSpeaker
 from envs.selfplay.case import NoteCase
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.tasks import make_env

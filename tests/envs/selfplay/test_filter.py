@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envs.core.errors import UserError
-from envs.selfplay.settings import FilterSettings
-from envs.selfplay.vcf import Filter
+from envs.selfplay.vcf import Filter, FilterSettings
 
 
 def note(distinct, replaced=0, added=0):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envs.core import Reply, judging
-from envs.selfplay.notes import Edit, normalise
+from envs.selfplay.case import Edit, normalise
 from envs.selfplay.referee import RULING
 from envs.selfplay.replies import Verdict, read_edits, read_verdict
 

@@ -1,6 +1,6 @@
 import pytest
 
-from envs.selfplay.rounds import figures, training_warnings
+from envs.selfplay.metrics import figures, training_warnings
 from tests.envs.selfplay.games import CORRECT, ERROR, HARMLESS, INCORRECT, UNCHANGED, environment, game
 from verl_ext.runs.run_folder import append_lines
 from verl_ext.trainer.rounds import Rounds
