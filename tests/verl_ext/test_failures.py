@@ -211,9 +211,8 @@ DYING_THREAD = """
 import sys, threading
 from contextlib import nullcontext
 from types import SimpleNamespace as Stub
-sys.modules["verl_ext.rollout.dispatcher"] = Stub(Dispatcher=object)  # It would import torch.
+from verl_ext.rollout.runner import BackgroundLoop
 from verl_ext.trainer import process
-from verl_ext.trainer.event_loops import BackgroundLoop
 
 async def episode():
     import asyncio

@@ -15,9 +15,9 @@ OVERRIDES = {
     "rollout.vllm.training.VllmServer": {"_get_worker_extension_cls"},
     "trainer.engine._BaseEngine": {"_build_fsdp_module"},
     "trainer.engine.SharingEngine": {"_build_module"},
-    "trainer.lora.LoraEngine": {"_build_module", "_merged_lora_per_tensor_param"},
-    "trainer.modes._AsyncTrainer": {"_build_replay_buffer"},
-    "trainer.replay_buffer.EpisodeBuffer": {
+    "trainer.engine.LoraEngine": {"_build_module", "_merged_lora_per_tensor_param"},
+    "trainer.asynchronous._AsyncTrainer": {"_build_replay_buffer"},
+    "trainer.asynchronous.EpisodeBuffer": {
         "_clear_groups",
         "_materialize_batch",
         "_sampleable_terminal_keys",
@@ -25,7 +25,7 @@ OVERRIDES = {
         "_sync_metadata_from_transfer_queue",
         "_wait_for_next_poll",
     },
-    "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_get_lora_train_meta", "_init_engine"},
+    "trainer.sft._Trainer": {"_build_ckpt_handler", "_build_dataloader", "_build_engine", "_init_engine"},
     "trainer.trainer.Trainer": {
         "_balance_batch",
         "_compute_advantage",

@@ -1,1 +1,1 @@
-"""This package generates rollouts: it has the episode runner, the players of roles, and the inference back ends."""
+"""Rollouts: the episode runner, the players of roles, and the inference back ends."""

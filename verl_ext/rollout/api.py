@@ -12,8 +12,8 @@ from envs.core.chat import RoleKind, Schema, Speaker
 from envs.core.reasoning import with_thought
 from envs.core.tools import Tool, ToolCall
 from verl_ext.rollout.api_client import Api, AssistantMessage
-from verl_ext.rollout.async_cache import AsyncCache
-from verl_ext.rollout.players import ChatContext, Player
+from verl_ext.rollout.runner import ChatContext, Player
+from verl_ext.rollout.sampling import AsyncCache
 from verl_ext.rollout.structured import strict, without_marks
 
 __all__ = ["Api", "ApiPlayer"]

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 from omegaconf import DictConfig
 
 from verl_ext.planning.placement import Service
-from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.sampling import Generate
 
 _RAYS_CALLS, _CONTROL_CALLS = 1000, 16
 """Ray lets an actor have so many calls at once, unless it is told otherwise, and veRL wants so many for itself."""
 
 
 class Replica(Protocol):
-    """A replica is one running copy of a frozen model in a training run."""
+    """One running copy of a frozen model in a training run."""
 
     @property
     def server_handle(self) -> Any:

@@ -7,8 +7,8 @@ from omegaconf import DictConfig
 
 from envs.core import Env
 from verl_ext.planning.tools import toolbox
-from verl_ext.rollout.players import Player, ScriptedPlayer
-from verl_ext.rollout.servers import Generate
+from verl_ext.rollout.runner import Player, ScriptedPlayer
+from verl_ext.rollout.sampling import Generate
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint, roles
 
 
@@ -50,12 +50,12 @@ def bind_roles(
             val = config.actor_rollout_ref.rollout.val_kwargs
             players[name] = through_api(role, endpoint, val.temperature, val.top_p, val.top_k)
         else:
-            from verl_ext.rollout import model_players
+            from verl_ext.rollout import transcript
 
             if role.kind == "served":
-                players[name] = model_players.served_player(config, name, role, served[str(role.model)])
+                players[name] = transcript.served_player(config, name, role, served[str(role.model)])
             elif not isinstance(policy, Player):
-                players[name] = model_players.policy_player(config, name, role, policy)
+                players[name] = transcript.policy_player(config, name, role, policy)
         if players[name] is not policy and role.kind != "scripted":
             players[name].toolbox = toolbox(config, name, role)
     return players

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 from envs.core.chat import Reply, Schema
 from envs.core.episode import derive_seed
 from envs.core.reasoning import standard_form, thinking_as_think
-from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
-from verl_ext.rollout.servers import Generate, finished
+from verl_ext.rollout.sampling import Completion, Generate, ImageInputs, Sampling, finished
 from verl_ext.runs.events import warn
 
 if TYPE_CHECKING:
     from verl_ext.models.renderer import Renderer
 
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-"""These options of llguidance, which both back ends use, leave a model no white space to fill its reply with."""
+"""Options of llguidance, which both back ends use. They leave a model no white space to fill its reply with."""
 _OPENING_TOKENS = 12
 """A model that reasons has written its opening mark within so many tokens."""
 _ANSWER_TOKENS = 192

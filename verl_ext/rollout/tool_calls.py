@@ -1,34 +1,30 @@
-"""Find the tool calls in a model's reply with veRL's parser for that model's format."""
+"""The tool calls in a model's reply, found by veRL's parser for its format, and the check that it can make them."""
 
+import asyncio
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
+
+from omegaconf import DictConfig
 
 from envs.core import Message, Reply
 from envs.core.tools import Tool, ToolCall
 from verl_ext.compat import tool_arguments
+from verl_ext.models.checks import as_user_error, refuse_longer
 from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer
+from verl_ext.models.renderers import policy_renderer, served_renderer
+from verl_ext.planning.tools import toolbox
+from verl_ext.settings.sections import roles, tool_parser_name
 
 _NEXT_ARGUMENT = re.compile(r"<parameter[= ]|<arg_key>")
 """A value holds this if the model has not closed it, and it has swallowed the next one."""
 
 
-@cache
-def _parsers() -> dict[str, Any]:
-    """Return veRL's parsers by name. Importing them takes seconds, so only a run with tools does."""
-    from verl.experimental.agent_loop import tool_parser
-
-    # It would log each malformed call, some with the model's text. The model is told instead.
-    tool_parser.logger.setLevel(logging.CRITICAL)
-    found: dict[str, Any] = tool_parser.ToolParser._registry
-    return found
-
-
 class CallParser:
-    """This wraps one of veRL's parsers, by its name, for one model."""
+    """One of veRL's parsers, chosen by its name, for one model."""
 
     def __init__(self, name: str, renderer: Renderer) -> None:
         self._name, self._renderer, self._tokenizer, self._checked = name, renderer, renderer.tokenizer, False
@@ -76,6 +72,37 @@ class CallParser:
         # The parsers drop what they cannot read.
         opening = getattr(self._parser, "tool_call_start_token", None)
         return (*calls, ToolCall("", "")) if opening and text.count(opening) > len(calls) else calls
+
+
+def check_tools(config: DictConfig, openings: Callable[[], Iterable[tuple[str, list[Message]]]] | None) -> None:
+    """Check that each role can be offered its tools. `openings` gives the policy's first prompts, if it is loaded."""
+    for name, role in roles(config).items():
+        if not role.tools or not (role.kind == "served" or (role.kind == "policy" and openings)):
+            continue
+        tools, own = toolbox(config, name, role).tools, role.kind == "policy"
+        renderer = (
+            policy_renderer(config.actor_rollout_ref.model, config.data) if own else served_renderer(str(role.model))
+        )
+        with as_user_error(f"The {name}'s model cannot be offered roles.{name}.tools"):
+            prompts = openings() if own and openings else [("", [Message("user", "?")])]
+            lengths = [
+                (place, len(renderer.opening(each, True, tools, role.tools_in_prompt))) for place, each in prompts
+            ]
+            if not role.tools_in_prompt:
+                asyncio.run(CallParser(tool_parser_name(config, role), renderer).check_template(tools))
+        if own:
+            refuse_longer(lengths, "data.max_prompt_length", config.data.max_prompt_length, "; the tools take room too")
+
+
+@cache
+def _parsers() -> dict[str, Any]:
+    """Return veRL's parsers by name. Importing them takes seconds, so only a run with tools does."""
+    from verl.experimental.agent_loop import tool_parser
+
+    # It would log each malformed call, some with the model's text. The model is told instead.
+    tool_parser.logger.setLevel(logging.CRITICAL)
+    found: dict[str, Any] = tool_parser.ToolParser._registry
+    return found
 
 
 def _with_types(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:

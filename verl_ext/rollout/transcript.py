@@ -1,4 +1,7 @@
-"""Record the tokens of one chat with a model: exactly those that it was given and those that it sampled."""
+"""The players that take and return token ids: the policy, and served models.
+
+Each chat of theirs is a `Transcript`, which records exactly the tokens that the model was given and that it sampled.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,17 +9,20 @@ from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
+from omegaconf import DictConfig
 
 from envs.core import Message, OutOfTokens, Reply
-from envs.core.chat import Schema
+from envs.core.chat import RoleKind, Schema, Speaker
 from envs.core.episode import derive_seed
 from envs.core.tools import Tool
 from verl_ext.models.renderer import Renderer
+from verl_ext.models.renderers import policy_renderer, served_renderer
 from verl_ext.models.tool_prompts import results_as_text
-from verl_ext.rollout.sampling import ImageInputs, Sampling
-from verl_ext.rollout.servers import Generate, finished
+from verl_ext.rollout.runner import ChatContext, Player
+from verl_ext.rollout.sampling import CompletionCache, Generate, ImageInputs, Sampling, finished
 from verl_ext.rollout.structured import StructuredRequest
 from verl_ext.rollout.tool_calls import CallParser
+from verl_ext.settings.sections import Role, tool_parser_name
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class ToolFormat:
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """These settings say how one role's prompts are tokenised and its replies are sampled."""
+    """The settings for how one role's prompts are tokenised and its replies are sampled."""
 
     role: str
     renderer: Renderer
@@ -41,7 +47,7 @@ class GenerationSettings:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """A trajectory is the tokens of a finished chat, in arrays: lists would take ten times the memory."""
+    """The tokens of a finished chat, in arrays: lists would take ten times the memory."""
 
     prompt: NDArray[np.int32]
     response: NDArray[np.int32]
@@ -56,7 +62,7 @@ class Trajectory:
 
 @dataclass
 class Transcript:
-    """A transcript is a `Speaker` that keeps its tokens. It ends on a sampled one, where veRL puts the reward."""
+    """A `Speaker` that keeps its tokens. It ends on a sampled one, where veRL puts the reward."""
 
     generation: GenerationSettings
     generate: Generate
@@ -69,7 +75,7 @@ class Transcript:
     versions: set[int] = field(default_factory=set)
     images: tuple[bytes, ...] = ()
     unexpanded: list[int] = field(default_factory=list)
-    """For a vision model, these are all the chat's token ids with one marker for each image."""
+    """For a vision model, all the chat's token ids with one marker for each image."""
 
     async def structured_reply(self, messages: Sequence[Message], schema: Schema) -> Reply:
         return await self.reply(messages, schema=schema)
@@ -126,11 +132,8 @@ class Transcript:
 
     def _new_tokens(self, messages: Sequence[Message], tools: Sequence[Tool], expand: bool = True) -> list[int]:
         """Return the first prompt, or the tokens that follow the last reply: a user's message, or tools' results."""
-        renderer, latest, in_prompt = (
-            self.generation.renderer,
-            messages[-1],
-            bool(tools) and self._tool_format.in_prompt,
-        )
+        renderer, latest = self.generation.renderer, messages[-1]
+        in_prompt = bool(tools) and self._tool_format.in_prompt
         if not self.turns:
             return renderer.opening(messages, expand, tools, in_prompt)
         if latest.role != "tool":
@@ -158,3 +161,54 @@ class Transcript:
         new = self._new_tokens(messages, tools, expand=False)
         images = tuple(image for message in messages for image in message.images)
         return ImageInputs(images, [*self.unexpanded, *new], renderer.processing.banned, renderer.processing.kwargs)
+
+
+class ModelPlayer(Player):
+    def __init__(
+        self,
+        kind: RoleKind,
+        training: GenerationSettings,
+        validation: GenerationSettings,
+        replicas: Sequence[Generate],
+        config: DictConfig,
+    ) -> None:
+        self.kind, self._training, self._validation, self._replicas = kind, training, validation, replicas
+        self.capacity = config.actor_rollout_ref.rollout.max_num_seqs * len(replicas)
+
+    def speaker(self, context: ChatContext) -> Speaker:
+        # A case keeps to one replica, whose cache then holds its prompt and its earlier turns.
+        replica = self._replicas[context.position % len(self._replicas)]
+        return Transcript(self._training if context.episode.training else self._validation, replica, context.seed)
+
+
+def served_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
+    if config.savings.reuse_greedy_replies or role.reuse_replies:
+        replicas = [CompletionCache(replica, role.reuse_replies) for replica in replicas]
+    renderer = served_renderer(str(role.model))
+    temperature, top_p, top_k = role.temperature or 0.0, role.top_p or 1.0, role.top_k or -1
+    max_tokens = role.max_tokens or config.data.max_response_length
+    sampling = Sampling(max_tokens, temperature, top_p, top_k, stop_token_ids=renderer.stop_ids)
+    # A frozen model is not trained, so only its own context limits it.
+    generation = GenerationSettings(
+        name, renderer, sampling, max_prompt=2**31, max_response=2**31, tools=_tool_format(config, role, renderer)
+    )
+    return ModelPlayer("served", generation, generation, replicas, config)
+
+
+def policy_player(config: DictConfig, name: str, role: Role, replicas: Sequence[Generate]) -> Player:
+    rollout, data = config.actor_rollout_ref.rollout, config.data
+    renderer = policy_renderer(config.actor_rollout_ref.model, data)
+    top_p, top_k = role.top_p or rollout.top_p, role.top_k or rollout.top_k
+    stop_ids = () if rollout.ignore_eos else renderer.stop_ids
+    max_tokens = role.max_tokens or data.max_response_length
+    sampling = Sampling(max_tokens, rollout.temperature, top_p, top_k, stop_token_ids=stop_ids)
+    generation = GenerationSettings(
+        name, renderer, sampling, data.max_prompt_length, data.max_response_length, _tool_format(config, role, renderer)
+    )
+    val = rollout.val_kwargs
+    val_sampling = replace(sampling, temperature=val.temperature, top_p=val.top_p, top_k=val.top_k)
+    return ModelPlayer("policy", generation, replace(generation, sampling=val_sampling), replicas, config)
+
+
+def _tool_format(config: DictConfig, role: Role, renderer: Renderer) -> ToolFormat:
+    return ToolFormat(CallParser(tool_parser_name(config, role), renderer), role.tools_in_prompt)

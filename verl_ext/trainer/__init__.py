@@ -1,1 +1,1 @@
-"""This package extends veRL's RL and SFT trainers."""
+"""Subclasses of veRL's RL and SFT trainers, workers and engines."""

@@ -1,4 +1,4 @@
-"""These are the data sets that veRL's trainers load through `data.custom_cls`."""
+"""The data sets that veRL's trainers load through `data.custom_cls`. Stored configs name this module."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from verl_ext.models.renderer import Renderer
 from verl_ext.models.renderers import policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.settings.sections import file_list
-from verl_ext.trainer.micro_batches import IMAGES
+from verl_ext.trainer.batches import IMAGES
 
 
 def add_mix_to_data_config(config: DictConfig) -> None:

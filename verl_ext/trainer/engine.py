@@ -1,17 +1,21 @@
-"""These engines add prefix sharing to veRL's FSDP engines. `VERL_ENGINE_VENDOR=medrl` selects them."""
+"""veRL's FSDP engines with prefix sharing, vision and QLoRA. `VERL_ENGINE_VENDOR=medrl` selects them."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id, get_device_name
+from verl.utils.fsdp_utils import merged_lora_context, normalize_peft_param_name, offload_fsdp_model_to_cpu
+from verl.utils.model import convert_weight_keys
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 from verl.workers.engine.utils import postprocess_batch_func
@@ -23,26 +27,17 @@ from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
 from verl_ext.models.logits import scoring_head
 from verl_ext.models.processing import ImageProcessing, image_key, processing_of
+from verl_ext.models.quantized import Dequantized, load_quantized
 from verl_ext.models.vision_forward import VisionForward
-from verl_ext.settings.sections import VisionConfig
-from verl_ext.trainer import micro_batches
-from verl_ext.trainer.lora import LoraEngine
+from verl_ext.settings.sections import VisionConfig, uses_qlora
+from verl_ext.trainer import batches
 from verl_ext.trainer.packing import PackedBatch, distinct_tokens, plan_packs
 
 _REGISTRATION = {"backend": ["fsdp", "fsdp2"], "device": ["cpu", "cuda"], "vendor": "medrl"}
 MAX_DISTINCT_SHARE = 0.9
 """On a CPU, packing is slower than a plain batch if it keeps more than this share of the tokens."""
 AS_IN_UPDATE = "as_in_update"
-"""This batch flag makes a forward-only pass skip the rows that an update would skip, and return no outputs."""
-
-
-def _is_update_pass(data: TensorDict, forward_only: bool) -> bool:
-    return not forward_only or tu.get_non_tensor_data(data, AS_IN_UPDATE, False)
-
-
-def _scoring_options(micro_batch: TensorDict) -> tuple[float, bool]:
-    """Return the temperature, and whether entropies are wanted."""
-    return float(micro_batch["temperature"]), tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
+"""The batch flag that makes a forward-only pass skip the rows that an update would skip, and return no outputs."""
 
 
 class _BaseEngine(FSDPEngineWithLMHead):
@@ -107,9 +102,48 @@ class CriticEngine(_BaseEngine, FSDPEngineWithValueHead):
     """The critic's engine, which is veRL's own but for what all of MedRL's engines share."""
 
 
+class LoraEngine(FSDPEngineWithLMHead):
+    """An engine that trains an adapter on a 4-bit model, and gives vLLM the weights that it computes with."""
+
+    def _build_module(self) -> Any:
+        load = partial(load_quantized, device=get_device_id())
+        with verl_patches.model_loaded_by(load) if uses_qlora(self.model_config) else nullcontext():
+            return super()._build_module()
+
+    def get_per_tensor_param(self, layered_summon: bool = False, base_sync_done: bool = False, **options: Any) -> Any:
+        """Return what the sampler is sent. veRL sends an adapter rightly, but cannot unpack the weights under it."""
+        merged = self.model_config.lora.get("merge", False)
+        if not uses_qlora(self.model_config) or (base_sync_done and not merged):
+            return super().get_per_tensor_param(layered_summon, base_sync_done, **options)
+        return self._unpacked(merged), None if merged else self.module.peft_config["default"].to_dict()
+
+    def _merged_lora_per_tensor_param(self) -> Iterator[tuple[str, Tensor]]:
+        """Keep the weights' precision. veRL rounds them to bf16, which is too coarse for a sampler in fp16 or fp32."""
+        with merged_lora_context(self.module, backup_adapters=True):
+            state = convert_weight_keys(normalize_peft_param_name(self.module.state_dict()), self.module)
+            for name, weight in Dequantized(state, get_device_id()).items():
+                yield name, weight.clone()  # It may be sent after the merge is undone.
+        if self._is_offload_param:
+            offload_fsdp_model_to_cpu(self.module)
+
+    def _unpacked(self, merged: bool) -> Iterator[tuple[str, Tensor]]:
+        state, adapter = Dequantized(self.module.state_dict(), get_device_id()), self.module.peft_config["default"]
+        own_names = {
+            name.removeprefix("base_model.model.").replace(".base_layer", ""): name
+            for name in state
+            if ".lora_" not in name
+        }
+        for name, own in convert_weight_keys(own_names, self.module).items():
+            weight = state[own]
+            if merged and own.endswith(".base_layer.weight"):
+                up, down = (state[own.replace("base_layer", f"lora_{side}.default")].to(weight) for side in "BA")
+                weight = torch.addmm(weight, up, down, alpha=adapter.lora_alpha / adapter.r)
+            yield name, weight
+
+
 @EngineRegistry.register(model_type="language_model", **_REGISTRATION)
 class SharingEngine(_BaseEngine, LoraEngine):
-    """The policy's engine can share prefixes and skip rows with no advantage. With both off it takes veRL's path."""
+    """The policy's engine, which can share prefixes and skip rows with no advantage. Otherwise it is veRL's."""
 
     share_prefixes = False
     skip_zero_advantage = False
@@ -144,7 +178,7 @@ class SharingEngine(_BaseEngine, LoraEngine):
         return module
 
     def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
-        sequences = micro_batches.scored_sequences(data, self._processing)
+        sequences = batches.scored_sequences(data, self._processing)
         images_before = self.vision.images_computed if self.vision else 0
         rows = list(range(len(data)))
         if "advantages" in data and _is_update_pass(data, forward_only):
@@ -155,7 +189,7 @@ class SharingEngine(_BaseEngine, LoraEngine):
         needed = sum(map(len, keys))
         distinct = distinct_tokens(keys) if self.share_prefixes else needed
         # veRL spreads long and short sequences over its micro-batches, and pads each to its longest.
-        limits = micro_batches.limits(data)
+        limits = batches.limits(data)
         pads = not self.use_remove_padding and limits[1] > 1
         plain = len(keys) * max(map(len, keys), default=0) if pads else needed
         given = sum(len(sequence.ids) for sequence in sequences)
@@ -169,7 +203,7 @@ class SharingEngine(_BaseEngine, LoraEngine):
         if shares or skipped:
             # The denominators are those of the whole batch, skipped rows included.
             tu.assign_non_tensor(data, batch_num_tokens=max(1, loss_tokens), dp_size=self.get_data_parallel_size())
-            plan = plan_packs(keys, *limits) if shares else micro_batches.plan_plain(keys, *limits)
+            plan = plan_packs(keys, *limits) if shares else batches.plan_plain(keys, *limits)
             with self.packed(shares):
                 output = self._run_plan(data, [[rows[i] for i in batch] for batch in plan], loss_function, forward_only)
         else:
@@ -209,7 +243,7 @@ class SharingEngine(_BaseEngine, LoraEngine):
         outputs = []
         for number in range(count):
             filler = number >= len(plan)
-            batch = micro_batches.zero_loss_batch(data) if filler else tu.index_select_tensor_dict(data, plan[number])
+            batch = batches.zero_loss_batch(data) if filler else tu.index_select_tensor_dict(data, plan[number])
             is_last = number == count - 1
             with torch.no_grad() if forward_only else self._gradient_sync_context(is_last_micro_batch=is_last):
                 loss, output = self.forward_step(batch, loss_function, forward_only)
@@ -218,7 +252,7 @@ class SharingEngine(_BaseEngine, LoraEngine):
             if filler or _is_update_pass(data, forward_only):
                 del output["model_output"]
             outputs.append(output)
-        # This makes veRL put the outputs back in the order of the rows.
+        # With `use_dynamic_bsz`, veRL puts the outputs back in the order of the rows.
         return postprocess_batch_func(outputs, plan, tu.get_tensordict({}, {"use_dynamic_bsz": True}))
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
@@ -226,13 +260,13 @@ class SharingEngine(_BaseEngine, LoraEngine):
             return super().forward_step(micro_batch, loss_function, forward_only)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
-        vision, images = self.vision, micro_batches.images_of(micro_batch)
+        vision, images = self.vision, batches.images_of(micro_batch)
         if not self._packing:
-            inputs, output_args = super().prepare_model_inputs(micro_batch.exclude(micro_batches.IMAGES))
+            inputs, output_args = super().prepare_model_inputs(micro_batch.exclude(batches.IMAGES))
             if vision:
                 inputs |= vision.plain_inputs(inputs["input_ids"], [image for own in images for image in own])
             return inputs, output_args
-        sequences = micro_batches.scored_sequences(micro_batch, self._processing)
+        sequences = batches.scored_sequences(micro_batch, self._processing)
         packed = PackedBatch(sequences, two_way=vision.two_way if vision else None)
         inputs = packed.model_inputs()
         if vision:
@@ -254,3 +288,12 @@ class SharingEngine(_BaseEngine, LoraEngine):
         scores = packed.spread(logits) if self.chunks_logits else packed.scores(logits, *_scoring_options(micro_batch))
         offsets = micro_batch["input_ids"].offsets()
         return {name: torch.nested.nested_tensor_from_jagged(values, offsets) for name, values in scores.items()}
+
+
+def _is_update_pass(data: TensorDict, forward_only: bool) -> bool:
+    return not forward_only or tu.get_non_tensor_data(data, AS_IN_UPDATE, False)
+
+
+def _scoring_options(micro_batch: TensorDict) -> tuple[float, bool]:
+    """Return the temperature, and whether entropies are wanted."""
+    return float(micro_batch["temperature"]), tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)

@@ -1,6 +1,7 @@
-"""Spread a run's episodes over Ray workers, for when one event loop cannot keep the samplers busy.
+"""Episode runners that are connected to a run's Ray actors: in the driver, or on Ray workers of their own.
 
-The workers run on the driver's node, since only that node need have a task's code, prompts, data and API keys.
+Workers are for when one event loop cannot keep the samplers busy. They run on the driver's node, since only that node
+need have a task's code, prompts, data and API keys.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,27 +20,40 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from envs.core import Case
-from verl_ext.cluster.restarts import BorrowedActor, Death, RestartableActor
+from envs.core import Case, Env
+from verl_ext.cluster.restarts import BorrowedActor, Death, Reachable, RestartableActor
 from verl_ext.compat import proxies
 from verl_ext.planning.placement import SCORERS
+from verl_ext.planning.scorers import scoring_models
 from verl_ext.planning.tasks import make_env
-from verl_ext.rollout.dispatcher import Dispatcher, Group, InProcess
-from verl_ext.rollout.runner import EpisodeRunner
-from verl_ext.settings.sections import episode_workers, roles
-from verl_ext.trainer.connections import ServerHandle, make_runner
+from verl_ext.rollout.backend import Backend
+from verl_ext.rollout.backends import backend_for
+from verl_ext.rollout.role_binding import bind_roles
+from verl_ext.rollout.runner import Dispatcher, EpisodeRunner, Group, InProcess
+from verl_ext.rollout.sampling import Completion, Generate, ImageInputs, Sampling, continuing
+from verl_ext.scorers import actor as scoring_actors
+from verl_ext.settings.sections import episode_workers, is_asynchronous, roles
 
 _CONTROL_CALLS = 8
 _CLOSING_SECONDS = 5
 
 
-def share(total: int, workers: int, number: int) -> int:
-    """Return one worker's part of a limit. The parts add up to the limit, but none is below 1."""
-    return max(1, (total + number) // workers)
+def make_runner(
+    config: DictConfig, env: Env[Any], policy: Sequence[Any], frozen: Mapping[str, Sequence[Reachable]]
+) -> EpisodeRunner:
+    """Connect a runner to the policy's servers, and to `frozen`: served models by folder, and scorers by name."""
+    backend = backend_for(config)
+    replicas = list(map(backend.connect, policy))
+    if is_asynchronous(config):
+        replicas = [continuing(each, max(1, backend.max_requests // episode_workers(config))) for each in replicas]
+    served = {model: [_generator(backend, each) for each in own] for model, own in frozen.items() if model != SCORERS}
+    chosen = scoring_models(config, "train")
+    scorers = scoring_actors.connect(chosen, frozen[SCORERS]) if chosen else {}
+    return EpisodeRunner(env, bind_roles(config, env, replicas, served), config.seed, scorers)
 
 
 class EpisodeWorker:
-    """This Ray actor plays the cases that it is sent, with an environment and connections of its own."""
+    """A Ray actor that plays the cases that it is sent, with an environment and connections of its own."""
 
     def __init__(
         self, config: DictConfig, number: int, folder: Path, variables: Mapping[str, str], paths: list[str]
@@ -77,7 +92,7 @@ class EpisodeWorker:
 
 
 class EpisodeWorkers(Dispatcher):
-    """This dispatcher sends each case to the worker that has the fewest in play."""
+    """A dispatcher that sends each case to the worker that has the fewest in play."""
 
     def __init__(self, config: DictConfig) -> None:
         """Start the workers. Return at once, so that they load while the models do."""
@@ -128,9 +143,28 @@ class EpisodeWorkers(Dispatcher):
         return group
 
 
+def share(total: int, workers: int, number: int) -> int:
+    """Return one worker's part of a limit. The parts add up to the limit, but none is below 1."""
+    return max(1, (total + number) // workers)
+
+
+@dataclass(frozen=True)
+class _ServerHandle:
+    """All that another process needs of a served model's replica."""
+
+    server_handle: Any
+
+
+def _generator(backend: Backend, server: Reachable) -> Generate:
+    async def generate(prompt: list[int], sampling: Sampling, vision: ImageInputs | None) -> Completion:
+        return await server.ask(lambda it: backend.connect(it.server_handle)(prompt, sampling, vision))
+
+    return generate
+
+
 def _lend(name: str, actor: RestartableActor, death: Death | None = None) -> tuple[int, Any]:
     number, server = actor.lend(death)
-    return number, server if name == SCORERS else ServerHandle(server.server_handle)
+    return number, server if name == SCORERS else _ServerHandle(server.server_handle)
 
 
 def _restart_for(worker: Any, frozen: Mapping[str, Sequence[RestartableActor]]) -> None:

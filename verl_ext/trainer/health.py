@@ -1,48 +1,6 @@
-"""Detect that training has diverged. veRL itself skips an update whose gradient is not finite, and goes on."""
+# MOVED-TO verl_ext.trainer.stopping
+# ruff: noqa
+import importlib, sys
+from verl_ext.trainer.stopping import *
 
-import math
-from collections.abc import Mapping
-from typing import Any
-
-from verl_ext.settings.sections import compute_dtype
-
-_PATIENCE, _PATIENCE_IN_FP16 = 3, 20
-"""So many skipped steps in a row end the run. fp16 gets more: it finds its loss scale by halving it on overflow."""
-_USUAL_IN_FP16 = 2
-"""In fp16, so many skipped steps in a row are ordinary overflows, and no sign of divergence."""
-
-
-class Diverged(Exception):
-    pass
-
-
-class UpdateHealth:
-    def __init__(self, engine_config: Any, rate_key: str) -> None:
-        fp16 = compute_dtype(engine_config) == "fp16"
-        self._patience, self._rate_key = _PATIENCE_IN_FP16 if fp16 else _PATIENCE, rate_key
-        self._usual, self._skipped = _USUAL_IN_FP16 if fp16 else 0, list[int]()
-
-    @property
-    def is_healthy(self) -> bool:
-        """Whether the latest step's gradients were finite, but for the overflows that fp16 has now and then."""
-        return len(self._skipped) <= self._usual
-
-    @property
-    def first_skipped(self) -> int:
-        """The step at which the current streak of non-finite gradients began."""
-        return self._skipped[0]
-
-    def record(self, step: int, norms: Mapping[str, float]) -> str | None:
-        """Record a step's gradient norms by model (actor, critic), and return a warning if one is not finite."""
-        if not (broken := [name for name, norm in norms.items() if not math.isfinite(norm)]):
-            self._skipped = []
-            return None
-        self._skipped.append(step)
-        unsaved = "" if self.is_healthy else " The step is not saved."
-        return f"Step {step}: the {broken[0]}'s gradient is not finite, so an update was skipped.{unsaved}"
-
-    def failure(self, is_last_step: bool) -> Diverged | None:
-        """Return the error that must end the run now, if any."""
-        if self.is_healthy or (not is_last_step and len(self._skipped) < self._patience):
-            return None
-        return Diverged(f"The gradient has not been finite since step {self.first_skipped}. Lower {self._rate_key}.")
+sys.modules[__name__] = importlib.import_module("verl_ext.trainer.stopping")

@@ -63,7 +63,7 @@ def plan_packs(keys: Sequence[list[int]], max_tokens: int, max_sequences: int) -
 
 
 class Pack:
-    """A pack holds some sequences' prefix tree, depth first. It is not a dataclass, which FSDP would take apart."""
+    """Some sequences' prefix tree, depth first. It is not a dataclass, which FSDP would take apart."""
 
     def __init__(
         self, keys: Sequence[list[int]], device: torch.device, block: int | None = None, two_way: int | None = None
@@ -134,7 +134,7 @@ class Scored:
 
 
 class PackedBatch:
-    """Turn sequences into one packed input for a causal language model, and its logits into their scores."""
+    """Sequences as one packed input for a causal language model, whose logits it turns into their scores."""
 
     def __init__(self, sequences: Sequence[Scored], block: int | None = None, two_way: int | None = None) -> None:
         self._sequences = sequences

@@ -15,7 +15,7 @@ from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-import verl_ext.trainer.estimators  # noqa: F401
+import verl_ext.trainer.advantages  # noqa: F401
 from data_builders.loader import load_cases, load_dialogues
 from envs.core import Case, Env, Message
 from envs.core.errors import UserError, suggestion
@@ -33,7 +33,7 @@ from verl_ext.models.families import family_of
 from verl_ext.models.renderers import policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.tool_checks import check_tools
+from verl_ext.rollout.tool_calls import check_tools
 from verl_ext.settings.sections import Stage, file_list, uses_qlora
 from verl_ext.trainer.dataset import render_dialogue
 

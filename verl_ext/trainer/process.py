@@ -1,4 +1,4 @@
-"""The command starts a run in this process: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
+"""The process in which the command starts a run: `python -m verl_ext.trainer.process STAGE CONFIG_FILE EVENTS_FD`."""
 
 import contextlib
 import os

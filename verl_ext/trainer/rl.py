@@ -16,18 +16,19 @@ from verl_ext.planning.placement import SCORERS, trainers_placement
 from verl_ext.planning.scorers import scoring_models
 from verl_ext.planning.tasks import make_env
 from verl_ext.reporting.faults import compares_rollouts
-from verl_ext.rollout.dispatcher import InProcess
-from verl_ext.rollout.served import ServedModels
+from verl_ext.rollout.hosting import ServedModels
+from verl_ext.rollout.runner import InProcess
 from verl_ext.runs.events import Events
 from verl_ext.scorers.actor import ScoringActors
 from verl_ext.settings.sections import episode_workers
 from verl_ext.startup import collect_rarely
 from verl_ext.trainer import stopping
-from verl_ext.trainer.connections import make_runner
-from verl_ext.trainer.episode_workers import EpisodeWorkers
-from verl_ext.trainer.modes import TRAINERS
+from verl_ext.trainer.asynchronous import ColocatedTrainer, SeparateTrainer
+from verl_ext.trainer.episode_workers import EpisodeWorkers, make_runner
 from verl_ext.trainer.run_logger import RunLogger
-from verl_ext.trainer.trainer import Trainer
+from verl_ext.trainer.trainer import SyncTrainer, Trainer
+
+_TRAINERS = {"sync": SyncTrainer, "colocate_async": ColocatedTrainer, "separate_async": SeparateTrainer}
 
 
 class RankDied(Exception):
@@ -39,7 +40,7 @@ def run(config: DictConfig, events: Events) -> None:
     restartable = partial(RestartableActor, events=events, patience=config.resource_timeout)
     env, served = make_env(config), ServedModels(config, restartable)
     run_logger = RunLogger(Path(config.run_dir), events, env, compares_rollouts(config))
-    trainer = TRAINERS[config.trainer.v1.trainer_mode](config, run_logger, served)
+    trainer = _TRAINERS[config.trainer.v1.trainer_mode](config, run_logger, served)
     start_ray(config)
     stopping.listen()
     workers = EpisodeWorkers(config) if episode_workers(config) > 1 else None

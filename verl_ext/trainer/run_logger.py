@@ -1,22 +1,22 @@
 """Write an RL run's metrics and episodes to its folder, and send its progress to the console."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from envs.core import Env
 from envs.core.record import Record
-from envs.core.two_player import TwoPlayerEnv
 from rewards.groups import all_equal
 from verl_ext.evaluation.evaluator import TooManyFailures
 from verl_ext.reporting import faults
 from verl_ext.reporting.summary import means, step_figures, with_repeat_metrics
 from verl_ext.runs.events import Events
-from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines
-from verl_ext.trainer.redraw import DROPPED
-from verl_ext.trainer.replay_buffer import STALE
-from verl_ext.trainer.rounds import Rounds, as_numbers
+from verl_ext.runs.run_folder import INTERACTIONS, METRICS, append_lines, read_lines
+from verl_ext.trainer.agent_loop import DROPPED, STALE, comparison_groups
+
+_QUIET_ROUNDS = 20
+"""So many rounds must pass before the same warning is given again."""
 
 
 class RunLogger:
@@ -24,7 +24,7 @@ class RunLogger:
         self._run_dir, self._events, self._env = run_dir, events, env
         self._noted: set[str] = set()
         self._step_records: list[Record] = []
-        self._rounds = Rounds(env, run_dir / METRICS) if isinstance(env, TwoPlayerEnv) else None
+        self._rounds = Rounds(env, run_dir / METRICS)
         self._compares_rollouts = compares_rollouts
         self._explained: faults.Cause | None = None
         lines = faults.metric_lines(run_dir / METRICS) if (run_dir / METRICS).exists() else ()
@@ -45,11 +45,12 @@ class RunLogger:
     def step_ended(self, step: int, metrics: dict[str, Any]) -> None:
         """Log a finished step, and add its episodes' figures to `metrics`, which veRL then sends to its trackers."""
         records, self._step_records = self._step_records, []
-        figures = step_figures(records, self._env.summarize) | {"flat_groups": _flat_share(records)}
+        flat = list(map(all_equal, comparison_groups(records)))
+        figures = step_figures(records, self._env.summarize) | {"flat_groups": sum(flat) / max(1, len(flat))}
         if dropped := sum(not {DROPPED, STALE}.isdisjoint(record.episode.fields) for record in records):
             figures["dropped_episodes"] = dropped
-        own, warnings = self._rounds.ended(records, metrics.get("actor/loss")) if self._rounds else ({}, [])
-        metrics |= {f"train/{name}": value for name, value in (figures | as_numbers(own)).items()}
+        own, warnings = self._rounds.ended(records, metrics.get("actor/loss"))
+        metrics |= {f"train/{name}": value for name, value in (figures | _as_numbers(own)).items()}
         metrics["perf/episodes_per_second"] = len(records) / metrics["timing_s/step"]
         append_lines(self._run_dir / METRICS, [{**self._step_fields(step), **own, **metrics}])
         self._events.send("step", step=step, seconds=metrics["timing_s/step"], figures=self._headline(metrics, "train"))
@@ -100,18 +101,42 @@ class RunLogger:
             self._events.send("note", text=f"{count} and are left out. The first: {errors[0]}")
 
     def _step_fields(self, step: int) -> dict[str, Any]:
-        return {"step": step, "round": step} if self._rounds else {"step": step}
+        return {"step": step, "round": step} if self._env.player_roles else {"step": step}
 
     def _headline(self, metrics: dict[str, Any], split: str) -> dict[str, float]:
         names = ("reward", *self._env.headline)
         return {name: metrics[f"{split}/{name}"] for name in names if f"{split}/{name}" in metrics}
 
 
-def _flat_share(records: Sequence[Record]) -> float:
-    """Return the share of comparison groups whose rewards are all the same."""
-    groups: dict[tuple[str, str, str], set[float]] = defaultdict(set)
-    for record in records:
-        for chat in record.episode.chats:
-            if record.status == "scored" and chat.kind == "policy":
-                groups[record.case.id, chat.role, chat.situation].add(sum(chat.rewards.values()))
-    return sum(map(all_equal, groups.values())) / max(1, len(groups))
+class Rounds:
+    """A task's own figures and warnings for each round, which is one training step."""
+
+    def __init__(self, env: Env[Any], log: Path) -> None:
+        self._env, self._log = env, log
+        self._warned_at: dict[str, int] = {}
+
+    @cached_property
+    def _lines(self) -> list[dict[str, Any]]:
+        """The rounds so far, which a resumed run reads from the metrics log."""
+        return [line for line in read_lines(self._log) if "loss" in line] if self._log.exists() else []
+
+    def ended(self, records: Sequence[Record], loss: float | None) -> tuple[dict[str, Any], list[str]]:
+        """Record a round, and return the fields for its line in the metrics log and the warnings that are due."""
+        if not (figures := self._env.round_figures(records)):
+            return {}, []
+        self._lines.append({"loss": loss, **figures})
+        now, warnings = len(self._lines), self._env.training_warnings(self._lines)
+        due = [name for name in warnings if now >= self._warned_at.get(name, -_QUIET_ROUNDS) + _QUIET_ROUNDS]
+        self._warned_at |= dict.fromkeys(due, now)
+        return self._lines[-1], [warnings[name] for name in due]
+
+
+def _as_numbers(fields: Mapping[str, Any]) -> dict[str, float]:
+    """Flatten nested fields and drop nulls, since trackers accept neither."""
+    flat: dict[str, float] = {}
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{key}": item for key, item in value.items()}
+        elif value is not None:
+            flat[name] = value
+    return flat

@@ -13,9 +13,9 @@ from verl_ext.models.logits import alters_logits
 from verl_ext.planning.asynchronous import may_be_stale
 from verl_ext.planning.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, compute_dtype, section
+from verl_ext.trainer.batches import IMAGES
 from verl_ext.trainer.engine import SharingEngine
-from verl_ext.trainer.micro_batches import IMAGES
-from verl_ext.trainer.on_policy import Correction
+from verl_ext.trainer.old_log_probs import Correction
 
 # Losses that are sums over trajectories of the advantage times something, and so are 0 where it is.
 _PROPORTIONAL_LOSSES = ("vanilla", "gspo")

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, DistributedSampler
 from verl.trainer import sft_trainer
 from verl.utils import tensordict_utils as tu
+from verl.utils.checkpoint import CheckpointHandler
 from verl.utils.device import get_torch_device
+from verl.workers.engine_workers import TrainingWorkerConfig
+from verl.workers.utils.losses import sft_loss
 
 from verl_ext.compat import verl_patches
 from verl_ext.runs import checkpoints
@@ -20,10 +24,32 @@ from verl_ext.runs.events import Events
 from verl_ext.runs.run_folder import METRICS, append_lines
 from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer import stopping
-from verl_ext.trainer.health import UpdateHealth
 from verl_ext.trainer.savings import start_sharing
+from verl_ext.trainer.stopping import UpdateHealth
 from verl_ext.trainer.tracking import Tracker
-from verl_ext.trainer.workers import join_process_group
+from verl_ext.trainer.workers import ModelWorker, join_process_group
+
+
+class _Worker(ModelWorker):
+    """A training worker that passes each update to `take_step`, since veRL's SFT loop has no hooks."""
+
+    def __init__(self, config: Any, vision_config: VisionConfig, take_step: Callable[[Callable[[], Any]], Any]) -> None:
+        super().__init__(config, vision_config)
+        self._take_step = take_step
+
+    def train_batch(self, data: Any) -> Any:
+        return self._take_step(partial(super().train_batch, data=data))
+
+
+class _Checkpoints(CheckpointHandler):
+    """A checkpoint handler that passes each save to `commit`."""
+
+    def __init__(self, commit: Callable[[Callable[[int], None], int], None], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._commit = commit
+
+    def save_checkpoint(self, step: int) -> None:
+        self._commit(super().save_checkpoint, step)
 
 
 class _Trainer(sft_trainer.SFTTrainer):
@@ -39,35 +65,36 @@ class _Trainer(sft_trainer.SFTTrainer):
         progress = checkpoints.latest(run_dir) or checkpoints.Progress()
         self._step = progress.step
         checkpoints.point_verl_at(config.trainer, run_dir, progress.step)
-        # veRL would prune before the new checkpoint is committed, and forget those of before a restart.
-        self._keep_last, config.trainer.max_ckpt_to_keep = config.trainer.max_ckpt_to_keep, None
         super().__init__(config)
         if progress.step and progress.step % self.steps_per_epoch == 0:
             # The saved position is the end of an epoch, and veRL would spend the next epoch there.
             self._build_dataloader()
             self._build_ckpt_handler()
 
+    def _build_engine(self) -> None:
+        parts = ("model_config", "engine_config", "optimizer_config", "checkpoint_config", "profiler_config")
+        config = TrainingWorkerConfig(model_type="language_model", **{name: getattr(self, name) for name in parts})
+        self.training_client = _Worker(config, self._vision_config, self._take_step)
+        self.training_client.set_loss_fn(loss_fn=partial(sft_loss, config=None))
+        self.engine = self.training_client.engine
+
     def _init_engine(self) -> None:
-        self.engine.vision_config = self._vision_config
         super()._init_engine()
-        train_batch, self._usual_freq = self.training_client.train_batch, self.save_freq
+        self._usual_freq = self.save_freq
 
-        def train_and_decide(data: Any) -> Any:
-            self._require_health(is_last_step=False)  # By now the step before is in the logs.
-            output = train_batch(data=data)
-            self._step += 1
-            norm = 0.0 if output is None else float(tu.get(output, "metrics")["grad_norm"])
-            (broken,) = self.engine.all_reduce_values(int(not math.isfinite(norm)))
-            if warning := self._health.record(self._step, {"model": math.nan if broken else norm}):
-                self._events.send("warning", text=warning)
-            self._prune()
-            self._stopping, due = map(
-                bool, self.engine.all_reduce_values(int(stopping.requested()), int(self._clock.due))
-            )
-            self.save_freq = 1 if self._stopping or due else self._usual_freq  # veRL's loop reads it next.
-            return output
-
-        self.training_client.train_batch = train_and_decide
+    def _take_step(self, update: Callable[[], Any]) -> Any:
+        """Run an update, and decide whether to save after it."""
+        self._require_health(is_last_step=False)  # By now the step before is in the logs.
+        output = update()
+        self._step += 1
+        norm = 0.0 if output is None else float(tu.get(output, "metrics")["grad_norm"])
+        (broken,) = self.engine.all_reduce_values(int(not math.isfinite(norm)))
+        if warning := self._health.record(self._step, {"model": math.nan if broken else norm}):
+            self._events.send("warning", text=warning)
+        self._prune()
+        self._stopping, due = map(bool, self.engine.all_reduce_values(int(stopping.requested()), int(self._clock.due)))
+        self.save_freq = 1 if self._stopping or due else self._usual_freq  # veRL's loop reads it next.
+        return output
 
     def _require_health(self, is_last_step: bool) -> None:
         if failure := self._health.failure(is_last_step):
@@ -78,32 +105,33 @@ class _Trainer(sft_trainer.SFTTrainer):
 
     def _prune(self) -> None:
         if self.rank == 0 and self._health.is_healthy:
-            checkpoints.prune(self._run_dir, self._keep_last)
-
-    def _get_lora_train_meta(self) -> None:
-        """Keep the rank and alpha that the engine saves. veRL would write the config's over a loaded adapter's."""
+            checkpoints.prune(self._run_dir, self.config.trainer.max_ckpt_to_keep)
 
     def _build_ckpt_handler(self) -> None:
-        super()._build_ckpt_handler()
-        save = self.ckpt_handler.save_checkpoint
+        """Build the handler without `max_ckpt_to_keep` and `lora_train_meta`.
 
-        def save_and_commit(step: int) -> None:
-            is_last = step == self.total_training_steps
-            self._require_health(is_last)
-            if self._health.is_healthy:
-                dist.barrier()  # Pruning removes the folder into which a checkpoint is saved.
-                save(step)
-                if self.rank == 0:
-                    scheduled = is_last or (self._usual_freq > 0 and step % self._usual_freq == 0)
-                    checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not scheduled))
-                if is_last or self._stopping:
-                    self._prune()
-                dist.barrier()
-                self._clock.saved()
-            if self._stopping and not is_last:
-                raise stopping.Stopped
+        veRL would prune before the new checkpoint is committed, and forget those of before a restart. And it would
+        write the config's LoRA rank and alpha over a loaded adapter's, which the engine saves.
+        """
+        keys = ("default_local_dir", "default_hdfs_dir", "resume_mode", "resume_from_path")
+        settings = {key: self.config.trainer[key] for key in keys}
+        self.ckpt_handler = _Checkpoints(self._save_and_commit, self.engine, self.train_dataloader, **settings)
 
-        self.ckpt_handler.save_checkpoint = save_and_commit
+    def _save_and_commit(self, save: Callable[[int], None], step: int) -> None:
+        is_last = step == self.total_training_steps
+        self._require_health(is_last)
+        if self._health.is_healthy:
+            dist.barrier()  # Pruning removes the folder into which a checkpoint is saved.
+            save(step)
+            if self.rank == 0:
+                scheduled = is_last or (self._usual_freq > 0 and step % self._usual_freq == 0)
+                checkpoints.commit(self._run_dir, checkpoints.Progress(step, out_of_turn=not scheduled))
+            if is_last or self._stopping:
+                self._prune()
+            dist.barrier()
+            self._clock.saved()
+        if self._stopping and not is_last:
+            raise stopping.Stopped
 
     def _build_dataloader(self) -> None:
         super()._build_dataloader()

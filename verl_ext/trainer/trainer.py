@@ -1,10 +1,12 @@
-"""Extend veRL's PPO trainer to take its data and rewards from environments. The loop is veRL's own."""
+"""veRL's PPO trainer, with its data and rewards from environments, and its validation. The loop is veRL's own."""
 
 import math
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +19,37 @@ from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
-from verl.trainer.ppo.v1 import PPOTrainer, trainer_base
+from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
-import verl_ext.trainer.estimators  # noqa: F401
+from envs.core import Case, Outcome
 from envs.core.episode import derive_seed
+from envs.core.errors import UserError, suggestion
+from envs.core.record import Record
 from verl_ext.compat import verl_patches
+from verl_ext.evaluation.evaluator import Evaluator, baseline_strategies
 from verl_ext.planning.placement import trainers_placement
+from verl_ext.reporting.summary import summarize, with_repeat_metrics
 from verl_ext.rollout.backends import backend_for
-from verl_ext.rollout.runner import EpisodeRunner
-from verl_ext.rollout.served import ServedModels
+from verl_ext.rollout.hosting import ServedModels
+from verl_ext.rollout.runner import Dispatcher, EpisodeRunner, EventLoop, ForegroundLoop
 from verl_ext.runs import checkpoints
-from verl_ext.runs.run_folder import SUMMARY, write_json
+from verl_ext.runs.run_folder import BASELINES, SUMMARY, write_json
 from verl_ext.settings.sections import VisionConfig, is_asynchronous
 from verl_ext.trainer import savings, stopping
-from verl_ext.trainer.advantages import write_advantages
-from verl_ext.trainer.agent_loop import AgentLoop
-from verl_ext.trainer.credit import RunningBaselines
-from verl_ext.trainer.dataset import add_mix_to_data_config
-from verl_ext.trainer.event_loops import EventLoop
-from verl_ext.trainer.health import UpdateHealth
-from verl_ext.trainer.on_policy import FRESH, LOG_PROB_GAP, correction_metrics, log_prob_gap
-from verl_ext.trainer.placement import place
-from verl_ext.trainer.redraw import DEFAULT_TRIES, Redraw
+from verl_ext.trainer.advantages import RunningBaselines, write_advantages
+from verl_ext.trainer.agent_loop import DEFAULT_TRIES, AgentLoop, Redraw
+from verl_ext.trainer.batches import place
+from verl_ext.trainer.dataset import CaseRows, add_mix_to_data_config
+from verl_ext.trainer.old_log_probs import FRESH, LOG_PROB_GAP, correction_metrics, log_prob_gap
 from verl_ext.trainer.run_logger import RunLogger
+from verl_ext.trainer.stopping import UpdateHealth
 from verl_ext.trainer.tracking import Tracker
-from verl_ext.trainer.validation import Validation
 from verl_ext.trainer.workers import ModelWorker, PolicyWorker
 
 
 class Trainer(PPOTrainer):
-    """This holds what all modes share. `verl_ext.trainer.modes` joins it with each of veRL's trainers."""
+    """What all modes share. `SyncTrainer` and those in `asynchronous` join it with each of veRL's trainers."""
 
     def __init__(self, config: DictConfig, run_logger: RunLogger, served: ServedModels) -> None:
         verl_patches.skip_load_balancer()
@@ -91,7 +93,9 @@ class Trainer(PPOTrainer):
         return found | {f"The policy's server {rank}": each for rank, each in enumerate(servers) if each not in ranks}
 
     def _train(self, runner: EpisodeRunner, loop: EventLoop) -> None:
-        self._validation = Validation(self.config, runner, loop, self._run_logger, self.train_dataset, self.val_dataset)
+        self._validation = _Validation(
+            self.config, runner, loop, self._run_logger, self.train_dataset, self.val_dataset
+        )
         rollouts, filtering = self.config.actor_rollout_ref.rollout.n, self.config.algorithm.filter_groups
         tries = filtering.max_num_gen_batches if filtering.max_num_gen_batches > 0 else DEFAULT_TRIES
         size = self.config.data.train_batch_size
@@ -295,3 +299,82 @@ class Trainer(PPOTrainer):
                 with self._gpus_to_itself():
                     self._save_checkpoint()
         return metrics
+
+
+class SyncTrainer(Trainer, PPOTrainerSync):
+    """A trainer whose steps play their cases, and then update."""
+
+    def train(self, runner: EpisodeRunner, dispatcher: Dispatcher) -> None:
+        if self._progress.cases_in_play:
+            self._run_logger.warn(
+                "This run was asynchronous. It goes on in the order of the data, so a case that was late is left out "
+                "of this epoch, and one that overtook it is played again."
+            )
+        for _ in range(self.global_steps):
+            self._fetch_one_gen_batch()
+        self._train(runner, ForegroundLoop(dispatcher))
+
+    def prepare_step(self) -> dict[str, Any]:
+        began = time.perf_counter()
+        metrics: dict[str, Any] = super().prepare_step()
+        self.timing_raw["gen"] = time.perf_counter() - began  # Episodes end in here, before veRL starts this timer.
+        return metrics
+
+
+class _Validation:
+    """The validation of the current policy, with the metrics that `medrl eval` reports."""
+
+    def __init__(
+        self,
+        config: DictConfig,
+        runner: EpisodeRunner,
+        loop: EventLoop,
+        run_logger: RunLogger,
+        train: CaseRows,
+        val: CaseRows,
+    ) -> None:
+        self._loop = loop
+        self._config, self._runner, self._run_logger, self._train, self._val = config, runner, run_logger, train, val
+
+    def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
+        """Play the validation cases, and return the summary, the step's metrics and the episodes for the trackers."""
+        cases, rollouts = self._held_out(), self._config.actor_rollout_ref.rollout.val_kwargs.n
+        self._run_logger.validating()
+        # The trainer waits here, so the weights stay the same even while episodes of later steps are played.
+        groups = self._loop.run(self._loop.dispatcher.play_all(cases, rollouts, None))
+        records = [record for group in groups for record in group]
+        metrics = self._run_logger.validated(records, step)
+        outcomes = with_repeat_metrics([record.outcome for record in records])
+        summary = summarize(outcomes, self._baselines, self._runner.env.summarize)
+        if (wanted := self._config.best_by) not in summary["metrics"]:
+            found = list(summary["metrics"])
+            raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
+        shown = records[: max(0, self._config.trainer.log_val_generations)]
+        episodes = [(each.case.logged_names()[0], _as_text(each), each.reward) for each in shown]
+        return {"step": step, **summary}, metrics, episodes
+
+    def _cases(self, rows: CaseRows) -> list[Case]:
+        return [self._runner.env.case_of(row) for row in rows.rows]
+
+    def _held_out(self) -> list[Case]:
+        """Return the validation cases with distinct ids. Two files may give the same id to different cases."""
+        cases = self._cases(self._val)
+        counts = Counter(case.id for case in cases)
+        return [_numbered(case, place) if counts[case.id] > 1 else case for place, case in enumerate(cases)]
+
+    @cached_property
+    def _baselines(self) -> dict[str, list[Outcome]]:
+        strategies = baseline_strategies(self._runner, self._cases(self._train))
+        evaluator = Evaluator(self._runner, self._held_out(), lambda *_: None, self._run_logger.note)
+        return self._loop.run(evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES)))
+
+
+def _as_text(record: Record) -> str:
+    """Return an episode as text, indented so that TensorBoard does not read it as Markdown."""
+    turns = (f"{chat.role} / {turn.role}: {turn.content}" for chat in record.episode.chats for turn in chat.messages)
+    return "\n\n" + "\n".join(f"    {line}" for turn in turns for line in turn.splitlines())
+
+
+def _numbered(case: Case, place: int) -> Case:
+    logged, patient = case.logged_names()
+    return case.model_copy(update={"id": f"{case.id}#{place}"}).logged_as(f"{logged}#{place}", patient)

@@ -15,7 +15,7 @@ from verl_ext.rollout.backends import BACKENDS
 from verl_ext.rollout.local.training import LocalRollout
 from verl_ext.settings.sections import VisionConfig, section, uses_qlora
 from verl_ext.trainer import old_log_probs
-from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.old_log_probs import with_current_as_old
 from verl_ext.trainer.savings import Decision, start_sharing
 
 queue_patches.isolate_queue()

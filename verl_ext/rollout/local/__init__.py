@@ -1,1 +1,1 @@
-"""This package is the rollout back end `local`: an inference engine on transformers, with a prefix cache."""
+"""The rollout back end `local`: an inference engine on transformers, with a prefix cache."""

@@ -10,8 +10,7 @@ from verl_ext.planning.hardware import computes_on_cpu
 from verl_ext.planning.placement import Service
 from verl_ext.rollout.backend import Backend, Replica
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import ImageInputs, Sampling
-from verl_ext.rollout.servers import Generate, remote
+from verl_ext.rollout.sampling import Generate, ImageInputs, Sampling, remote
 from verl_ext.settings.sections import VisionConfig, processor_kwargs
 
 

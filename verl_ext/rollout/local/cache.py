@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-
-from verl_ext.rollout.local.pool import Pool
 
 ROOT = -1
 _SLOT_GRAIN = 64
@@ -15,7 +14,7 @@ _MAX_FOREIGN_SLOTS = 512
 
 
 class Tree:
-    """A tree holds requests with a common prefix. Each distinct token has a slot; those below `computed` have keys."""
+    """The requests with a common prefix. Each distinct token has a slot; those below `computed` have keys."""
 
     def __init__(self) -> None:
         self.children: dict[tuple[int, int], int] = {}
@@ -24,12 +23,12 @@ class Tree:
         self.computed = 0
         self.capacity = 0
         self.promised = 0
-        """Running requests may still add this many slots."""
+        """How many slots the running requests may still add."""
         self.users = 0
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        """Each layer's keys and values are kept here, unless they are in the pool."""
+        """Each layer's keys and values, unless they are in the pool."""
         self.pool_rows = np.empty(0, dtype=np.int64)
-        """If the pool is used, this holds the pool's row for each computed slot."""
+        """The pool's row for each computed slot, if the pool is used."""
 
     def match(self, tokens: Sequence[int]) -> list[int]:
         """Return the slots of the longest prefix of `tokens` that is in this tree."""
@@ -91,7 +90,7 @@ class Tree:
 
 
 class PrefixCache:
-    """The cache holds at most `max_slots` tokens, or else one request. Unused trees are dropped, oldest first."""
+    """A cache of at most `max_slots` tokens, or else one request. Unused trees are dropped, oldest first."""
 
     def __init__(self, max_slots: int, shared: bool = True) -> None:
         self.max_slots, self.shared = max_slots, shared
@@ -162,3 +161,37 @@ class PrefixCache:
                 self.trees.remove(tree)
                 excess -= tree.capacity
         return excess <= 0
+
+
+class Pool:
+    """All trees' keys and values in one tensor for each layer, so that a GPU serves them with one attention call.
+
+    Each token has a row. Trees list the rows that they use, and may share them.
+    """
+
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows, self.size = max_rows, 0
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def free_rows(self, count: int, in_use: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+        """Return `count` rows that no tree uses. The pool grows past `max_rows` only for a request that needs it."""
+        used = np.zeros(self.size + count, dtype=bool)
+        used[np.concatenate(in_use)] = True
+        rows = np.flatnonzero(~used)[:count]
+        if rows[-1] >= self.size:
+            self.size = max(int(rows[-1]) + 1, min(2 * self.size, self._max_rows))
+        return rows
+
+    def store(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write one layer's new keys and values, and return all of that layer's. All are [1, heads, rows, size]."""
+        held = self.layers.get(layer)
+        if held is None or held[0].shape[2] < self.size:
+            grown = self._room_for(key), self._room_for(value)
+            for new, old in zip(grown, held or (), strict=False):
+                new[:, :, : old.shape[2]] = old
+            held = self.layers[layer] = grown
+        return held[0].index_copy_(2, rows, key), held[1].index_copy_(2, rows, value)
+
+    def _room_for(self, like: Tensor) -> Tensor:
+        """Allocate one layer's tensor. A row is contiguous in memory, since attention gathers whole rows."""
+        return torch.empty(1, self.size, *like.shape[1::2], dtype=like.dtype, device=like.device).transpose(1, 2)

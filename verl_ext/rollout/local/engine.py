@@ -6,17 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from verl_ext.models.attention import tree_attention
 from verl_ext.models.processing import image_key
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache, Tree
-from verl_ext.rollout.local.drafts import Drafter
-from verl_ext.rollout.local.request import Request
-from verl_ext.rollout.local.step import PerTreeLayout, PooledLayout, TreeStep
-from verl_ext.rollout.local.tokens import draw, masked
+from verl_ext.rollout.local.step import PerTreeLayout, PooledLayout, Request, TreeStep
 from verl_ext.rollout.sampling import Sampling
+
+_DRAFT_CONTEXT = 3
+_REPEATS_TO_TRUST = 2
+_REMEMBERED_CONTEXTS = 50_000
+# A CPU is fastest on what fits its cache, and a GPU with few calls.
+_LOGITS_AT_ONCE = {"cpu": 2**18}
+_GPU_LOGITS_AT_ONCE = 2**24
 
 
 class Engine:
@@ -29,11 +34,11 @@ class Engine:
         draft_tokens: int = 0,
         vision: VisionForward | None = None,
     ) -> None:
-        self._drafter = Drafter(draft_tokens)
+        self._drafter = _Drafter(draft_tokens)
         self.model, self.cache, self.vision = model, cache, vision
         self.tokens_computed = 0
         self.pooled = model.device.type != "cpu"
-        """If true, keys and values are kept in the cache's pool. Otherwise each tree keeps its own."""
+        """Whether keys and values are kept in the cache's pool. Otherwise each tree keeps its own."""
         self._max_running, self._max_prefill = max_running, max_prefill
         self._waiting: list[Request] = []
         self._running: list[Request] = []
@@ -114,7 +119,7 @@ class Engine:
             for (constrained, settings), requests in alike.items():
                 source, own = logits, [rows[request][depth] for request in requests]
                 if constrained:  # Requests with equal tokens share a row, so each masks a copy.
-                    source = masked(logits[own], [request.matcher.compute_logit_bias() for request in requests])
+                    source = _masked(logits[own], [request.matcher.compute_logit_bias() for request in requests])
                     own = list(range(len(own)))
                 drawn = draw(source, own, [request.rng.random() for request in requests], *settings)
                 for request, (token, log_prob) in zip(requests, drawn, strict=True):
@@ -178,3 +183,85 @@ class Engine:
             step.tree.computed = len(step.tree.tokens)
         self.tokens_computed += len(tokens)
         return rows, output.logits[0]
+
+
+class _Drafter:
+    """Guesses of a reply's next tokens from earlier replies, so that a step checks several (speculative decoding).
+
+    A decoding step on a CPU costs much the same for one token as for twenty, and trained replies are full of fixed
+    phrases. A guess only decides which logits are computed: every token is still drawn from the model's distribution.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._next: FIFOCache[tuple[int, ...], tuple[int, int]] = FIFOCache(_REMEMBERED_CONTEXTS)
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        """Record that the last of `tokens` has just been sampled after those before it."""
+        context, token = tuple(tokens[-_DRAFT_CONTEXT - 1 : -1]), tokens[-1]
+        expected, repeats = self._next.get(context, (None, 0))
+        self._next[context] = (token, repeats + 1 if token == expected else 0)
+
+    def draft(self, tokens: Sequence[int], limit: int) -> list[int]:
+        context, guesses = tuple(tokens[-_DRAFT_CONTEXT:]), list[int]()
+        while len(guesses) < min(limit, self._max_tokens):
+            token, repeats = self._next.get(context, (0, 0))
+            if repeats < _REPEATS_TO_TRUST:
+                break
+            guesses.append(token)
+            context = (*context[1:], token)
+        return guesses
+
+
+def draw(
+    logits: Tensor, rows: Sequence[int], uniforms: Sequence[float], temperature: float, top_k: int, top_p: float
+) -> list[tuple[int, float]]:
+    """Return a token and its log-prob for each of the rows of `logits`, which may repeat.
+
+    A draw depends on its row and its number from [0, 1) alone, and so not on what else is in the batch.
+    """
+    size = max(1, _LOGITS_AT_ONCE.get(logits.device.type, _GPU_LOGITS_AT_ONCE) // logits.shape[1])
+    by_row: dict[int, list[int]] = {}
+    for number, row in enumerate(rows):
+        by_row.setdefault(row, []).append(number)
+    distinct, drawn = list(by_row), dict[int, tuple[int, float]]()
+    for start in range(0, len(distinct), size):
+        chunk = distinct[start : start + size]
+        # The draws of one row stand side by side, padded with zeros.
+        width = max(len(by_row[row]) for row in chunk)
+        numbers = [[uniforms[each] for each in by_row[row]] + [0.0] * (width - len(by_row[row])) for row in chunk]
+        found = _draw(logits[chunk].float(), numbers, temperature, top_k, top_p)
+        for row, tokens, log_probs in zip(chunk, *found, strict=True):
+            drawn |= dict(zip(by_row[row], zip(tokens, log_probs, strict=True), strict=False))
+    return [drawn[number] for number in range(len(rows))]
+
+
+def _masked(logits: Tensor, allowed: Sequence[bytes]) -> Tensor:
+    """Return the logits without the tokens that are not allowed. Each row has a byte a token, which is 0 for those."""
+    mask = torch.frombuffer(bytearray(b"".join(allowed)), dtype=torch.uint8).view(len(allowed), -1)
+    return logits.masked_fill(mask[:, : logits.shape[1]].to(logits.device) == 0, -torch.inf)
+
+
+def _draw(
+    logits: Tensor, uniforms: list[list[float]], temperature: float, top_k: int, top_p: float
+) -> tuple[list[list[int]], list[list[float]]]:
+    log_probs = (_truncate(logits / temperature, top_k, top_p) if temperature else logits).log_softmax(-1)
+    if log_probs[:, 0].isnan().any():
+        raise FloatingPointError("The model's logits are not finite")
+    if temperature:
+        cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+        targets = torch.tensor(uniforms, dtype=torch.float64, device=logits.device) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True)
+    else:
+        tokens = log_probs.argmax(-1, keepdim=True).expand(-1, len(uniforms[0]))
+    return tokens.tolist(), log_probs.gather(-1, tokens).tolist()
+
+
+def _truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    if 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        beyond = probs.cumsum(-1) - probs >= top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits

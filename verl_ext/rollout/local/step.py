@@ -1,7 +1,10 @@
-"""Lay out the tokens that one step of the local engine computes, and the keys that each of them attends to."""
+"""One step of the local engine: its requests, the tokens that it computes, and the keys that each attends to."""
 
+import random
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +14,40 @@ from torch import Tensor
 from verl_ext.models import pack_attention
 from verl_ext.models.attention import Visibility, run_numbers, same_run
 from verl_ext.rollout.local.cache import PrefixCache, Tree
-from verl_ext.rollout.local.request import Request
+from verl_ext.rollout.sampling import Completion, Sampling
 
 _MAX_GATHERED_BYTES = 2**29
 
 
+@dataclass(eq=False)
+class Request:
+    """The state of one request while it runs."""
+
+    tokens: list[int]
+    """The prompt's tokens and then the sampled ones. An image's key replaces its first placeholder."""
+    sampling: Sampling
+    rng: random.Random
+    completion: Completion = field(default_factory=lambda: Completion([], []))
+    tree: Tree = field(default_factory=Tree)
+    path: list[int] = field(default_factory=list)
+    """The slots of `tree` that hold the request's tokens."""
+    promised: int = 0
+    draft: list[int] = field(default_factory=list)
+    images: dict[int, bytes] = field(default_factory=dict)
+    """The images, by their `image_key`."""
+    positions: Tensor | None = None
+    """For a vision model, the position ids of every token that the request may come to have."""
+    matcher: Any = None
+    """For a request with a schema, llguidance's `LLMatcher`, which has consumed the sampled tokens."""
+
+    @property
+    def tokens_left(self) -> int:
+        sampled = self.completion.token_ids
+        return 0 if sampled and sampled[-1] in self.sampling.stop_token_ids else self.sampling.max_tokens - len(sampled)
+
+
 class TreeStep:
-    """This class holds the slots that one engine step adds to one tree of the prefix cache."""
+    """The slots that one engine step adds to one tree of the prefix cache."""
 
     def __init__(self, tree: Tree, requests: list[Request], device: torch.device, two_way: int | None = None) -> None:
         self.tree, start = tree, tree.computed
@@ -25,7 +55,7 @@ class TreeStep:
         # Logits are not kept, so where a request wants those of a computed slot, its token runs again in a spare one.
         spares: dict[int, int] = {}
         self.rows: dict[Request, list[int]] = {}
-        """These new slots give the logits of each request's next token, and of those after each drafted token."""
+        """The new slots that give the logits of each request's next token, and of those after each drafted token."""
         for request in requests:
             path = list(request.path)
             for token in request.draft:
@@ -74,7 +104,7 @@ class TreeStep:
 
 
 class PerTreeLayout:
-    """In this layout each tree has its own keys and attention call. Nothing is copied, which suits a CPU.
+    """A layout in which each tree has its own keys and attention call. Nothing is copied, which suits a CPU.
 
     It is not a dataclass, because wrappers of the model would take one apart.
     """
@@ -91,7 +121,7 @@ class PerTreeLayout:
 
 
 class PooledLayout:
-    """In this layout all trees keep their keys in the pool and attend in one call: GPU calls cost more than copies."""
+    """A layout in which all trees use the pool and attend in one call: on a GPU, calls cost more than copies."""
 
     def __init__(self, steps: list[TreeStep], cache: PrefixCache, device: torch.device) -> None:
         self._steps, self._sizes = steps, [step.size for step in steps]

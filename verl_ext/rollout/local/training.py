@@ -18,8 +18,7 @@ from verl.workers.rollout.utils import ensure_async_iterator
 from verl_ext.compat import verl_patches
 from verl_ext.models.processing import processing_of
 from verl_ext.models.vision_forward import VisionForward
-from verl_ext.rollout.local.model import Weights
-from verl_ext.rollout.local.server import EngineLimits, LocalServer
+from verl_ext.rollout.local.server import EngineLimits, LocalServer, Weights
 from verl_ext.rollout.sampling import Completion
 from verl_ext.settings.sections import VisionConfig, uses_qlora
 
@@ -68,7 +67,7 @@ class LocalRollout(BaseRollout):
 
 
 class LocalSampler(CheckpointEngineWorker):
-    """This Ray actor is a local engine with a process of its own. veRL's checkpoint engine brings it the weights."""
+    """A Ray actor that runs a local engine apart from the trainer. veRL's checkpoint engine brings it the weights."""
 
     server_adapter: LocalRollout
 

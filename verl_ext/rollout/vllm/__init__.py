@@ -1,1 +1,1 @@
-"""This package is the rollout back end `vllm`: veRL's vLLM servers in training, and an engine without Ray otherwise."""
+"""The rollout back end `vllm`: veRL's vLLM servers in training, and an engine without Ray otherwise."""

@@ -9,8 +9,7 @@ from typing import Any
 from PIL import Image
 
 from data_builders.images.decoding import decode
-from verl_ext.rollout.async_cache import AsyncCache
-from verl_ext.rollout.sampling import ImageInputs, Sampling
+from verl_ext.rollout.sampling import AsyncCache, ImageInputs, Sampling
 
 _BANNED_BIAS = -100.0
 """Banned tokens get this logit bias, the strongest that vLLM takes."""
@@ -47,7 +46,7 @@ def with_structured_outputs(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class ImageDecoder:
-    """This decoder decodes an image once for all its rollouts, in a thread, so that the event loop stays free."""
+    """A cache that decodes an image once for all its rollouts, in a thread, so that the event loop stays free."""
 
     def __init__(self) -> None:
         self._cache = AsyncCache[Image.Image](_DECODED_BYTES, size_of=lambda image: 4 * image.width * image.height)

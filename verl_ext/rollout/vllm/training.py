@@ -17,7 +17,7 @@ from verl_ext.rollout.vllm.requests import ImageDecoder, with_structured_outputs
 
 
 class VllmServer(vllm_patches.PortlessServer):
-    """This Ray actor serves a vLLM engine. It takes images as files, which are far smaller than their pixels."""
+    """A Ray actor that serves a vLLM engine. It takes images as files, which are far smaller than their pixels."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -36,7 +36,7 @@ class VllmServer(vllm_patches.PortlessServer):
 
 
 class VllmReceiver(CheckpointEngineWorker):
-    """This Ray actor holds a GPU for a server that runs apart from the trainer's ranks, and passes it the weights."""
+    """A Ray actor that holds a GPU for a server apart from the trainer's ranks, and passes it the weights."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         register()
@@ -53,7 +53,7 @@ class VllmReplica(vLLMReplica):
 
 
 class VllmRollout(vllm_patches.WatchfulAdapter):
-    """This adapter sends the trainer's weights to vLLM, under the names that vLLM expects."""
+    """An adapter that sends the trainer's weights to vLLM, under the names that vLLM expects."""
 
     async def update_weights(self, weights: Any, **options: Any) -> None:
         async def renamed() -> AsyncIterator[tuple[str, Tensor]]:
