@@ -13,14 +13,12 @@ from typing import Any
 from benchmarks.mock_api import doctors_reply
 from benchmarks.workloads import MODEL
 from data_builders.loader import load_cases
-from verl_ext.models.renderers import served_renderer
+from verl_ext.models.renderer import served_renderer
 from verl_ext.planning.build import make_plan
-from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.role_binding import bind_roles
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, ForegroundLoop, InProcess
 from verl_ext.rollout.sampling import Completion
 from verl_ext.startup import collect_rarely
-from verl_ext.trainer.event_loops import ForegroundLoop
 
 IN_PLAY, ROLLOUTS, TURNS = 4096, 8, 10
 

@@ -15,18 +15,16 @@ from verl.trainer.ppo.v1 import replay_buffer as verls_buffer
 
 from envs.core import Message
 from tests import tiny
-from verl_ext.models.renderers import served_renderer
+from verl_ext.models.renderer import served_renderer
 from verl_ext.planning.build import make_plan
-from verl_ext.rollout.local.model import Weights
-from verl_ext.rollout.local.server import EngineLimits, LocalServer
+from verl_ext.rollout.local.server import EngineLimits, LocalServer, Weights
 from verl_ext.rollout.local.training import LocalRollout
-from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling
-from verl_ext.rollout.servers import continuing
+from verl_ext.rollout.sampling import Completion, ImageInputs, Sampling, continuing
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
-from verl_ext.trainer import replay_buffer
+from verl_ext.trainer import asynchronous
 from verl_ext.trainer.agent_loop import Played
+from verl_ext.trainer.asynchronous import Prefetch
 from verl_ext.trainer.episode_workers import share
-from verl_ext.trainer.prefetch import Prefetch
 
 SEPARATE, COLOCATED = (f"trainer.v1.trainer_mode={name}_async" for name in ("separate", "colocate"))
 THRESHOLD = "trainer.v1.sampler.max_off_policy_threshold"
@@ -143,9 +141,9 @@ class Simulation:
         loop = SimpleNamespace(
             env=SimpleNamespace(case_of=int), redraw=None, play=lambda cases, *_: cases[0], on_played=self.log
         )
-        buffer, self.step = replay_buffer.EpisodeBuffer("", {}, self.threshold, self.strategy, {}), first
+        buffer, self.step = asynchronous.EpisodeBuffer("", {}, self.threshold, self.strategy, {}), first
         with (
-            mock.patch.multiple(replay_buffer, tq=queue, enqueue=enqueue, wait=end_one),
+            mock.patch.multiple(asynchronous, tq=queue, enqueue=enqueue, wait=end_one),
             mock.patch.object(verls_buffer, "tq", queue),
         ):
             buffer.connect(loop, start, prefetch, first)
@@ -157,7 +155,7 @@ class Simulation:
     def log(self, records):
         for record in records:
             assert record.case not in self.trained and record.case not in self.dropped
-            if record.f == {replay_buffer.STALE: True}:
+            if record.f == {asynchronous.STALE: True}:
                 self.dropped.append(record.case)
             else:
                 self.trained[record.case] = self.step

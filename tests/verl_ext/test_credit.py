@@ -9,10 +9,8 @@ from omegaconf import OmegaConf
 from verl import DataProto
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 
-import verl_ext.trainer.estimators  # noqa: F401
 from verl_ext.planning.rules import GROUP_ESTIMATORS
-from verl_ext.trainer.advantages import pooled
-from verl_ext.trainer.credit import Row, RunningBaselines, assign_credit
+from verl_ext.trainer.advantages import Row, RunningBaselines, assign_credit, pooled
 
 WITH_BASELINE = (*GROUP_ESTIMATORS, "reinforce_plus_plus", "brpo", "gae")
 PADDING = Row("doctor", "", 1, 0.0, is_padding=True)

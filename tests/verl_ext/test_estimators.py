@@ -7,17 +7,15 @@ from omegaconf import OmegaConf
 from verl import DataProto
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 
-import verl_ext.trainer.estimators  # noqa: F401
+import verl_ext.trainer.advantages  # noqa: F401
 from envs.core import Case, Env, EnvConfig
 from tests import tiny
 from tests.mock_api import Raw
 from verl_ext.planning.compose import compose_config
-from verl_ext.rollout.dispatcher import InProcess
 from verl_ext.rollout.role_binding import bind_roles
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, ForegroundLoop, InProcess
 from verl_ext.rollout.sampling import Completion
 from verl_ext.trainer.agent_loop import _trajectories
-from verl_ext.trainer.event_loops import ForegroundLoop
 
 
 def advantages(estimator, rewards, groups, masks=None, values=None, gamma=1.0, lam=1.0):

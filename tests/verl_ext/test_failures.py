@@ -15,8 +15,7 @@ from envs.core import Message, RoleFailed
 from tests import tiny
 from tests.mock_api import Raw, said
 from verl_ext.models.renderer import Renderer
-from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.servers import CompletionCache
+from verl_ext.rollout.sampling import Completion, CompletionCache, Sampling
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.runs.run_folder import read_lines
 

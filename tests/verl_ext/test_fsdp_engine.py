@@ -11,8 +11,8 @@ from verl.workers.utils.padding import response_to_nested
 
 from tests import tiny
 from tests.verl_ext.engines import BASE, build, configured, gradient, log_probs
-from verl_ext.rollout.local.model import load_model
-from verl_ext.trainer.on_policy import Correction, correction_metrics, with_current_as_old
+from verl_ext.rollout.local.server import load_model
+from verl_ext.trainer.old_log_probs import Correction, correction_metrics, with_current_as_old
 from verl_ext.trainer.savings import decide, start_sharing
 
 LORA = {"lora_rank": 2, "enable_gradient_checkpointing": True}

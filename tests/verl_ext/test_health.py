@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 
-from verl_ext.trainer.health import UpdateHealth
+from verl_ext.trainer.stopping import UpdateHealth
 
 
 def failures(norms, precision="bf16"):

@@ -14,12 +14,10 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests import flash_attention, tiny
-from verl_ext.cpu.cores import CoreShare
+from verl_ext.cpu.arithmetic import CoreShare
 from verl_ext.rollout.local.cache import PrefixCache
-from verl_ext.rollout.local.engine import Engine
-from verl_ext.rollout.local.model import Weights, load_model, verified_bytes_per_slot
-from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.local.tokens import draw
+from verl_ext.rollout.local.engine import Engine, draw
+from verl_ext.rollout.local.server import EngineLimits, LocalServer, Weights, load_model, verified_bytes_per_slot
 from verl_ext.rollout.sampling import Sampling
 
 PROMPT = list(range(10, 50))

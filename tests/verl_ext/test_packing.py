@@ -14,10 +14,10 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.flash_attention import on_cpu
-from verl_ext.models import logits, pack_attention
+from verl_ext.models import attention, logits
 from verl_ext.models.attention import tree_attention
+from verl_ext.trainer.batches import place
 from verl_ext.trainer.packing import Pack, PackedBatch, Scored, distinct_tokens, plan_packs
-from verl_ext.trainer.placement import place
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # Three tokens, so that sequences often share a beginning, contain one another or are the same.
@@ -75,7 +75,7 @@ def test_scores_and_gradients_equal_those_of_each_sequence_alone(
         tree_attention(net),
         on_cpu() if varlen else nullcontext() as calls,
         # The small block stands for small limits throughout: several attention calls, and chunks of two rows.
-        mock.patch.object(pack_attention, "MAX_GATHERED_KEYS", 4 * block),
+        mock.patch.object(attention, "MAX_GATHERED_KEYS", 4 * block),
         mock.patch.object(logits, "LOGITS_AT_ONCE", (1 + block) * net.config.vocab_size),
     ):
         with logits.scoring_head(net, batch.targets(temperature, entropy=True)):

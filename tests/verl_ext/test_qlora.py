@@ -19,7 +19,7 @@ from verl_ext.models.quantized import Dequantized, NF4Linear, load_quantized
 from verl_ext.planning import hardware
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.environment import platform_variables
-from verl_ext.rollout.local.model import load_model
+from verl_ext.rollout.local.server import load_model
 from verl_ext.trainer import preflight
 
 pytestmark = pytest.mark.slow

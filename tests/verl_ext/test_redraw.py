@@ -8,7 +8,7 @@ from envs.core import Case, Env, EnvConfig, Episode
 from envs.core.errors import UserError
 from envs.core.play import play
 from envs.core.scripted import ScriptedSpeaker
-from verl_ext.trainer.redraw import DROPPED, Redraw
+from verl_ext.trainer.agent_loop import DROPPED, Redraw
 
 
 class Counting(Env[Case]):

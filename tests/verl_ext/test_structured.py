@@ -24,8 +24,7 @@ from verl_ext.models.renderer import Renderer
 from verl_ext.rollout import structured
 from verl_ext.rollout.local.backend import for_local
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.servers import CompletionCache
+from verl_ext.rollout.sampling import Completion, CompletionCache, Sampling
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.runs.run_folder import read_lines
 

@@ -9,8 +9,7 @@ from envs.consultation.moves import Question, parse_move
 from envs.core import Chat, Message, OutOfTokens
 from tests import tiny
 from verl_ext.models.renderer import Renderer
-from verl_ext.rollout.sampling import Completion, Sampling
-from verl_ext.rollout.servers import CompletionCache
+from verl_ext.rollout.sampling import Completion, CompletionCache, Sampling
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.trainer.dataset import render_dialogue
 

@@ -20,16 +20,15 @@ from verl_ext.models.processing import processing_of
 from verl_ext.models.renderer import Renderer
 from verl_ext.rollout.local.backend import for_local
 from verl_ext.rollout.local.server import EngineLimits, LocalServer
-from verl_ext.rollout.sampling import Sampling
-from verl_ext.rollout.servers import CompletionCache
+from verl_ext.rollout.sampling import CompletionCache, Sampling
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
 from verl_ext.rollout.vllm import requests
 from verl_ext.rollout.vllm.backend import VllmBackend
 from verl_ext.rollout.vllm.requests import for_vllm
 from verl_ext.settings.sections import VisionConfig
 from verl_ext.trainer import packing
-from verl_ext.trainer.micro_batches import IMAGES
-from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.batches import IMAGES
+from verl_ext.trainer.old_log_probs import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 
 pytestmark = pytest.mark.usefixtures("one_rank")

@@ -16,7 +16,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from data_builders.images.pixels import BadImage
+from data_builders.images.decoding import BadImage
 from data_builders.loader import stored_rows
 from data_builders.splits import SPLITS
 from data_builders.writer import sha256

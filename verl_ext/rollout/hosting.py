@@ -24,7 +24,7 @@ from verl_ext.rollout.tool_calls import check_tools
 from verl_ext.runs.checkpoints import is_weights
 
 if TYPE_CHECKING:
-    from verl_ext.cluster.restarts import ActorFactory, RestartableActor
+    from verl_ext.cluster.failures import ActorFactory, RestartableActor
 
 
 class ServedModels:

@@ -14,8 +14,7 @@ from envs.core import Message, Reply
 from envs.core.tools import Tool, ToolCall
 from verl_ext.compat import tool_arguments
 from verl_ext.models.checks import as_user_error, refuse_longer
-from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer
-from verl_ext.models.renderers import policy_renderer, served_renderer
+from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer, policy_renderer, served_renderer
 from verl_ext.planning.tools import toolbox
 from verl_ext.settings.sections import roles, tool_parser_name
 

@@ -15,9 +15,7 @@ from envs.core import Message, OutOfTokens, Reply
 from envs.core.chat import RoleKind, Schema, Speaker
 from envs.core.episode import derive_seed
 from envs.core.tools import Tool
-from verl_ext.models.renderer import Renderer
-from verl_ext.models.renderers import policy_renderer, served_renderer
-from verl_ext.models.tool_prompts import results_as_text
+from verl_ext.models.renderer import Renderer, policy_renderer, results_as_text, served_renderer
 from verl_ext.rollout.runner import ChatContext, Player
 from verl_ext.rollout.sampling import CompletionCache, Generate, ImageInputs, Sampling, finished
 from verl_ext.rollout.structured import StructuredRequest

@@ -8,12 +8,10 @@ from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import Dataset
 
 from data_builders.dataset import Turn
-from data_builders.loader import at_most, case_columns, load_dialogues, stored_rows
-from data_builders.weighting import weighted
+from data_builders.loader import at_most, case_columns, load_dialogues, stored_rows, weighted
 from envs.core import Message
 from envs.core.mix import Mix
-from verl_ext.models.renderer import Renderer
-from verl_ext.models.renderers import policy_renderer
+from verl_ext.models.renderer import Renderer, policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.settings.sections import file_list
 from verl_ext.trainer.batches import IMAGES

@@ -21,9 +21,8 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDP
 from verl.workers.engine.utils import postprocess_batch_func
 
 from verl_ext.compat import verl_patches
-from verl_ext.cpu.cores import CoreShare, flush_denormals
+from verl_ext.cpu.arithmetic import CoreShare, flush_denormals, use_fastest_kernels
 from verl_ext.cpu.environment import OVERLAP_VARIABLE
-from verl_ext.cpu.linear import use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, tree_attention
 from verl_ext.models.logits import scoring_head
 from verl_ext.models.processing import ImageProcessing, image_key, processing_of

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envs.core import Case, Env
-from verl_ext.cluster.restarts import BorrowedActor, Death, Reachable, RestartableActor
+from verl_ext.cluster.failures import BorrowedActor, Death, Reachable, RestartableActor
 from verl_ext.compat import proxies
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.scorers import scoring_models

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_ext.models import pack_attention
+from verl_ext.models import attention
 from verl_ext.models.attention import run_numbers
 from verl_ext.models.logits import Targets
 
@@ -96,14 +96,14 @@ class Pack:
         return run_numbers(torch.tensor(marked))
 
     @cached_property
-    def _masked(self) -> pack_attention.MaskedAttention:
-        return pack_attention.MaskedAttention(self._end, self.positions, self._images, self._block)
+    def _masked(self) -> attention.MaskedAttention:
+        return attention.MaskedAttention(self._end, self.positions, self._images, self._block)
 
     @cached_property
-    def _varlen(self) -> pack_attention.VarlenAttention:
-        own = (pack_attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._segments)
+    def _varlen(self) -> attention.VarlenAttention:
+        own = (attention.Segment(stop - start, self.slots[index]) for index, start, stop in self._segments)
         segments = [segment for segment in own if segment.length]
-        return pack_attention.VarlenAttention(segments, self.positions.device, pack_attention.MAX_GATHERED_KEYS)
+        return attention.VarlenAttention(segments, self.positions.device, attention.MAX_GATHERED_KEYS)
 
     def gather(self, per_token: Sequence[Tensor]) -> Tensor:
         """Merge one tensor per sequence, with tokens along the first dimension, into one in the pack's order."""
@@ -113,7 +113,7 @@ class Pack:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         query, key = query.to(value.dtype), key.to(value.dtype)  # Under autocast, a norm can leave them in fp32.
-        maskless = self._images is None and pack_attention.has_flash_attention(query, key, value)
+        maskless = self._images is None and attention.has_flash_attention(query, key, value)
         return (self._varlen if maskless else self._masked).attend(query, key, value, scale, window)
 
 

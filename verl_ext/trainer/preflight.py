@@ -30,7 +30,7 @@ from verl_ext.models.checks import (
     refuse_longer,
 )
 from verl_ext.models.families import family_of
-from verl_ext.models.renderers import policy_renderer
+from verl_ext.models.renderer import policy_renderer
 from verl_ext.planning.tasks import make_env
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.tool_calls import check_tools

@@ -9,9 +9,8 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 
 from verl_ext.cluster import actor_options
-from verl_ext.cluster.restarts import ActorFactory, RestartableActor
+from verl_ext.cluster.failures import ActorFactory, RestartableActor, Watchdog
 from verl_ext.cluster.startup import start_ray
-from verl_ext.cluster.watchdog import Watchdog
 from verl_ext.planning.placement import SCORERS, trainers_placement
 from verl_ext.planning.scorers import scoring_models
 from verl_ext.planning.tasks import make_env

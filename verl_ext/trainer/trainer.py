@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -321,52 +321,48 @@ class SyncTrainer(Trainer, PPOTrainerSync):
         return metrics
 
 
+@dataclass
 class _Validation:
     """The validation of the current policy, with the metrics that `medrl eval` reports."""
 
-    def __init__(
-        self,
-        config: DictConfig,
-        runner: EpisodeRunner,
-        loop: EventLoop,
-        run_logger: RunLogger,
-        train: CaseRows,
-        val: CaseRows,
-    ) -> None:
-        self._loop = loop
-        self._config, self._runner, self._run_logger, self._train, self._val = config, runner, run_logger, train, val
+    config: DictConfig
+    runner: EpisodeRunner
+    loop: EventLoop
+    run_logger: RunLogger
+    train: CaseRows
+    val: CaseRows
 
     def run(self, step: int) -> tuple[dict[str, Any], dict[str, float], list[tuple[str, str, float | None]]]:
         """Play the validation cases, and return the summary, the step's metrics and the episodes for the trackers."""
-        cases, rollouts = self._held_out(), self._config.actor_rollout_ref.rollout.val_kwargs.n
-        self._run_logger.validating()
+        cases, rollouts = self._held_out(), self.config.actor_rollout_ref.rollout.val_kwargs.n
+        self.run_logger.validating()
         # The trainer waits here, so the weights stay the same even while episodes of later steps are played.
-        groups = self._loop.run(self._loop.dispatcher.play_all(cases, rollouts, None))
+        groups = self.loop.run(self.loop.dispatcher.play_all(cases, rollouts, None))
         records = [record for group in groups for record in group]
-        metrics = self._run_logger.validated(records, step)
+        metrics = self.run_logger.validated(records, step)
         outcomes = with_repeat_metrics([record.outcome for record in records])
-        summary = summarize(outcomes, self._baselines, self._runner.env.summarize)
-        if (wanted := self._config.best_by) not in summary["metrics"]:
+        summary = summarize(outcomes, self._baselines, self.runner.env.summarize)
+        if (wanted := self.config.best_by) not in summary["metrics"]:
             found = list(summary["metrics"])
             raise UserError(f"best_by={wanted} is none of the metrics: {', '.join(found)}.{suggestion(wanted, found)}")
-        shown = records[: max(0, self._config.trainer.log_val_generations)]
+        shown = records[: max(0, self.config.trainer.log_val_generations)]
         episodes = [(each.case.logged_names()[0], _as_text(each), each.reward) for each in shown]
         return {"step": step, **summary}, metrics, episodes
 
     def _cases(self, rows: CaseRows) -> list[Case]:
-        return [self._runner.env.case_of(row) for row in rows.rows]
+        return [self.runner.env.case_of(row) for row in rows.rows]
 
     def _held_out(self) -> list[Case]:
         """Return the validation cases with distinct ids. Two files may give the same id to different cases."""
-        cases = self._cases(self._val)
+        cases = self._cases(self.val)
         counts = Counter(case.id for case in cases)
         return [_numbered(case, place) if counts[case.id] > 1 else case for place, case in enumerate(cases)]
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:
-        strategies = baseline_strategies(self._runner, self._cases(self._train))
-        evaluator = Evaluator(self._runner, self._held_out(), lambda *_: None, self._run_logger.note)
-        return self._loop.run(evaluator.play_strategies("baselines", strategies, Path(self._config.run_dir, BASELINES)))
+        strategies = baseline_strategies(self.runner, self._cases(self.train))
+        evaluator = Evaluator(self.runner, self._held_out(), lambda *_: None, self.run_logger.note)
+        return self.loop.run(evaluator.play_strategies("baselines", strategies, Path(self.config.run_dir, BASELINES)))
 
 
 def _as_text(record: Record) -> str:

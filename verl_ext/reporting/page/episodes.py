@@ -15,9 +15,8 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from data_builders.images.decoding import decode
+from data_builders.images.decoding import BadImage, decode
 from data_builders.images.embedded import ids_with_images, pictures_in_row
-from data_builders.images.pixels import BadImage
 from data_builders.writer import sha256
 from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError

@@ -47,7 +47,7 @@ class LocalBackend(Backend):
         import ray
 
         from verl_ext.cluster import actor_options
-        from verl_ext.cluster.restarts import actor_starter
+        from verl_ext.cluster.failures import actor_starter
 
         options = actor_options.on_cpu(number) if pool is None else actor_options.on_gpu(pool)
         actor = ray.remote(LocalServer).options(**options, max_concurrency=self.config.env.max_concurrent + 8)

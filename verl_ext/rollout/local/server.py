@@ -16,12 +16,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import AutoConfig
 
-from verl_ext.cpu.cores import CoreShare
-from verl_ext.cpu.linear import use_fastest_kernels
+from verl_ext.cpu.arithmetic import CoreShare, use_fastest_kernels
 from verl_ext.models.attention import avoid_cudnn_attention, obstacle
 from verl_ext.models.processing import auto_class, processing_of
 from verl_ext.models.quantized import load_quantized
-from verl_ext.models.renderers import served_renderer
+from verl_ext.models.renderer import served_renderer
 from verl_ext.models.vision_forward import VisionForward
 from verl_ext.rollout.local.cache import PrefixCache
 from verl_ext.rollout.local.engine import Engine

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from verl_ext.models import pack_attention
+from verl_ext.models import attention
 from verl_ext.models.attention import Visibility, run_numbers, same_run
 from verl_ext.rollout.local.cache import PrefixCache, Tree
 from verl_ext.rollout.sampling import Completion, Sampling
@@ -131,33 +131,33 @@ class PooledLayout:
             step.tree.pool_rows = np.concatenate([step.tree.pool_rows, own])
         self._new_rows = torch.from_numpy(rows).to(device)
         self._needs_masks = any(step.has_two_way_image for step in steps)
-        self._varlen: tuple[pack_attention.VarlenAttention, Tensor, Tensor] | None = None
+        self._varlen: tuple[attention.VarlenAttention, Tensor, Tensor] | None = None
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         keys, values = self._pool.store(layer, self._new_rows, key, value)
-        if self._needs_masks or not pack_attention.has_flash_attention(query, key, value):
+        if self._needs_masks or not attention.has_flash_attention(query, key, value):
             mixed = [
                 step.visibility.attend(own, keys.index_select(2, rows), values.index_select(2, rows), scale, window)
                 for step, rows, own in zip(self._steps, self._tree_rows, query.split(self._sizes, 2), strict=True)
             ]
             return torch.cat(mixed, dim=2)
         self._varlen = self._varlen or self._plan(_MAX_GATHERED_BYTES // (2 * key[:, :, 0].nbytes))
-        attention, order, undo = self._varlen
-        return attention.attend(query.index_select(2, order), keys, values, scale, window).index_select(2, undo)
+        varlen, order, undo = self._varlen
+        return varlen.attend(query.index_select(2, order), keys, values, scale, window).index_select(2, undo)
 
     @cached_property
     def _tree_rows(self) -> list[Tensor]:
         return [torch.from_numpy(step.tree.pool_rows).to(self._device) for step in self._steps]
 
-    def _plan(self, max_keys: int) -> tuple[pack_attention.VarlenAttention, Tensor, Tensor]:
+    def _plan(self, max_keys: int) -> tuple[attention.VarlenAttention, Tensor, Tensor]:
         """Return the attention over all branches, the order in which it takes the queries, and that order's inverse."""
         segments, queries, offset = [], [], 0
         for step in self._steps:
             for path, own, _ in step.branches():
-                segments.append(pack_attention.Segment(len(own), torch.from_numpy(step.tree.pool_rows[path])))
+                segments.append(attention.Segment(len(own), torch.from_numpy(step.tree.pool_rows[path])))
                 queries.append(own + offset)
             offset += step.size
         order = torch.from_numpy(np.concatenate(queries)).to(self._device)
-        return pack_attention.VarlenAttention(segments, self._device, max_keys), order, order.argsort()
+        return attention.VarlenAttention(segments, self._device, max_keys), order, order.argsort()
