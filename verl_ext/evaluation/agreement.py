@@ -8,9 +8,8 @@ from statistics import NormalDist
 from typing import Any
 
 from envs.core import Case, Episode, Outcome, Strategy
-from envs.core.episode import FINAL_ANSWER
+from envs.core.episode import FINAL_ANSWER, Record
 from envs.core.errors import UserError, suggestion
-from envs.core.record import Record
 from rewards.detection import cohens_kappa
 from verl_ext.reporting.summary import Corpus, Estimate, scored, summarize
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest

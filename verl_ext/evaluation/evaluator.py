@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from envs.core import Case, Env, Episode, Message, Outcome, Strategy
+from envs.core.episode import Record
 from envs.core.errors import UserError
-from envs.core.record import Record
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
 from verl_ext.runs.episode_store import EpisodeStore
 from verl_ext.task import Task

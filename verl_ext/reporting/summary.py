@@ -15,9 +15,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from envs.core import Outcome
-from envs.core.episode import FINAL_ANSWER
+from envs.core.episode import FINAL_ANSWER, Record
 from envs.core.mix import TASK_FIELD
-from envs.core.record import Record
 from verl_ext.runs.episode_store import read_episodes
 
 Corpus = Callable[[Sequence[Outcome]], Mapping[str, float]]

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from envs.core import Message, Reply, RoleFailed
-from envs.core.chat import RoleKind, Schema, Speaker
+from envs.core.chat import RoleKind, Schema, Speaker, Tool, ToolCall
 from envs.core.reasoning import with_thought
-from envs.core.tools import Tool, ToolCall
 from verl_ext.rollout.api_client import Api, AssistantMessage
 from verl_ext.rollout.runner import ChatContext, Player
 from verl_ext.rollout.sampling import AsyncCache

@@ -17,12 +17,9 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 from envs.core import Case, Cue, Env, Episode, Strategy
-from envs.core.chat import NO_TOOLS, RoleKind, Speaker
-from envs.core.episode import Scorer, derive_seed
+from envs.core.chat import NO_TOOLS, RoleKind, ScriptedSpeaker, Speaker, Toolbox
+from envs.core.episode import Record, Scorer, derive_seed
 from envs.core.play import play
-from envs.core.record import Record
-from envs.core.scripted import ScriptedSpeaker
-from envs.core.tools import Toolbox
 
 Result = TypeVar("Result")
 _GOLDEN_RATIO = (5**0.5 - 1) / 2

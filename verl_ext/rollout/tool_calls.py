@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from envs.core import Message, Reply
-from envs.core.tools import Tool, ToolCall
+from envs.core.chat import Tool, ToolCall
 from verl_ext.compat import tool_arguments
 from verl_ext.models.checks import as_user_error, refuse_longer
 from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer, policy_renderer, served_renderer

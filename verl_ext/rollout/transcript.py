@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from omegaconf import DictConfig
 
 from envs.core import Message, OutOfTokens, Reply
-from envs.core.chat import RoleKind, Schema, Speaker
+from envs.core.chat import RoleKind, Schema, Speaker, Tool
 from envs.core.episode import derive_seed
-from envs.core.tools import Tool
 from verl_ext.models.renderer import Renderer, policy_renderer, results_as_text, served_renderer
 from verl_ext.rollout.runner import ChatContext, Player
 from verl_ext.rollout.sampling import CompletionCache, Generate, ImageInputs, Sampling, finished

@@ -15,9 +15,8 @@ from tensordict import TensorDict
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from envs.core import Case, Chat, Env
-from envs.core.episode import derive_seed
+from envs.core.episode import Record, derive_seed
 from envs.core.errors import UserError, suggestion
-from envs.core.record import Record
 from rewards.groups import all_equal
 from verl_ext.rollout.runner import EventLoop, Group
 from verl_ext.rollout.transcript import Trajectory

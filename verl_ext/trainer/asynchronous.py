@@ -18,7 +18,7 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBufferAsync
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_separate_async import PPOTrainerSeparateAsync
 
-from envs.core.record import Record
+from envs.core.episode import Record
 from verl_ext.compat import verl_patches
 from verl_ext.rollout.runner import BackgroundLoop, Dispatcher, EpisodeRunner
 from verl_ext.settings.sections import VisionConfig

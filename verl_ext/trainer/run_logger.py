@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.core import Env
-from envs.core.record import Record
+from envs.core.episode import Record
 from rewards.groups import all_equal
 from verl_ext.evaluation.evaluator import TooManyFailures
 from verl_ext.reporting import faults

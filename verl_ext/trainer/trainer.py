@@ -23,9 +23,8 @@ from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
 from envs.core import Case, Outcome
-from envs.core.episode import derive_seed
+from envs.core.episode import Record, derive_seed
 from envs.core.errors import UserError, suggestion
-from envs.core.record import Record
 from verl_ext.compat import verl_patches
 from verl_ext.evaluation.evaluator import Evaluator, baseline_strategies
 from verl_ext.planning.placement import trainers_placement
