@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from data_builders.reader import Reader
-from data_builders.selfplay.medec import build
+from data_builders.selfplay.sources import build_medec
+from data_builders.splits import Shares
 from envs.selfplay.case import NoteCase
 from envs.selfplay.notes import as_text
 from envs.selfplay.vcf import Filter, FilterSettings
-from envs.selfplay.wording import Wording
 
 _SHORT, _LONG = 20_000, 200_000
 
@@ -33,7 +33,7 @@ def _shuffled(text: str) -> str:
 
 def speed(medec: Path) -> dict[str, float]:
     """On MEDEC's real errors; and how much longer ten times the text takes, with the limit on its length lifted."""
-    cases = [example.case for example in build(medec, Reader(), Wording(), resplit=True).examples]
+    cases = [example.case for example in build_medec(medec, Reader(), Shares(), None, resplit=True).examples]
     pairs = [(as_text(c.clean or ()), as_text(c.sentences)) for c in cases if isinstance(c, NoteCase) and c.error]
     result = {"pairs": len(pairs), "pairs_a_second": len(pairs) / _seconds(Filter(), pairs)}
 

@@ -1,5 +1,6 @@
-"""Build data for a user's own task, from its sample or from a table with a column for each field of its case."""
+"""The data of a user's own task: its sample, its reader's cases, or a table with a column for each field."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +15,7 @@ from pydantic.fields import FieldInfo
 
 from data_builders.cells import image_names
 from data_builders.columns import GROUPING, column_key, usual_keys
-from data_builders.dataset import Dataset, Example
-from data_builders.demonstrations import demonstrations
+from data_builders.dataset import Dataset, Example, Turn
 from data_builders.images.files import find_image
 from data_builders.images.store import ImageStore, StoredImage
 from data_builders.links import joined_by_images
@@ -23,11 +23,36 @@ from data_builders.reader import Reader, Row, as_number
 from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
 from data_builders.unlabelled import Request, Unlabelled, image_cases
-from envs.core import Case, Env, ImageCase
+from envs.core import Case, Chat, Cue, Env, Episode, ImageCase, Strategy
 from envs.core.case import NESTED_FIELDS
-from envs.core.errors import UserError
+from envs.core.chat import RoleKind, Speaker
+from envs.core.episode import derive_seed
+from envs.core.errors import UserError, Void
+from envs.core.scripted import ScriptedSpeaker
 
 _LABEL_WORDS = 4
+
+
+def build(
+    path: Path,
+    read: Callable[[Path], Iterable[Case]] | None,
+    reader: Reader,
+    env: Env[Any],
+    image_dirs: Sequence[Path],
+    image_store: ImageStore,
+) -> Dataset:
+    """Build the cases that a user's own reader makes of a file, or without one, those of a table."""
+    if read is None:
+        return _dataset_from_table(env, path, reader, image_store, image_dirs)
+    if reader.columns or reader.where or reader.encoding:
+        raise UserError("A source with a reader of its own takes no table's options.")
+    try:
+        cases = list(read(path))
+    except (OSError, ValueError, LookupError) as error:
+        raise UserError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+    if not cases:
+        raise UserError(f"{path} has no cases.")
+    return dataset_of(env, cases, [path], image_store)
 
 
 def dataset_of(
@@ -36,7 +61,7 @@ def dataset_of(
     """Return a data set of these cases. With `for_sft`, the task's oracle strategy writes the SFT dialogues."""
     data, cases = Dataset(env.ability, env.ability, "The user's own cases.", files, synthetic=not files), list(cases)
     data.image_store = image_store if issubclass(env.case_type, ImageCase) else None
-    demonstrated = demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
+    demonstrated = _demonstrations(env, cases, data.notes) if for_sft else ([] for _ in cases)
     data.texts_recur = True  # Named patients may have equal numbers and categories. Equal free text is a copy.
     for dialogues, case in zip(demonstrated, cases, strict=True):
         fields = case.model_dump(mode="json", exclude=set(Case.model_fields))
@@ -51,24 +76,13 @@ def dataset_of(
     return data
 
 
-def read_by(read: Callable[[Path], Iterable[Case]], path: Path) -> list[Case]:
-    """Return what a user's own reader makes of a file."""
-    try:
-        cases = list(read(path))
-    except (OSError, ValueError, LookupError) as error:
-        raise UserError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
-    if not cases:
-        raise UserError(f"{path} has no cases.")
-    return cases
-
-
 def sample_dataset(env: Env[Any], image_store: ImageStore, for_sft: bool) -> Dataset:
     if not (cases := env.sample_cases()):
         raise UserError(f"{type(env).__name__} has no built-in sample. Set data.train_files, or give it sample_cases.")
     return dataset_of(env, cases, [], image_store, for_sft)
 
 
-def dataset_from_table(
+def _dataset_from_table(
     env: Env[Any], path: Path, reader: Reader, image_store: ImageStore, image_dirs: Sequence[Path]
 ) -> Dataset:
     fields, stated, cases = _fields(env), Spool[StatedSplit](), []
@@ -178,3 +192,67 @@ def _value(row: Row, column: str, kind: TypeAdapter[Any]) -> Any:
             return as_number(text)
         labels = kind.json_schema().get("enum", ())
         return next((label for label in labels if str(label).casefold() == text.casefold()), text)
+
+
+class _CannotDemonstrate(Exception):
+    """The reason why the oracle's episode cannot be stored as an SFT dialogue."""
+
+
+class _NoScorers(dict[str, Any]):
+    """Scorers that end a demonstration when the episode first asks for one, since the dialogue is over by then."""
+
+    def __missing__(self, name: str) -> Any:
+        raise _ScoringReached
+
+
+class _ScoringReached(Exception):
+    """The sign that the episode has asked for a scorer, so that its dialogue is complete."""
+
+
+def _demonstrations(env: Env[Any], cases: Sequence[Case], notes: list[str]) -> Iterator[list[list[Turn]]]:
+    """Yield each case's dialogues, as the task's oracle strategy plays them. Why it has none is added to `notes`."""
+    oracle = next((each for each in env.strategies(cases) if each.kind == "oracle"), None)
+    reasons = set() if oracle else {"the task has no strategy of kind oracle"}
+    with asyncio.Runner() as runner:
+        for case in cases:
+            try:
+                dialogues = runner.run(_play(env, case, oracle)) if oracle else []
+            except _CannotDemonstrate as error:
+                dialogues = []
+                reasons.add(str(error))
+            except Exception as error:
+                raise UserError(f"The oracle failed on case {case.id}: {type(error).__name__}: {error}") from error
+            yield dialogues
+    notes += [f"There are no SFT dialogues where {reason}." for reason in sorted(reasons)]
+
+
+async def _play(env: Env[Any], case: Case, oracle: Strategy) -> list[list[Turn]]:
+    roles = env.required_roles()
+    policy = next((name for name in roles if name not in env.scripted_roles), None)
+
+    def speaker_for(role: str, _: int) -> tuple[RoleKind, Speaker]:
+        if role == policy:
+            return "policy", ScriptedSpeaker(lambda messages: oracle.reply(Cue(case, role, messages, episode)))
+        if role not in env.scripted_roles:
+            raise _CannotDemonstrate(f"the {role} speaks, who has no script")
+        return "scripted", ScriptedSpeaker(env.script(role, case))
+
+    episode = Episode(case.id, speaker_for, seed=derive_seed(case.id), training=True, roles=roles)
+    episode.policy_roles, episode.scorers = [str(policy)], _NoScorers()
+    try:
+        await env.play(case, episode)
+    except Void:
+        return []
+    except _ScoringReached:
+        pass
+    return [_dialogue(chat, case) for chat in episode.chats if chat.kind == "policy"]
+
+
+def _dialogue(chat: Chat, case: Case) -> list[Turn]:
+    if chat.toolbox.tools:
+        raise _CannotDemonstrate("the policy is offered tools")
+    asked = [message.images for message in chat.messages if message.role == "user"]
+    images = case.read_images() if isinstance(case, ImageCase) else ()
+    if asked and (asked[0] != images or any(asked[1:])):
+        raise _CannotDemonstrate("images other than the case's own are shown, or not in the first message")
+    return [Turn.of(each, train=each.role == "assistant" and not each.given) for each in chat.messages]

@@ -1,4 +1,4 @@
-"""Read the inputs of `medrl predict`. A case whose type needs a label gets a made-up one, which nothing reads."""
+"""The inputs of `medrl predict`. A case whose type needs a label gets a made-up one, which nothing reads."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ class Request:
     reader: Reader
     image_dirs: Sequence[Path]
     options: Mapping[str, str | None]
-    """These are the values that the user gave for the tasks' `prediction_options`."""
+    """The values that the user gave for the tasks' `prediction_options`."""
 
 
 @dataclass(frozen=True)
 class Unlabelled:
     case: Case
     origin: dict[str, Any]
-    """The origin tells the user which of their inputs the case came from."""
+    """Which of the user's inputs the case came from."""
 
 
 def image_cases(

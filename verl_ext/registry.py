@@ -1,34 +1,37 @@
-"""Find a task by `env.name`. This table is the only place where the framework names the built-in tasks."""
+"""The lookup of a task by `env.name`. A built-in task is a package in `envs` with a namesake in `data_builders`."""
 
 from __future__ import annotations
 
 import copy
+import importlib
 import pkgutil
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from verl_ext.task import Task
+from data_builders.task import Task
 
 if TYPE_CHECKING:
     from envs.core import Env
 
-BUILT_IN = {
-    "consultation": "verl_ext.tasks.consultation:ConsultationTask",
-    "symptoms": "verl_ext.tasks.symptoms:SymptomsTask",
-    "selfplay": "verl_ext.tasks.selfplay:SelfPlayTask",
-    "grounding": "verl_ext.tasks.grounding:GroundingTask",
-    "comparative": "verl_ext.tasks.comparative:ComparativeTask",
-    "report": "verl_ext.tasks.report:ReportTask",
-    "qa": "verl_ext.tasks.qa:QaTask",
-    "rubric": "verl_ext.tasks.rubric:RubricTask",
-}
 MIX = "mix"
 _ENTRY_POINTS = "medrl.envs"
 
 
 @cache
 def built_in_tasks() -> dict[str, Task]:
-    return {name: pkgutil.resolve_name(target)() for name, target in BUILT_IN.items()}
+    """Return the `Task` that each `data_builders.NAME` defines, by that name."""
+    root, found = Path(__file__).parents[1], {}
+    for _, name, _ in pkgutil.iter_modules([str(root / "data_builders")]):
+        if (root / "envs" / name / "__init__.py").is_file():
+            module = importlib.import_module(f"data_builders.{name}")
+            for each in vars(module).values():
+                if isinstance(each, type) and issubclass(each, Task) and each.__module__.startswith(module.__name__):
+                    found[name] = each()
+    return dict(sorted(found.items(), key=lambda item: item[1].position))
+
+
+BUILT_IN = tuple(built_in_tasks())
 
 
 def find_task(name: str, key: str = "env.name") -> Task:

@@ -1,11 +1,15 @@
-"""Turn labelled images into cases: one for each image alone, and comparisons of images from the same fold."""
+"""The cases of labelled images: one for each image alone, and comparisons of images from the same fold."""
 
 import random
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from data_builders.comparative.folds import Scan
 from data_builders.dataset import Dataset, Example, dialogue_of
+from data_builders.images.phantoms import CREDIT, phantom
+from data_builders.images.store import StoredImage
+from data_builders.splits import SPLITS, assign
+from data_builders.task import SampleRequest
 from envs.comparative import replies
 from envs.comparative.case import LETTERS, ComparativeCase
 from envs.comparative.wording import Wording
@@ -13,10 +17,41 @@ from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 
+_SAMPLE_CLASSES = ("benign", "malignant")
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    name: str
+    picture: StoredImage
+    label: str
+    patient: str
+    fold: str
+
+
+def stratified(scans: Sequence[Scan], count: int, seed: int) -> dict[str, str]:
+    """Return each patient's fold. The patients of each class are shuffled and assigned to the folds in turn."""
+    labels: dict[str, Counter[str]] = defaultdict(Counter)
+    for scan in scans:
+        labels[scan.patient][scan.label] += 1
+    main_label = {name: max(sorted(counts), key=counts.__getitem__) for name, counts in labels.items()}
+    order = sorted(labels, key=lambda name: (main_label[name], derive_seed(seed, name)))
+    return {name: str(place % count) for place, name in enumerate(order)}
+
+
+def in_several_folds(scans: Sequence[Scan]) -> list[tuple[Scan, Scan]]:
+    """Return a pair of scans from different folds for each patient who is in several folds."""
+    first: dict[str, Scan] = {}
+    found: dict[str, tuple[Scan, Scan]] = {}
+    for scan in scans:
+        if first.setdefault(scan.patient, scan).fold != scan.fold:
+            found.setdefault(scan.patient, (first[scan.patient], scan))
+    return list(found.values())
+
 
 @dataclass(frozen=True)
 class Mix:
-    """These settings say how many comparisons to draw, and which images each one shows."""
+    """How many comparisons to draw, and which images each one shows."""
 
     images: int = 2
     fixed_first: bool = False
@@ -81,3 +116,18 @@ def _comparisons(
             classes=tuple(classes),
             target=target,
         )
+
+
+def sample(request: SampleRequest) -> Dataset:
+    """Build phantoms whose lesion is smooth or spiculated. The training split has as many comparisons as images."""
+    image_store, shares = request.image_store, request.shares
+    data = Dataset("comparative-sample", "comparative", CREDIT, synthetic=True, image_store=image_store)
+    rng = random.Random(derive_seed("comparative", shares.seed))
+    splits = assign((f"phantom-{number}" for number in range(request.cases)), {}, shares)
+    scans = [
+        Scan(name, image_store.add(phantom(rng, bool(number % 2))[0]), _SAMPLE_CLASSES[number % 2], name, split)
+        for number, (name, split) in enumerate(splits.items())
+    ]
+    mix = Mix(per_training_fold=sum(scan.fold == "train" for scan in scans), seed=shares.seed)
+    add_cases(data, scans, {split: split for split in SPLITS}, _SAMPLE_CLASSES, mix, request.env.wording)
+    return data

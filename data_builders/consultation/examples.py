@@ -1,18 +1,21 @@
-"""Turn a consultation case into its prompt and its SFT dialogue."""
+"""A consultation case's prompt and SFT dialogue, and the cases and verdicts of `medrl agreement`."""
 
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, Turn
+from data_builders.reader import Row
 from data_builders.spool import Spool
-from envs.consultation.case import ConsultationCase, Fact
-from envs.consultation.moves import Order, Question, Verdict, write_move
+from envs.consultation.case import ConsultationCase, Fact, Reference
+from envs.consultation.moves import Order, Question, Verdict, read_move, write_move
 from envs.consultation.orders import tests_named, widest_names
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.wording import BUDGETS, Wording
+from envs.core import Reply
 from envs.core.episode import derive_seed
-from rewards.diagnosis import gives_away
+from rewards.diagnosis import gives_away, is_name
 
 _ROUTINE_QUESTIONS = {
     "I need the course of the illness.": "When did it start, and was that days, weeks or months ago?",
@@ -24,13 +27,14 @@ _ROUTINE_QUESTIONS = {
     "Tests could settle it.": "What did your blood tests or imaging show?",
 }
 _MAX_ROUTINE_QUESTIONS, _MAX_ROUTINE_ORDERS = 3, 2
+_WHOLE_VERDICT = re.compile(r"</answer>|\bdiagnosis\W{0,3}[:：]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Exchange:
     doctor: str
     patient: str = ""
-    """The patient's answer is empty after the doctor's verdict."""
+    """Empty after the doctor's verdict."""
     train: bool = True
 
 
@@ -80,3 +84,19 @@ class Consultations(Dataset):
         kept = tuple(fact for fact in facts if not gives_away(str(fact), diagnosis, known=complaint))
         self.counts["facts dropped for naming the diagnosis"] += len(facts) - len(kept)
         return kept
+
+
+def labelled_cases(env: object, rows: Sequence[Row]) -> Iterator[ConsultationCase]:
+    for row in rows:
+        truth = Reference(**{"diagnosis": "Malaise", row.text("field"): row.text("reference")})
+        own = {"id": row.place, "patient": row.place, "ground_truth": truth, "named": is_name(truth.diagnosis)}
+        yield ConsultationCase.model_validate(own | {"complaint": "I feel ill.", "facts": [{"text": "I am tired."}]})
+
+
+def as_reply(env: object, case: ConsultationCase, part: str, text: str) -> str:
+    """Return a well-formed verdict with the text as one part, and the reference as the other."""
+    if not getattr(case.ground_truth, part):
+        raise ValueError(f"its case has no {part} to compare with")
+    if _WHOLE_VERDICT.search(text):
+        text = getattr(read_move(Reply(text), concluding=True), part, "")
+    return write_move("", Verdict(**vars(case.ground_truth) | {part: text.removeprefix("Recommendation:")}))

@@ -1,27 +1,27 @@
-"""Read a user's own boxes from a table, a COCO JSON file, or a Pascal VOC or YOLO folder."""
+"""A user's own boxes: a table, a COCO JSON file, or a Pascal VOC or YOLO folder."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from data_builders import formats
 from data_builders.columns import GROUPING, column_key
-from data_builders.grounding import coco, voc, yolo
-from data_builders.grounding.annotated import AnnotatedFolder
-from data_builders.grounding.source import Region, Sample, Source, merged
+from data_builders.grounding.examples import Region, Sample, Source, merged
+from data_builders.grounding.folders import YOLO_CONFIG_SUFFIXES, AnnotatedFolder, read_voc, read_yolo
 from data_builders.images.copies import original_name
 from data_builders.images.files import find_image
 from data_builders.locating import look_for, require
-from data_builders.reader import Reader, Row, as_label, as_number
+from data_builders.reader import Reader, Row, as_label, as_number, as_text
 from data_builders.splits import split_folders
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from rewards.names import name_key
 
-PATTERNS = ("boxes.csv", "boxes.*")
-_IN_A_FOLDER = (*PATTERNS, "_annotations.coco.json", "_annotations.csv")
+BOX_TABLES = ("boxes.csv", "boxes.*")
+_IN_A_FOLDER = (*BOX_TABLES, "_annotations.coco.json", "_annotations.csv")
 _CORNERS = (("x1", "y1", "x2", "y2"), ("x_min", "y_min", "x_max", "y_max"))
 _SIZED = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
 _OPTIONAL = [*dict.fromkeys(sum(_CORNERS + _SIZED, ())), "image_width", "image_height", "phrase", *GROUPING]
@@ -30,7 +30,7 @@ _NO_FINDING = ("", "nofinding", "nofindings", "normal")
 _NEGATIVE = ("0", "-1", "false", "no", "negative", "neg", "healthy", "absent", "control", "background")
 
 
-def read(
+def read_boxes(
     path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False, label: str | None = None
 ) -> Source:
     """Read the boxes at `path`. If `label` is given, it names the finding of every row, in place of a column."""
@@ -38,7 +38,7 @@ def read(
     files = {folder.root: None} if folder else _files(path)
     required, optional = ["image", *["label"] * (not label)], [*_OPTIONAL, *["label"] * bool(label)]
     for file, split in files.items():
-        records = iter(folder.records) if folder else coco.records(file, reader.encoding)
+        records = iter(folder.records) if folder else coco_records(file, reader.encoding)
         for row in reader.rows(file, required, optional, records):
             name, own, region = row.text("image"), label or row.text("label"), region_of(row, normalised)
             if region and not own:
@@ -85,11 +85,11 @@ def _use_of(row: Row) -> Literal["ground_truth", "difficult", "crowds"]:
 def _annotated_folder(path: Path, reader: Reader, image_dirs: Sequence[Path]) -> AnnotatedFolder | None:
     """Read a folder with an annotation file for each image. One that has a table is read by the table."""
     path = path.resolve()
-    if path.is_file() and path.suffix.lower() in yolo.CONFIG_SUFFIXES:
-        return yolo.read(path, reader.encoding)
+    if path.is_file() and path.suffix.lower() in YOLO_CONFIG_SUFFIXES:
+        return read_yolo(path, reader.encoding)
     if not path.is_dir() or any(look_for(each, _IN_A_FOLDER) for each in (path, *split_folders(path))):
         return None
-    if found := voc.read(path, reader.encoding, image_dirs) or yolo.read(path, reader.encoding):
+    if found := read_voc(path, reader.encoding, image_dirs) or read_yolo(path, reader.encoding):
         return found
     raise UserError(
         f"{path} holds no {' or '.join(_IN_A_FOLDER)}, no Pascal VOC XML files, and no images with YOLO label files."
@@ -100,7 +100,7 @@ def _files(path: Path) -> dict[Path, str | None]:
     """Return the tables. Where a folder has one for each split, as Roboflow's exports do, each with its split."""
     found = {look_for(folder, _IN_A_FOLDER): split for folder, split in split_folders(path).items()}
     by_split: dict[Path, str | None] = {file: split for file, split in found.items() if file}
-    has_own = any(file for pattern in PATTERNS for file in path.glob(pattern)) if by_split else False
+    has_own = any(file for pattern in BOX_TABLES for file in path.glob(pattern)) if by_split else False
     return by_split if by_split and not has_own else {require(path, _IN_A_FOLDER): None}
 
 
@@ -158,3 +158,35 @@ def _replace_no_finding_phrases(samples: Sequence[Sample]) -> None:
     for sample in samples:
         if not sample.regions and column_key(sample.phrase) in _NO_FINDING:
             sample.label, sample.phrase = findings[derive_seed(sample.name) % len(findings)]
+
+
+def coco_records(path: Path, encoding: str | None = None) -> formats.Numbered | None:
+    """Return a record for each annotation and for each image without any, or None if the file is not COCO."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return None
+    _, whole = next(formats.json_records(path, encoding), ("", None))
+    return _flattened(path, whole) if isinstance(whole, dict) and "annotations" in whole else None
+
+
+def _flattened(path: Path, whole: dict[str, Any]) -> formats.Numbered:
+    with Row(str(path), {}).parsing():
+        labels = {as_text(each["id"]): each["name"] for each in whole.get("categories", ())}
+        images = {
+            as_text(each["id"]): {name: value for name, value in each.items() if name not in ("width", "height")}
+            | {"image": each["file_name"], "image_width": each.get("width"), "image_height": each.get("height")}
+            for each in whole["images"]
+        }
+        annotations = list(whole["annotations"])
+    bare = dict(images)
+    for number, each in enumerate(annotations, 1):
+        with Row(f"{path}, annotation {number}", {}).parsing():
+            name = as_text(each["image_id"])
+            if name not in images or len(each["bbox"]) != 4:
+                raise ValueError("it needs the image_id of a listed image, and a bbox of four numbers")
+            own = {key: value for key, value in each.items() if key not in ("width", "height")}
+            box = dict(zip("xywh", each["bbox"], strict=True))
+            record = {"label": labels.get(as_text(each.get("category_id")))} | images[name] | own | box
+        bare.pop(name, None)
+        yield f"annotation {number}", record
+    for name, image in bare.items():
+        yield f"image {name}", image | {"label": None}

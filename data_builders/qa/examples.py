@@ -1,27 +1,45 @@
-"""Turn the questions that were read into cases, each with its split, prompt and SFT dialogue."""
+"""The cases of the questions that were read, and of the sample, each with its split, prompt and SFT dialogue."""
 
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cache
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from data_builders.dataset import Dataset, Example, dialogue_of
+from data_builders.images import phantoms
 from data_builders.images.files import find_image
 from data_builders.images.pixels import BadImage
 from data_builders.images.store import ImageStore, StoredImage
 from data_builders.links import joined_by_images
-from data_builders.qa.files import QuestionFile, split_in_name
-from data_builders.qa.layouts import OWN_TABLE, Entry, Layout
-from data_builders.reader import Row
+from data_builders.qa.files import QuestionFile, read, read_rows, split_in_name
+from data_builders.qa.layouts import OWN_TABLE, UNANSWERED, Entry, Layout
+from data_builders.reader import Reader, Row
 from data_builders.splits import Shares, assign, held_out
+from data_builders.task import Flag, OneSplit, SampleRequest
+from data_builders.unlabelled import Request, Unlabelled
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.qa import replies
-from envs.qa.case import ImageQuestion, Question
+from envs.qa.case import LETTERS, ImageQuestion, Question
 from envs.qa.options import shuffled
 from envs.qa.wording import Wording
+
+_CREDIT = "Synthetic and model-written. No real patient, and no clinical guidance."
+_DRUGS = {
+    "metformin": "diabetes",
+    "levothyroxine": "an underactive thyroid",
+    "salbutamol": "asthma",
+    "allopurinol": "gout",
+    "omeprazole": "reflux",
+    "amlodipine": "high blood pressure",
+    "sumatriptan": "migraine",
+    "sertraline": "depression",
+}
+_FEVER = 38.0
 
 
 @dataclass
@@ -35,7 +53,9 @@ class _PlacedCase:
     images: Sequence[StoredImage]
 
 
-def example_of(case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = "") -> Example:
+def _example_of(
+    case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = ""
+) -> Example:
     # An explanation may name the options by their letters.
     taught = case if explanation else shuffled(case, random.Random(derive_seed(case.id)))
     dialogue = dialogue_of([Message("user", wording.question(taught))], replies.write(taught.ground_truth, explanation))
@@ -45,20 +65,27 @@ def example_of(case: Question, wording: Wording, split: str | None, explanation:
 
 
 def build(
-    files: Sequence[QuestionFile],
-    image_store: ImageStore,
+    path: Path,
+    reader: Reader,
     image_dirs: Sequence[Path],
-    wording: Wording,
+    image_store: ImageStore,
     shares: Shares,
-    split: str | None,
+    prompts: Path | None,
+    split: OneSplit = None,
+    answer_format: Annotated[
+        Literal["letter", "text", "from_0", "from_1"] | None,
+        Flag("How an answer names its option, where the file leaves that open."),
+    ] = None,
 ) -> Dataset:
-    """Build the files' questions. With `split`, all go there."""
+    """Build the questions of a file or a folder. With `split`, all go there."""
+    wording, notes_on_files = Wording(prompts), list[str]()
+    files = read(path, reader, answer_format, notes_on_files)
     by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
     for file in files:
         # Files of one folder may each count their ids from 1.
         prefix = f"{file.path.stem}-" if len(files) > 1 else ""
         by_layout[file.layout] += _cases(file, prefix, image_store, image_dirs)
-    inputs = [path for file in files for path in (file.path, *file.also_read)]
+    inputs = [each for file in files for each in (file.path, *file.also_read)]
     names, credits = ("+".join(each.name for each in by_layout), " ".join(each.credit for each in by_layout))
     data = Dataset(names, "qa", credits, inputs)
     if image_store.skipped or any(entry.images for file in files for _, entry in file.entries):
@@ -69,20 +96,32 @@ def build(
             data.notes += _notes_on_test_cases(files[0])
         for each, own in zip(cases, [split] * len(cases) if split else _splits(cases, layout, shares), strict=True):
             each.split = own
-            data.examples.append(example_of(each.case, wording, own, each.explanation, layout.name))
+            data.examples.append(_example_of(each.case, wording, own, each.explanation, layout.name))
             data.counts[f"questions of the kind {each.case.kind}"] += 1
         if layout.name == "slake":
             data.notes.append("SLAKE has English and Chinese questions. Published scores use --where q_lang=en.")
+    data.notes += notes_on_files
     return data
 
 
-def load_images(
-    rows: Sequence[tuple[str, Sequence[str | bytes]]], file: Path, image_store: ImageStore, image_dirs: Sequence[Path]
+def unlabelled(env: object, request: Request, image_store: ImageStore) -> list[Unlabelled]:
+    entries = [(row.place, entry) for row, entry in read_rows(request.path, UNANSWERED, request.reader)]
+    picture, found = _load_images(entries, request.path, image_store, request.image_dirs), []
+    for number, (place, entry) in enumerate(entries, 1):
+        with image_store.row(place), Row(place, {}).parsing():
+            case = entry.case(place, place, [picture(each, place) for each in entry.images])
+            names = [each if isinstance(each, str) else None for each in entry.images]
+            found.append(Unlabelled(case, {"id": entry.id or f"row-{number}", **({"images": names} if names else {})}))
+    return found
+
+
+def _load_images(
+    entries: Sequence[tuple[str, Entry]], file: Path, image_store: ImageStore, image_dirs: Sequence[Path]
 ) -> Callable[[str | bytes, str], StoredImage]:
     """Load the images that each place in a file names or embeds. Return a function from one, and its place, to it."""
     folders = [*image_dirs, *(file.parent / inner for inner in ("", "imgs", "VQA_RAD Image Folder"))]
-    places = {name: place for place, images in reversed(rows) for name in images}
-    names = dict.fromkeys(name for _, images in rows for name in images if isinstance(name, str))
+    places = {name: place for place, entry in reversed(entries) for name in entry.images}
+    names = dict.fromkeys(name for _, entry in entries for name in entry.images if isinstance(name, str))
     paths = {name: find_image(name, folders) for name in names}
     image_store.load({path: places[name] for name, path in paths.items()})
 
@@ -101,8 +140,7 @@ def load_images(
 def _cases(
     file: QuestionFile, prefix: str, image_store: ImageStore, image_dirs: Sequence[Path]
 ) -> Iterator[_PlacedCase]:
-    named = [(place, entry.images) for place, entry in file.entries]
-    picture = load_images(named, file.path, image_store, image_dirs)
+    picture = _load_images(file.entries, file.path, image_store, image_dirs)
     for number, (place, entry) in enumerate(file.entries, 1):
         with image_store.row(place), Row(place, {}).parsing():
             if not entry.answer:
@@ -112,10 +150,7 @@ def _cases(
             about = sorted(image.digest for image in images) or [_subject(entry)]
             split = file.split or entry.split
             patient = entry.patient or f"{derive_seed(*about, *[split] * (not images)):014x}"
-            fields = {"question": entry.question, "kind": entry.kind, "options": entry.options, **entry.more}
-            fields |= {"id": prefix + (entry.id or f"row-{number}"), "patient": patient, "group": entry.group or None}
-            case_type = ImageQuestion if images else Question
-            case = case_type.model_validate(fields | {"ground_truth": entry.answer, "images": images})
+            case = entry.case(prefix + (entry.id or f"row-{number}"), patient, images)
             yield _PlacedCase(place, patient, split, case, entry.explanation, bool(entry.patient), images)
 
 
@@ -153,3 +188,54 @@ def _notes_on_test_cases(file: QuestionFile) -> list[str]:
         f"{file.path.name} is divided into train, val and test at random, so scores will not compare with published "
         "ones. To keep a test set whole, add --split test. To keep the makers' splits, give the folder of their files."
     ]
+
+
+def sample(request: SampleRequest) -> Dataset:
+    """Build made-up questions whose answer lies in a short note, or with `env.image_sample`, in a phantom."""
+    image_store = request.image_store if request.env.config.image_sample else None
+    credit = phantoms.CREDIT if image_store else _CREDIT
+    data = Dataset("qa-sample", "qa", credit, synthetic=True, image_store=image_store)
+    rng = random.Random(derive_seed("qa", request.shares.seed))
+    for number in range(request.cases):
+        fields = _about_a_phantom(number, rng, image_store) if image_store else _about_a_note(number, rng)
+        names = {"id": f"sample-{number}", "patient": f"sample-{number}", "group": fields["kind"]}
+        case = (ImageQuestion if image_store else Question).model_validate(fields | names)
+        data.examples.append(_example_of(case, request.env.wording, None))
+    return data
+
+
+def _asking(kind: str, question: str, answer: object, **more: Any) -> dict[str, Any]:
+    return {"kind": kind, "question": question, "ground_truth": str(answer), **more}
+
+
+def _about_a_note(number: int, rng: random.Random) -> dict[str, Any]:
+    drugs, weight, dose = rng.sample(sorted(_DRUGS), 4), rng.randint(50, 99), rng.randint(2, 9)
+    taken, temperature = rng.choice(drugs), _FEVER + rng.choice((-1, 1)) * rng.randint(5, 15) / 10
+    seen, days = date(2020, 1, 1) + timedelta(rng.randrange(1500)), rng.randint(2, 14)
+    note = (
+        f"A patient of {rng.randint(18, 89)} years, seen on {seen:%m/%d/%Y}, weighs {weight} kg, has a temperature of "
+        f"{temperature:.1f} °C, and takes {taken}."
+    )
+    total, conditions = weight * dose, [_DRUGS[drug] for drug in drugs]
+    questions = [
+        _asking("choice", "What is the patient treated for?", LETTERS[drugs.index(taken)], options=conditions),
+        _asking("yes_no", f"Is the temperature above {_FEVER:.0f} °C?", "yes" if temperature > _FEVER else "no"),
+        _asking("number", f"How many mg is a dose of {dose} mg/kg?", total, lower=0.95 * total, upper=1.05 * total),
+        _asking("date", f"The next visit is {days} days later. On which date?", f"{seen + timedelta(days):%m/%d/%Y}"),
+        _asking("text", "Which drug does the patient take?", taken),
+    ]
+    return questions[number % len(questions)] | {"context": note}
+
+
+def _about_a_phantom(number: int, rng: random.Random, image_store: ImageStore) -> dict[str, Any]:
+    spiculated = None if number % 3 == 0 and rng.random() < 0.5 else rng.random() < 0.5
+    image, box = phantoms.phantom(rng, spiculated)
+    while number % 3 == 2 and box and box[1] < 0.45 and box[3] > 0.55:  # It would lie in both halves.
+        image, box = phantoms.phantom(rng, spiculated)
+    margins = ("smooth", "spiculated")
+    questions = [
+        _asking("yes_no", "Is there a lesion?", "yes" if box else "no"),
+        _asking("choice", "What is the lesion's margin like?", LETTERS[bool(spiculated)], options=margins),
+        _asking("text", "Is the lesion at the top or the bottom?", "top" if box and box[1] < 0.45 else "bottom"),
+    ]
+    return questions[number % 3] | {"images": [image_store.add(image)]}

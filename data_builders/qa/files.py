@@ -1,4 +1,4 @@
-"""Read the questions of a file, or of each file in a folder."""
+"""The questions of a file, or of each file in a folder."""
 
 import re
 from collections import defaultdict
@@ -10,8 +10,17 @@ from pathlib import Path
 from data_builders import formats
 from data_builders.columns import column_key
 from data_builders.prompt_columns import prompt_rows, row_images
-from data_builders.qa.layouts import KNOWN_FIELDS, OWN_TABLE, Entry, Layout, context_of, layout_of, without_none
-from data_builders.qa.options import right_letters
+from data_builders.qa.layouts import (
+    KNOWN_FIELDS,
+    OWN_TABLE,
+    UNANSWERED,
+    Entry,
+    Layout,
+    context_of,
+    layout_of,
+    right_letters,
+    without_none,
+)
 from data_builders.reader import Reader, Row
 from data_builders.records import SUFFIXES, records_of
 from data_builders.splits import as_split
@@ -99,12 +108,12 @@ def _keyed_records(path: Path, reader: Reader) -> formats.Numbered | None:
     return ((f"id {key}", {"id": key, **record}) for key, record in value.items())
 
 
-def _read(
-    path: Path, layout: Layout, records: formats.Numbered | None, reader: Reader, answer_format: str | None
-) -> QuestionFile:
+def read_rows(
+    path: Path, layout: Layout, reader: Reader, records: formats.Numbered | None = None
+) -> Iterator[tuple[Row, Entry]]:
+    """Yield each row of a file in this layout, with its question."""
     # An option may be None, and in a public set it is never a spreadsheet's mark for an empty cell.
-    reader = reader.keeping(["none"] if layout is OWN_TABLE else reader.missing)
-    entries, has_kinds = [], False
+    reader = reader.keeping(["none"] if layout in (OWN_TABLE, UNANSWERED) else reader.missing)
     rows = prompt_rows(reader, path, layout.required, [*layout.optional, "context", "image"], records)
     for row in map(without_none, rows):
         with row.parsing():
@@ -112,6 +121,14 @@ def _read(
             entry.images = entry.images or row_images(row, reader)
             if not entry.more.get("context"):
                 entry.more["context"] = context_of(row)
+        yield row, entry
+
+
+def _read(
+    path: Path, layout: Layout, records: formats.Numbered | None, reader: Reader, answer_format: str | None
+) -> QuestionFile:
+    entries, has_kinds = [], False
+    for row, entry in read_rows(path, layout, reader, records):
         entries.append((row.place, entry))
         has_kinds = row.has("kind")
     _settle_answers(entries, layout, has_kinds, answer_format)
@@ -121,7 +138,7 @@ def _read(
     return QuestionFile(path, layout, entries)
 
 
-def labelled_questions(rows: Sequence[Row]) -> Iterator[Question]:
+def labelled_cases(env: object, rows: Sequence[Row]) -> Iterator[Question]:
     """Yield the cases of `medrl agreement`, whose rows have their answer as `reference`, and may lack a question."""
     entries = []
     for row in rows:
@@ -133,9 +150,8 @@ def labelled_questions(rows: Sequence[Row]) -> Iterator[Question]:
     except UserError as error:
         raise UserError(re.sub("Add --answer_format .*", "Write letter and text, as in B. Gout", str(error))) from None
     for row, (place, entry) in zip(rows, entries, strict=True):
-        fields = {"question": entry.question, "kind": entry.kind, "options": entry.options, **entry.more}
-        fields |= {"id": place, "patient": place, "group": entry.group or None, "context": context_of(row)}
-        yield Question.model_validate(fields | {"ground_truth": entry.answer})
+        entry.more["context"] = context_of(row)
+        yield entry.case(place, place)
 
 
 def _settle_answers(

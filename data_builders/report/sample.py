@@ -1,4 +1,4 @@
-"""Build the built-in sample: synthetic chest images, each with the report of what was drawn in it."""
+"""The sample: synthetic chest images, each with the report of what was drawn in it."""
 
 import random
 from dataclasses import dataclass
@@ -9,12 +9,10 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from data_builders.dataset import Dataset
 from data_builders.images.phantoms import CREDIT
-from data_builders.images.store import ImageStore
-from data_builders.report.examples import add, new_dataset
-from data_builders.report.source import Source, Study, View
-from data_builders.splits import Shares, assign
+from data_builders.report.examples import Source, Study, View, add, new_dataset
+from data_builders.splits import assign
+from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
-from envs.report.wording import Wording
 
 _SIDE = 128
 _PREVALENCE = 0.4
@@ -42,11 +40,12 @@ class Chest:
         return " ".join(name for name, drawn in found.items() if drawn) or "Normal chest."
 
 
-def build(cases: int, image_store: ImageStore, wording: Wording, shares: Shares) -> Dataset:
+def build(request: SampleRequest) -> Dataset:
+    image_store, shares, wording = request.image_store, request.shares, request.env.wording
     data = new_dataset(Source("report-sample", CREDIT, [], []), image_store)
     data.synthetic = True
     rng = random.Random(derive_seed("report", shares.seed))
-    names = [f"phantom-{number}" for number in range(cases)]
+    names = [f"phantom-{number}" for number in range(request.cases)]
     splits = assign(names, {}, shares)
     for number, name in enumerate(names, 1):
         large_heart, effusion, nodule = (rng.random() < _PREVALENCE for _ in range(3))

@@ -1,4 +1,4 @@
-"""Turn a note into its prompt, and into SFT dialogues for both roles."""
+"""A note's prompt and its SFT dialogues for both roles, and the sample."""
 
 import random
 from collections.abc import Sequence
@@ -6,19 +6,23 @@ from dataclasses import dataclass, field
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.spool import Spool
+from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
 from envs.selfplay import known_edits
-from envs.selfplay.case import NoteCase
+from envs.selfplay.case import Label, NoteCase
 from envs.selfplay.notes import Edit, as_text
-from envs.selfplay.replies import Verdict, write_edit, write_verdict
+from envs.selfplay.replies import Verdict, verdict_word, write_edit, write_verdict
+from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
 from envs.selfplay.settings import FilterSettings
 from envs.selfplay.vcf import Filter
 from envs.selfplay.wording import Wording
 
 NO_ERROR, UNTYPED_ERROR = "no error", "error"
-"""These are the groups of notes for which the source names no type of error."""
+"""The groups of notes for which the source names no type of error."""
 
 _FILTERS = {name: Filter(FilterSettings.model_validate({"preset": name})) for name in ("published", "lenient")}
+
+_SAMPLE_CREDIT = "Synthetic notes, made from model-written facts and phrasings. They describe nobody."
 
 
 @dataclass
@@ -73,3 +77,43 @@ def _demonstration(case: NoteCase, wants_error: bool, rng: random.Random) -> Edi
         made = known_edits.errors(case) if wants_error else known_edits.rewordings(case)
         edits = rng.sample(made, min(len(made), 8))
     return next((edit for edit in edits if _passes(_FILTERS["published"], case.clean or (), edit)), None)
+
+
+def sample(request: SampleRequest) -> Notes:
+    """Build synthetic notes, half of them with one value that does not fit the illness."""
+    data = Notes("selfplay-sample", "selfplay", _SAMPLE_CREDIT, synthetic=True, wording=request.env.wording)
+    rng = random.Random(derive_seed("selfplay", request.shares.seed))
+    for number in range(request.cases):
+        statements = _statements(rng)
+        sentences, truth, group = list(map(str, statements)), Label(has_error=False), NO_ERROR
+        patient = f"{derive_seed(as_text(sentences)):014x}"
+        if number % 2:
+            group = rng.choice(list(MISFITS))
+            place = list(PHRASINGS).index(group)
+            truth = Label(has_error=True, sentence=place, correction=sentences[place])
+            statements[place] = rng.choice(list(statements[place].falsified()))
+        shown = tuple(map(str, statements))
+        case = NoteCase(id=f"sample-{number}", patient=patient, group=group, sentences=shown, ground_truth=truth)
+        data.add(case, thought=_checklist(statements, truth.sentence))
+    return data
+
+
+def _checklist(statements: list[Statement], wrong: int | None) -> str:
+    """Write the assessor's reasoning: whether each value fits the symptom, up to the first that does not."""
+    marks = [f"{each.value} ok" for each in statements[:wrong] if each.topic in MISFITS]
+    marks += [] if wrong is None else [f"{statements[wrong].value} wrong"]
+    return f"For {statements[0].value}: {', '.join(marks)}: {verdict_word(wrong is not None)}"
+
+
+def _statements(rng: random.Random) -> list[Statement]:
+    illness, (person, pronoun) = rng.choice(ILLNESSES), rng.choice([("woman", "She"), ("man", "He")])
+    patient = f"{rng.randint(20, 79)}-year-old {person}"
+    return [
+        Statement(
+            topic,
+            rng.choice(phrasings),
+            rng.choice(BACKGROUND[topic]) if topic in BACKGROUND else getattr(illness, topic),
+            patient if topic == "symptom" else pronoun,
+        )
+        for topic, phrasings in PHRASINGS.items()
+    ]

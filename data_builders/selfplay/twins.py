@@ -1,4 +1,4 @@
-"""Find twins: near-duplicate notes that are versions of one case, and so must stay in one split."""
+"""The search for twins: near-duplicate notes that are versions of one case, and so must stay in one split."""
 
 import zlib
 from array import array
@@ -30,7 +30,7 @@ def _code(text: str) -> int:
 
 
 class _Index:
-    """This index finds the notes that share n-grams. It uses arrays, since a million notes must fit in memory."""
+    """An index of the notes that share n-grams. It uses arrays, since a million notes must fit in memory."""
 
     def __init__(self, cases: Sequence[NoteCase] | Spool[NoteCase]) -> None:
         kept = max(_MIN_NGRAMS, _RUNS_IN_ALL // max(1, len(cases)))

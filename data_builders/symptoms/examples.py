@@ -1,16 +1,39 @@
-"""Turn patients' records of symptoms into cases, with SFT dialogues that ask for symptoms."""
+"""The cases of patients' records of symptoms, with SFT dialogues that ask for symptoms, and the sample."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from data_builders.dataset import Dataset, Example, Turn
 from data_builders.reader import Row
 from data_builders.splits import Shares, draw_splits
-from data_builders.symptoms.teachers import Questions, Teacher
+from data_builders.task import SampleRequest
+from envs.core.episode import derive_seed
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
+from envs.symptoms.classifiers import NaiveBayes
 from envs.symptoms.replies import Diagnosis, Question
 from envs.symptoms.wording import SPOKEN, Wording
 from rewards.names import name_key
+
+_SAMPLE_SYMPTOMS = {
+    "Influenza": ("Cough", "Fever", "Aching muscles", "Headache"),
+    "Asthma": ("Cough", "Wheezing", "Breathlessness", "Chest tightness"),
+    "Migraine": ("Headache", "Nausea", "Sensitivity to light", "Blurred vision"),
+    "Gastroenteritis": ("Nausea", "Diarrhoea", "Fever", "Stomach ache"),
+    "Angina": ("Chest tightness", "Breathlessness", "Arm pain", "Sweating"),
+    "Cystitis": ("Stomach ache", "Painful urination", "Frequent urination", "Fever"),
+}
+_CHANCE_OF_A_SYMPTOM = 0.6
+
+Questions = Callable[[SymptomCase], list[tuple[str, bool]]]
+"""A function that returns the symptoms that a case's dialogue asks about, each with whether the turn is trained on."""
+Teacher = Callable[[Sequence[SymptomCase], int], Questions]
+"""A function that chooses the questions of SFT dialogues. It learns from the training cases alone."""
+_OWN_SHARE = 0.6
+"""At most this share of a dialogue's questions is chosen from the case's own symptoms."""
+_DRAWS_A_QUESTION = 10
 
 
 @dataclass
@@ -93,3 +116,46 @@ def _cases(records: Sequence[PatientRecord], data: Dataset) -> list[SymptomCase]
             )
         cases.append(case)
     return cases
+
+
+def sample(request: SampleRequest) -> Dataset:
+    """Draw synthetic patients from a model-written table."""
+    rng, records, env = random.Random(request.shares.seed), [], request.env
+    every = sorted({name for names in _SAMPLE_SYMPTOMS.values() for name in names})
+    for number in range(request.cases):
+        disease, names = rng.choice(list(_SAMPLE_SYMPTOMS.items()))
+        first, *others = rng.sample(names, len(names))
+        implicit: dict[str, Answer] = {name: "yes" for name in others if rng.random() < _CHANCE_OF_A_SYMPTOM}
+        implicit[rng.choice([name for name in every if name not in names])] = "no"
+        own = f"symptoms-{number}"
+        records.append(PatientRecord(own, own, {first: "yes"}, implicit, disease, own, None))
+    data = Dataset("symptoms_sample", "symptoms", "Synthetic and model-written.", synthetic=True)
+    return add_records(data, records, env.wording, request.shares, env.config.max_questions, own_symptoms)
+
+
+def own_symptoms(train: Sequence[SymptomCase], count: int) -> Questions:
+    """Ask for the case's own implicit symptoms, and for those of training patients with a like complaint.
+
+    The latter are not trained on, but without them the doctor would never hear "I don't know" before RL.
+    """
+    companions = defaultdict[str, list[str]](list)
+    for case in train:
+        for name in ("", *(each.name for each in case.explicit)):
+            companions[name] += [each.name for each in case.implicit]
+
+    def questions(case: SymptomCase) -> list[tuple[str, bool]]:
+        rng, explicit = random.Random(derive_seed(case.id)), [each.name for each in case.explicit]
+        own = rng.sample([each.name for each in case.implicit], min(len(case.implicit), math.ceil(_OWN_SHARE * count)))
+        pools = [companions[name] for name in explicit if companions.get(name)] or [companions.get("", [])]
+        drawn = (rng.choice(rng.choice(pools)) for _ in range(_DRAWS_A_QUESTION * count if pools[0] else 0))
+        names = [name for name in dict.fromkeys([*own, *drawn]) if name not in explicit][:count]
+        rng.shuffle(names)
+        return [(name, name in own) for name in names]
+
+    return questions
+
+
+def best_questions(train: Sequence[SymptomCase], count: int) -> Questions:
+    """Ask as the baseline of this name does: what a naive Bayes model expects to learn most from."""
+    bayes = NaiveBayes(train)
+    return lambda case: [(each.name, True) for each in bayes.consult(case, count)]

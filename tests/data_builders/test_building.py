@@ -96,10 +96,12 @@ def test_a_build_in_batches_is_that_in_one(medrl, monkeypatch):
 
 def test_among_a_million_notes_twins_would_still_be_found(real_data, monkeypatch):
     from data_builders.reader import Reader
-    from data_builders.selfplay.medec import build
-    from envs.selfplay.wording import Wording
+    from data_builders.selfplay.sources import build_medec
+    from data_builders.splits import Shares
 
-    cases = [example.case for example in build(real_data / "medec", Reader(), Wording(), resplit=True).examples]
+    cases = [
+        example.case for example in build_medec(real_data / "medec", Reader(), Shares(), None, resplit=True).examples
+    ]
     all_runs = len(set(twins.case_names(cases)))
     monkeypatch.setattr(twins, "_RUNS_IN_ALL", 0)
     assert all_runs <= len(set(twins.case_names(cases))) < 1.02 * all_runs < 0.7 * len(cases)

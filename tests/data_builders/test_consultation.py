@@ -146,7 +146,7 @@ def test_mtmeddialogs_three_files_merge_by_case_and_keep_the_test_split(build, t
 
 @pytest.mark.parametrize("flags", [(), ("--easy",)])
 def test_the_sample_needs_the_right_question_and_holds_its_wordings_out(medrl, tmp_path, flags):
-    from data_builders.consultation.sample_content import PRESENTATIONS
+    from data_builders.consultation.sample import PRESENTATIONS
 
     assert medrl("data", "sample", "--output_dir", tmp_path, *flags)[0] == 0
     assert json.loads((tmp_path / "manifest.json").read_text())["synthetic"]

@@ -8,9 +8,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from data_builders.consultation.facts import split_facts
+from data_builders.consultation.sources import split_facts
 from data_builders.reader import Reader
-from data_builders.report.sections import sections
+from data_builders.report.sources import sections
 from envs.core.errors import UserError
 from tests import images
 

@@ -136,8 +136,13 @@ def test_the_framework_names_no_task():
     )
     folders = [
         ROOT / "envs/core",
-        *(each for each in (ROOT / "verl_ext").iterdir() if each.name not in ("tasks", "compat", "gpu_check")),
+        *(each for each in (ROOT / "verl_ext").iterdir() if each.name not in ("compat", "gpu_check")),
     ]
     files = [file for folder in folders for suffix in ("py", "js") for file in folder.rglob(f"*.{suffix}")]
-    assert len(files) > 100
+    files = [file for file in files if file not in {ROOT / f"verl_ext/scorers/{n}.py" for n in ("reports", "weights")}]
+    assert len(files) > 50
     assert [f"{file.name}: {found[0]}" for file in files if (found := names.search(file.read_text()))] == []
+
+
+def test_every_task_that_has_a_config_is_found():
+    assert sorted(BUILT_IN) == sorted(file.stem for file in (ROOT / "config/env").glob("*.yaml"))

@@ -16,9 +16,8 @@ from rewards.reports.reading import PATHOLOGIES, Reading
 from tests import tiny_scorers
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.scorers import fetch_scorers, scoring_models
-from verl_ext.scorers.client import Client
-from verl_ext.scorers.host import Host
-from verl_ext.tasks.report.radgraph import entities_of
+from verl_ext.scorers.host import Client, Host
+from verl_ext.scorers.reports import entities_of
 
 TEXTS = ["There is no effusion. The Heart is big.", "The heart is big. There is a Mass, and no effusion.", "No."]
 ODD = ["", " \n", "\\n", "\u200b\x00", "\ud800", "右侧胸腔积液", "heart is big " * 400, "a" * 5000]
@@ -139,7 +138,7 @@ def test_a_missing_package_is_named_with_its_extra(medrl, monkeypatch):
 
 
 def test_texts_are_batched_read_once_and_fail_alone(monkeypatch):
-    monkeypatch.setattr("verl_ext.scorers.client._REPLIES", 1)
+    monkeypatch.setattr("verl_ext.scorers.host._REPLIES", 1)
     batches = []
 
     async def read(texts):

@@ -13,11 +13,16 @@ from data_builders.reader import Reader, as_text
 from data_builders.writer import sha256
 from envs.core import SILENCE, Case, Env, Outcome, Strategy
 from envs.core.errors import RunFailed, UserError
-from envs.core.two_player import PlayerStrategy, TwoPlayerEnv
 from verl_ext.cli.episodes import open_evaluator, open_runner, scratch_folder
 from verl_ext.cli.evaluation import write_results
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.evaluation.agreement import METRICS, AgreementRunner, LabelledReply, summarize_agreement
+from verl_ext.evaluation.agreement import (
+    METRICS,
+    AgreementRunner,
+    LabelledReply,
+    compare_with_label,
+    summarize_agreement,
+)
 from verl_ext.evaluation.strategies import all_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.data import resolve_evaluation_data
@@ -55,7 +60,16 @@ def measure_agreement(arguments: Sequence[str], path: Path, reader: Reader, grad
             )
 
         facts = {"table_sha256": sha256(path), "threshold": threshold}
-        run_agreement(plan, scratch, rows, "grader", grading=grading, facts=facts)
+        _run_agreement(plan, scratch, rows, "grader", grading=grading, facts=facts)
+
+
+def measure_role(arguments: Sequence[str], role: str, prepare: Callable[..., tuple[Env[Any], list[Case]]]) -> None:
+    """Score a role that judges against the labels in a task's own data. `prepare` gives the episodes that ask it."""
+    with scratch_folder() as scratch:
+        plan = make_plan(arguments, role, scratch / "data")
+        kind = bound.kind if (bound := roles(plan.config).get(role)) else None
+        plan.env, plan.cases = prepare(plan.env, plan.cases, plan.source, kind, compare_with_label)
+        _run_agreement(plan, scratch, plan.cases, role, plan.env.summarize, plan.env.headline)
 
 
 def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) -> Iterator[LabelledReply]:
@@ -105,9 +119,9 @@ def _read(plan: Plan, sample_dir: Path, path: Path, reader: Reader, grade: str) 
 
 
 def _oracle(plan: Plan) -> Strategy:
-    lead = plan.env.player_roles[0] if isinstance(plan.env, TwoPlayerEnv) else None
+    lead = next(iter(plan.env.player_roles), None)
     for each in all_strategies(plan.env, plan.train or plan.cases):
-        if each.kind == "oracle" and (not isinstance(each, PlayerStrategy) or each.role == lead):
+        if each.kind == "oracle" and each.role in (None, lead):
             return each
     raise UserError(
         f"{type(plan.env).__name__} has no oracle strategy to show what full marks are, and does not call "
@@ -115,7 +129,7 @@ def _oracle(plan: Plan) -> Strategy:
     )
 
 
-def run_agreement(
+def _run_agreement(
     plan: Plan,
     scratch: Path,
     rows: Sequence[Case],

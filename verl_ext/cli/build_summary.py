@@ -1,27 +1,41 @@
-"""Write the summary that `medrl data` prints after it has built a data set."""
+"""The last step of `medrl data`: the files are written, and a summary is printed."""
 
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data_builders.dataset import Example
+from data_builders.dataset import Dataset, Example
 from data_builders.overview import Overview
-from data_builders.splits import SPLITS
-from data_builders.writer import LEFT_OUT
+from data_builders.splits import SPLITS, Shares
+from data_builders.writer import LEFT_OUT, write
 from envs.core.errors import UserError
 from verl_ext.models.hub import tokenizer_file
+from verl_ext.reporting.console import printable
 from verl_ext.reporting.tables import Table
 
 _GROUPS_SHOWN, _START_SHOWN, _END_SHOWN = 12, 200, 400
 _CHARACTERS_A_TOKEN = 4
 
 TokenCounter = tuple[str, Callable[[str], int]]
-"""A token counter is a description of how it counts, and the function that counts a text's tokens."""
+"""A description of how tokens are counted, and the function that counts a text's tokens."""
 
 
-def token_counter(model: str | None) -> TokenCounter:
+def write_and_report(
+    dataset: Dataset, output_dir: Path, shares: Shares, tokenizer: str | None, allow_overlap: bool = False
+) -> None:
+    tokens, overview = _token_counter(tokenizer), Overview()
+    for note in dataset.notes:
+        print(printable(f"Note: {note}"))
+    manifest = write(dataset, output_dir.expanduser(), shares, overview, allow_overlap)
+    lines = [f"Built {manifest['cases']} cases in {output_dir}", *_describe(manifest, overview, tokens)]
+    lines += [f"Warning: {each}" for each in (dataset.image_store.warnings() if dataset.image_store else ())]
+    print(printable("\n".join(lines)))
+
+
+def _token_counter(model: str | None) -> TokenCounter:
     if model is None:
         how = f"at {_CHARACTERS_A_TOKEN} characters each; --tokenizer MODEL counts them"
         return how, lambda text: math.ceil(len(text) / _CHARACTERS_A_TOKEN)
@@ -37,7 +51,7 @@ def token_counter(model: str | None) -> TokenCounter:
     return f"by {model}", lambda text: len(tokenizer.encode(text, add_special_tokens=False))
 
 
-def describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter) -> Iterator[str]:
+def _describe(manifest: dict[str, Any], overview: Overview, tokens: TokenCounter) -> Iterator[str]:
     for name, count in (manifest["rows"] | manifest["counts"]).items():
         yield f"  {count:>6}  {name}"
     if skipped := manifest.get("skipped"):

@@ -1,1 +1,1 @@
-"""This package hosts the frozen scoring models that tasks declare, and gives episodes clients to call them."""
+"""The frozen scoring models that tasks declare, their hosts, and the clients with which episodes call them."""

@@ -1,4 +1,4 @@
-"""Host the scoring models of a training run in Ray actors."""
+"""The Ray actors that host the scoring models of a training run."""
 
 import os
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from envs.core.errors import UserError
 from verl_ext.cluster.restarts import ActorFactory, Reachable, actor_starter
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.scorers import ScoringModels
-from verl_ext.scorers.client import clients
-from verl_ext.scorers.host import Host
+from verl_ext.scorers.host import Host, clients
 
 _MAX_THREADS = 8
 

@@ -1,4 +1,4 @@
-"""Run a natural language inference model, which says whether one sentence follows from another."""
+"""A natural language inference model, which says whether one sentence follows from another."""
 
 import json
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""`medrl referee` measures how often self-play's referee agrees with edits that are labelled errors or harmless."""
+"""The episodes of `medrl referee`: the referee's rulings on edits that are labelled errors or harmless."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from envs.core import Case, Env, Episode, Message, Outcome
 from envs.core.episode import derive_seed
@@ -13,11 +13,8 @@ from envs.selfplay.env import SelfPlay
 from envs.selfplay.notes import Edit
 from envs.selfplay.review import NEEDS_THE_SAMPLE
 from rewards.detection import balanced_accuracy
-from verl_ext.cli.agreement import run_agreement
-from verl_ext.cli.episodes import scratch_folder
-from verl_ext.evaluation.agreement import compare_with_label
-from verl_ext.planning.build import make_plan
-from verl_ext.settings.sections import roles
+
+_Compare = Callable[[Episode, bool, bool | None], None]
 
 
 class Pair(Case):
@@ -51,9 +48,9 @@ class Refereeing(Env[Pair]):
     case_type = Pair
     headline = ("agreement", "balanced_agreement", "abstained", "unreadable")
 
-    def __init__(self, game: SelfPlay) -> None:
+    def __init__(self, game: SelfPlay, compare_with_label: _Compare) -> None:
         super().__init__(game.config)
-        self._game = game
+        self._game, self._compare_with_label = game, compare_with_label
 
     async def play(self, case: Pair, episode: Episode) -> None:
         note = case.source.clean or ()
@@ -64,7 +61,7 @@ class Refereeing(Env[Pair]):
         episode.log(**edit, ground_truth=case.truth, row={"case": case.logged_names()[0], **edit})
         episode.measure(agreement=ruling == case.truth, abstained=ruling == "UNSURE", unreadable=ruling is None)
         paid = ruling == "CHANGED" if ruling in ("CHANGED", "SAME") else None
-        compare_with_label(episode, case.truth == "CHANGED", paid)
+        self._compare_with_label(episode, case.truth == "CHANGED", paid)
 
     @classmethod
     def summarize(cls, outcomes: Sequence[Outcome]) -> dict[str, float]:
@@ -78,18 +75,16 @@ class Refereeing(Env[Pair]):
         return self._game.script(role, case.source)
 
 
-def measure_referee(arguments: Sequence[str]) -> None:
-    with scratch_folder() as scratch:
-        plan = make_plan(arguments, "referee", scratch / "data")
-        if not isinstance(plan.env, SelfPlay):
-            raise UserError("Only self-play has a referee. Add experiment=selfplay.")
-        if (role := roles(plan.config).get("referee")) is None or role.kind == "policy":
-            raise UserError("There is no referee to measure. Set roles.referee.kind to served or api.")
-        if not (found := list(pairs(cast(Any, plan.cases)))):
-            raise UserError(
-                f"There are no labelled pairs in {plan.source}. Build some with `medrl data medec` or `notes`."
-            )
-        if role.kind == "scripted" and (real := next((pair for pair in found if not referee.knows(pair.source)), None)):
-            raise UserError(NEEDS_THE_SAMPLE.format(case=real.source.id))
-        plan.env, plan.cases = Refereeing(plan.env), found
-        run_agreement(plan, scratch, found, "referee", Refereeing.summarize, Refereeing.headline)
+def refereeing(
+    game: Env[Any], cases: Sequence[Any], source: str, kind: str | None, compare_with_label: _Compare
+) -> tuple[Refereeing, list[Pair]]:
+    """Return the environment and the cases that measure a run's referee, which is a role of this `kind`."""
+    if not isinstance(game, SelfPlay):
+        raise UserError("Only self-play has a referee. Add experiment=selfplay.")
+    if kind in (None, "policy"):
+        raise UserError("There is no referee to measure. Set roles.referee.kind to served or api.")
+    if not (found := list(pairs(cases))):
+        raise UserError(f"There are no labelled pairs in {source}. Build some with `medrl data medec` or `notes`.")
+    if kind == "scripted" and (real := next((pair for pair in found if not referee.knows(pair.source)), None)):
+        raise UserError(NEEDS_THE_SAMPLE.format(case=real.source.id))
+    return Refereeing(game, compare_with_label), found

@@ -1,17 +1,22 @@
-"""Extract a report's entities with the `radgraph` package."""
+"""The frozen models that read a chest X-ray report."""
 
 import contextlib
 import io
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer, BertConfig, BertModel
 
 from envs.report import settings
-from rewards.reports.reading import Entity, Reading, Status
+from rewards.reports.reading import NO_FINDING, PATHOLOGIES, Entity, Reading, Status
 from verl_ext.compat import transformers_patches
+from verl_ext.models.checks import as_user_error
+
+_MAX_PIECES = 512
+_CLASSES: tuple[Status | None, ...] = (None, "present", "absent", "uncertain")
 
 _TOKENS_AT_ONCE = 400
 """A longer text is read in pieces. RadGraph scores every pair of spans, so its memory grows quadratically."""
@@ -29,7 +34,41 @@ _FIRST_MODELS_LABELS = {
 }
 
 
+def load(name: str, chosen: Any, device: str) -> Callable[[Sequence[str]], list[Reading]]:
+    with as_user_error(f"Point env.scorers.{name}.weights at a whole copy. {chosen.weights} will not load"):
+        model = (RadGraph if name == "radgraph" else CheXbert)(chosen, torch.device(device))
+        model.read(["There is no pleural effusion."])  # One can load, and then fail.
+    return model.read
+
+
+class CheXbert(torch.nn.Module):
+    """A labeller of a report's pathologies: BERT, with a linear head for each pathology."""
+
+    def __init__(self, chosen: settings.CheXbert, device: torch.device) -> None:
+        super().__init__()
+        self._tokenizer = AutoTokenizer.from_pretrained(chosen.bert)
+        self.bert = BertModel(BertConfig.from_pretrained(chosen.bert))
+        self.linear_heads = torch.nn.ModuleList(
+            torch.nn.Linear(self.bert.config.hidden_size, 2 if name == NO_FINDING else len(_CLASSES))
+            for name in PATHOLOGIES
+        )
+        stored = torch.load(chosen.weights, map_location="cpu", weights_only=True)["model_state_dict"]
+        weights = {name.removeprefix("module."): tensor for name, tensor in stored.items()}
+        weights.pop("bert.embeddings.position_ids", None)  # Some releases of transformers saved this constant.
+        self.load_state_dict(weights, strict=True)
+        self.to(device).eval()
+
+    def read(self, texts: Sequence[str]) -> list[Reading]:
+        batch = self._tokenizer(list(texts), padding=True, truncation=True, max_length=_MAX_PIECES, return_tensors="pt")
+        first = self.bert(**batch.to(self.bert.device)).last_hidden_state[:, 0]
+        rows = torch.stack([head(first).argmax(-1) for head in self.linear_heads], dim=1).tolist()
+        labelled = (zip(PATHOLOGIES, map(_CLASSES.__getitem__, row), strict=True) for row in rows)
+        return [Reading(labels={name: status for name, status in each if status}) for each in labelled]
+
+
 class RadGraph:
+    """An extractor of a report's entities, by the `radgraph` package."""
+
     def __init__(self, chosen: settings.RadGraph, device: torch.device) -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             import radgraph

@@ -1,4 +1,4 @@
-"""Find a scorer's files on this machine from a hub name or a folder. Only the command itself talks to the hub."""
+"""The scorers' files on this machine, found by a hub name or a folder. Only the command itself talks to the hub."""
 
 import importlib.util
 import json
@@ -6,16 +6,41 @@ import tarfile
 import tempfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.report.settings import CheXbert, RadGraph
+from verl_ext.models.hub import local_folder
 
 _CHEXBERT = "chexbert.pth"
 _WITHOUT_WEIGHTS = ["config.json", "tokenizer*.json", "special_tokens_map.json", "vocab.txt"]
 
 
-def find_radgraph(chosen: RadGraph) -> Path:
+def fetch_entailment(config: Any) -> tuple[dict[str, Any], dict[str, Path]]:
+    key = "scorers.entailment.model"
+    try:
+        folder = local_folder(config.scorers.entailment.model)
+    except UserError as error:
+        raise UserError(
+            f"References that are sentences are graded by a model of entailment. {error} Download it on another "
+            f"machine, and set env.{key} to its folder."
+        ) from error
+    return {key: str(folder)}, {key: min(folder.glob("*.safetensors"))}
+
+
+def fetch_report_scorers(config: Any) -> tuple[dict[str, Any], dict[str, Path]]:
+    settings, files, chosen = dict[str, Any](), {}, config.scorers
+    if "radgraph" in chosen.models:
+        settings["scorers.radgraph.weights"] = str(folder := _find_radgraph(chosen.radgraph))
+        files["scorers.radgraph.weights"] = folder / chosen.radgraph.model_type / "weights.th"
+    if "chexbert" in chosen.models:
+        settings["scorers.chexbert"] = (found := _find_chexbert(chosen.chexbert)).model_dump()
+        files["scorers.chexbert.weights"] = Path(found.weights)
+    return settings, files
+
+
+def _find_radgraph(chosen: RadGraph) -> Path:
     """Return the folder that holds MODEL_TYPE/. Given that, the package downloads nothing."""
     key, kind = "env.scorers.radgraph.weights", chosen.model_type
     if importlib.util.find_spec("radgraph") is None:
@@ -39,7 +64,7 @@ def find_radgraph(chosen: RadGraph) -> Path:
     return folder
 
 
-def find_chexbert(chosen: CheXbert) -> CheXbert:
+def _find_chexbert(chosen: CheXbert) -> CheXbert:
     weights = _file(chosen.weights, _CHEXBERT, "env.scorers.chexbert.weights")
     bert = _tokenizer_folder(chosen.bert, "Set env.scorers.chexbert.bert to a folder with its config and tokenizer")
     return CheXbert(weights=str(weights), bert=str(bert))

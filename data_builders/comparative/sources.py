@@ -1,29 +1,53 @@
-"""Build a comparative classification data set from a user's own labelled images."""
+"""A user's labelled images: a table, Comparative-R1's all.jsonl, or one folder for each class."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Annotated, Literal
 
-from data_builders.comparative.examples import Mix, add_cases
-from data_builders.comparative.folds import Scan, in_several_folds, stratified
-from data_builders.comparative.labels import Labelled
+from data_builders.columns import GROUPING
+from data_builders.comparative.examples import Mix, Scan, add_cases, in_several_folds, stratified
 from data_builders.dataset import Dataset
 from data_builders.images.copies import original_name
+from data_builders.images.files import find_image, is_image
 from data_builders.images.store import ImageStore
 from data_builders.links import joined_by_images
-from data_builders.splits import SPLITS, as_split
+from data_builders.reader import Reader, Row, as_label, as_text
+from data_builders.splits import SPLITS, Shares, as_split, split_folders
+from data_builders.task import Flag, listed
+from data_builders.unlabelled import Request, Unlabelled, image_cases
+from envs.comparative.case import ComparativeCase
 from envs.comparative.wording import Wording
 from envs.core.errors import UserError, suggestion
 from rewards.names import name_key
+
+_TABLES = ("all.jsonl", "labels.csv")
+_COLUMNS = ["image", "label", "fold", *GROUPING]
+_CASE_NUMBER = re.compile(r"(?<![a-z])(?:case|patient)[ _-]?0*(\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    place: str
+    image: Path
+    name: str
+    label: str
+    fold: str
+    patient: str
+    """Empty if neither a column nor the image's name gives one."""
+    is_test: bool = False
+    """Whether the table's split column puts the image in test."""
 
 
 @dataclass(frozen=True)
 class FoldSettings:
     folds_of: Mapping[str, Sequence[str]]
-    """This maps each split to its folds."""
+    """The folds of each split."""
     folds: int = 5
-    """This many folds are made if the input has none."""
+    """How many folds to make if the input has none."""
     allow_shared_patients: bool = False
 
     def for_input(self, labelled: Sequence[Labelled]) -> "FoldSettings":
@@ -50,17 +74,36 @@ class FoldSettings:
 
 
 def build(
-    labelled: Sequence[Labelled],
-    files: list[Path],
-    classes: Sequence[str],
-    division: FoldSettings,
-    mix: Mix,
+    path: Path,
+    reader: Reader,
+    image_dirs: Sequence[Path],
     image_store: ImageStore,
-    wording: Wording,
+    shares: Shares,
+    prompts: Path | None,
+    train_splits: Annotated[str, Flag("The folds to train on.")] = "0,1,2",
+    val_splits: Annotated[str, Flag()] = "3,4",
+    test_splits: Annotated[str, Flag()] = "",
+    folds: Annotated[int, Flag("How many stratified folds to make, if the input has none.", min=2)] = 5,
+    new_folds: Annotated[bool, Flag("Make them although the input has some.")] = False,
+    allow_shared_patients: Annotated[bool, Flag("Accept folds that share a patient.")] = False,
+    classes: Annotated[str, Flag("Keep only these, as in benign,malignant.")] = "",
+    num_images: Annotated[int, Flag("In a comparison.", min=2, max=4)] = 2,
+    target_class_strategy: Annotated[
+        Literal["random", "fixed_first"], Flag("Ask for any class, or always for the first.")
+    ] = "random",
+    num_comparative_samples: Annotated[int, Flag("For each training fold.", min=0)] = 1000,
 ) -> Dataset:
+    labelled, files = _read(path, reader.keeping(listed(classes)), image_dirs)
+    labelled = [replace(each, fold="") for each in labelled] if new_folds else labelled
+    named = {"train": train_splits, "val": val_splits, "test": test_splits}
+    folds_of = {split: listed(text.casefold()) for split, text in named.items()}
+    division = FoldSettings(folds_of, folds, allow_shared_patients).for_input(labelled)
+    mix, wording = (
+        Mix(num_images, target_class_strategy == "fixed_first", num_comparative_samples, shares.seed),
+        Wording(prompts),
+    )
     data = Dataset("comparative", "comparative", "The user's own images.", files, image_store=image_store)
-    division = division.for_input(labelled)
-    splits, spelling = division.splits(), _classes(labelled, classes)
+    splits, spelling = division.splits(), _classes(labelled, listed(classes))
     if not files:
         labelled = _without_masks(labelled, data)
     kept = _deduplicated([each for each in labelled if name_key(each.label) in spelling], data)
@@ -91,8 +134,8 @@ def build(
     names = joined_by_images(shown, data.notes)
     scans = [replace(scan, patient=names.get(scan.patient, scan.patient)) for scan in scans]
     if not kept[0].fold:
-        folds = stratified(scans, division.folds, mix.seed)
-        scans = [replace(scan, fold=folds[scan.patient]) for scan in scans]
+        fold_of = stratified(scans, division.folds, mix.seed)
+        scans = [replace(scan, fold=fold_of[scan.patient]) for scan in scans]
     used = [scan for scan in scans if scan.fold in splits]
     data.counts["images of folds that are in no split"] = len(scans) - len(used)
     if empty := sorted(splits.keys() - {scan.fold for scan in used}):
@@ -109,6 +152,13 @@ def build(
         )
     add_cases(data, used, splits, list(spelling.values()), mix, wording)
     return data
+
+
+def unlabelled(env: object, request: Request, image_store: ImageStore) -> list[Unlabelled]:
+    if len(set(classes := listed(request.options["classes"] or ""))) < 2:
+        raise UserError("Name the classes that the model was trained on, in their order: --classes benign,malignant.")
+    own = {"classes": classes, "ground_truth": classes[0]}
+    return image_cases(request, image_store, lambda _, fields, __: ComparativeCase.model_validate(fields | own))
 
 
 def _classes(labelled: Sequence[Labelled], asked: Sequence[str]) -> dict[str, str]:
@@ -157,3 +207,61 @@ def _require_folds(labelled: Sequence[Labelled], division: FoldSettings) -> None
         if fold not in present:
             listed = ", ".join(sorted(present))[:200]
             raise UserError(f"--{split}_splits: there is no fold {fold}. There are: {listed}.")
+
+
+def _read(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> tuple[list[Labelled], list[Path]]:
+    """Return the labelled images, and a list of the table that they came from, which is empty for folders."""
+    file = next((path / name for name in _TABLES if (path / name).is_file()), path)
+    if not file.is_dir():
+        return [_in_row(row, [*image_dirs, file.parent]) for row in reader.rows(file, [], _COLUMNS)], [file]
+    if reader.columns or reader.where:
+        raise UserError(f"--column and --where need a table, and {path} is a folder of classes.")
+    if not (by_split := split_folders(path)):
+        by_split = {path: ""}
+        if len(_class_folders(path)) < 2:
+            raise UserError(
+                f"{path} holds neither {' nor '.join(_TABLES)}, nor a folder for each of two classes or more."
+            )
+    return [each for folder, split in by_split.items() for each in _in_folders(path, folder, split)], []
+
+
+def _patient_in(name: str) -> str:
+    """Return the last case or patient number in an image's path, since a folder may hold many patients."""
+    return "".join(f"case {number}" for number in _CASE_NUMBER.findall(original_name(name))[-1:])
+
+
+def _in_row(row: Row, folders: Sequence[Path]) -> Labelled:
+    names, answer = row.get("image"), row.get("label")
+    if isinstance(names, list) and len(names) != 1:
+        raise UserError(f"{row.place}: it has {len(names)} images. Give one; the builder makes the comparisons.")
+    name = as_text(names[0] if isinstance(names, list) else names).replace("\\", "/")
+    label = as_text(answer.get("label") if isinstance(answer, dict) else answer)
+    if name and not label and row.has("label"):
+        raise UserError(
+            f"{row.place}: it has no label. Fill it in, or leave such rows out with --where 'label!='. If a class is "
+            "called None or NA, list it in --classes."
+        )
+    if not name or not label:
+        raise UserError(
+            f"{row.place}: it has no {'label' if name else 'image'}. The columns are: {', '.join(row.cells)[:200]}. "
+            "Map one with --column NAME=COLUMN_IN_YOUR_FILE."
+        )
+    fold, patient = row.text("fold") or row.text("split"), row.patient
+    label, fold = map(as_label, (label, fold))
+    image, is_test = find_image(name, folders), as_split(row.text("split")) == "test"
+    return Labelled(row.place, image, name, label, fold.casefold(), patient or _patient_in(name), is_test)
+
+
+def _class_folders(root: Path) -> list[Path]:
+    return sorted(folder for folder in root.iterdir() if folder.is_dir() and not folder.name.startswith("."))
+
+
+def _in_folders(root: Path, parent: Path, split: str) -> Iterator[Labelled]:
+    if not _class_folders(parent):
+        raise UserError(f"{parent} holds no folder for each class.")
+    for folder in _class_folders(parent):
+        files = sorted(Path(inner, name) for inner, _, names in os.walk(folder, followlinks=True) for name in names)
+        for file in files:
+            name = file.relative_to(root).as_posix()
+            if is_image(file) and "/." not in name:
+                yield Labelled(f"the folder {folder}", file, name, folder.name, split, _patient_in(name))

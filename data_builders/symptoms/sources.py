@@ -1,10 +1,10 @@
-"""Read files in the layouts of GMD-12, SymCat and Dxy, with the splits that they were published in."""
+"""Files in the layouts of GMD-12, SymCat and Dxy, with the splits that they were published in."""
 
 import pickle
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 from data_builders import formats, limits
 from data_builders.columns import GROUPING
@@ -12,8 +12,8 @@ from data_builders.dataset import Dataset
 from data_builders.decoding import refuse_larger
 from data_builders.reader import Reader, Row, as_text
 from data_builders.splits import Shares, as_split
-from data_builders.symptoms.examples import PatientRecord, add_records
-from data_builders.symptoms.teachers import Teacher
+from data_builders.symptoms.examples import PatientRecord, add_records, best_questions, own_symptoms
+from data_builders.task import Flag
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
 from envs.symptoms.wording import Wording
@@ -33,15 +33,24 @@ _ANSWERS: dict[str, Answer] = {
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """This unpickler reads lists, dicts, text and numbers. It loads no class or function, and so runs no code."""
+    """An unpickler of lists, dicts, text and numbers. It loads no class or function, and so runs no code."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {f'{module}.{name}'[:80]!r}, and only plain data is read")
 
 
 def build(
-    path: Path, reader: Reader, wording: Wording, shares: Shares, max_questions: int, teacher: Teacher
+    path: Path,
+    reader: Reader,
+    shares: Shares,
+    prompts: Path | None,
+    max_questions: Annotated[int, Flag("In an SFT dialogue: the env.max_questions of your runs.", min=0)] = 5,
+    teacher: Annotated[
+        Literal["best_questions", "own_symptoms"],
+        Flag("What SFT dialogues ask: a Bayesian script's choice, or the case's own symptoms."),
+    ] = "best_questions",
 ) -> Dataset:
+    wording, asks = Wording(prompts), best_questions if teacher == "best_questions" else own_symptoms
     files, records = _files(path), []
     name = (path if path.is_dir() else path.parent).resolve().name or "symptoms"
     for file in files:
@@ -55,7 +64,7 @@ def build(
                 patient = own if row.has("pid") and not row.has("patient_id") else row.patient or own
                 records.append(PatientRecord(row.place, own, *answers, row.text("diagnosis"), patient, row.split))
     credit = "The user's own copy of a set of symptoms. docs/symptoms.md credits the makers of GMD-12, SymCat and Dxy."
-    return add_records(Dataset(name, "symptoms", credit, files), records, wording, shares, max_questions, teacher)
+    return add_records(Dataset(name, "symptoms", credit, files), records, wording, shares, max_questions, asks)
 
 
 def _split_of(file: Path) -> str | None:
