@@ -13,22 +13,18 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from data_builders.cells import image_names
-from data_builders.columns import GROUPING, column_key, usual_keys
 from data_builders.dataset import Dataset, Example, Turn
-from data_builders.images.files import find_image
+from data_builders.images.decoding import find_image
 from data_builders.images.store import ImageStore, StoredImage
-from data_builders.links import joined_by_images
-from data_builders.reader import Reader, Row, as_number
-from data_builders.splits import StatedSplit
+from data_builders.reader import GROUPING, Reader, Row, as_number, column_key, image_names, usual_keys
+from data_builders.splits import StatedSplit, joined_by_images
 from data_builders.spool import Spool
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.core import Case, Chat, Cue, Env, Episode, ImageCase, Strategy
 from envs.core.case import NESTED_FIELDS
-from envs.core.chat import RoleKind, Speaker
+from envs.core.chat import RoleKind, ScriptedSpeaker, Speaker
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError, Void
-from envs.core.scripted import ScriptedSpeaker
 
 _LABEL_WORDS = 4
 

@@ -43,7 +43,7 @@ def find_task(name: str, key: str = "env.name") -> Task:
 
     from envs.core import Env
     from envs.core.errors import UserError, suggestion
-    from envs.core.loading import load
+    from envs.core.user_code import load
 
     if name in BUILT_IN:
         return built_in_tasks()[name]

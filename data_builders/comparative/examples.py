@@ -12,7 +12,7 @@ from data_builders.splits import SPLITS, assign
 from data_builders.task import SampleRequest
 from envs.comparative import replies
 from envs.comparative.case import LETTERS, ComparativeCase
-from envs.comparative.wording import Wording
+from envs.comparative.env import Wording
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError

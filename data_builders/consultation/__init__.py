@@ -31,7 +31,7 @@ class ConsultationTask(Task):
     reference_column = "reference"
 
     def scorers(self, config: Any) -> Mapping[str, ScorerLoader]:
-        from envs.consultation.settings import ENTAILMENT
+        from envs.consultation.env import ENTAILMENT
 
         chosen = config.scorers.entailment
         is_used = chosen.enable and config.rewards.overlap == "meaning"

@@ -8,14 +8,12 @@ from typing import Annotated, Any
 
 import regex
 
-from data_builders.cells import as_collection, deserialised
-from data_builders.columns import GROUPING, is_missing
 from data_builders.consultation.examples import Consultations, Exchange
-from data_builders.reader import Reader, Row, as_text
+from data_builders.reader import GROUPING, Reader, Row, as_collection, as_text, deserialised, is_missing
 from data_builders.task import Flag
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
+from envs.consultation.env import Wording
 from envs.consultation.moves import Question, Verdict, parse_move
-from envs.consultation.wording import Wording
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from rewards.diagnosis import is_name

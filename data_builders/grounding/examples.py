@@ -11,17 +11,16 @@ from typing import Any, Literal
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images.phantoms import CREDIT, phantom
 from data_builders.images.store import ImageStore, StoredImage
-from data_builders.links import joined_by_images
 from data_builders.reader import Row, as_number
-from data_builders.splits import SPLITS, Shares, SplitLeakCheck, assign, draw_splits
+from data_builders.splits import SPLITS, Shares, SplitLeakCheck, assign, draw_splits, joined_by_images
 from data_builders.task import SampleRequest
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.core.imaging import Size
 from envs.grounding.case import GroundingCase
-from envs.grounding.conventions import Convention
-from envs.grounding.wording import Wording
+from envs.grounding.env import Wording
+from envs.grounding.replies import Convention
 from rewards.boxes import Box, fuse
 from rewards.names import name_key
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from data_builders.grounding.examples import Groundings, Region, Sample, Source, dataset_of, merged
 from data_builders.grounding.table import BOX_TABLES, coco_records, read_boxes, region_of
-from data_builders.images.files import find_image
+from data_builders.images.decoding import find_image
 from data_builders.images.store import ImageStore
 from data_builders.locating import look_for, require
 from data_builders.reader import Reader, Row, as_text
@@ -19,7 +19,7 @@ from data_builders.task import Flag, listed
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.core.errors import UserError
 from envs.grounding.case import GroundingCase
-from envs.grounding.wording import Wording
+from envs.grounding.env import Wording
 
 _MS_CXR_FILES = ("MS_CXR_Local_Alignment_*.csv", "MS_CXR_Local_Alignment_*.json")
 _MS_CXR = "MS-CXR, by Boecking et al., on MIMIC-CXR, by Johnson et al. PhysioNet's credentialed licence applies."

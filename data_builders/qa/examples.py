@@ -11,14 +11,12 @@ from typing import Annotated, Any, Literal
 
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images import phantoms
-from data_builders.images.files import find_image
-from data_builders.images.pixels import BadImage
+from data_builders.images.decoding import BadImage, find_image
 from data_builders.images.store import ImageStore, StoredImage
-from data_builders.links import joined_by_images
 from data_builders.qa.files import QuestionFile, read, read_rows, split_in_name
 from data_builders.qa.layouts import OWN_TABLE, UNANSWERED, Entry, Layout
 from data_builders.reader import Reader, Row
-from data_builders.splits import Shares, assign, held_out
+from data_builders.splits import Shares, assign, held_out, joined_by_images
 from data_builders.task import Flag, OneSplit, SampleRequest
 from data_builders.unlabelled import Request, Unlabelled
 from envs.core import Message

@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 
 from data_builders import formats
-from data_builders.columns import column_key
 from data_builders.prompt_columns import prompt_rows, row_images
 from data_builders.qa.layouts import (
     KNOWN_FIELDS,
@@ -21,8 +20,7 @@ from data_builders.qa.layouts import (
     right_letters,
     without_none,
 )
-from data_builders.reader import Reader, Row
-from data_builders.records import SUFFIXES, records_of
+from data_builders.reader import SUFFIXES, Reader, Row, column_key, records_of
 from data_builders.splits import as_split
 from envs.core.errors import UserError
 from envs.qa.case import Question

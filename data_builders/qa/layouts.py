@@ -5,11 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from data_builders.cells import as_collection
-from data_builders.columns import GROUPING, column_key, is_missing
 from data_builders.images.store import StoredImage
 from data_builders.prompt_columns import OPTION_CELLS, OPTION_COLUMN, option_cells
-from data_builders.reader import Row, as_label, as_number, as_text
+from data_builders.reader import GROUPING, Row, as_collection, as_label, as_number, as_text, column_key, is_missing
 from envs.core.errors import UserError
 from envs.core.reader import option_worded
 from envs.qa.case import ANY_ANSWER, LETTERS, ImageQuestion, Kind, Question

@@ -8,12 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
-from data_builders.columns import GROUPING
-from data_builders.decoding import read_text
-from data_builders.images.copies import original_name
-from data_builders.images.files import find_image
+from data_builders.formats import read_text
+from data_builders.images.decoding import find_image
+from data_builders.images.store import original_name
 from data_builders.locating import look_for, require
-from data_builders.reader import Reader, Row, as_label
+from data_builders.reader import GROUPING, Reader, Row, as_label
 from data_builders.report.examples import Source, Study, View, merged, view_named
 from data_builders.splits import split_named
 from envs.core.errors import UserError

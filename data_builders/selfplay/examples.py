@@ -9,13 +9,11 @@ from data_builders.spool import Spool
 from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
 from envs.selfplay import known_edits
-from envs.selfplay.case import Label, NoteCase
-from envs.selfplay.notes import Edit, as_text
-from envs.selfplay.replies import Verdict, verdict_word, write_edit, write_verdict
-from envs.selfplay.sample_language import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
-from envs.selfplay.settings import FilterSettings
+from envs.selfplay.case import Edit, Label, NoteCase, as_text
+from envs.selfplay.env import FilterSettings
+from envs.selfplay.known_edits import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
+from envs.selfplay.replies import Verdict, Wording, verdict_word, write_edit, write_verdict
 from envs.selfplay.vcf import Filter
-from envs.selfplay.wording import Wording
 
 NO_ERROR, UNTYPED_ERROR = "no error", "error"
 """The groups of notes for which the source names no type of error."""

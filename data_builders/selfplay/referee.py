@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from envs.core import Case, Env, Episode, Message, Outcome
+from envs.core.chat import Script
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
-from envs.core.scripted import Script
 from envs.selfplay import known_edits, referee
-from envs.selfplay.case import NoteCase
-from envs.selfplay.env import SelfPlay
-from envs.selfplay.notes import Edit
-from envs.selfplay.review import NEEDS_THE_SAMPLE
+from envs.selfplay.case import Edit, NoteCase
+from envs.selfplay.env import NEEDS_THE_SAMPLE, SelfPlay
 from rewards.detection import balanced_accuracy
 
 _Compare = Callable[[Episode, bool, bool | None], None]

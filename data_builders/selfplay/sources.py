@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from data_builders.columns import GROUPING
-from data_builders.reader import Reader, Row, as_label
-from data_builders.records import SUFFIXES
+from data_builders.reader import GROUPING, SUFFIXES, Reader, Row, as_label
 from data_builders.selfplay.examples import NO_ERROR, UNTYPED_ERROR, Notes
 from data_builders.selfplay.twins import case_names
 from data_builders.splits import SPLIT_NAMES, Shares
@@ -18,9 +16,8 @@ from data_builders.task import Flag
 from data_builders.unlabelled import Request, Unlabelled, text_rows
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
-from envs.selfplay.case import Label, NoteCase
-from envs.selfplay.notes import Edit, normalise, sentences_of
-from envs.selfplay.wording import Wording
+from envs.selfplay.case import Edit, Label, NoteCase, normalise, sentences_of
+from envs.selfplay.replies import Wording
 
 _NOTE = ("note", "text")
 _ORIGINAL = ("correct_note", "original_note", "original")

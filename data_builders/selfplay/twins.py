@@ -9,8 +9,7 @@ import numpy as np
 
 from data_builders.spool import Spool
 from envs.core.episode import derive_seed
-from envs.selfplay.case import NoteCase
-from envs.selfplay.notes import as_text
+from envs.selfplay.case import NoteCase, as_text
 from rewards.edit_size import words
 from rewards.sets import jaccard
 

@@ -12,9 +12,9 @@ from data_builders.splits import Shares, draw_splits
 from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
-from envs.symptoms.classifiers import NaiveBayes
+from envs.symptoms.env import SPOKEN, Wording
 from envs.symptoms.replies import Diagnosis, Question
-from envs.symptoms.wording import SPOKEN, Wording
+from envs.symptoms.strategies import NaiveBayes
 from rewards.names import name_key
 
 _SAMPLE_SYMPTOMS = {

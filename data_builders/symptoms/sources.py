@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
-from data_builders import formats, limits
-from data_builders.columns import GROUPING
+from data_builders import formats
 from data_builders.dataset import Dataset
-from data_builders.decoding import refuse_larger
-from data_builders.reader import Reader, Row, as_text
+from data_builders.formats import refuse_larger
+from data_builders.reader import GROUPING, Reader, Row, as_text
 from data_builders.splits import Shares, as_split
 from data_builders.symptoms.examples import PatientRecord, add_records, best_questions, own_symptoms
 from data_builders.task import Flag
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
-from envs.symptoms.wording import Wording
+from envs.symptoms.env import Wording
 from rewards.names import name_key
 
 _PICKLES, _JSON = (".p", ".pk", ".pkl", ".pickle"), (".json", ".jsonl")
@@ -90,7 +89,7 @@ def _values(file: Path, encoding: str | None) -> formats.Numbered:
     if file.suffix.lower() in _JSON:
         yield from formats.json_records(file, encoding)
         return
-    refuse_larger(file, file.stat().st_size, limits.DOCUMENT_BYTES)
+    refuse_larger(file, file.stat().st_size, formats.DOCUMENT_BYTES)
     try:
         with file.open("rb") as stream:
             whole = _PlainUnpickler(stream, encoding=encoding or "utf-8").load()

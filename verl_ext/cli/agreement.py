@@ -23,15 +23,13 @@ from verl_ext.evaluation.agreement import (
     compare_with_label,
     summarize_agreement,
 )
-from verl_ext.evaluation.strategies import all_strategies
+from verl_ext.evaluation.evaluator import all_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.data import resolve_evaluation_data
 from verl_ext.planning.plan import Plan
 from verl_ext.registry import find_task
-from verl_ext.reporting.bootstrap import Corpus
-from verl_ext.reporting.completeness import failures, with_completeness
 from verl_ext.reporting.console import printable
-from verl_ext.reporting.summary import scored
+from verl_ext.reporting.summary import Corpus, failures, scored, with_completeness
 from verl_ext.reporting.tables import Table, summary_table, with_interval
 from verl_ext.rollout.players import StrategyPlayer
 from verl_ext.rollout.runner import EpisodeRunner

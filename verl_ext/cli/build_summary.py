@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from data_builders.dataset import Dataset, Example
-from data_builders.overview import Overview
 from data_builders.splits import SPLITS, Shares
-from data_builders.writer import LEFT_OUT, write
+from data_builders.writer import LEFT_OUT, Overview, write
 from envs.core.errors import UserError
 from verl_ext.models.hub import tokenizer_file
 from verl_ext.reporting.console import printable

@@ -206,16 +206,16 @@ def _env_of(overrides: list[str]) -> Any:
 
 def _given_or_downloaded(name: str, data_path: Path | None, download: bool | None, output_dir: Path) -> Path:
     """Return the path to read. `download` is None for a source that has no such flag."""
-    from data_builders import downloads
+    from data_builders import locating
     from envs.core.errors import UserError
 
-    is_published = download is not None and name in downloads.ORIGINS
+    is_published = download is not None and name in locating.ORIGINS
     if download and not is_published:
-        raise UserError(f"--download is for {', '.join(downloads.ORIGINS)}. Give --data_path.")
+        raise UserError(f"--download is for {', '.join(locating.ORIGINS)}. Give --data_path.")
     if bool(download) == (data_path is not None):
         raise UserError(f"Give --data_path{', or else --download' * is_published}.")
     if data_path is not None:
         return data_path.expanduser()
-    origin = downloads.ORIGINS[name]
+    origin = locating.ORIGINS[name]
     print(f"From github.com/{origin.repository}, commit {origin.commit}.\nLicence: {origin.licence}.", flush=True)
-    return downloads.download(origin, output_dir.expanduser())
+    return locating.download(origin, output_dir.expanduser())

@@ -9,7 +9,7 @@ import ray
 
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
-from verl_ext.cluster.restarts import ActorFactory, Reachable, actor_starter
+from verl_ext.cluster.failures import ActorFactory, Reachable, actor_starter
 from verl_ext.planning.placement import SCORERS
 from verl_ext.planning.scorers import ScoringModels
 from verl_ext.scorers.host import Host, clients

@@ -11,8 +11,8 @@ import torch
 from cachetools import LRUCache
 
 from envs.core import RoleFailed
-from envs.core.blocking import as_exception
 from envs.core.episode import Scorer
+from envs.core.user_code import as_exception
 from verl_ext.models.attention import avoid_cudnn_attention
 from verl_ext.models.checks import as_user_error
 from verl_ext.planning.scorers import ScoringModels
