@@ -7,7 +7,8 @@ from math import cbrt, prod
 from statistics import fmean
 from typing import Literal
 
-from rewards.reports.lexicon import BROADER, INCIDENTAL
+from rewards import terminology
+from rewards.reports.lexicon import BROADER, INCIDENTAL, PHRASES
 from rewards.reports.reading import FIVE, PATHOLOGIES, Entity, Finding
 from rewards.sets import set_f1
 
@@ -16,7 +17,7 @@ LEVELS: tuple[Level, ...] = ("simple", "partial", "complete")
 
 _CERTAINTY = {"absent": 0.0, "uncertain": 0.5, "present": 1.0}
 _DENIALS_SHARE, _CONTRADICTED, _SHORT = 0.15, 0.2, 3
-_MINOR, _RELATED, _HEDGED = 0.3, 0.5, 0.75
+_MINOR, _RELATED, _HEDGED, _UNREAD = 0.3, 0.5, 0.75, 0.9
 _OMITTED = {"side": 0.7, "zone": 0.9, "degree": 0.9, "size": 0.9}
 
 
@@ -25,10 +26,16 @@ def finding_agreement(said: Sequence[Finding], truth: Sequence[Finding]) -> floa
 
     A contradiction multiplies the score, and does not zero it, so that wrong reports are still ranked.
     """
+    said, truth = [*map(_looked_up, said)], [*map(_looked_up, truth)]
+    # A reply's other unknown words are mostly remarks. If one earns credit, all count, so that listing them cannot pay.
+    remarks = {each for each in said if not (each.known or each.located or each.status == "absent")}
+    if {each.name for each in remarks} & {each.name for each in truth if each.status != "absent"}:
+        remarks = set()
+    said, unread = [each for each in said if each not in remarks], _UNREAD if remarks else 1
     ours, theirs = _affirmed(said), _affirmed(truth)
     denied = [{_lineage(each.name)[-1] for each in side if each.status == "absent"} for side in (said, truth)]
     if not ours and not theirs:
-        return cbrt(set_f1(*denied))  # The root spares a right report for denying a few things more or fewer.
+        return unread * cbrt(set_f1(*denied))  # The root spares a right report for a few denials more or fewer.
     precision = _matched(ours, lambda each: (_credit(each, true) for true in theirs))
     recall = _matched(theirs, lambda true: (_credit(each, true) for each in ours))
     found = 2 * precision * recall / (precision + recall) if recall else 0.0
@@ -43,7 +50,16 @@ def finding_agreement(said: Sequence[Finding], truth: Sequence[Finding]) -> floa
         if here != there and "" not in here | there:
             (changed if here & there else flipped).add(name)
     lenient = max(_CONTRADICTED, 1 - _SHORT / max(1, len({each.name for each in theirs})))
-    return score * _CONTRADICTED ** len(flipped) * lenient ** len(changed - flipped)
+    return unread * score * _CONTRADICTED ** len(flipped) * lenient ** len(changed - flipped)
+
+
+def _looked_up(finding: Finding) -> Finding:
+    """Return the finding, as a known one if its word ends the name of a disease in the terminologies."""
+    if finding.known or finding.status == "absent":
+        return finding
+    words, spans = finding.context.split(), terminology.mentions(finding.context)
+    names = ([word for word in words[start:end] if (word,) not in PHRASES] for start, end in spans)
+    return replace(finding, known=any(name[-1:] == [finding.name] for name in names))
 
 
 def _affirmed(findings: Iterable[Finding]) -> list[Finding]:
@@ -112,12 +128,12 @@ def _has(affirmed: Iterable[Finding], finding: Finding) -> bool:
 def _denies(report: Iterable[Finding], affirmed: Iterable[Finding], finding: Finding) -> bool:
     """Return whether a report denies a finding. "No large effusion" leaves room for a small one.
 
-    Where the report also affirms it, only a denial by its own name counts, and not "no acute disease".
+    Where the report also affirms it, only a denial by its own name or side counts, and not "no acute disease".
     """
     named, names = _has(affirmed, finding), _lineage(finding.name)
     return any(
         each.name in (names[:1] if each.implied and finding.name == finding.base else names)
-        and not (named and (each.implied or each.name != finding.name))
+        and not (named and ((each.implied and not each.side) or each.name != finding.name))
         and _kinds(each) - {"age", "spread"} <= _kinds(finding)
         and _same_side(each, finding)
         and not _differ(each, finding)

@@ -3,6 +3,7 @@
 Entries are parted by commas. Within one, `|` parts spellings that count as the first.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -17,6 +18,7 @@ _Kind = Literal["finding", "unknown", "normal", "quality", "size", "level", "dir
 class Term:
     name: str
     kind: _Kind
+    supposed: bool = False
 
 
 class Cue(Enum):
@@ -33,6 +35,8 @@ class Cue(Enum):
     """Limits a denial to what the report has not named, as in "otherwise clear"."""
     ASIDE = auto()
     """Marks a clause of advice or procedure, whose unknown words are no findings."""
+    SUPPOSES = auto()
+    """Opens an aside that names a finding without saying whether the image shows it, as "risk of" does."""
     AND = auto()
     OR = auto()
     COMMA = auto()
@@ -55,35 +59,40 @@ _FINDINGS = """cardiomegaly, opacity|opacities|opacification|opacifications|opac
     infiltrate|infiltrates|infiltration, density|densities, scarring|scar|scars, haziness, reticulation,
     nodule|nodules|nodularity, mass|masses, tumor|tumour|neoplasm, carcinoma|cancer|malignancy,
     metastasis|metastases|metastatic, edema|oedema, chf|heart failure|cardiac failure|fluid overload|volume overload,
-    consolidation|consolidations|consolidative|consolidated, pneumonia|pneumonias|bronchopneumonia,
-    infection|infectious, atelectasis|atelectases|atelectatic, collapse|collapsed,
-    pneumothorax|pneumothoraces|pneumothoraxes, hydropneumothorax, effusion|effusions, hydrothorax, fibrothorax,
-    fracture|fractures|fractured|broken, tube|tubes, endotracheal tube|et tube|ett,
+    consolidation|consolidations|consolidative|consolidated|air bronchogram|air bronchograms,
+    pneumonia|pneumonias|bronchopneumonia, infection|infectious, atelectasis|atelectases|atelectatic,
+    collapse|collapsed, pneumothorax|pneumothoraces|pneumothoraxes, hydropneumothorax, effusion|effusions, hydrothorax,
+    fibrothorax, fracture|fractures|fractured|broken, tube|tubes, endotracheal tube|et tube|ett,
     enteric tube|nasogastric tube|ng tube|feeding tube, catheter|catheters, picc, pacemaker|pacer,
     defibrillator|aicd|icd, stent|stents, port, drain|drains|chest tube, central line|venous line, device|devices,
-    leads|lead, tracheostomy, prosthesis|prosthetic, abnormality|abnormalities|abnormal|not normal|not clear|not intact,
-    disease|pathology, process, findings|finding, changes, lesion|lesions, granuloma|granulomas|granulomata,
-    calcification|calcifications, emphysema|emphysematous, copd|obstructive pulmonary disease|obstructive lung disease,
-    fibrosis|fibrotic, hernia, adenopathy|lymphadenopathy, congestion|engorgement|congested|engorged,
-    thickening|thickened, plaque|plaques, fluid, blunting|blunted, enlarged|enlargement, widened|widening|wide,
-    prominent|prominence, dilated|dilation|dilatation, tortuous|tortuosity|unfolded|unfolding, ectatic|ectasia,
-    atherosclerotic|atherosclerosis, hyperinflated|hyperinflation|hyperexpanded|hyperexpansion|overinflated,
-    hypoinflated|hypoinflation|underinflated, elevated|elevation|raised, flattened|flattening, crowding, markings,
-    volumes|volume, scoliosis|dextroscoliosis|levoscoliosis, kyphosis, spondylosis, osteophytes|osteophyte|spurring,
+    leads|lead, tracheostomy, prosthesis|prosthetic, abnormality|abnormalities|abnormal, disease|pathology, process,
+    findings|finding, changes, lesion|lesions, granuloma|granulomas|granulomata, calcification|calcifications,
+    emphysema|emphysematous, copd|obstructive pulmonary disease|obstructive lung disease, fibrosis|fibrotic, hernia,
+    adenopathy|lymphadenopathy, congestion|engorgement|congested|engorged, thickening|thickened, plaque|plaques, fluid,
+    blunting|blunted, enlarged|enlargement, widened|widening|wide, prominent|prominence, dilated|dilation|dilatation,
+    tortuous|tortuosity|unfolded|unfolding, ectatic|ectasia, atherosclerotic|atherosclerosis,
+    hyperinflated|hyperinflation|hyperexpanded|hyperexpansion|overinflated, hypoinflated|hypoinflation|underinflated,
+    elevated|elevation|raised, flattened|flattening, crowding, markings, volumes|volume,
+    scoliosis|dextroscoliosis|levoscoliosis, kyphosis, spondylosis, osteophytes|osteophyte|spurring,
     arthritis|arthritic|osteoarthritis, osteopenia|osteopenic|demineralization, deformity|deformities, sternotomy,
     clips, wires, cabg, air|gas, pneumoperitoneum, pneumomediastinum, tuberculosis|tb|tuberculous, aspiration, lucency,
     bronchiectasis, cavity|cavitary|cavitation|cavitating, bullae|bullous|bulla, shift|shifted|deviation|deviated,
     dislocation|dislocated, tension, pericardial effusion|pericardial effusions|pericardial fluid, joint effusion,
     subcutaneous emphysema|subcutaneous air|subcutaneous gas, granulomatous infection, tissue edema, vertebral collapse,
-    bone density"""
+    bone density, foreign body|foreign bodies|foreign object|bullet|shrapnel, eventration, honeycombing, cuffing,
+    kerley, cephalization, aneurysm|aneurysmal"""
 _NORMAL = """normal|normally, unremarkable|not remarkable, clear, intact, expanded|inflated|aerated, midline, sharp,
     negative|healthy, preserved|maintained|satisfactory|adequate|appropriate|nonenlarged"""
+_NOT_NORMAL = "abnormality|" + "|".join(
+    f"{denial} {word}" for denial in ("not", "not well", "no longer") for word in re.split(r"[,|]\s*", _NORMAL)
+)
 _NO_CHANGE = "|".join(
     f"{denial} {change}"
     for denial in ("no", "without", "not")
     for change in ("change", "changes", "changed", "increase", "decrease", "improvement", "worsening", "resolved")
 )
 _PARTLY = "partially resolved|nearly resolved|almost resolved|partial resolution|incomplete resolution|near resolution"
+_PARTLY += "|partially drained|partially evacuated|incompletely drained"
 _QUALITIES = f"""acute, active, chronic, focal, diffuse|widespread, patchy, streaky, linear, nodular, scattered,
     multiple|several|numerous, single|solitary, two, three, four, five, six, mild|mildly, minimal|minimally,
     slight|slightly, moderate|moderately, severe|severely|marked|markedly|extensive|advanced, small, tiny|trace,
@@ -92,15 +101,15 @@ _QUALITIES = f"""acute, active, chronic, focal, diffuse|widespread, patchy, stre
     decreased|improved|decreasing|decrease|improving|improvement|smaller|resolving|reduced|{_PARTLY}, low, borderline,
     calcified, noncalcified|non calcified, degenerative, granulomatous, subsegmental, displaced,
     nondisplaced|non displaced|undisplaced, free, suspicious, surgical|postsurgical|postoperative"""
-_ANATOMY = """lung|lungs, pulmonary, pleural|pleura|pleural cavity|pleural cavities, heart|cardiac, cardiopulmonary,
-    cardiomediastinal|cardio mediastinal, mediastinum|mediastinal, silhouette|silhouettes, contour|contours, size,
-    chest|thorax|thoracic cavity, thoracic, spine, aorta|aortic, hilum|hila|hilar|perihilar,
+_ANATOMY = """lung|lungs, pulmonary, pleural|pleura|pleural cavity|pleural cavities, heart|cardiac|cardiothoracic ratio,
+    cardiopulmonary, cardiomediastinal|cardio mediastinal, mediastinum|mediastinal, silhouette|silhouettes,
+    contour|contours, size, chest|thorax|thoracic cavity, thoracic, spine, aorta|aortic, hilum|hila|hilar|perihilar,
     vasculature|vascularity|vascular|vessels, bronchovascular, airspace|air space, alveolar, interstitial|interstitium,
     lobe|lobes, upper, middle|mid, lower, base|bases|basilar|basal, bibasilar|bibasal, apex|apices|apical, biapical,
     midlung, lingula|lingular, retrocardiac, costophrenic, diaphragm|hemidiaphragm|hemidiaphragms|diaphragms, rib|ribs,
     clavicle|clavicular|clavicles, bone|bones|bony|osseous|skeletal, structures, soft tissue|soft tissues,
     vertebral|vertebra, trachea|tracheal, carina, svc, hiatal|hiatus, lymph, artery|arteries, abdomen|abdominal,
-    shoulder, humerus|humeral, sternum|sternal"""
+    shoulder, humerus|humeral, sternum|sternal, gastric bubble|gastric air bubble|stomach bubble"""
 _SIDES = "left|leftward, right|rightward, bilateral|bilaterally|both"
 _DIRECTIONS = "above, below|beneath|under, anterior, posterior, " + ", ".join(
     "|".join(f"{one} {more} than {other}" for more in ("greater", "larger", "worse", "more"))
@@ -108,36 +117,40 @@ _DIRECTIONS = "above, below|beneath|under, anterior, posterior, " + ", ".join(
 )
 ABBREVIATIONS = {
     f"{side[0]}{zone[0]}l": f"{side} {zone} lobe" for side in ("left", "right") for zone in ("upper", "middle", "lower")
-} | {"cannot": "not"}
+} | {"cannot": "not", "ptx": "pneumothorax", "wnl": "normal", "nil": "none"}
 ORDINALS = _entries("first, second, third, fourth, fifth, sixth, seventh, eighth, ninth, tenth, eleventh, twelfth")
 
 _SEEN = """seen, identified, present, visualized, visualised, visible, evident, appreciated, demonstrated, noted,
-    detected, observed, found, apparent, suspected, likely, suggested, confirmed"""
+    detected, observed, found, apparent, suspected, likely, suggested, confirmed, there"""
 _CUES = {
     Cue.DENIES: """no, not, without, nor, neither, nothing, negative for, free of, clear of, no clear, absence of,
         lack of, resolution of, removal of, clearing of, rather than, rules out, ruling out, excludes, fail to,
-        fails to, never, lacks, doubt""",
+        fails to, never, lacks, doubt, low suspicion, low probability, low likelihood, argues against""",
     Cue.DENIES_BACK: "none, absent, resolved, cleared, removed, gone, disappeared, excluded, ruled out, unlikely, "
+    + "has drained, was drained, evacuated, doubtful, "
     + ", ".join(f"{denial} {verb}" for denial in ("not", "no longer") for verb in _entries(_SEEN)),
     Cue.HEDGES: """may, may not, might, could, possible, possibly, probable, probably, likely, perhaps, possibility,
         questionable, question, presumed, equivocal, suggest, suggests, suggesting, suggestive, suggestion,
         suspicious for, suspicion, concern for, concerning for, worrisome for, not exclude, difficult to exclude,
-        not rule out, rule out, differential, favored, evaluate for, evaluation for, evaluation of""",
+        not rule out, rule out, differential, favored, evaluation of, whether""",
     Cue.HEDGES_BACK: "suspected, questioned, uncertain, not excluded, not ruled out",
     Cue.HEDGES_BOTH: "versus, vs",
     Cue.VERB: "is, are, was, were, has, have, appears, appear, remains, remain, persists, persist, looks, look",
     Cue.AFFIRMS: "a, an, the, present, again, still, yes, positive",
     Cue.EXCEPTS: "other, otherwise, additional, remaining, remainder, rest, elsewhere, else",
     Cue.ASIDE: """recommend, recommended, recommendation, advised, consider, correlate, correlation, follow, followup,
-        if, please, discussed, notified, communicated, history, indication, technique, comparison, obtained, ct,
-        consists, submitted, limited, performed, acquired""",
+        please, discussed, notified, communicated, technique, comparison, obtained, ct, consists, submitted, limited,
+        performed, acquired, indication""",
+    Cue.SUPPOSES: """if, history, risk, evaluate for, evaluation for, assess for, monitor for, watch for,
+        check for, look for, mimic, mimics, mimicking, simulate, simulates, simulating, mistaken for""",
     Cue.AND: "and, as well as",
     Cue.OR: "or",
     Cue.WITH: "with, causing, resulting in, plus",
     Cue.BUT: """but, however, although, though, while, whereas, except, aside from, apart from, other than, there is,
         there are""",
     Cue.NOTHING: """consistent with, compatible with, keeping with, compared with, upper limits, upper limit,
-        two views, single view, not only""",
+        two views, single view, not only, not well, not as well, consistent with history,
+        not previously seen, not previously identified, not previously visualized""",
 }
 _NEUTRAL_TEXT = """
 about acceptable accumulation across additionally adjacent adult aeration after against age airway airways aligned
@@ -163,6 +176,7 @@ so some somewhat space spaces specific standard studies study substantial such s
 symmetric symmetrical terminates than that their them there these they think this those throughout time tip to today too
 toward towards typical underlying unit up upright usual very view views visualization visualize wall we well when where
 which width will within worrisome would x xray xxxx zone zones
+breath cough dyspnea fever pain shortness trauma knob
 """
 
 _CUE_PHRASES = {tuple(entry.split()): cue for cue, text in _CUES.items() for entry in _entries(text)}
@@ -174,6 +188,7 @@ def _terms(text: str, kind: _Kind) -> Iterator[tuple[str, Term]]:
 
 
 PHRASES: dict[tuple[str, ...], Term | Cue] = {
+    **{tuple(form.split()): term for form, term in _terms(_NOT_NORMAL, "finding")},
     **{tuple(form.split()): term for form, term in (*_terms(_FINDINGS, "finding"), *_terms(_NORMAL, "normal"))},
     **{tuple(form.split()): term for form, term in (*_terms(_QUALITIES, "quality"), *_terms(_SIDES, "side"))},
     **{tuple(form.split()): term for form, term in (*_terms(_ANATOMY, "anatomy"), *_terms(_DIRECTIONS, "direction"))},
@@ -220,7 +235,7 @@ COMPOUNDS = {
     "calcification": {"aorta": "atherosclerotic"},
     "abnormality": {"airspace": "opacity"},
     "volumes": dict.fromkeys(("low", "decreased", "small"), "hypoinflated")
-    | dict.fromkeys(("large", "increased"), "hyperinflated"),
+    | dict.fromkeys(("large", "increased", "enlarged"), "hyperinflated"),
 }
 """The finding that a vague word makes with a term beside it."""
 VAGUE = frozenset({*COMPOUNDS, "markings", "bone density"})
@@ -240,6 +255,7 @@ BROADER = _by_entry(
         "lesion": "nodule, mass, cavity",
         "mass": "carcinoma",
         "edema": "chf",
+        "blunting": "effusion",
         "pneumothorax": "hydropneumothorax",
         "hyperinflated": "emphysema",
         "calcification": "granuloma",

@@ -39,6 +39,10 @@ class Finding:
     """Whether it is denied only by calling something normal."""
     known: bool = True
     """False for a word that no list has, which is taken for a finding since nothing shows it to be normal."""
+    context: str = ""
+    """The terms of an unknown word's phrase, among which it may name a disease."""
+    located: bool = False
+    """Whether an unknown word has a size, or a site and a side or degree, as a remark on technique has not."""
 
     @property
     def base(self) -> str:

@@ -12,13 +12,15 @@ _STEPS = [sign * distance for distance in range(1, 6) for sign in (1, -1)]
 """Two terms can be related only if they are at most five terms apart."""
 _STRENGTH: dict[Status | None, int] = {None: 0, "absent": 1, "uncertain": 2, "present": 3}
 _AS_WAS = ("stable", "persistent")
+_LOCATING = {"left", "right", "lobe", "diffuse", "patchy", "abnormality", *lexicon.DETAILS["degree"]}
 _BOTH_SIDES = {"bilateral", "bibasilar", "biapical", *lexicon.DETAILS["larger side"]}
 
 
 def read(text: str) -> Reading:
     parts = [phrase for phrase in phrases(text) if phrase.mentions]
     entities = tuple(dict.fromkeys(entity for phrase in parts for entity in _entities(phrase)))
-    findings = tuple(dict.fromkeys(_findings(parts)))
+    stated = (replace(part, mentions=[each for each in part.mentions if not each.term.supposed]) for part in parts)
+    findings = tuple(dict.fromkeys(_findings([part for part in stated if part.mentions])))
     labels: dict[str, Status] = {}
     for each in findings:
         # Clear lungs leave room for a scar, so of all that a normal statement denies, only a size is labelled.
@@ -91,14 +93,20 @@ def _named(phrase: Phrase, before: Phrase) -> list[Finding]:
     mentions = phrase.mentions
     subject = [] if phrase.has("anatomy", "unknown") else before.mentions  # "The heart is stable, but enlarged."
     exact, vague, unknown, vaguest = [], [], [], []
+    words = [each.term.name for each in mentions]
+    placed = phrase.has("anatomy") and not _LOCATING.isdisjoint(words) and not {"left", "right"} <= set(words)
     for place, each in enumerate(mentions):
         word, kind = each.term.name, each.term.kind
         name = SAME_AS.get(word, word)
         status = "uncertain" if (word, each.status) == ("borderline", "present") else each.status
         if kind == "unknown" and not phrase.aside:
-            unknown.append(Finding(word, status, known=False))
+            unknown.append(
+                Finding(word, status, known=False, context=" ".join(words), located=placed or phrase.has("size"))
+            )
         if kind != "finding" and (kind != "quality" or word not in SAME_AS):
             continue
+        if (word, status) == ("markings", "present") and not phrase.has("quality") and "interstitial" not in words:
+            continue  # Every lung has markings.
         near = _nearest_first(mentions, place) + subject * (word == "enlarged")
         if compound := _compound(name, near):
             exact += [Finding(compound, status)] * (kind == "finding" or not phrase.has("finding"))

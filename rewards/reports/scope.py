@@ -6,14 +6,24 @@ whether the next phrase is an item of that list, or a statement of its own.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rewards.reports.lexicon import ABBREVIATIONS, DETAILS, DISEASE_ENDINGS, NEUTRAL, PHRASES, Cue, Term
 from rewards.reports.reading import Status
 
 # A line ends a statement only before a blank line, a bullet or a capital, since reports are often hard-wrapped.
-_LINE_END = re.compile(r"\n(?=[ \t]{0,8}(?:[\r\n*•-]|[A-Z][a-z]))")
-_ANSWERED_NO = re.compile(r":[ \t*]{0,8}(?:no|negative)(?=[,.;\r\n]|$)")
+_LINE_END = re.compile(r"\n(?=[ \t]{0,8}(?:[\r\n*•|-]|[A-Z][a-z]))")
+# A denial that is a whole answer or table cell is about what went before it.
+_ANSWERED_NO = re.compile(
+    r"(?i)(?:[:?|]|,(?= no[.;]))[\s*•-]{0,12}(?:no|none|false|absent|unlikely|not seen|not present|[❌✗✘])"
+    r"(?=[ *]{0,4}(?:[,.;!|(\r\n\u2013\u2014]|- |$))"
+)
+# What is compared with normal is not normal. The group tells whether it is larger.
+_THAN_NORMAL = re.compile(
+    r"\b(?:(above|beyond|over|exceed(?:s|ed|ing)?|excess|twice|double|times|(?:larg|bigg|wid|great)er than)"
+    r"|(?<!other )than|below|outside|loss|far from|anything but|not appear|not look|not seem) "
+    r"(?:(?:the|its|of|upper|limits?|range) ){0,6}(?:normal|(?<=than )(?:expected|usual))\b"
+)
 _NUMBER = r"\d{1,3}(?:\.\d{1,2})?"
 _SIZE = re.compile(rf"((?:{_NUMBER} ?(?:x|\u00d7|by) ?){{0,2}}{_NUMBER})[ -]?(mm|cm|millimet|centimet)[a-z]*")
 _LEVEL = re.compile(r"(\d{1,2})(?:st|nd|rd|th)\b|([ctl]\d{1,2})\b")
@@ -84,7 +94,8 @@ def phrases(text: str) -> list[Phrase]:
         _spread_normal(clause)
         for phrase in clause:
             subjectless = not (phrase.observes or phrase.has("anatomy") or phrase.aside)
-            if subjectless and phrase.joined_by is not Cue.END and Cue.DENIES_BACK in phrase.cues:
+            dangling = phrase.joined_by is Cue.WITH and phrase is clause[-1] and phrase.items == [Cue.DENIES]
+            if subjectless and phrase.joined_by is not Cue.END and (dangling or Cue.DENIES_BACK in phrase.cues):
                 _mark(before.mentions, "absent")  # "Edema was suspected, but is not present."
             found.append(phrase)
             before = phrase if phrase.items else before
@@ -93,7 +104,8 @@ def phrases(text: str) -> list[Phrase]:
 
 def _words(text: str) -> Iterator[str]:
     """Yield the words. Without fillers and adverbs, "cannot be entirely excluded" is the cue "not excluded"."""
-    text = _ANSWERED_NO.sub(" none ", _LINE_END.sub(". ", text).lower())
+    text = _LINE_END.sub(". ", _ANSWERED_NO.sub(" none ", text)).lower()
+    text = _THAN_NORMAL.sub(lambda found: "enlarged" if found[1] else "abnormal", text)
     for found in _TOKEN.finditer(re.sub(r"(?:ca)?n['’]t\b", " not", text)):
         for word in ABBREVIATIONS[found[0]].split() if found[0] in ABBREVIATIONS else [found[0]]:
             adverb = word.endswith("ly") and not word.endswith(DISEASE_ENDINGS)
@@ -126,27 +138,30 @@ def _terms_and_cues(text: str) -> Iterator[Term | Cue]:
 
 def _clauses(text: str) -> Iterator[list[Phrase]]:
     clause, aside = [Phrase(Cue.END)], False
+    supposed = named = False
     for item in (*_terms_and_cues(text), Cue.END):
         last = clause[-1]
+        if supposed and isinstance(item, Term):
+            item, named = replace(item, supposed=True), True
+        elif item in (Cue.END, Cue.COMMA, Cue.SUPPOSES) or (named and item in (Cue.WITH, Cue.BUT, Cue.VERB)):
+            supposed, named = item is Cue.SUPPOSES, False
         if item is Cue.END or item is Cue.BUT:
-            for phrase in clause:
-                phrase.aside = aside
             yield clause
             clause, aside = [Phrase(item)], False
-        elif item is Cue.ASIDE:
-            aside = True
+        elif item in (Cue.ASIDE, Cue.SUPPOSES):
+            last.aside = aside = True
         elif isinstance(item, Cue) and item in _JOINS:
             if not last.items:
                 last.joined_by = item if len(clause) > 1 else last.joined_by
             elif last.observes or item in (Cue.COMMA, Cue.WITH):
-                clause.append(Phrase(item))
+                clause.append(Phrase(item, aside=aside))
             else:  # "Heart and lungs" is one subject.
                 last.add(item)
         elif item is not Cue.NOTHING:
-            if item is Cue.DENIES and last.observes:
-                clause.append(Phrase(Cue.WITH))
+            if last.observes and (item is Cue.DENIES or (item is Cue.EXCEPTS and not last.is_predicated)):
+                clause.append(Phrase(Cue.WITH, aside=aside))
             elif len(last.items) >= _MOST_TERMS:
-                clause.append(Phrase(Cue.OR))
+                clause.append(Phrase(Cue.OR, aside=aside))
             clause[-1].add(item)
 
 
@@ -202,7 +217,9 @@ def _within(phrase: Phrase, status: Status) -> tuple[Status, Status | None]:
     closed = False
     for place, item in enumerate(phrase.items):
         if isinstance(item, Mention):
-            _mark([item], status)
+            _mark([item], "uncertain" if item.term.supposed and status == "present" else status)
+            if item.term.name == "negative":  # "Pneumothorax: negative."
+                _mark(observed, "absent")
             observed += [item] * (not item.is_place)
         elif item is Cue.VERB:
             closed = bool(observed)  # "No pneumothorax is seen" has ended its list.

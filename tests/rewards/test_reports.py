@@ -59,6 +59,15 @@ EFFUSION, HEART, AIR = "Pleural Effusion", "Cardiomegaly", "Pneumothorax"
         ("Possible pneumonia, large left effusion.", {"Pneumonia": "uncertain", EFFUSION: "present"}),
         ("Pneumonia is likely.", {"Pneumonia": "uncertain"}),
         ("The heart is stable, but enlarged.", {HEART: "present"}),
+        ("Heart size is above normal limits.", {HEART: "present"}),
+        ("The heart does not exceed the upper limit of normal.", {HEART: "absent"}),
+        ("The lead projects over the expected location of the heart.", {"Support Devices": "present"}),
+        ("| Large right pneumothorax | No | see text |\n| Edema | Yes |", {AIR: "absent", "Edema": "present"}),
+        ("Effusion? No. Edema - no. Pneumothorax: negative.", dict.fromkeys((AIR, EFFUSION, "Edema"), "absent")),
+        ("The effusion is not convincingly shown.", {EFFUSION: "absent"}),
+        ("Effusion, no prior films. Prior studies: none.", {EFFUSION: "present"}),
+        ("If an effusion develops, follow up. Skin fold mimicking a pneumothorax.", {}),
+        ("History of pneumonia, now with an effusion.", {EFFUSION: "present"}),
     ],
 )
 def test_rules_read_negation_and_hedges(text, labels):
@@ -79,6 +88,9 @@ def test_no_finding_needs_something_said_and_nothing_found():
         "Clear lungs, with an aortic dissection.",
         "No effusion. The trachea is displaced.",
         "Situs inversus, lungs are clear.",
+        "Clear lungs. The trachea is not midline.",
+        "Clear lungs. Aortic dissection, recommend CT.",
+        "Dextrocardia in an otherwise normal chest.",
     ],
 )
 def test_an_abnormal_report_is_not_no_finding_even_if_no_list_has_its_words(text):
@@ -129,6 +141,14 @@ SIX = f"{FOUR} Small pneumothorax. Fracture."
         ("Effusion. No effusion.", "Effusion. No effusion.", 1),
         ("No effusion. No edema.", "No effusion.", (2 / 3) ** (1 / 3)),
         ("No effusion.", "", 0),
+        ("Left effusion.", "Left effusion. The left pleural space is normal.", 0.85 * 0.2),
+        ("No effusion.", "No effusion. Image quality is excellent.", 0.9),
+        ("Edema.", "Edema. The costophrenic angles are well delineated.", 0.9),
+        ("No effusion.", "No effusion. Aortic dissection.", 0.15),
+        ("No effusion.", "No effusion. The left lung is white.", 0.15),
+        ("Edema.", "Edema. Abscess.", 2 / 3),
+        ("No effusion. Dextrocurvature.", "No effusion.", 0.15),
+        ("Dextrocurvature.", "Dextrocurvature. Tenting. Suture.", 2 / 4),
     ],
 )
 def test_findings_are_scored_by_the_documented_rules(truth, said, score):
