@@ -1,7 +1,9 @@
 # @package _global_
 env:
   name: comparative
-  prompts: null  # A folder of templates that replace the built-in ones.
+  # A folder of templates that replace those in envs/comparative/prompts. Their variables: single.jinja (classes),
+  # comparison.jinja (classes, target, letters).
+  prompts: null
   rewards:
     # correctness
     right: 2.0

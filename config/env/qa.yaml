@@ -1,12 +1,17 @@
 # @package _global_
 env:
   name: qa
-  shuffle_options: training  # Or always, or never. Outside training the data set's order gives comparable scores.
+  # Or always, or never. Outside training the data set's order gives comparable scores, and `always` shows whether a
+  # model has learned letters. A group shares one order, and custom rewards get the shuffled case. "None of the above" keeps
+  # its place, and an option that names letters keeps all in theirs.
+  shuffle_options: training
   short_answers: match  # Or judge: the judge is asked about a short answer that does not match.
   synonyms: []  # For short answers: a table with the columns name and synonym, or groups of names.
   hide_images: false  # Shows what a model scores from the question alone.
   image_sample: false  # Makes the built-in sample questions about phantoms.
-  prompts: null  # A folder of templates that replace the built-in ones.
+  # A folder of templates that replace those in envs/qa/prompts. Their variables: question.jinja (context, question,
+  # options, form). There is also judge.jinja.
+  prompts: null
   rewards:
     right: 1.0
     wrong: 0.0
