@@ -19,7 +19,7 @@ from data_builders.images.store import ImageStore, StoredImage
 from data_builders.reader import GROUPING, Reader, Row, as_number, column_key, image_names, usual_keys
 from data_builders.splits import StatedSplit, joined_by_images
 from data_builders.spool import Spool
-from data_builders.unlabelled import Request, Unlabelled, image_cases
+from data_builders.unlabelled import Request, Unlabelled, image_cases, table_cases
 from envs.core import Case, Chat, Cue, Env, Episode, ImageCase, Strategy
 from envs.core.case import NESTED_FIELDS
 from envs.core.chat import RoleKind, ScriptedSpeaker, Speaker
@@ -132,12 +132,7 @@ def unlabelled_cases(env: Env[Any], request: Request, image_store: ImageStore) -
 
     if issubclass(env.case_type, ImageCase):
         return image_cases(request, image_store, case_of, list(_fields(env)), names=_image_names)
-    found = []
-    for number, row in enumerate(request.reader.rows(request.path, [], ["id", *_fields(env)]), 1):
-        with row.parsing():
-            case = case_of(row, {"id": row.place, "patient": row.place})
-        found.append(Unlabelled(case, {"id": row.text("id") or f"row-{number}"}))
-    return found
+    return table_cases(request.reader.rows(request.path, [], ["id", *_fields(env)]), case_of)
 
 
 def _fields(env: Env[Any]) -> dict[str, FieldInfo]:

@@ -1,6 +1,6 @@
 """The inputs of `medrl predict`. A case whose type needs a label gets a made-up one, which nothing reads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,18 @@ def image_cases(
             pictures = [image_store.picture(path, first.place) for _, path in chosen]
             case = case_of(first, {"id": first.place, "patient": first.place, "images": pictures}, origin)
             found.append(Unlabelled(case, origin))
+    return found
+
+
+def table_cases(
+    rows: Iterable[Row], case_of: Callable[[Row, dict[str, Any]], Case], ids: Sequence[str] = ("id",)
+) -> list[Unlabelled]:
+    """Return a case for each row, named by one of `ids` or its number. `case_of` takes it and the usual fields."""
+    found = []
+    for number, row in enumerate(rows, 1):
+        with row.parsing():
+            case = case_of(row, {"id": row.place, "patient": row.place})
+        found.append(Unlabelled(case, {"id": next(filter(None, map(row.text, ids)), f"row-{number}")}))
     return found
 
 

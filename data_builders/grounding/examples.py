@@ -96,7 +96,7 @@ class Sample:
 
 
 @dataclass
-class Source:
+class BoxSet:
     name: str
     credit: str
     files: list[Path]
@@ -128,7 +128,7 @@ class Groundings(Dataset):
     _numbers: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def add(
-        self, source: Source, sample: Sample, picture: StoredImage, boxes: Sequence[Box], split: str, **unscored: Any
+        self, source: BoxSet, sample: Sample, picture: StoredImage, boxes: Sequence[Box], split: str, **unscored: Any
     ) -> None:
         """Add a case. `unscored` has its `difficult` boxes and `crowds`, which all rows of a file store, or none."""
         case = GroundingCase(
@@ -155,7 +155,7 @@ class Groundings(Dataset):
         )
 
 
-def _new_dataset(sources: Sequence[Source], image_store: ImageStore, wording: Wording) -> Groundings:
+def _new_dataset(sources: Sequence[BoxSet], image_store: ImageStore, wording: Wording) -> Groundings:
     credit = " ".join(dict.fromkeys(source.credit for source in sources))
     data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, wording=wording)
     data.files = [file for source in sources for file in source.files]
@@ -164,7 +164,7 @@ def _new_dataset(sources: Sequence[Source], image_store: ImageStore, wording: Wo
 
 
 def dataset_of(
-    sources: Sequence[Source],
+    sources: Sequence[BoxSet],
     image_store: ImageStore,
     wording: Wording,
     shares: Shares,
@@ -223,7 +223,7 @@ def _boxes(sample: Sample, use: str, size: Size, fuse_at: float | None) -> list[
 def phantom_sample(request: SampleRequest) -> Groundings:
     """Build synthetic images with a lesion that may be anywhere, and some with none."""
     image_store, shares = request.image_store, request.shares
-    source = Source("phantoms", CREDIT, [], [])
+    source = BoxSet("phantoms", CREDIT, [], [])
     data = _new_dataset([source], image_store, request.env.wording)
     data.synthetic = True
     rng = random.Random(derive_seed("grounding", shares.seed))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from data_builders.grounding.examples import Groundings, Region, Sample, Source, dataset_of, merged
+from data_builders.grounding.examples import BoxSet, Groundings, Region, Sample, dataset_of, merged
 from data_builders.grounding.table import BOX_TABLES, coco_records, read_boxes, region_of
 from data_builders.images.decoding import find_image
 from data_builders.images.store import ImageStore
@@ -37,7 +37,7 @@ _FUSE_AT = 0.1
 
 def build(
     path: Path,
-    read: Callable[..., Source | list[Source]],
+    read: Callable[..., BoxSet | list[BoxSet]],
     reader: Reader,
     image_dirs: Sequence[Path],
     image_store: ImageStore,
@@ -66,7 +66,7 @@ def unlabelled(env: Any, request: Request, image_store: ImageStore) -> list[Unla
     return image_cases(request, image_store, case_of, ["phrase"])
 
 
-def read_folder(folder: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> list[Source]:
+def read_folder(folder: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> list[BoxSet]:
     """Read all the grounding sets that one folder holds."""
     if reader.columns or reader.where:
         raise UserError("--column and --where are for one set. Build it with its own command.")
@@ -86,7 +86,7 @@ def read_folder(folder: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -
     return found
 
 
-def read_ms_cxr(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> Source:
+def read_ms_cxr(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> BoxSet:
     """Read MS-CXR, which has phrases from MIMIC-CXR's reports with their boxes."""
     file = require(path, _MS_CXR_FILES)
     folders = [*image_dirs, file.parent, *([path] if path.is_dir() else [])]
@@ -103,13 +103,13 @@ def read_ms_cxr(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> 
         label, split = row.text("category_name") or row.text("label"), split_named(row.text("split"), row.place)
         image = find_image(name, folders)
         samples.append(Sample(row.place, image, name, label or "finding", phrase, patient[1], split, [region]))
-    source = Source("MS-CXR", _MS_CXR, [file], merged(samples))
+    source = BoxSet("MS-CXR", _MS_CXR, [file], merged(samples))
     if not any(sample.split for sample in samples):
         _take_mimics_split(source, mimic_split)
     return source
 
 
-def _take_mimics_split(source: Source, file: Path | None) -> None:
+def _take_mimics_split(source: BoxSet, file: Path | None) -> None:
     if file is None:
         source.notes.append(
             f"This MS-CXR file has no split, and there is no {_MIMIC_SPLIT[0]} beside it or the images. "
@@ -125,7 +125,7 @@ def _take_mimics_split(source: Source, file: Path | None) -> None:
         sample.split = splits[sample.image.stem]
 
 
-def read_padchest(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> Source:
+def read_padchest(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -> BoxSet:
     """Read PadChest-GR, which has the sentences of reports with their boxes."""
     file = require(path, _PADCHEST_FILES)
     table = require(file.parent, ("master_table.csv",))
@@ -148,10 +148,10 @@ def read_padchest(path: Path, reader: Reader, image_dirs: Sequence[Path] = ()) -
                 regions = [Region(place, tuple(map(as_text, box)), canvas=("1", "1")) for box in finding["boxes"]]
                 image, phrase = find_image(name, folders), finding["sentence_en"].strip()
                 samples.append(Sample(place, image, name, label, phrase, patient or name, split, regions))
-    return Source("PadChest-GR", _PADCHEST, [file, table], merged(samples), counts={"findings without a box": unboxed})
+    return BoxSet("PadChest-GR", _PADCHEST, [file, table], merged(samples), counts={"findings without a box": unboxed})
 
 
-def read_vindr(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), single: bool = False) -> Source:
+def read_vindr(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), single: bool = False) -> BoxSet:
     """Read one sample per image, or with `single`, one for each image and class that has a box.
 
     In VinDr-CXR several radiologists drew boxes around abnormalities. Their boxes are fused.
@@ -174,7 +174,7 @@ def read_vindr(path: Path, reader: Reader, image_dirs: Sequence[Path] = (), sing
             image = _dicom(name, folders)
             samples.append(Sample(row.place, image, f"{split}/{image.name}", label, phrase, name, split, regions))
     name = "VinDr-CXR-Single" if single else "VinDr-CXR"
-    return Source(name, _VINDR, files, merged(samples), "abnormality_grounding", _FUSE_AT, cohort="VinDr-CXR")
+    return BoxSet(name, _VINDR, files, merged(samples), "abnormality_grounding", _FUSE_AT, cohort="VinDr-CXR")
 
 
 read_vindr_single = partial(read_vindr, single=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_builders import formats
-from data_builders.grounding.examples import Region, Sample, Source, merged
+from data_builders.grounding.examples import BoxSet, Region, Sample, merged
 from data_builders.grounding.folders import YOLO_CONFIG_SUFFIXES, AnnotatedFolder, read_voc, read_yolo
 from data_builders.images.decoding import find_image
 from data_builders.images.store import original_name
@@ -31,7 +31,7 @@ _NEGATIVE = ("0", "-1", "false", "no", "negative", "neg", "healthy", "absent", "
 
 def read_boxes(
     path: Path, reader: Reader, image_dirs: Sequence[Path] = (), normalised: bool = False, label: str | None = None
-) -> Source:
+) -> BoxSet:
     """Read the boxes at `path`. If `label` is given, it names the finding of every row, in place of a column."""
     folder, samples, named = _annotated_folder(path, reader, image_dirs), [], False
     files = {folder.root: None} if folder else _files(path)
@@ -64,7 +64,7 @@ def read_boxes(
     _replace_no_finding_phrases(samples)
     home = first if folder else (path if files[first] else first.parent).absolute()
     inputs = folder.files if folder else list(files)
-    return Source(home.name or "boxes", "The user's own boxes.", inputs, merged(samples), notes=notes)
+    return BoxSet(home.name or "boxes", "The user's own boxes.", inputs, merged(samples), notes=notes)
 
 
 def _use_of(row: Row) -> Literal["ground_truth", "difficult", "crowds"]:

@@ -23,6 +23,61 @@ _DATE = re.compile(rf"{_NUMERIC_DATE.pattern}|\d{{4}}[-/]\d\d[-/]\d\d(?:[ T]00:0
 _OWN_COLUMNS = ("kind", "lower", "upper", "also_accepted", "explanation", "category", "id")
 
 
+@dataclass
+class Entry:
+    """One row's question, before its images are loaded and its answer is matched with an option."""
+
+    question: str
+    answer: str
+    kind: str
+    options: tuple[str, ...] = ()
+    more: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the case."""
+    id: str = ""
+    patient: str = ""
+    group: str = ""
+    split: str | None = None
+    images: list[str | bytes] = field(default_factory=list)
+    explanation: str = ""
+    """The reasoning that SFT teaches before the answer."""
+
+    def case(self, name: str, patient: str, images: Sequence[StoredImage] = ()) -> Question:
+        fields = {"question": self.question, "kind": self.kind, "options": self.options, **self.more}
+        fields |= {"id": name, "patient": patient, "group": self.group or None, "ground_truth": self.answer}
+        return (ImageQuestion if images else Question).model_validate(fields | {"images": list(images)})
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    credit: str
+    required: tuple[str, ...]
+    """A file with all of these fields has this layout."""
+    optional: tuple[str, ...]
+    """Every layout may have `context` and `image` too."""
+    read: Callable[[Row], Entry]
+    answer_formats: tuple[str, ...] = ("letter",)
+    shares_images: bool = False
+    """Whether the makers' splits have images in common, so that an image is no patient who must be in one."""
+
+
+def layout_of(fields: Collection[str], first: dict[str, Any]) -> Layout | None:
+    """Return the layout of a file with these field keys and this first record, or None if it has no questions."""
+    lists_options = any(isinstance(cell, str) and "Answer Choices: (A)" in cell for cell in first.values())
+    # VQA-RAD and SLAKE have no options. A table with their fields and with options is a user's own.
+    has_options = any(key in fields for key in OPTION_CELLS) or bool(option_cells(Row("", dict.fromkeys(fields, "-"))))
+    public = (each for each in _PUBLIC if not (has_options and each.shares_images))
+    layouts = (*public, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
+    return next((each for each in layouts if all(column_key(name) in fields for name in each.required)), None)
+
+
+def without_none(row: Row) -> Row:
+    """Return the row without the cells that say None, but for its answer and options, where that is a real word."""
+    missing = (key for key, cell in row.cells.items() if is_missing(cell))
+    emptied = {key: "" for key in missing if key != "answer" and not OPTION_COLUMN.fullmatch(key)}
+    return replace(row, cells={**row.cells, **emptied})
+
+
 def _question_and_options(row: Row) -> tuple[str, tuple[str, ...]]:
     """Return the question without any list of options at its end, and the options."""
     question, *listed = _LIST_IN_QUESTION.split(row.text("question"), maxsplit=1)
@@ -169,44 +224,6 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
     "number": _number_spelling,
     "date": _date,
 }
-
-
-@dataclass
-class Entry:
-    """One row's question, before its images are loaded and its answer is matched with an option."""
-
-    question: str
-    answer: str
-    kind: str
-    options: tuple[str, ...] = ()
-    more: dict[str, Any] = field(default_factory=dict)
-    """Further fields of the case."""
-    id: str = ""
-    patient: str = ""
-    group: str = ""
-    split: str | None = None
-    images: list[str | bytes] = field(default_factory=list)
-    explanation: str = ""
-    """The reasoning that SFT teaches before the answer."""
-
-    def case(self, name: str, patient: str, images: Sequence[StoredImage] = ()) -> Question:
-        fields = {"question": self.question, "kind": self.kind, "options": self.options, **self.more}
-        fields |= {"id": name, "patient": patient, "group": self.group or None, "ground_truth": self.answer}
-        return (ImageQuestion if images else Question).model_validate(fields | {"images": list(images)})
-
-
-@dataclass(frozen=True)
-class Layout:
-    name: str
-    credit: str
-    required: tuple[str, ...]
-    """A file with all of these fields has this layout."""
-    optional: tuple[str, ...]
-    """Every layout may have `context` and `image` too."""
-    read: Callable[[Row], Entry]
-    answer_formats: tuple[str, ...] = ("letter",)
-    shares_images: bool = False
-    """Whether the makers' splits have images in common, so that an image is no patient who must be in one."""
 
 
 def context_of(row: Row) -> str:
@@ -361,20 +378,3 @@ OWN_TABLE = Layout(
 UNANSWERED = replace(OWN_TABLE, required=("question",), optional=("id", *OPTION_CELLS, "kind"), read=_unanswered)
 """The user's table in `medrl predict`. Its questions get a made-up answer."""
 KNOWN_FIELDS = {column_key(name) for each in (*_PUBLIC, _MEDXPERTQA, OWN_TABLE) for name in each.required}
-
-
-def layout_of(fields: Collection[str], first: dict[str, Any]) -> Layout | None:
-    """Return the layout of a file with these field keys and this first record, or None if it has no questions."""
-    lists_options = any(isinstance(cell, str) and "Answer Choices: (A)" in cell for cell in first.values())
-    # VQA-RAD and SLAKE have no options. A table with their fields and with options is a user's own.
-    has_options = any(key in fields for key in OPTION_CELLS) or bool(option_cells(Row("", dict.fromkeys(fields, "-"))))
-    public = (each for each in _PUBLIC if not (has_options and each.shares_images))
-    layouts = (*public, *[_MEDXPERTQA] * lists_options, OWN_TABLE)
-    return next((each for each in layouts if all(column_key(name) in fields for name in each.required)), None)
-
-
-def without_none(row: Row) -> Row:
-    """Return the row without the cells that say None, but for its answer and options, where that is a real word."""
-    missing = (key for key, cell in row.cells.items() if is_missing(cell))
-    emptied = {key: "" for key in missing if key != "answer" and not OPTION_COLUMN.fullmatch(key)}
-    return replace(row, cells={**row.cells, **emptied})

@@ -50,7 +50,7 @@ class Study:
 
 
 @dataclass
-class Source:
+class ReportSet:
     name: str
     credit: str
     files: list[Path]
@@ -88,7 +88,7 @@ def merged(studies: Iterable[Study]) -> Spool[Study]:
     return whole
 
 
-def new_dataset(source: Source, image_store: ImageStore) -> Dataset:
+def new_dataset(source: ReportSet, image_store: ImageStore) -> Dataset:
     data = Dataset(source.name, "report", source.credit, source.files, image_store=image_store)
     data.sft_stores_case = data.texts_recur = True
     return data
@@ -96,7 +96,7 @@ def new_dataset(source: Source, image_store: ImageStore) -> Dataset:
 
 def build(
     path: Path,
-    read: Callable[[Path, Reader, Sequence[Path], bool], Source],
+    read: Callable[[Path, Reader, Sequence[Path], bool], ReportSet],
     reader: Reader,
     image_dirs: Sequence[Path],
     image_store: ImageStore,

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from data_builders.dataset import Dataset
 from data_builders.images.phantoms import CREDIT
-from data_builders.report.examples import Source, Study, View, add, new_dataset
+from data_builders.report.examples import ReportSet, Study, View, add, new_dataset
 from data_builders.splits import assign
 from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
@@ -42,7 +42,7 @@ class Chest:
 
 def build(request: SampleRequest) -> Dataset:
     image_store, shares, wording = request.image_store, request.shares, request.env.wording
-    data = new_dataset(Source("report-sample", CREDIT, [], []), image_store)
+    data = new_dataset(ReportSet("report-sample", CREDIT, [], []), image_store)
     data.synthetic = True
     rng = random.Random(derive_seed("report", shares.seed))
     names = [f"phantom-{number}" for number in range(request.cases)]

@@ -13,7 +13,7 @@ from data_builders.images.decoding import find_image
 from data_builders.images.store import original_name
 from data_builders.locating import look_for, require
 from data_builders.reader import GROUPING, Reader, Row, as_label
-from data_builders.report.examples import Source, Study, View, merged, view_named
+from data_builders.report.examples import ReportSet, Study, View, merged, view_named
 from data_builders.splits import split_named
 from envs.core.errors import UserError
 
@@ -48,9 +48,9 @@ _VIEW = re.compile(r"\b(CHEST(?! PAIN)|PORTABLE|VIEWS?|(PA|AP|FRONTAL|LATERAL) A
 _REPORTED = ("findings", "impression")
 
 
-def read_table(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+def read_table(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> ReportSet:
     """Read a user's own table that has one row per image, with its study's report."""
-    return Source("reports", "Your own data.", [path], merged(_from_table(path, reader, image_dirs, text_only)))
+    return ReportSet("reports", "Your own data.", [path], merged(_from_table(path, reader, image_dirs, text_only)))
 
 
 def _from_table(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Iterator[Study]:
@@ -73,11 +73,11 @@ def _from_table(path: Path, reader: Reader, image_dirs: Sequence[Path], text_onl
         yield study
 
 
-def read_chexpert_plus(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+def read_chexpert_plus(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> ReportSet:
     """Read CheXpert Plus, whose table has one row per image, with its study's report."""
     file = require(path, ["df_chexpert_plus_*.csv"])
     folders = [*image_dirs, file.parent, file.parent / "PNG"]
-    return Source("chexpert-plus", _CHEXPERT_PLUS, [file], merged(_from_chexpert(file, reader, folders, text_only)))
+    return ReportSet("chexpert-plus", _CHEXPERT_PLUS, [file], merged(_from_chexpert(file, reader, folders, text_only)))
 
 
 def _from_chexpert(file: Path, reader: Reader, folders: Sequence[Path], text_only: bool) -> Iterator[Study]:
@@ -98,7 +98,7 @@ def _from_chexpert(file: Path, reader: Reader, folders: Sequence[Path], text_onl
         yield study
 
 
-def read_iu_xray(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+def read_iu_xray(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> ReportSet:
     """Read the Indiana University chest X-ray collection, in the layout of Kaggle, Open-i or R2Gen."""
     file = require(path, ("indiana_reports.csv", "annotation.json", "*.xml"))
     layout = file.suffix.lower()
@@ -108,11 +108,11 @@ def read_iu_xray(path: Path, reader: Reader, image_dirs: Sequence[Path], text_on
         raise UserError(f"--column and --where are for tables, and {file} is none.")
     if layout == ".xml":
         records = [file] if path.is_file() else sorted(file.parent.glob("*.xml"))
-        return Source("iu-xray", _IU_XRAY, records, merged(_from_xml(each, folders) for each in records))
+        return ReportSet("iu-xray", _IU_XRAY, records, merged(_from_xml(each, folders) for each in records))
     if layout == ".json":
         studies = merged(_from_r2gen(file, folders, reader.encoding))
-        return Source("iu-xray", _IU_XRAY, [file], studies, findings_only=True)
-    source = Source("iu-xray", _IU_XRAY, [file], merged(_from_kaggle(file, reader)))
+        return ReportSet("iu-xray", _IU_XRAY, [file], studies, findings_only=True)
+    source = ReportSet("iu-xray", _IU_XRAY, [file], merged(_from_kaggle(file, reader)))
     if not text_only:
         _add_projections(source, file.parent, folders, reader.for_other_table())
     return source
@@ -126,7 +126,7 @@ def _from_kaggle(file: Path, reader: Reader) -> Iterator[Study]:
         yield Study(row.place, name, name, row.text("findings"), row.text("impression"), row.text("indication"))
 
 
-def _add_projections(source: Source, folder: Path, image_folders: Sequence[Path], reader: Reader) -> None:
+def _add_projections(source: ReportSet, folder: Path, image_folders: Sequence[Path], reader: Reader) -> None:
     file = look_for(folder, ["indiana_projections.csv"])
     if file is None:
         raise UserError(f"{folder} has no indiana_projections.csv, which names the images. Add it, or --text_only.")
@@ -169,10 +169,13 @@ def _from_r2gen(file: Path, folders: Sequence[Path], encoding: str | None) -> It
             yield study
 
 
-def read_mimic_cxr(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> Source:
+def read_mimic_cxr(path: Path, reader: Reader, image_dirs: Sequence[Path], text_only: bool) -> ReportSet:
     """Read MIMIC-CXR's reports from their text files, with the tables and images of MIMIC-CXR-JPG."""
     file = require(path, _mimic_table("split"))
-    source, folders = Source("mimic-cxr", _MIMIC_CXR, [file], []), [*image_dirs, file.parent, *([path] * path.is_dir())]
+    source, folders = (
+        ReportSet("mimic-cxr", _MIMIC_CXR, [file], []),
+        [*image_dirs, file.parent, *([path] * path.is_dir())],
+    )
     positions = {}
     if not text_only:
         metadata = look_for(file.parent, _mimic_table("metadata"))

@@ -12,12 +12,13 @@ from data_builders.prompt_columns import prompt_rows
 from data_builders.reader import GROUPING, Reader, Row, as_collection, as_number, as_text, column_key, deserialised
 from data_builders.rubric.examples import example_of
 from data_builders.task import OneSplit
-from data_builders.unlabelled import Request, Unlabelled
+from data_builders.unlabelled import Request, Unlabelled, table_cases
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.rubric.case import Criterion, RubricCase
 
-_OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", "id", "prompt_id")
+_IDS = ("id", "prompt_id")
+_OPTIONAL = ("rubrics", "criterion", "points", "tags", "example_tags", "ideal_reply", "category", *_IDS)
 _NESTED = ("reward_model", "extra_info", "ideal_completions_data")
 _HEALTHBENCH = "In the layout of HealthBench, which is OpenAI's. Its makers ask that its examples not be posted."
 
@@ -126,13 +127,11 @@ def build(path: Path, reader: Reader, split: OneSplit = None) -> Dataset:
 
 
 def unlabelled(env: object, request: Request, image_store: object) -> list[Unlabelled]:
-    found = []
-    for number, row in enumerate(prompt_rows(request.reader, request.path, ["prompt"], ["id", "prompt_id"]), 1):
-        with row.parsing():
-            fields = {"id": row.place, "patient": row.place, "rubrics": [_PLACEHOLDER]}
-            case = RubricCase.model_validate(fields | {"conversation": _conversation_of(row.get("prompt"))})
-        found.append(Unlabelled(case, {"id": row.text("id") or row.text("prompt_id") or f"row-{number}"}))
-    return found
+    def case_of(row: Row, usual: dict[str, Any]) -> RubricCase:
+        own = {"conversation": _conversation_of(row.get("prompt")), "rubrics": [_PLACEHOLDER]}
+        return RubricCase.model_validate(usual | own)
+
+    return table_cases(prompt_rows(request.reader, request.path, ["prompt"], _IDS), case_of, _IDS)
 
 
 def labelled_cases(env: object, rows: Sequence[Row]) -> Iterator[RubricCase]:

@@ -13,7 +13,7 @@ from data_builders.selfplay.twins import case_names
 from data_builders.splits import SPLIT_NAMES, Shares
 from data_builders.spool import Spool
 from data_builders.task import Flag
-from data_builders.unlabelled import Request, Unlabelled, text_rows
+from data_builders.unlabelled import Request, Unlabelled, table_cases, text_rows
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.selfplay.case import Edit, Label, NoteCase, normalise, sentences_of
@@ -85,13 +85,11 @@ def build_notes(path: Path, reader: Reader, prompts: Path | None) -> Notes:
 
 
 def unlabelled(env: object, request: Request, image_store: object) -> list[Unlabelled]:
-    found = []
-    for number, row in enumerate(text_rows(request, "note"), 1):
-        with row.parsing():
-            own = {"sentences": _sentences(row, ("note",)), "ground_truth": Label(has_error=False)}
-            case = NoteCase.model_validate({"id": row.place, "patient": row.place, "labelled": False, **own})
-        found.append(Unlabelled(case, {"id": row.text("id") or f"row-{number}"}))
-    return found
+    def case_of(row: Row, usual: dict[str, Any]) -> NoteCase:
+        own = {"sentences": _sentences(row, ("note",)), "ground_truth": Label(has_error=False), "labelled": False}
+        return NoteCase.model_validate(usual | own)
+
+    return table_cases(text_rows(request, "note"), case_of)
 
 
 def _first(row: Row, columns: tuple[str, ...]) -> str:

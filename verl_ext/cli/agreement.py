@@ -31,8 +31,7 @@ from verl_ext.registry import find_task
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.summary import Corpus, failures, scored, with_completeness
 from verl_ext.reporting.tables import Table, summary_table, with_interval
-from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, StrategyPlayer
 from verl_ext.runs.run_folder import INTERACTIONS, write_whole
 from verl_ext.settings.sections import roles
 
