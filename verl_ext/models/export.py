@@ -21,7 +21,7 @@ from transformers import AutoConfig
 
 from data_builders.output import EXPORTING, close_to_others, staging_folder
 from envs.core.errors import UserError
-from verl_ext.compat import transformers_patches
+from verl_ext.compat.transformers_patches import vllm_weight_name
 from verl_ext.models.families import FAMILIES
 from verl_ext.models.hub import ORIGIN
 from verl_ext.models.processing import auto_class
@@ -37,9 +37,7 @@ def export(
     model = model.merge_and_unload() if isinstance(model, PeftModel) else model
     with _staged(weights, out_dir, card) as staging:
         state = model.to(getattr(torch, dtype)).state_dict()
-        model.save_pretrained(
-            staging, state_dict={transformers_patches.vllm_weight_name(name): each for name, each in state.items()}
-        )
+        model.save_pretrained(staging, state_dict={vllm_weight_name(name): each for name, each in state.items()})
         if base := trained_from(weights):
             origin = {"format_version": 1, "base_model": base} | ({"qlora": True} if qlora else {})
             (staging / ORIGIN).write_text(json.dumps(origin))

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from envs.core.errors import UserError
-from verl_ext.models.families import family_of
+from verl_ext.models.families import family_of, stored_settings
 
 ORIGIN = "medrl.json"
 """The file in an exported model that names the base model that it was trained from."""
@@ -38,8 +38,7 @@ def base_model(name: str) -> str:
 
 def origin_of(folder: Path | str) -> dict[str, Any]:
     """Return what an export says of its training. It is empty for a model that MedRL did not export."""
-    file = Path(folder, ORIGIN)
-    return dict(json.loads(file.read_text())) if file.exists() else {}
+    return dict(stored_settings(folder, ORIGIN))
 
 
 def description_folder(model: str) -> Path:
