@@ -28,8 +28,8 @@ from verl_ext.models import attention
 from verl_ext.models.renderer import Renderer, policy_renderer
 from verl_ext.planning.plan import Plan
 from verl_ext.settings.sections import VisionConfig
-from verl_ext.trainer.micro_batches import IMAGES
-from verl_ext.trainer.on_policy import with_current_as_old
+from verl_ext.trainer.batches import IMAGES
+from verl_ext.trainer.old_log_probs import with_current_as_old
 from verl_ext.trainer.savings import start_sharing
 from verl_ext.trainer.workers import join_process_group
 

@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, GenerationConfig
 
 from envs.core import Message
-from envs.core.tools import Tool
+from envs.core.chat import Tool
 from verl_ext.models.processing import ImageProcessing, processing_of
 from verl_ext.settings.sections import processor_kwargs
 
