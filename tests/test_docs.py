@@ -1,8 +1,10 @@
-"""The manual's commands are run against a recorder, and what they ask for must exist. Its links must lead somewhere."""
+"""The manual's commands, keys, paths and links must exist, its reference must be current, and its tutorial must run."""
 
 import json
 import os
 import re
+import runpy
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from verl_ext.cli.app import app
 from verl_ext.planning.compose import compose_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECORDER = r"""
 record() { printf '%s\0' "$@" >>"$CALLS"; printf '\n\0' >>"$CALLS"; }
 medrl() { record medrl "$@"; }
@@ -64,6 +66,17 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles], file
 
 
+def test_the_reference_is_up_to_date():
+    generated = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert {page.name: page.read_text() for page in ROOT.glob("docs/reference/*")} == generated, "Run `make reference`."
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+/[\w.]*)`", (ROOT / "docs/architecture.md").read_text())
+    paths = [re.sub("NAME|TASK", "qa", path) for path in paths]
+    assert [path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "verl_ext"))] == []
+
+
 def test_the_guides_environment_passes_the_audit(medrl, tmp_path):
     (tmp_path / "mine.py").write_text(blocks(ROOT / "docs/environments.md", "python")[0])
     status, printed = medrl("audit", f"env.name={tmp_path}/mine.py:Arithmetic", f"run_dir={tmp_path / 'run'}")
@@ -71,23 +84,22 @@ def test_the_guides_environment_passes_the_audit(medrl, tmp_path):
 
 
 @pytest.mark.stack
-def test_the_readmes_way_from_a_table_to_a_report(medrl, tiny_model, tmp_path, monkeypatch):
-    """Each command as it stands, but with a tiny model and two steps."""
+def test_the_tutorials_way_from_a_table_to_a_comparison(medrl, tiny_model, tmp_path, monkeypatch):
+    """Each command as it stands, but with a tiny model and two short steps."""
     from tests.verl_ext.stack.runs import Run
 
     monkeypatch.chdir(tmp_path)
-    rows = (
-        f"I have had a cough for {n} days.,I have a fever.|I smoke.,{('flu', 'asthma', 'gout')[n % 3]}"
-        for n in range(20)
-    )
-    Path("cases.csv").write_text("\n".join(["complaint,facts,diagnosis", *rows]))
-    short = ["env.max_turns=1", "roles.doctor.max_tokens=4", "roles.patient.kind=scripted"]
-    for _, command, *arguments in (call for call in recorded(PAGES[0], tmp_path) if call[0] == "medrl"):
+    Path("examples").mkdir()
+    shutil.copy(ROOT / "examples/consultations.csv", "examples")
+    short = ["env.max_turns=1", "roles.doctor.max_tokens=4", "data.val_max_samples=8"]
+    calls = recorded(ROOT / "docs/tutorial.md", tmp_path)
+    for _, command, *arguments in (call for call in calls if call[0] == "medrl"):
         if command in ("sft", "train"):
-            own = [f"model={tiny_model}"] if command == "sft" else short
+            own = [f"model={tiny_model}"] if command == "sft" else [*short, "actor_rollout_ref.rollout.n=4"]
             Run(tmp_path, command, *own, *arguments, "trainer.total_training_steps=2", run_dir=None).succeeded()
         else:
             status, printed = medrl(command, *arguments, *[*short, "token_caps.max_cut_share=1"] * (command == "eval"))
             assert status == 0, printed
-    assert "I have had a cough for" in Path("runs/rl/report.html").read_text()
+    assert re.search("cough|stomach", Path("runs/rl/report.html").read_text())
     assert json.loads(Path("runs/rl/summary.json").read_text())["step"] == 2
+    assert Path("runs/doctor/config.json").exists()
