@@ -172,8 +172,8 @@ trainer:
 #:   sampler.max_off_policy_strategy: wait  # At the bound a step waits for a slow case. drop goes on without it, which is faster and trains less on long episodes.
 #:   MODE.num_warmup_batches: 2  # Batches that are played ahead, as far as the bound allows. It may be a fraction. It is also the usual staleness, so lower it if the trainer never waits (timing_s/gen).
 #: algorithm.rollout_correction:
-#:   rollout_is: token  # If episodes can be stale. It weighs each token by its probability now over that when it was sampled,
-#:   rollout_is_threshold: 2  # up to this.
+#:   rollout_is: token  # If episodes can be stale. It weighs each token by its probability now over that when it was sampled.
+#:   rollout_is_threshold: 2  # The highest such weight.
 
 # Playing other cases in place of groups whose rollouts all score alike.
 #: algorithm.filter_groups:

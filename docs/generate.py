@@ -27,7 +27,7 @@ ENVIRONMENTS = {
     "qa": "QuestionAnswering",
     "rubric": "Rubric",
 }
-_KEY = re.compile(r"( *)([\w.]+):(?: +([^#].*?))?(?: +# (.*))?")
+_KEY = re.compile(r"( *)([\w.]+):(?: +([^# ].*?))?(?: +# (.*))?")
 _OPTIONAL = "#: "
 """The start of a config file's line that documents a key which the file does not set."""
 
@@ -74,9 +74,7 @@ def _keys() -> Iterator[str]:
         yield f"## {file.relative_to(config).with_suffix('').as_posix()}"
         text = file.read_text()
         if bases := [base for base in yaml.safe_load(text).get("defaults", []) if base != "_self_"]:
-            named = (
-                base if isinstance(base, str) else "{}: {}".format(*next(iter(base.items()))) for base in bases
-            )
+            named = (base if isinstance(base, str) else "{}: {}".format(*next(iter(base.items()))) for base in bases)
             yield f"Includes {', '.join(_code(base.replace(': None', ': null')) for base in named)}."
         yield from _keys_in(text)
 
@@ -87,8 +85,7 @@ def _keys_in(text: str) -> Iterator[str]:
     parents: list[tuple[int, str]] = []
     paragraph: list[str] = []
     above = ""
-    for line in text.splitlines():
-        line = line.removeprefix(_OPTIONAL)
+    for line in (each.removeprefix(_OPTIONAL) for each in text.splitlines()):
         if line.startswith("#"):
             paragraph += [line[2:]] * ("@package" not in line)
             continue

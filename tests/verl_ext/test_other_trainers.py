@@ -10,13 +10,16 @@ from verl_ext.planning.other_trainers import known_keys
 from verl_ext.planning.rules import ignored_reward_problems
 
 KEYS = known_keys()
-PAGE = Path(__file__).parents[2] / "docs/coming-from.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("trainer", KEYS)
 def test_the_page_and_the_errors_name_the_same_overrides_and_those_exist(trainer):
-    section = PAGE.read_text().partition(f"\n## {trainer}\n")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| (`.*`) \| `(.*)` \|$", section, re.MULTILINE)
+    section, table = (
+        (DOCS / page).read_text().partition(f"\n## {trainer}\n")[2].partition("\n## ")[0]
+        for page in ("coming-from.md", "reference/other-trainers.md")
+    )
+    rows = re.findall(r"^\| (`.*`) \| `(.*)` \|$", table, re.MULTILINE)
     assert {key.strip("`"): ours for keys, ours in rows for key in keys.split(", ")} == KEYS[trainer]
     [experiment] = re.findall(r"experiment=\w+", section)
     assert compose_config([experiment, *KEYS[trainer].values()])[1] == []
