@@ -14,19 +14,10 @@ import typer
 import yaml
 
 from verl_ext.cli.app import app
+from verl_ext.registry import built_in_tasks
 
 ROOT = Path(__file__).parents[1]
 PUBLIC_MODULES = ("envs.core", "verl_ext.tasks", "verl_ext.api")
-ENVIRONMENTS = {
-    "consultation": "Consultation",
-    "symptoms": "Symptoms",
-    "selfplay": "SelfPlay",
-    "grounding": "Grounding",
-    "comparative": "Comparative",
-    "report": "Report",
-    "qa": "QuestionAnswering",
-    "rubric": "Rubric",
-}
 _KEY = re.compile(r"( *)([\w.]+):(?: +([^# ].*?))?(?: +# (.*))?")
 _OPTIONAL = "#: "
 """The start of a config file's line that documents a key which the file does not set."""
@@ -148,9 +139,9 @@ def _signature(node: Any) -> str:
 
 
 def _cases() -> Iterator[str]:
-    for task, name in ENVIRONMENTS.items():
+    for task, declaration in built_in_tasks().items():
         yield f"## {task}"
-        classes = [getattr(import_module(f"envs.{task}.env"), name).case_type]
+        classes: list[type] = [declaration.env_class.case_type]
         for cls in classes:  # It grows by the classes that the fields name.
             node, module = _parsed(cls).body[0], vars(import_module(cls.__module__))
             fields = [each for each in node.body if isinstance(each, ast.AnnAssign | ast.Expr)]
