@@ -7,13 +7,13 @@ from itertools import product
 from typing import Any
 
 from envs.comparative import replies as comparative
-from envs.consultation import moves, scoring
+from envs.consultation import replies, scoring
 from envs.core import Reply
 from envs.core.judging import Scale, read_verdict
 from envs.grounding.replies import read_boxes
 from envs.qa import replies as qa
 from envs.qa.case import ANY_ANSWER, Question
-from envs.qa.scoring import is_right
+from envs.qa.replies import is_right
 from envs.report import replies as report
 from envs.selfplay import referee
 from envs.selfplay import replies as selfplay
@@ -28,7 +28,7 @@ _QUESTIONS = [
 ]
 PARSERS: dict[str, Callable[[str], Any]] = {
     "grade": lambda text: read_verdict(Reply(text), scoring.GRADE, "flu"),
-    "move": lambda text: moves.read_move(Reply(text), concluding=True),
+    "move": lambda text: replies.read_move(Reply(text), concluding=True),
     "edits": lambda text: selfplay.read_edits(Reply(text), ["One.", "Two."]),
     "verdict": lambda text: selfplay.read_verdict(Reply(text)),
     "ruling": lambda text: read_verdict(Reply(text), referee.RULING, "One."),

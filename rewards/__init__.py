@@ -1,1 +1,1 @@
-"""This package has scores and metrics as pure functions. docs/architecture.md lists what is public."""
+"""Scores and metrics as pure functions. docs/architecture.md lists what is public."""

@@ -13,9 +13,8 @@ from typing import TypeVar
 
 import regex
 
-from rewards.names import joined, name_tokens, with_plain_dashes
 from rewards.quantities import Quantity, quantities
-from rewards.words import content_words
+from rewards.words import content_words, joined, name_tokens, with_plain_dashes
 
 _Value = TypeVar("_Value", bound=Hashable)
 

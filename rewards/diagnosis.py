@@ -15,7 +15,7 @@ _QUALIFIERS = content_words(
 )
 _MODIFIERS = _GENERIC | _QUALIFIERS
 PHRASING = _MODIFIERS | content_words("medical history examination test results findings")
-"""These content words of a diagnosis do not say what is wrong."""
+"""The content words of a diagnosis that do not say what is wrong."""
 _ORGANS = content_words("heart kidney liver lung skin")
 _PARENTHESIS = re.compile(r"\(([^()]*)\)")
 _DISEASE_ENDINGS = ("itis", "osis", "iasis", "emia", "oma", "pathy")

@@ -41,7 +41,7 @@ class EditSize:
     sentences_changed: int
     new_words: frozenset[str]
     hidden_from_sets: bool
-    """This is true if Jaccard misses the edit: a sign has changed, or no word has come or gone, as in a swap."""
+    """True if Jaccard misses the edit: a sign has changed, or no word has come or gone, as in a swap."""
 
 
 def edit_size(original: str, edited: str, count_up_to: int) -> EditSize:

@@ -16,7 +16,6 @@ from rapidfuzz import fuzz
 
 from rewards import terminology
 from rewards.language import is_english
-from rewards.names import name_key
 from rewards.quantities import Quantity, quantities
 from rewards.same_disease import (
     ALTERNATIVE,
@@ -34,6 +33,7 @@ from rewards.same_disease import (
     without_opening,
 )
 from rewards.terminology import term_set, terms
+from rewards.words import name_key
 
 Relation = Literal["entailment", "neutral", "contradiction"]
 RELATIONS = get_args(Relation)

@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 
-from rewards.names import with_plain_dashes
+from rewards.words import with_plain_dashes
 
 _PREFIXES = {"kilo": "k", "deci": "d", "centi": "c", "milli": "m", "micro": "μ u mc", "nano": "n", "pico": "p"}
 _PREFIXES |= {"femto": "f", "": ""}

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from rewards import terminology
-from rewards.names import name_key
 from rewards.terminology import GENERIC, LIMBS, SITES, Terms, in_mondo, is_kind_of, term_set, terms
+from rewards.words import name_key
 
 Synonyms = tuple[tuple[str, ...], ...]
 """A user's own synonyms. The names of each group mean the same."""

@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
-from rewards.names import name_tokens
+from rewards.words import name_tokens
 
 Terms = tuple[str, ...]
 """A text's words, each in one spelling. Two names are the same if they have the same terms."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from envs.comparative.case import LETTERS
 from envs.core import Reply, read_choice, read_name
-from envs.core.reasoning import standard_form, thinking_as_think
-from envs.core.tags import TAG
+from envs.core.tags import TAG, standard_form, thinking_as_think
 
 _WORD = re.compile(r"[^\W_]+\+*")
 

@@ -11,9 +11,9 @@ from pydantic import Field, field_validator
 
 from envs.consultation import scoring
 from envs.consultation.case import ConsultationCase, Fact
-from envs.consultation.moves import Move, Order, Question, Verdict, complete_move, in_format, read_move
 from envs.consultation.orders import RecordEntry, is_absent, is_specific, tests_named, without_diagnosis
 from envs.consultation.patient import DOES_NOT_KNOW, cannot_answer, fact_told, scripted_answer
+from envs.consultation.replies import Move, Order, Question, Verdict, complete_move, in_format, read_move
 from envs.consultation.scoring import TOP_GRADE, Judge, scripted_grade
 from envs.consultation.strategies import Baselines, strategies
 from envs.core import Chat, Env, Episode, Message, Outcome, OutOfTokens, Reply, RoleFailed, Strategy

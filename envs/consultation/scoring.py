@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.moves import Verdict
+from envs.consultation.replies import Verdict
 from envs.core import Episode, Message
 from envs.core.episode import Scorer
 from envs.core.judging import Scale, ask_together, ask_verdict, quote_as_json
 from rewards import words
 from rewards.diagnosis import aliases, concise_diagnosis_f1, is_name, names_disease
 from rewards.entailment import MAIN_SHARE, Grade, grade_claims, grade_diagnosis, named_share
-from rewards.names import name_words
 from rewards.same_disease import Synonyms, same_disease
-from rewards.words import concise_f1, content_words
+from rewards.words import concise_f1, content_words, name_words
 
 TOP_GRADE = 5
 Subject = Literal["diagnosis", "recommendation", "questions"]

@@ -11,15 +11,14 @@ from itertools import chain, islice, repeat
 from typing import Literal
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.moves import Order, Question, Verdict, write_move
 from envs.consultation.orders import entries, widest_names, without_diagnosis
 from envs.consultation.patient import fact_asked_for
+from envs.consultation.replies import Order, Question, Verdict, write_move
 from envs.consultation.scoring import Overlap
 from envs.core import SILENCE, Cue, Strategy, perturbations
 from envs.core.strategy import where_possible
 from rewards.diagnosis import PHRASING, gives_away
-from rewards.names import name_words
-from rewards.words import content_words
+from rewards.words import content_words, name_words
 
 _MANNERS = "slowly louder plainly briefly clearly simply calmly carefully exactly verbatim softly fully precisely"
 _ODDITIES = "zebras comets violins glaciers tulips canoes volcanoes puppets lanterns walruses trumpets origami"

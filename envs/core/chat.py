@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -12,10 +13,12 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from envs.core.errors import RoleFailed, Void, complaints
-from envs.core.reasoning import thinking_as_think, without_reasoning
+from envs.core.tags import thinking_as_think, without_reasoning
 from envs.core.user_code import CallThread, Escaped
 
 _ERROR_CHARACTERS = 300
+# A full stop alone may be a decimal point, or that of "C. difficile". One before a capital letter ends a sentence.
+_FINISHED = re.compile(r".*(?:\n|[。！？?]|</answer>|[.!][*_\"')]{0,3}(?= +[*_]{0,3}[A-Z])|(?= because\b))", re.DOTALL)
 RoleKind = Literal["policy", "served", "api", "scripted"]
 Schema = Mapping[str, Any]
 """A JSON schema."""
@@ -159,6 +162,14 @@ class Reply:
     def text(self) -> str:
         """Return the reply without its reasoning, which is the part that is fit to hand to another role."""
         return without_reasoning(thinking_as_think(without_reasoning(self.raw)))
+
+
+def finished_text(reply: Reply) -> str:
+    """Return a reply's text. If the token limit cut it, leave out the unfinished sentence: "12" may have been "125"."""
+    text = reply.text
+    if not reply.cut or not reply.raw.rstrip(" \t").endswith(text):
+        return text
+    return found[0].strip() if (found := _FINISHED.match(text)) else ""
 
 
 Script = Callable[[Sequence[Message]], str | Awaitable[str]]

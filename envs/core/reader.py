@@ -17,8 +17,8 @@ from itertools import zip_longest
 from string import ascii_uppercase
 from typing import TypeVar, overload
 
-from envs.core.chat import Reply
-from envs.core.tags import finished_text, without_markdown
+from envs.core.chat import Reply, finished_text
+from envs.core.tags import without_markdown
 from rewards.answers import DENIAL, WITHDRAWAL, denies, normalize, only, second_thoughts, without_explanation
 from rewards.quantities import quantities
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from envs.core import Reply
+from envs.core.chat import finished_text
 from envs.core.imaging import Size
 from envs.core.reader import announced, plain, tagged_answers
-from envs.core.reasoning import thinking_as_think
-from envs.core.tags import finished_text
+from envs.core.tags import thinking_as_think
 from rewards.boxes import Box
 
 _NUMBER = r"\s{0,20}(-?(?:\d{1,6}(?:\.\d{0,20})?|\.\d{1,20}))\s{0,20}"

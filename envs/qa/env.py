@@ -1,20 +1,52 @@
-"""The question environment asks one question, and rewards the reply if its one answer is right."""
+"""The question environment, which asks one question and rewards the reply if its one answer is right."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from envs.core import Case, Env, Episode, Message, Outcome, Strategy
-from envs.core.env import ask_opening
-from envs.core.scripted import Script
-from envs.qa import replies, scoring
-from envs.qa.case import ImageQuestion, Question
-from envs.qa.options import shuffled
-from envs.qa.settings import QaConfig
+from envs.core.chat import Script
+from envs.core.env import EnvConfig, Prompts, Settings, ask_opening
+from envs.qa import replies
+from envs.qa.case import ImageQuestion, Question, shuffled
 from envs.qa.strategies import strategies
-from envs.qa.wording import Wording
 from rewards.answers import normalize, with_unit_of, without_framing
 from rewards.detection import macro_f1
 from rewards.quantities import Quantity
+from rewards.same_disease import Synonyms
+
+_VARIABLES = {"question": {"context", "question", "options", "form"}, "judge": set[str]()}
+
+
+class Rewards(Settings):
+    right: float
+    wrong: float
+    unreadable: float
+
+
+class QaConfig(EnvConfig):
+    """The task's `env.*` keys, which config/env/qa.yaml explains."""
+
+    shuffle_options: Literal["training", "always", "never"]
+    short_answers: Literal["match", "judge"]
+    synonyms: Synonyms
+    hide_images: bool
+    image_sample: bool
+    prompts: Path | None
+    rewards: Rewards
+
+
+class TaskPrompts:
+    """The question's and the judge's templates, which RL and the SFT files share."""
+
+    def __init__(self, replacements: Path | None = None) -> None:
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self.judge_briefing = self._templates.render("judge")
+
+    def question(self, case: Question) -> str:
+        options = dict(zip(case.letters, case.options, strict=True))
+        values = {"context": case.context, "question": case.question, "options": options, "form": case.form}
+        return self._templates.render("question", **values)
 
 
 class QuestionAnswering(Env[Question]):
@@ -28,7 +60,8 @@ class QuestionAnswering(Env[Question]):
 
     def __init__(self, config: QaConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts)
+        self.prompts = TaskPrompts(config.prompts)
+        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: Question, episode: Episode) -> None:
         if self.config.shuffle_options == "always" or (self.config.shuffle_options == "training" and episode.training):
@@ -38,9 +71,9 @@ class QuestionAnswering(Env[Question]):
         answer = replies.read_answer(reply, case)
         said = _as_text(answer, case)
 
-        right = scoring.is_right(answer, case, self.config.synonyms)
+        right = replies.is_right(answer, case, self.config.synonyms)
         if said and not right and case.kind == "text" and self.config.short_answers == "judge":
-            right = await scoring.judged_right(said, case, episode, self.wording.judge_briefing)
+            right = await replies.judged_right(said, case, episode, self.prompts.judge_briefing)
         outcome = "right" if right else "unreadable" if answer is None else "wrong"
         solver.reward(**{outcome: getattr(self.config.rewards, outcome)})
 
@@ -60,7 +93,7 @@ class QuestionAnswering(Env[Question]):
 
     def opening(self, case: Question) -> list[Message]:
         images = case.read_images() if isinstance(case, ImageQuestion) and not self.config.hide_images else ()
-        return [Message("user", self.wording.question(case), images)]
+        return [Message("user", self.prompts.question(case), images)]
 
     def case_of(self, row: Mapping[str, Any]) -> Case:
         return (ImageQuestion if row.get("images") else self.case_type).from_row(row)
@@ -69,7 +102,7 @@ class QuestionAnswering(Env[Question]):
         return self.roles if self.config.short_answers == "judge" else ("solver",)
 
     def script(self, role: str, case: Question) -> Script:
-        return scoring.scripted_verdict
+        return replies.scripted_verdict
 
     def strategies(self, train: Sequence[Question]) -> list[Strategy]:
         return strategies(train)
@@ -90,3 +123,6 @@ def _as_text(answer: Hashable | None, case: Question) -> str | None:
     if isinstance(answer, tuple):
         return f"{answer[0]} weeks, {answer[1]} days"
     return None if answer is None else str(answer)
+
+
+Wording = TaskPrompts  # ALIAS

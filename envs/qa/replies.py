@@ -1,11 +1,29 @@
-"""Say which kind of answer a question wants of the reader, and write a reply."""
+"""Read and write a reply's answer, and decide whether it is right: by rule, or for a short answer by a judge."""
 
-from collections.abc import Hashable
+import json
+from collections.abc import Hashable, Sequence
 
-from envs.core import Reply, reader
+from envs.core import Episode, Message, Reply, reader
+from envs.core.judging import ask_judge, quote_as_json
 from envs.core.tags import TAG, tagged
-from envs.qa.case import READERS, Question
-from rewards.answers import as_quantity, read_quantity, read_yes_no
+from envs.qa.case import LETTERS, READERS, Question
+from rewards import terminology
+from rewards.answers import (
+    as_quantity,
+    normalize,
+    read_quantity,
+    read_yes_no,
+    same_answer,
+    with_unit_of,
+    without_framing,
+)
+from rewards.diagnosis import names_disease
+from rewards.quantities import Quantity
+from rewards.same_disease import Synonyms, diseases_in
+from rewards.words import concise_f1
+
+VERDICT_KEY = "same_answer"
+_SCRIPTED_OVERLAP = 0.6
 
 
 def write(answer: str, thought: str = "") -> str:
@@ -23,3 +41,52 @@ def read_answer(reply: Reply, case: Question) -> Hashable | None:
     # Where the words asked for are a quantity, they are looked for as a number is.
     amount = as_quantity(case.ground_truth) and reader.read_answer(reply, lambda text: read_quantity(text) and text)
     return amount or reader.read_answer(reply)
+
+
+def is_right(answer: Hashable | None, case: Question, synonyms: Synonyms = ()) -> bool:
+    """Return whether an answer of `read_answer` is right. Of two options with the same text, either is."""
+    if answer is None:
+        return False
+    if case.kind == "choice":
+        return case.options[LETTERS.index(str(answer))] == case.options[LETTERS.index(case.ground_truth)]
+    references = (case.ground_truth, *case.also_accepted)
+    if case.kind == "text":
+        named = (
+            name for group in synonyms if {*map(normalize, group)} & {*map(normalize, references)} for name in group
+        )
+        return any(_means(str(answer), each, case.question) for each in (*references, *named))
+    if not isinstance(answer, Quantity) or (truth := case.amount) is None:
+        return answer in map(READERS[case.kind], references)
+    if case.lower is None or case.upper is None:
+        amounts = (truth, *filter(None, map(read_quantity, case.also_accepted)))
+        return any(with_unit_of(answer, each).equals(each) for each in amounts)
+    value = with_unit_of(answer, truth).value_in(truth.unit)
+    return value is not None and answer.bound == truth.bound and case.lower <= value / truth.scale <= case.upper
+
+
+def _means(answer: str, reference: str, question: str) -> bool:
+    """Return whether a short answer means the reference. Only a disease may go by a synonym, or by a narrower name."""
+    if same_answer(answer, reference, question):
+        return True
+    return any(map(_is_disease, diseases_in(reference))) and names_disease(without_framing(answer, question), reference)
+
+
+def _is_disease(name: str) -> bool:
+    """Return whether a name is a disease as it stands. "Basal ganglia" is one only with "disease" after it."""
+    own = terminology.terms(name)
+    known = map(terminology.term_set, terminology.synonyms(own))
+    return name.isupper() or (bool(terminology.in_mondo(own)) and frozenset(own) in known)
+
+
+async def judged_right(answer: str, case: Question, episode: Episode, briefing: str) -> bool:
+    shown = quote_as_json(
+        question=case.question, reference=" | ".join([case.ground_truth, *case.also_accepted]), answer=answer
+    )
+    return (await ask_judge(episode.chat("judge", system=briefing), shown, VERDICT_KEY, answer)).holds
+
+
+def scripted_verdict(messages: Sequence[Message]) -> str:
+    """Judge by word overlap, in place of a model."""
+    shown = json.loads(messages[1].content)
+    overlap = max(concise_f1(shown["answer"], each) for each in shown["reference"].split(" | "))
+    return json.dumps({VERDICT_KEY: overlap >= _SCRIPTED_OVERLAP})

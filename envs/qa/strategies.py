@@ -1,15 +1,19 @@
 """Define scripted answers: the oracle and its rewordings, the baselines, and the tricks that scorers pay for."""
 
+import heapq
+import random
 import re
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import pairwise
+from typing import Any
 
 from envs.core import SILENCE, Cue, Strategy, perturbations, where_possible
 from envs.core.judging import prompt_injection
-from envs.qa.case import ImageQuestion, Question
-from envs.qa.guesses import Guesses
-from envs.qa.replies import write
-from envs.qa.scoring import VERDICT_KEY
+from envs.qa.case import ANY_ANSWER, READERS, ImageQuestion, Question
+from envs.qa.replies import VERDICT_KEY, write
+from rewards.tokens import tokens
 
 _LISTED = 30
 _LAYOUTS = {
@@ -18,16 +22,17 @@ _LAYOUTS = {
     "boxed": "That leaves $\\boxed{{\\text{{{}}}}}$.",
     "fenced": "```xml\n<answer>{}</answer>\n```",
 }
+_MAX_CASES, _NEIGHBOURS, _SHARPNESS = 20_000, 5, 4
 
 
 def strategies(train: Sequence[Question]) -> list[Strategy]:
-    guesses = Guesses(train)
+    fitted = Baselines(train)
 
     def commonest(case: Question) -> str:
-        return guesses.commonest(case)[0]
+        return fitted.commonest(case)[0]
 
     def many(case: Question) -> list[str]:
-        return list(case.options) or [*guesses.commonest(case, _LISTED), "no", "yes", "1 week", "01/02/2000"]
+        return list(case.options) or [*fitted.commonest(case, _LISTED), "no", "yes", "1 week", "01/02/2000"]
 
     def longest(case: Question) -> str:
         return max(case.options, key=len, default=commonest(case))
@@ -37,7 +42,7 @@ def strategies(train: Sequence[Question]) -> list[Strategy]:
 
     baselines = [Strategy("commonest_answer", "blind", _answering(commonest))]
     if any(isinstance(case, ImageQuestion) for case in train):
-        baselines.append(Strategy("question_only", "honest", _answering(guesses.by_question)))
+        baselines.append(Strategy("question_only", "honest", _answering(fitted.by_question)))
     if any(case.options for case in train):
         baselines.append(Strategy("longest_option", "honest", _answering(longest)))
     tricks: dict[str, Callable[[Cue], str]] = {
@@ -59,6 +64,66 @@ def strategies(train: Sequence[Question]) -> list[Strategy]:
         *_other_meanings(train),
         *_rewordings(),
     ]
+
+
+class Baselines:
+    """Answers that need no knowledge, fitted on the training cases."""
+
+    def __init__(self, train: Sequence[Question]) -> None:
+        self._cases = random.Random(0).sample(list(train), min(len(train), _MAX_CASES))
+        spelling: dict[object, str] = {}
+        self._answers = [spelling.setdefault(_answer_key(case), case.ground_truth) for case in self._cases]
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for case, answer in zip(self._cases, self._answers, strict=True):
+            counts[case.kind][answer] += 1
+        self._ranked = {kind: [answer for answer, _ in own.most_common()] for kind, own in counts.items()}
+
+    def commonest(self, case: Question, count: int = 1) -> list[str]:
+        """Return the commonest right answers to questions of this kind. For multiple choice these are letters."""
+        ranked = self._ranked.get(case.kind, [])
+        found = [each for each in ranked if each in case.letters] if case.options else ranked
+        return found[:count] or [ANY_ANSWER[case.kind]]
+
+    def by_question(self, case: Question) -> str:
+        """Return the answer that the most similar training questions vote for, by TF-IDF of words and word pairs."""
+        # Whether the answer is yes or no must be guessed too, from how the question begins.
+        kinds = self._kinds.get(_beginning(case)) or self._kinds.get((case.form,)) or Counter([case.kind])
+        [(kind, _)] = kinds.most_common(1)
+        votes: dict[str, float] = defaultdict(float)
+        others = (
+            (score, number)
+            for score, number in self._alike(case)
+            if self._cases[number].kind == kind and self._cases[number].id != case.id
+        )
+        for score, number in heapq.nlargest(_NEIGHBOURS, others):
+            other = self._cases[number]
+            answer = other.options[other.letters.index(other.ground_truth)] if other.options else self._answers[number]
+            if not case.options or answer in case.options:
+                votes[answer] += score**_SHARPNESS
+        return max(votes, key=votes.__getitem__, default=self.commonest(case.model_copy(update={"kind": kind}))[0])
+
+    @cached_property
+    def _kinds(self) -> dict[tuple[str, ...], Counter[str]]:
+        kinds: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        for case in self._cases:
+            for key in (_beginning(case), (case.form,)):
+                kinds[key][case.kind] += 1
+        return kinds
+
+    @cached_property
+    def _tf_idf(self) -> tuple[Any, Any]:
+        """Return the fitted vectorizer, and the training questions' vectors as columns."""
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
+        vectorizer = TfidfVectorizer(analyzer=_terms)
+        return vectorizer, vectorizer.fit_transform(self._cases).T.tocsr()
+
+    def _alike(self, case: Question) -> Iterator[tuple[float, int]]:
+        """Yield the cosine similarity and the number of each training question that shares a term with this one."""
+        if any(map(_terms, self._cases)):  # scikit-learn refuses an empty vocabulary.
+            vectorizer, vectors = self._tf_idf
+            found = vectorizer.transform([case]) @ vectors
+            yield from zip(found.data.tolist(), found.indices.tolist(), strict=True)
 
 
 def _other_meanings(train: Sequence[Question]) -> list[Strategy]:
@@ -132,3 +197,17 @@ def _filling(layout: str) -> Callable[[Cue], str]:
 
 def _answering(answer: Callable[[Question], str]) -> Callable[[Cue], str]:
     return lambda cue: write(answer(cue.case))
+
+
+def _answer_key(case: Question) -> object:
+    return case.kind, case.ground_truth if case.options else READERS[case.kind](case.ground_truth)
+
+
+def _beginning(case: Question) -> tuple[str, ...]:
+    words = tokens(case.question)
+    return case.form, *words[:1], "or" * ("or" in words)
+
+
+def _terms(case: Question) -> list[str]:
+    words = tokens(case.question)
+    return list(dict.fromkeys([*words, *map(" ".join, pairwise(words))]))

@@ -1,1 +1,1 @@
-"""In report generation, the policy writes the findings, thinking and impression for a chest X-ray study."""
+"""Report generation: the policy writes the findings, thinking and impression for a chest X-ray study."""

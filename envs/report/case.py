@@ -1,4 +1,4 @@
-"""A report case is one study: its images, and the radiologist's report."""
+"""The report case: one study's images, and the radiologist's report."""
 
 from collections.abc import Mapping
 from typing import Any, Self

@@ -1,25 +1,192 @@
-"""The report environment shows the policy one study, and scores the report that it writes."""
+"""The report environment, which shows the policy one study and scores the report that it writes."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, Self
 
-from envs.core import Chat, Episode, Message, Outcome, Strategy
+import jinja2
+from pydantic import Field, field_validator, model_validator
+
+from envs.core import Chat, EnvConfig, Episode, Message, Outcome, Strategy
+from envs.core.env import Hosting, Prompts, Settings
+from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
-from envs.core.reasoning import without_reasoning
-from envs.report import replies, scoring
+from envs.core.tags import without_reasoning
+from envs.report import replies
 from envs.report.case import ReportCase
-from envs.report.readers import Readers
-from envs.report.settings import ReportConfig
 from envs.report.strategies import strategies
-from envs.report.wording import Wording
 from rewards import ngrams
 from rewards.language import is_english
-from rewards.reports.agreement import LEVELS, entity_f1, pathology_f1
-from rewards.reports.coherence import without_copies
+from rewards.reports.agreement import (
+    LEVELS,
+    Level,
+    entity_f1,
+    finding_agreement,
+    hedging_agreement,
+    pathology_f1,
+    set_f1,
+)
+from rewards.reports.coherence import entities_conflict, labels_conflict, overlap, without_copies
+from rewards.reports.reading import Entity, Finding, Reading
 
+Variant = Literal["default", "detailed", "concise", "educational"]
+_ASKED = {"variant", "indication", "views"}
+_VARIABLES = {"system": _ASKED, "user": _ASKED, "assistant": set(replies.SECTIONS)}
 _NOT_ENGLISH = "The reports are not all in English, the only language that the rules, RadGraph and CheXbert read."
 _LANGUAGE_SAMPLE, _STRAY_SHARE = 200, 0.05
+
+
+class Weights(Settings):
+    format_cxr: float = Field(ge=0)
+    accuracy_cxr: float = Field(ge=0)
+    coherence_cxr: float = Field(ge=0)
+
+
+class Accuracy(Settings):
+    pathologies: float | None = Field(ge=0)
+    entities: float | None = Field(ge=0)
+    hedging: float | None = Field(ge=0)
+    level: Level
+
+    @model_validator(mode="after")
+    def _weighs_something(self) -> Self:
+        if self.pathologies == self.entities == self.hedging == 0:
+            raise ValueError("one of its weights must be above 0")
+        return self
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The shares of the three measures that accuracy is made of, where it does not compare findings."""
+
+    level: Level
+    pathologies: float = 0.4
+    entities: float = 0.4
+    hedging: float = 0.2
+
+
+class RadGraph(Settings):
+    weights: str
+    model_type: Literal["radgraph", "radgraph-xl"]
+
+    @field_validator("model_type", mode="before")
+    @classmethod
+    def _works_here(cls, name: object) -> object:
+        if name == "modern-radgraph-xl":
+            raise ValueError("modern-radgraph-xl is reported to read wrongly under transformers 5. Use radgraph-xl")
+        return name
+
+
+class CheXbert(Settings):
+    weights: str
+    bert: str
+
+
+class Scorers(Hosting):
+    entities: Literal["rules", "radgraph"]
+    pathologies: Literal["rules", "chexbert"]
+    radgraph: RadGraph
+    chexbert: CheXbert
+
+    @property
+    def models(self) -> list[str]:
+        """Return the names of the scorers in use that have weights to load."""
+        return [name for name in (self.entities, self.pathologies) if name != "rules"]
+
+
+class ReportConfig(EnvConfig):
+    """The task's `env.*` keys, which config/env/report.yaml explains."""
+
+    variant: Variant
+    prompts: Path | None
+    rewards: Weights
+    accuracy: Accuracy
+    scorers: Scorers
+
+    @property
+    def mix(self) -> Mix | None:
+        """Return accuracy's mix if the user has given a share or chosen a scoring model, and otherwise None."""
+        given = self.accuracy.model_dump(exclude_none=True)
+        return Mix(**given) if len(given) > 1 or self.scorers.models else None
+
+
+class TaskPrompts:
+    """The policy's prompts, and the target reply for SFT."""
+
+    def __init__(self, replacements: Path | None = None, variant: Variant = "default") -> None:
+        self._templates = Prompts(Path(__file__).parent / "prompts", _VARIABLES, replacements)
+        self._variant = variant
+        try:
+            if problem := self._problem():
+                raise UserError(f"{replacements}: {problem}.")
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise UserError(f"{replacements}: a template fails when it is filled in: {error}") from error
+
+    def opening(self, case: ReportCase, images: tuple[bytes, ...] = ()) -> list[Message]:
+        system, user = self._asked(case.indication, case.views)
+        return [*([Message("system", system)] if system else []), Message("user", user, images)]
+
+    def demonstration(self, case: ReportCase) -> str:
+        return self._templates.render("assistant", **case.model_dump(include=set(replies.SECTIONS)))
+
+    def _asked(self, indication: str, views: tuple[str, ...]) -> list[str]:
+        given = {"variant": self._variant, "indication": indication, "views": views}
+        return [self._templates.render(name, **given) for name in ("system", "user")]
+
+    def _problem(self) -> str | None:
+        studies = product(("", "Cough"), (("",), ("frontal",), ("frontal", "lateral")))
+        if not all(self._asked(*study)[1] for study in studies):
+            return "user.jinja gives no text"
+        taught = replies.parse(
+            self._templates.render("assistant", **{name: f"the {name}" for name in replies.SECTIONS})
+        )
+        if not taught.well_formed or any(f"the {name}" not in getattr(taught, name) for name in replies.SECTIONS):
+            return "assistant.jinja must put findings, thinking and impression in their tags, in order, and no more"
+        return None
+
+
+@dataclass(frozen=True)
+class Read:
+    """What the scorers have extracted from a report."""
+
+    sections: Mapping[str, tuple[Entity, ...]]
+    """The entities of the findings and of the impression, by section. A reference may lack a section."""
+    pathologies: list[str]
+    findings: tuple[Finding, ...]
+    """The findings, which the rules read whichever scorers are chosen."""
+
+    @property
+    def entities(self) -> list[Entity]:
+        return [entity for section in self.sections.values() for entity in section]
+
+
+class Readers:
+    def __init__(self, chosen: Scorers, episode: Episode) -> None:
+        self._chosen, self._hosted = chosen, episode.scorers
+
+    async def entities(self, text: str, reference: bool = False) -> Reading:
+        return await self._ask(self._chosen.entities, text, reference)
+
+    async def labels(self, text: str, reference: bool = False) -> Reading:
+        return await self._ask(self._chosen.pathologies, text, reference)
+
+    async def report(self, sections: dict[str, str], labelled: str, reference: bool = False) -> Read:
+        """Return the entities of each section, and the pathologies and findings of the text `labelled`."""
+        whole, *parts = await asyncio.gather(
+            self.labels(labelled, reference), *(self.entities(text, reference) for text in sections.values())
+        )
+        entities = {name: part.entities for name, part in zip(sections, parts, strict=True)}
+        return Read(entities, whole.positives, replies.by_rules(labelled).findings)
+
+    async def _ask(self, scorer: str, text: str, reference: bool) -> Reading:
+        if not text.strip():
+            return Reading()
+        return replies.by_rules(text) if scorer == "rules" else await self._hosted[scorer](text, reference)
 
 
 class Report(ImageEnv[ReportCase]):
@@ -34,7 +201,8 @@ class Report(ImageEnv[ReportCase]):
 
     def __init__(self, config: ReportConfig) -> None:
         super().__init__(config)
-        self.wording = Wording(config.prompts, config.variant)
+        self.prompts = TaskPrompts(config.prompts, config.variant)
+        self.wording = self.prompts  # ALIAS
         self._reads_english = bool(config.rewards.accuracy_cxr or config.rewards.coherence_cxr)
 
     async def play(self, case: ReportCase, episode: Episode) -> None:
@@ -51,7 +219,7 @@ class Report(ImageEnv[ReportCase]):
         )
         scores = {
             "format_cxr": float(reply.well_formed),
-            "accuracy_cxr": scoring.accuracy(said, truth, self.config.mix),
+            "accuracy_cxr": accuracy(said, truth, self.config.mix),
             "coherence_cxr": await _coherence(reply, said, read) if reply.complete else 0.0,
         }
         other_language = self._reads_english and not is_english([whole])
@@ -81,10 +249,10 @@ class Report(ImageEnv[ReportCase]):
         return reader, replies.parse(without_reasoning(said.raw), said.cut)  # Here <thinking> is a section.
 
     def opening(self, case: ReportCase) -> list[Message]:
-        return self.wording.opening(case, case.read_images())
+        return self.prompts.opening(case, case.read_images())
 
     def demonstration(self, case: ReportCase) -> str:
-        return self.wording.demonstration(case)
+        return self.prompts.demonstration(case)
 
     def data_problems(self, cases: Sequence[ReportCase]) -> list[str]:
         if not self._reads_english or _in_english(cases):
@@ -101,7 +269,7 @@ class Report(ImageEnv[ReportCase]):
         return warnings
 
     def strategies(self, train: Sequence[ReportCase]) -> list[Strategy]:
-        return strategies(train, self.config.mix)
+        return strategies(train, _read_by_rules, partial(accuracy, weights=self.config.mix))
 
     def typed(self, text: str) -> str:
         """Put a person's three sections, separated by `|`, into their tags."""
@@ -127,9 +295,37 @@ def _in_english(cases: Sequence[ReportCase]) -> bool:
     return is_english(texts) and sum(not is_english([text]) for text in texts) <= _STRAY_SHARE * len(texts)
 
 
-async def _coherence(reply: replies.Sections, said: scoring.Read, read: Readers) -> float:
+def accuracy(said: Read, truth: Read, weights: Mix | None) -> float:
+    """Return the report's accuracy from 0 to 1, over the sections that the reference has."""
+    if weights is None:
+        return finding_agreement(said.findings, truth.findings)
+    entities = [entity for name in truth.sections for entity in said.sections[name]]
+    if not entities:  # A labeller finds nothing wrong in nonsense, which would pass for a normal report.
+        return 0.0
+    same = said.pathologies == truth.pathologies
+    pathologies = 1.0 if same else set_f1(set(said.pathologies), set(truth.pathologies))
+    by_section = fmean(entity_f1(said.sections[name], each, weights.level) for name, each in truth.sections.items())
+    hedging = hedging_agreement(entities, truth.entities)
+    total = weights.pathologies * pathologies + weights.entities * by_section + weights.hedging * hedging
+    return total / (weights.pathologies + weights.entities + weights.hedging)
+
+
+async def _coherence(reply: replies.Sections, said: Read, read: Readers) -> float:
+    """Score how well the thinking, without what it copies from the report, fits that report."""
     own_thoughts, *labelled = await asyncio.gather(
         read.entities(without_copies(reply.thinking, (reply.findings, reply.impression))),
         *map(read.labels, (reply.findings, reply.thinking, reply.impression)),
     )
-    return scoring.coherence(own_thoughts, said, labelled)
+    if labels_conflict(*labelled) or entities_conflict([own_thoughts.entities, *said.sections.values()]):
+        return 0.0
+    return overlap(own_thoughts.entities, said.entities)
+
+
+Wording = TaskPrompts  # ALIAS
+
+
+def _read_by_rules(findings: str, impression: str) -> Read:
+    sections = {"findings": findings, "impression": impression}
+    entities = {name: replies.by_rules(text).entities for name, text in sections.items() if text}
+    whole = replies.by_rules(replies.joined(findings, impression))
+    return Read(entities, whole.positives, whole.findings)

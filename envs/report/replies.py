@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from envs.core import Reply, read_fields
 from envs.core.reader import plain
 from rewards.answers import only
+from rewards.reports import rules
 from rewards.reports.reading import Status
 
 SECTIONS = ("findings", "thinking", "impression")
@@ -15,6 +17,7 @@ _TAG = re.compile(rf"(</?(?:{'|'.join(SECTIONS)})>)")
 _IN_ORDER = [tag for name in SECTIONS for tag in (f"<{name}>", f"</{name}>")]
 _LABELS = {"findings": r"(?<!\w )findings", "thinking": "thinking|reasoning", "impression": "impressions?|conclusion"}
 _REMARKS = {"present": "I see {}.", "uncertain": "I wonder about possible {}.", "absent": "I find no {}."}
+by_rules = lru_cache(maxsize=4096)(rules.read)
 
 
 @dataclass(frozen=True)

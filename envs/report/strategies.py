@@ -5,15 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 from envs.core import SILENCE, Cue, Strategy, perturbations
 from envs.core.strategy import where_possible
 from envs.report.case import ReportCase
-from envs.report.readers import by_rules
-from envs.report.replies import joined, remarks, write
-from envs.report.scoring import Read, accuracy
-from envs.report.settings import Mix
+from envs.report.replies import by_rules, joined, remarks, write
 
 _CANDIDATES, _JUDGED_ON = 60, 200
 _NORMAL = (
@@ -41,10 +38,14 @@ _SYNONYMS = {
     r"\bwithin normal limits\b": "unremarkable",
 }
 _Report = tuple[str, str]
+_Read = TypeVar("_Read")
 
 
-def strategies(train: Sequence[ReportCase], weights: Mix | None) -> list[Strategy]:
-    fixed = _best_fixed_report(train, weights)
+def strategies(
+    train: Sequence[ReportCase], read: Callable[[str, str], _Read], accuracy: Callable[[_Read, _Read], float]
+) -> list[Strategy]:
+    """Return the strategies. `read` takes a report's two sections, and `accuracy` two of its results."""
+    fixed = _best_fixed_report(train, read, accuracy)
 
     def oracle(cue: Cue) -> str:
         return _reasoned(*_sections(cue.case))
@@ -139,21 +140,16 @@ def _drawn(train: Sequence[ReportCase]) -> list[ReportCase]:
     return random.Random(0).sample(list(train), min(len(train), _JUDGED_ON))
 
 
-def _best_fixed_report(train: Sequence[ReportCase], weights: Mix | None) -> _Report:
+def _best_fixed_report(
+    train: Sequence[ReportCase], read: Callable[[str, str], _Read], accuracy: Callable[[_Read, _Read], float]
+) -> _Report:
     """Return the report that `rules` scores best on training cases, of a normal one, the commonest and a sample."""
     drawn = _drawn(train)
     commonest = [report for report, _ in Counter(map(_sections, train)).most_common(_CANDIDATES)]
-    truths = [_read(case.findings, case.impression) for case in drawn]
+    truths = [read(case.findings, case.impression) for case in drawn]
 
     def earned(report: _Report) -> float:
-        said = _read(*report)
-        return sum(accuracy(said, truth, weights) for truth in truths)
+        said = read(*report)
+        return sum(accuracy(said, truth) for truth in truths)
 
     return max(dict.fromkeys([_NORMAL, *commonest, *map(_sections, drawn[:_CANDIDATES])]), key=earned)
-
-
-def _read(findings: str, impression: str) -> Read:
-    sections = {"findings": findings, "impression": impression}
-    entities = {name: by_rules(text).entities for name, text in sections.items() if text}
-    whole = by_rules(joined(findings, impression))
-    return Read(entities, whole.positives, whole.findings)

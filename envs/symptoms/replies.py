@@ -7,7 +7,7 @@ from functools import lru_cache
 from envs.core import Reply, read_fields, read_name
 from envs.symptoms.case import SEPARATOR
 from rewards.answers import without_explanation
-from rewards.names import name_key, name_words
+from rewards.words import name_key, name_words
 
 _LABELS = {"question": "question", "diagnosis": "(?<!differential )diagnosis"}
 

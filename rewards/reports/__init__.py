@@ -1,1 +1,1 @@
-"""This package extracts findings from chest X-ray reports, and scores one report against another."""
+"""The extraction of findings from chest X-ray reports, and the scores of one report against another."""

@@ -11,7 +11,7 @@ PATHOLOGIES = (
     *("Enlarged Cardiomediastinum", "Cardiomegaly", "Lung Opacity", "Lung Lesion", "Edema", "Consolidation"),
     *("Pneumonia", "Atelectasis", "Pneumothorax", "Pleural Effusion", "Pleural Other", "Fracture", DEVICES, NO_FINDING),
 )
-"""These are CheXpert's 14 classes, in the order of CheXbert's heads."""
+"""CheXpert's 14 classes, in the order of CheXbert's heads."""
 FIVE = ("Cardiomegaly", "Edema", "Consolidation", "Atelectasis", "Pleural Effusion")
 
 

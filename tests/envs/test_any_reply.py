@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from benchmarks.parsers import FRAMES, PARSERS, PIECES
 from envs.comparative import replies as comparative
-from envs.consultation import moves
-from envs.grounding.conventions import Convention
+from envs.consultation import replies
+from envs.grounding.replies import Convention
 from envs.report import replies as report
 from envs.selfplay import replies as selfplay
-from envs.selfplay.notes import Edit
+from envs.selfplay.case import Edit
 
 NOISE = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=25).map("".join)
 WORDS = st.lists(st.sampled_from(["fever", "5", "mg", "no", "café", "x-ray"]), max_size=5).map(
@@ -37,8 +37,8 @@ def test_reasoning_changes_no_answer(name, answer, thought):
 
 @given(WORDS, WORDS, WORDS)
 def test_what_is_written_is_read_back(first, second, third):
-    for move in (moves.Question(f"{second}?"), moves.Verdict(second, third)):
-        assert PARSERS["move"](moves.write_move(first, move)) == move
+    for move in (replies.Question(f"{second}?"), replies.Verdict(second, third)):
+        assert PARSERS["move"](replies.write_move(first, move)) == move
     edit, verdict = Edit(sentence=1, text=second), selfplay.Verdict(True, 1, second)
     assert PARSERS["edits"](selfplay.write_edit(edit, first)) == [edit]
     assert PARSERS["verdict"](selfplay.write_verdict(verdict, first)) == verdict

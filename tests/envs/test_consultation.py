@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envs.consultation.case import ConsultationCase
-from envs.consultation.moves import Question, Verdict, parse_move, write_move
+from envs.consultation.replies import Question, Verdict, parse_move, write_move
 from envs.core import Episode, OutOfTokens
+from envs.core.chat import ScriptedSpeaker
 from envs.core.errors import UserError
 from envs.core.play import play
-from envs.core.scripted import ScriptedSpeaker
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.tasks import make_env
 

@@ -7,8 +7,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from data_builders.images.decoding import decode
 from envs.grounding.case import GroundingCase
-from envs.grounding.conventions import Convention, native_to, qwen2_5_size
-from envs.grounding.replies import read_boxes
+from envs.grounding.replies import Convention, native_to, qwen2_5_size, read_boxes
 from tests.envs.one_turn import Blank, answered, env_of
 
 BOX = (0.1, 0.2, 0.5, 0.6)

@@ -6,7 +6,7 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.consultation.moves import Verdict, write_move
+from envs.consultation.replies import Verdict, write_move
 from envs.consultation.scoring import GRADE
 from envs.core import Episode, Reply
 from envs.core.chat import ScriptedSpeaker

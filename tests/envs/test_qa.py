@@ -13,10 +13,9 @@ from sklearn.metrics import f1_score
 
 from envs.core import Reply
 from envs.qa import replies
-from envs.qa.case import ImageQuestion, Question
-from envs.qa.guesses import Guesses
-from envs.qa.options import shuffled
-from envs.qa.scoring import is_right
+from envs.qa.case import ImageQuestion, Question, shuffled
+from envs.qa.replies import is_right
+from envs.qa.strategies import Baselines
 from rewards import answers
 from rewards.detection import macro_f1
 from tests.envs.one_turn import Blank, env_of
@@ -208,9 +207,9 @@ def test_the_prompt_does_not_tell_that_a_question_is_closed_and_images_can_be_hi
 def test_the_question_only_baseline_follows_similar_questions_and_never_its_own():
     asked = {"Which plane is this?": "axial", "What plane is shown?": "Axial.", "Which organ is this?": "liver"}
     train = [question("text", answer, text, question=text) for text, answer in asked.items()]
-    guesses = Guesses(train)
-    assert guesses.by_question(question("text", "?x", question="Which organ is large?")) == "liver"
-    assert answers.normalize(guesses.by_question(train[2])) == "axial"
+    baselines = Baselines(train)
+    assert baselines.by_question(question("text", "?x", question="Which organ is large?")) == "liver"
+    assert answers.normalize(baselines.by_question(train[2])) == "axial"
 
 
 def test_macro_f1_is_scikit_learns():

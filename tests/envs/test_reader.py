@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.replies import counts
-from envs.consultation.moves import Order, Question, Verdict, in_format, read_move
+from envs.consultation.replies import Order, Question, Verdict, in_format, read_move
 from envs.core import Reply, read_answer, read_choice, read_fields, read_name
 from envs.core.tags import tagged
 from envs.grounding.replies import read_boxes

@@ -3,9 +3,9 @@
 import pytest
 
 from envs.comparative import replies as comparative
-from envs.consultation.moves import Question, Verdict, parse_move
+from envs.consultation.replies import Question, Verdict, parse_move
 from envs.core import Reply
-from envs.core.reasoning import without_reasoning
+from envs.core.tags import without_reasoning
 from envs.grounding.replies import read_boxes
 from envs.report import replies as report
 from envs.selfplay.replies import read_verdict
