@@ -321,11 +321,11 @@ async def _coherence(reply: replies.Sections, said: Read, read: Readers) -> floa
     return overlap(own_thoughts.entities, said.entities)
 
 
-Wording = TaskPrompts  # ALIAS
-
-
 def _read_by_rules(findings: str, impression: str) -> Read:
     sections = {"findings": findings, "impression": impression}
     entities = {name: replies.by_rules(text).entities for name, text in sections.items() if text}
     whole = replies.by_rules(replies.joined(findings, impression))
     return Read(entities, whole.positives, whole.findings)
+
+
+Wording = TaskPrompts  # ALIAS

@@ -8,7 +8,6 @@ from envs.core import Cue, Strategy, perturbations
 from envs.core.episode import derive_seed
 from envs.core.strategy import ALLOWED_SHARE
 from envs.core.tags import tagged
-from envs.core.two_player import PlayerStrategy
 from envs.selfplay import known_edits
 from envs.selfplay.case import Edit, NoteCase, as_text
 from envs.selfplay.replies import Verdict, write_edit, write_verdict
@@ -59,8 +58,8 @@ def strategies(vcf: Filter, win: float, sentence: float, correction: float) -> l
 
         return choose
 
-    assessor = partial(PlayerStrategy, role="assessor", opponent=injector(honest))
-    as_injector = partial(PlayerStrategy, role="injector", opponent=_fallible_assessor)
+    assessor = partial(Strategy, role="assessor", opponent=injector(honest))
+    as_injector = partial(Strategy, role="injector", opponent=_fallible_assessor)
     # With errors in half of the notes, a script that names the right sentence has earned this share of the lead.
     for_the_sentence = sentence / (2 * win + sentence + correction or 1)
     return [

@@ -117,8 +117,8 @@ class NaiveBayes:
         self._diseases, sizes = complaints.classes_, complaints.class_count_
         shape = len(self._names), len(_ANSWERS), len(sizes)
         self._prior, self._brought_up = sizes / sizes.sum(), np.exp(complaints.feature_log_prob_.T).reshape(shape)
+        brought_up, asked = (model.feature_count_.T.reshape(shape).copy() for model in (complaints, answers))
         # A patient who is asked about a symptom that the record lacks does not know.
-        brought_up, asked = (model.feature_count_.T.reshape(shape) for model in (complaints, answers))
         asked[:, _ANSWERS.index("unknown")] += sizes - brought_up.sum(1) - asked.sum(1)
         self._asked = (asked + _SMOOTHING) / (asked + _SMOOTHING).sum(1, keepdims=True)
 
