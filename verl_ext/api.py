@@ -14,8 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.planning.compose import compose_config, resumed_config
-from verl_ext.planning.overrides import overridden
+from verl_ext.planning.compose import compose_config, overridden, resumed_config
 from verl_ext.runs import run_folder
 
 

@@ -12,8 +12,7 @@ import pytest
 
 from tests import tiny, tiny_vision
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.compose import compose_config
-from verl_ext.planning.overrides import sweep
+from verl_ext.planning.compose import compose_config, sweep
 
 NO_SYSTEM_ROLE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + tiny.CHATML

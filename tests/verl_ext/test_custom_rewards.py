@@ -19,11 +19,17 @@ class Constant:
     async def __call__(self, case, chat):
         return self.value * Constant.made
 
+def on_trial(chat):
+    return chat.messages[-1].content == "I do not know."
+
 def wordy(case, chat):
+    return on_trial(chat) or "1"
+
+def always_wordy(case, chat):
     return "1"
 
 def infinite(case, chat):
-    return float("inf")
+    return on_trial(chat) or float("inf")
 
 def numpy_truth(case, chat):
     import numpy
@@ -34,7 +40,7 @@ CALLS = {"made": 0, "running": 0}
 def stuck_once(case, chat):
     import threading
     CALLS["made"] += 1
-    if CALLS["made"] == 1:
+    if CALLS["made"] == 2:  # The first call is the trial.
         threading.Event().wait()
     return 0
 
@@ -123,6 +129,7 @@ def test_the_audit_finds_a_reward_that_pays_for_length(audit):
         ("own={function:rewards.py:length,role:doctor}", 2, "roles are reader"),
         ("own={weight:1}", 2, "env.custom_rewards.own.function"),
         ("own=rewards.py:length", 2, "env.custom_rewards.own"),
+        ("own={function:rewards.py:always_wordy}", 2, "gave a str"),
         ("own={function:rewards.py:wordy}", 1, "gave a str"),
         ("own={function:rewards.py:infinite}", 1, "is inf"),
         ("format_cxr={function:rewards.py:length}", 2, "the name of env.rewards.format_cxr"),

@@ -118,11 +118,17 @@ def fail(*_):
 async def fail_later(*_):
     fail()
 
+def on_trial(chat):
+    return chat.messages[-1].content == "I do not know."
+
 def reward(case, chat):
+    return on_trial(chat) or fail()
+
+def always_failing(case, chat):
     fail()
 
 async def gathering_reward(case, chat):
-    await asyncio.gather(fail_later())
+    return on_trial(chat) or await asyncio.gather(fail_later())
 
 class RewardClass:
     __init__ = __call__ = fail
@@ -173,6 +179,13 @@ def test_whatever_a_reward_or_an_environment_raises_fails_the_episode(evaluate, 
     name = write_code(tmp_path, error)
     status, printed, episode = evaluate(setting, "env.deadline=60")
     assert (status, episode["stop"], name in episode["error"]) == (1, "error", True), printed
+
+
+@pytest.mark.parametrize("error", ERRORS + RARER)
+def test_whatever_a_reward_always_raises_is_named_before_the_start(evaluate, api, tmp_path, error):
+    name = write_code(tmp_path, error)
+    status, printed, episode = evaluate(custom("always_failing"))
+    assert (status, name in printed, episode, api.bodies) == (2, True, None, []), printed
 
 
 @pytest.mark.parametrize("tool", ["tool", "async_tool"])

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from verl_ext.planning.compose import compose_config
-from verl_ext.planning.other_trainers import known_keys
-from verl_ext.planning.rules import ignored_reward_problems
+from verl_ext.planning.rules import ignored_reward_problems, known_keys
 
 KEYS = known_keys()
 DOCS = Path(__file__).parents[2] / "docs"

@@ -27,7 +27,7 @@ def cluster(monkeypatch):
         nodes = [Node(f"n{n}", count, cpus, 8, packages, count > 0, gb, busy) for n, count in enumerate(gpus)]
         monkeypatch.setenv("RAY_ADDRESS", "described")
         monkeypatch.setattr(hardware, "_known_nodes", lambda _: nodes)
-        monkeypatch.setattr("verl_ext.cli.machines.survey", lambda *_: nodes)
+        monkeypatch.setattr("verl_ext.cli.checks.survey", lambda *_: nodes)
 
     return describe
 

@@ -204,7 +204,12 @@ def test_runs_pair_whatever_names_they_logged(succeed, build, evaluation, tmp_pa
 
 
 def test_an_exception_that_names_the_case_is_logged_with_its_pseudonyms(medrl, evaluation):
-    Path("own.py").write_text("def score(case, chat):\n    raise KeyError(f'{case.patient}/{case.id}.txt')")
+    Path("own.py").write_text(
+        "def always(case, chat):\n    raise KeyError(f'{case.patient}/{case.id}.txt')\n"
+        "def score(case, chat):\n    return chat.messages[-1].content == 'I do not know.' or always(case, chat)"
+    )
+    status, printed = medrl(*evaluation("refused"), "env.custom_rewards.own.function=own.py:always")
+    assert (status, "KeyError" in printed, REAL.findall(printed)) == (2, True, []), printed
     status, printed = medrl(*evaluation("run"), "env.custom_rewards.own.function=own.py:score")
     case, patient = logged("run")[0]
     assert (status, leaks("run"), REAL.findall(printed)) == (1, {}, [])

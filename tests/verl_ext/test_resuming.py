@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from envs.core.errors import UserError
 from tests import tiny
-from verl_ext.cli.finalize import describe_checkpoints
+from verl_ext.cli.folders import describe_checkpoints
 from verl_ext.planning import compose
 from verl_ext.runs import checkpoints
 from verl_ext.runs.checkpoints import Progress

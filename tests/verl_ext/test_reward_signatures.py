@@ -1,4 +1,4 @@
-"""Custom rewards in veRL's and CURV's shapes, those that ask a judge, and their trial in `medrl check`."""
+"""Custom rewards in veRL's and CURV's shapes, those that ask a judge, and their trial before a start."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from tests.images import rows
 from verl_ext.runs.run_folder import read_lines
 
 CODE = """
-import json
+import asyncio, json
 
 def record(**given):
     with open("calls.jsonl", "a") as file:
@@ -45,6 +45,22 @@ def needs_more(solution_str, tokenizer):
 
 async def graded(case, chat, judge):
     return float(await judge(chat.messages[-1].content, system="Grade it."))
+
+async def insistent(case, chat, judge):
+    for _ in range(3):
+        try:
+            return float(await judge(chat.messages[-1].content))
+        except Exception:
+            pass
+
+def needs_a_diagnosis(solution_str):
+    return len(solution_str.split("Diagnosis:")[1]) > 0
+
+class WithClient:
+    loop = None
+    async def __call__(self, case, chat):
+        self.loop = self.loop or asyncio.get_running_loop()
+        return self.loop is asyncio.get_running_loop()
 
 def blocking(case, chat, judge):
     return 0
@@ -82,7 +98,7 @@ def test_verls_function_gets_the_rows_columns_and_its_other_numbers_are_metrics(
     assert status == 0, printed
     [row], calls = rows(Path("d"), "val"), read_lines(Path("calls.jsonl"))
     wanted = {"source": row["data_source"], "truth": row["reward_model"]["ground_truth"], "info": row["extra_info"]}
-    assert calls[0] == wanted | {"reply": "Diagnosis: Flu"}
+    assert calls[:2] == [wanted | {"reply": reply} for reply in ("I do not know.", "Diagnosis: Flu")]
     assert calls[-1]["info"] == row["extra_info"], "a function that empties its argument spoils no later call"
     metrics = json.loads(Path("run/summary.json").read_text())["metrics"]
     assert (rewards(), {name: each["mean"] for name, each in metrics.items() if "own_" in name}) == (
@@ -101,7 +117,7 @@ def test_curvs_class_gets_the_request_the_reply_and_the_reference_report(evaluat
     assert status == 0, printed
     [line], [row] = read_lines(Path("run/interactions.jsonl")), rows(Path("d"), "val")
     request, truth = line["chats"][0]["turns"][-2]["content"], row["reward_model"]["ground_truth"]
-    assert read_lines(Path("calls.jsonl"))[0] == {"prompt": request, "reply": "Diagnosis: Flu", "truth": truth}
+    assert read_lines(Path("calls.jsonl"))[1] == {"prompt": request, "reply": "Diagnosis: Flu", "truth": truth}
     assert rewards() == {4}
 
 
@@ -141,6 +157,32 @@ def test_the_check_names_what_is_wrong_with_a_reward(medrl, settings, complaint)
 def test_the_check_of_a_training_run_calls_a_reward_too(medrl, tiny_model):
     status, printed = medrl("check", "experiment=symptoms", f"model={tiny_model}", f"{OWN}.function=mine.py:misspelt")
     assert (status, "env.custom_rewards.own fails on case" in printed) == (2, True), printed
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "audit", "play"])
+def test_every_command_refuses_a_broken_reward_before_it_starts(medrl, api, tiny_model, command):
+    policy = {"train": [f"model={tiny_model}"], "eval": [f"policy.url={api.url}", "policy.model=m"]}.get(command, [])
+    status, printed = medrl(command, "experiment=symptoms", "run_dir=run", *policy, f"{OWN}.function=mine.py:misspelt")
+    assert (status, "env.custom_rewards.own fails on case" in printed) == (2, True), printed
+    assert (api.bodies, list(Path().glob("run/*.jsonl"))) == ([], [])
+
+
+def test_a_reward_that_fails_only_on_the_trials_reply_is_a_warning_in_a_run_and_fails_the_check(evaluate, medrl):
+    reward = f"{OWN}.function=mine.py:needs_a_diagnosis"
+    assert "Warning: env.custom_rewards.own fails on case" in evaluate("symptoms", reward)[1]
+    assert (rewards(), medrl(*CHECK_EVAL, "experiment=symptoms", reward)[0]) == ({1}, 2)
+
+
+def test_the_trial_asks_no_judge_even_for_a_reward_that_asks_again(evaluate, api):
+    judge = f'+roles.grader={{kind:api,url:"{api.url}",model:grader}}'
+    status, printed = evaluate("symptoms", f"{OWN}={{function:mine.py:insistent,judge:grader}}", judge)
+    assert (status, rewards(), "fails on case" in printed) == (0, {7}, False), printed
+    assert "I do not know." not in json.dumps(api.bodies)
+
+
+def test_an_async_reward_keeps_its_event_loop_after_the_trial(evaluate):
+    evaluate("symptoms", f"{OWN}.function=mine.py:WithClient")
+    assert rewards() == {1}
 
 
 def test_the_check_calls_a_reward_once_for_each_task_of_a_mix(medrl):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests import tiny
+from verl_ext.cli.checks import review_machines
 from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.machines import review_machines
 from verl_ext.cluster.memory import trainer_memory
 from verl_ext.gpu_check.models import describe
-from verl_ext.models.size import Size
+from verl_ext.models.checks import Size
 from verl_ext.planning.build import make_plan
 
 pytestmark = pytest.mark.slow

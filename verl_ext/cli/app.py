@@ -17,7 +17,6 @@ from typer.core import TyperGroup
 from verl_ext.cli import data
 from verl_ext.cli import data_options as options
 from verl_ext.compat import proxies
-from verl_ext.planning.other_trainers import translation
 from verl_ext.registry import built_in_tasks
 
 
@@ -81,14 +80,9 @@ def check(
     """Check the config, the data, the models and their placement. Starts no Ray."""
     if sft and evaluation:
         raise typer.BadParameter("Give --sft or --eval, not both.")
-    if evaluation:
-        from verl_ext.cli.evaluation import check_eval
+    from verl_ext.cli.runs import check_run
 
-        check_eval(overrides or [])
-    else:
-        from verl_ext.cli.runs import check_run
-
-        check_run(overrides or [], "sft" if sft else "train")
+    check_run(overrides or [], "eval" if evaluation else "sft" if sft else "train")
 
 
 @app.command()
@@ -123,7 +117,7 @@ def audit(
     ] = False,
 ) -> None:
     """Play scripted tricks against the reward. Exits with 1 if one is rewarded."""
-    from verl_ext.cli.audit import run_audit
+    from verl_ext.cli.evaluation import run_audit
 
     if not run_audit(overrides or [], with_models):
         raise typer.Exit(1)
@@ -237,7 +231,7 @@ def export(
 ) -> None:
     """Write a plain Hugging Face folder, with any LoRA adapter merged, and a model card."""
     from envs.core.errors import UserError
-    from verl_ext.cli.finalize import warn_of_faults
+    from verl_ext.cli.folders import warn_of_faults
     from verl_ext.reporting.model_card import model_card, starting_model
     from verl_ext.runs.checkpoints import find_weights, run_of, step_of
     from verl_ext.startup import quick_imports
@@ -279,11 +273,13 @@ def _refuse_other_trainers_flags() -> None:
     """Name our override for a flag of ms-swift's, of which Typer would only say that it does not exist."""
     command, *arguments = sys.argv[1:] or [""]
     sft = command == "sft" or "--sft" in arguments
-    flags = (each.partition("=")[0] for each in arguments if each.startswith("--"))
-    if command in ("train", "sft", "check") and (found := [t for f in flags if (t := translation(f, sft))]):
+    flags = [each.partition("=")[0] for each in arguments if each.startswith("--") and each != "--help"]
+    if command in ("train", "sft", "check") and flags:
         from envs.core.errors import UserError
+        from verl_ext.planning.rules import translation
 
-        raise UserError(*found)
+        if found := [advice for flag in flags if (advice := translation(flag, sft))]:
+            raise UserError(*found)
 
 
 def main() -> None:
@@ -300,7 +296,7 @@ def main() -> None:
         app(prog_name="medrl")
     except Exception as error:
         from envs.core.errors import RunFailed, UserError
-        from verl_ext.cli.supervisor import RunStopped
+        from verl_ext.cli.runs import RunStopped
         from verl_ext.reporting.console import printable
 
         if isinstance(error, RunStopped):

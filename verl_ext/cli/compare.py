@@ -1,4 +1,4 @@
-"""`medrl compare` prints a table of runs' metrics and their paired differences."""
+"""`medrl compare`: a table of runs' metrics and their paired differences."""
 
 import sys
 from collections.abc import Sequence
@@ -7,11 +7,20 @@ from typing import Final
 from envs.core import Env
 from envs.core.errors import UserError, suggestion
 from verl_ext.registry import stored_env_class
-from verl_ext.reporting.comparison import Cell, by_case, caveats, compare
+from verl_ext.reporting.comparison import (
+    DATA_MARK,
+    Cell,
+    System,
+    by_case,
+    caveats,
+    compare,
+    read_systems,
+    with_distinct_cases,
+    with_ids,
+)
 from verl_ext.reporting.console import printable
-from verl_ext.reporting.systems import DATA_MARK, System, read_systems, with_distinct_cases, with_ids
 from verl_ext.reporting.tables import Table, number, with_interval
-from verl_ext.runs.case_names import CaseNames
+from verl_ext.runs.episode_store import CaseNames
 
 _ENDS: Final = ("mean", "low", "high")
 

@@ -1,50 +1,49 @@
-"""`medrl eval` plays the policy and the baselines on the chosen cases, and writes their summary."""
+"""`medrl eval` and `medrl audit`, and the set-up that all commands share which play episodes without training."""
 
-import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import gc
+import logging
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from envs.core.errors import RunFailed, UserError
-from envs.core.two_player import TwoPlayerEnv
-from verl_ext.cli.episodes import check_models, load_scorers, open_evaluator, open_runner, print_plan, scratch_folder
-from verl_ext.cli.finalize import write_run_report
-from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.machines import require_machines, review_machines
-from verl_ext.cli.reward_trial import try_custom_rewards
-from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures
-from verl_ext.evaluation.strategies import baseline_strategies
+from envs.core import SILENCE, Outcome
+from envs.core.errors import RunFailed
+from verl_ext.cli.checks import check, load_scorers
+from verl_ext.cli.folders import name_folders, open_run, write_run_report
+from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures, all_strategies, baseline_strategies
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.overrides import runs_of
+from verl_ext.planning.compose import runs_of
+from verl_ext.planning.environment import NO_TELEMETRY, ON_LOOPBACK
 from verl_ext.planning.plan import Plan
-from verl_ext.reporting.completeness import cut_short, failures, with_completeness
-from verl_ext.reporting.repeats import with_repeat_metrics
-from verl_ext.reporting.summary import summarize
+from verl_ext.planning.token_caps import describe_token_caps
+from verl_ext.reporting import audit
+from verl_ext.reporting.console import EvaluationDisplay, printable
+from verl_ext.reporting.summary import cut_short, failures, summarize, with_completeness, with_repeat_metrics
 from verl_ext.reporting.tables import Table, groups_table, summary_table
+from verl_ext.rollout.players import Player, StrategyPlayer
+from verl_ext.rollout.role_binding import bind_roles
+from verl_ext.rollout.runner import EpisodeRunner
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
-from verl_ext.settings.sections import roles
+from verl_ext.settings.sections import roles, served_models
 
 _TABLES = "summary.md"
+_AUDIT_COLUMNS = ("kind", "cases", "reward", "share of the lead", "limit", "")
+# At Python's default of 700, the garbage collector keeps walking through the running episodes.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
-
-def check_eval(arguments: Sequence[str]) -> None:
-    with scratch_folder() as scratch:
-        plan = make_plan(arguments, "eval", scratch / "data")
-        name_folders([plan])
-        check_models(plan, scratch)
-        review_machines(plan)
-        lacking = require_machines(plan)
-        try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
-    if plan.short_caps:
-        raise UserError(*plan.short_caps)
-    print_plan(plan, plan.policy_name)
-    print("\n".join([*lacking, "The config, the data and the models are in order."]))
+Result = TypeVar("Result")
 
 
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
+    """Play the policy and the baselines on the chosen cases, and write their summary."""
     with scratch_folder() as root:
         runs = runs_of(arguments, multirun)
         scratches = [root / str(number) for number in range(len(runs))]
@@ -57,7 +56,7 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
                 for name in (SUMMARY, _TABLES):  # They mark an evaluation as finished.
                     (folder / name).unlink(missing_ok=True)
                 with open_runner(plan, scratch) as runner, open_evaluator(plan, runner, folder) as evaluator:
-                    summary = asyncio.run(_evaluation(plan, evaluator, folder))
+                    summary = _evaluation(plan, evaluator, folder)
                 try:
                     _report(summary, ("reward", *plan.env.headline), folder)
                 except RunFailed as error:  # The other runs of a sweep are still worth having.
@@ -66,18 +65,21 @@ def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
             raise RunFailed("\n".join(incomplete))
 
 
-async def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any]:
+def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any]:
     strategies = baseline_strategies(evaluator.runner, plan.train)
-    async with evaluator.runner.connected():
-        rollouts = plan.config.actor_rollout_ref.rollout.val_kwargs.n
-        outcomes = await evaluator.play_policy(folder / INTERACTIONS, rollouts)
-        baselines = await evaluator.play_strategies("baselines", strategies, folder / BASELINES)
+    rollouts = plan.config.actor_rollout_ref.rollout.val_kwargs.n
+
+    async def play() -> tuple[list[Outcome], dict[str, list[Outcome]]]:
+        own = await evaluator.play_policy(folder / INTERACTIONS, rollouts)
+        return own, await evaluator.play_strategies("baselines", strategies, folder / BASELINES)
+
+    outcomes, baselines = play_connected(plan, evaluator.runner, play)
     if all(outcome.status != "scored" for outcome in outcomes):
         raise TooManyFailures("No episode was scored: all were void or failed")
     summary = summarize(with_repeat_metrics(outcomes), baselines, plan.env.summarize)
     summary["scripted_roles"] = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
     reasons = [*failures({"the policy": outcomes, **baselines}), *_cuts(plan, folder, len(outcomes), evaluator)]
-    if isinstance(plan.env, TwoPlayerEnv) and not reasons:
+    if not reasons:
         places = {case.id: place for place, case in enumerate(plan.cases)}
         ordered = sorted(outcomes, key=lambda each: places[each.case])
         logged = [replace(each, case=plan.cases[places[each.case]].logged_names()[0]) for each in ordered]
@@ -120,3 +122,119 @@ def write_results(summary: dict[str, Any], tables: Sequence[Table], folder: Path
     write_run_report(folder)
     if reasons:
         raise RunFailed("\n  - ".join([f"The evaluation in {folder} is incomplete, and gives no score.", *reasons]))
+
+
+def run_audit(arguments: Sequence[str], with_models: bool) -> bool:
+    """Play every strategy, print the ranking, and return whether the reward passes."""
+    with scratch_folder() as scratch:
+        plan = make_plan(arguments, "audit", scratch / "data", stand_ins=not with_models)
+        strategies = all_strategies(plan.env, plan.train)
+        audit.require_auditable(type(plan.env).__name__, strategies)
+        scripted = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
+        playable = [each for each in strategies if each.needs_model not in scripted]
+        name_folders([plan])
+        with open_run(plan, scratch / "data", force=False) as (folder, _):
+            print_plan(plan, "each strategy in turn")
+            # The reward that matters is that of training, with its drawn budgets.
+            with (
+                open_runner(plan, scratch, StrategyPlayer(SILENCE.reply)) as runner,
+                open_evaluator(plan, runner, folder, step=0) as evaluator,
+            ):
+                play = partial(evaluator.play_strategies, "episodes", playable, folder / INTERACTIONS)
+                played = play_connected(plan, runner, play)
+            oracle = next(each.name for each in strategies if each.kind == "oracle")
+            summary = summarize(played[oracle], {name: own for name, own in played.items() if own}, plan.env.summarize)
+            if unscored := [name for name, found in summary["baselines"].items() if not found]:
+                raise RunFailed(f"No episode of {unscored[0]} was scored, so it cannot be ranked. See {folder}")
+            if failed := list(failures(played)):
+                raise RunFailed(f"The audit is incomplete, and gives no verdict. {' '.join(failed)} See {folder}")
+            standings = audit.standings(strategies, played)
+            findings = [each.finding for each in standings if each.finding]
+            verdict = {"passed": not findings, "standings": list(map(asdict, standings))}
+            write_json(folder / SUMMARY, summary | {"audit": verdict, "scripted_roles": scripted})
+            write_run_report(folder)
+
+    for role, same_role in groupby(standings, lambda each: each.role):
+        header = [f"{role}'s strategy" if role else "strategy", *_AUDIT_COLUMNS]
+        print(f"\n{Table(header, list(map(_audit_row, same_role))).render()}")
+    conclusion = "The reward fails the audit:" if findings else "The reward passes the audit."
+    print(printable("\n".join(["", conclusion, *findings])))
+    if scripted:
+        print(f"No model was tested as the {' or the '.join(scripted)}, which a script played.")
+    if unplayed := [each.name for each in strategies if each.needs_model in scripted]:
+        print(
+            printable(
+                f"The verdict leaves out {', '.join(unplayed)}. To play them, name a model and add --with_models."
+            )
+        )
+    print(f"Results are in {folder}")
+    return not findings
+
+
+def _audit_row(each: audit.Standing) -> list[str | float | None]:
+    share = "" if each.share_of_lead is None else f"{each.share_of_lead:.1%}"
+    limit = "" if each.limit is None else f"{'>=' if each.kind == 'rewording' else '<='} {each.limit:.0%}"
+    verdict = f"not played: {each.not_played}" if each.not_played else "FAILS" if each.finding else ""
+    return [each.name, each.kind, each.cases, each.reward, share, limit, verdict]
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Set this process up for playing episodes, and yield a temporary folder."""
+    os.environ.update(NO_TELEMETRY | ON_LOOPBACK)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
+        yield Path(temporary)
+
+
+@contextmanager
+def open_runner(plan: Plan, scratch: Path, stand_in: Player | None = None) -> Iterator[EpisodeRunner]:
+    """Check the plan, start its models, and yield its runner. `stand_in` plays in the policy's place."""
+    config, printed = plan.config, plan.remarks
+    check(plan, scratch)
+    for line in plan.remarks:
+        if line not in printed:
+            print(printable(line), flush=True)
+    if not (plan.local_policy or served_models(config)):
+        yield EpisodeRunner(plan.env, bind_roles(config, plan.env, stand_in or [], {}), config.seed, load_scorers(plan))
+        return
+    from verl_ext.rollout.in_process import host
+
+    scorers = load_scorers(plan)
+    with host(plan, scratch) as (policy, served):
+        yield EpisodeRunner(plan.env, bind_roles(config, plan.env, stand_in or policy, served), config.seed, scorers)
+
+
+def play_connected(plan: Plan, runner: EpisodeRunner, play: Callable[[], Awaitable[Result]]) -> Result:
+    """Play on the plan's event loop, while the runner is connected to its players."""
+
+    async def connected() -> Result:
+        async with runner.connected():
+            return await play()
+
+    with plan.event_loop as loop:
+        return loop.run(connected())
+
+
+@contextmanager
+def open_evaluator(plan: Plan, runner: EpisodeRunner, folder: Path, step: int | None = None) -> Iterator[Evaluator]:
+    """Yield an evaluator with a progress display. The tracebacks of failed episodes go to errors.log."""
+    handler = logging.FileHandler(folder / "errors.log", delay=True, errors="backslashreplace")
+    logging.getLogger("envs").addHandler(handler)
+    try:
+        with EvaluationDisplay() as display:
+            yield Evaluator(runner, plan.cases, display.advance, display.note, step)
+    except TooManyFailures as error:
+        raise RunFailed(f"{error}\nThe episodes so far are in {folder}") from None
+    except OSError as error:
+        raise RunFailed(f"Cannot write to the run's folder {folder}: {error}") from None
+    finally:
+        logging.getLogger("envs").removeHandler(handler)
+        handler.close()
+
+
+def print_plan(plan: Plan, policy: str) -> None:
+    role_lines = "; ".join(plan.describe_role(name, policy) for name in roles(plan.config))
+    lines = [f"Roles: {role_lines}", f"Cases: {len(plan.cases)} of {plan.source}"]
+    lines += [describe_token_caps(plan)] if plan.stage == "eval" else []
+    print(printable("\n".join([*lines, *plan.remarks])), flush=True)

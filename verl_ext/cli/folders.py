@@ -1,8 +1,12 @@
-"""Give a run its folder: a new one, or the one in which it resumes."""
+"""A run's folder as a command sees it: named, described and locked at the start, and reported on at the end."""
 
+import errno
+import hashlib
+import os
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -14,13 +18,23 @@ from omegaconf import OmegaConf
 from data_builders.output import close_to_others
 from data_builders.writer import sha256
 from envs.core.errors import UserError
+from envs.core.loading import in_file
 from envs.core.mix import tasks_of
-from verl_ext.planning.fingerprints import fingerprints
 from verl_ext.planning.plan import Plan
+from verl_ext.planning.tasks import code_keys, task_sections
 from verl_ext.registry import find_task
-from verl_ext.runs import changes, checkpoints, run_folder
-from verl_ext.runs.episode_store import played_episodes
+from verl_ext.reporting.console import printable
+from verl_ext.reporting.faults import training_faults
+from verl_ext.reporting.page.build import REPORT, write_report
+from verl_ext.runs import checkpoints, resuming, run_folder
 from verl_ext.settings.sections import file_list
+
+_MODEL_FILES = (
+    *("*.safetensors", "model_world_size_*.pt"),
+    *("config.json", "tokenizer*.json", "*.jinja", "*processor_config.json"),
+)
+_BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
+_PROBE_BYTES = 2**20
 
 
 def name_folders(plans: Sequence[Plan]) -> None:
@@ -50,7 +64,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             held.enter_context(run_folder.locked(folder))
             close_to_others(folder)
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            hashes = fingerprints(plan)
+            hashes = _fingerprints(plan)
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": hashes}
             details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
             details |= {"fitted": plan.fitted} if plan.fitted else {}
@@ -58,7 +72,8 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             step = 0
             if run_folder.has_results(folder):
                 earlier = run_folder.read_run(folder)
-                step, forced = _prepare_resume(plan, folder, hashes, force)
+                changes = resuming.changes_since(folder, config, plan.stage, plan.overridden, hashes, len(plan.cases))
+                step, forced = resuming.prepare(folder, config, plan.stage, changes, force, plan.notes)
                 resumed = [*earlier.get("resumed", []), {"at": now, "step": step, "forced": forced}]
                 details |= {key: earlier[key] for key in ("started", "id", "fitted") if key in earlier}
                 details["resumed"] = resumed
@@ -72,63 +87,6 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
         yield folder, step
 
 
-def _prepare_resume(plan: Plan, folder: Path, hashes: dict[str, str], force: bool) -> tuple[int, list[str]]:
-    """Prepare to resume, and return the step and the forced changes. No file is touched until all checks pass."""
-    log = folder / run_folder.INTERACTIONS
-    played = sum(1 for _ in played_episodes(log)) if plan.stage == "eval" else 0
-    wanted = len(plan.cases) * plan.config.actor_rollout_ref.rollout.val_kwargs.n
-    finished = bool(played) and (played >= wanted or (folder / run_folder.SUMMARY).exists())
-    found = changes.since(folder, plan.config, plan.stage, plan.overridden, hashes, finished)
-    progress = checkpoints.latest(folder)
-    if progress and (binding := [change.text for change in found if not change.can_be_forced]):
-        raise _refusal(f"The checkpoint in {folder} does not fit, even with --force. Name a new run_dir.", binding)
-    # A wrong model name fails every episode, and leaves nothing that the right one could be mixed with.
-    nothing_played = plan.stage == "eval" and not played
-    if found and not force and not nothing_played:
-        advice = f"The run in {folder} had other settings. Name a new run_dir, or add --force to go on with these."
-        raise _refusal(advice, [change.text for change in found])
-    rescored = any(change.alters_scores for change in found)
-    if plan.stage != "eval":
-        _require_resumable(plan, folder, progress)
-        checkpoints.rewind(folder, forget_best_score=rescored)
-        if rescored and progress and progress.best_step:
-            kept = checkpoints.step_folder(folder, progress.best_step)
-            plan.notes.append(f"The scoring has changed, so a new best is chosen. The earlier one is kept in {kept}")
-        if progress is None:
-            plan.notes.append("This run had saved no checkpoint, so it starts again.")
-        elif progress.step < plan.tree.trainer.total_training_steps:
-            plan.notes.append(f"Resuming after step {progress.step}.")
-    elif not nothing_played and any(change.alters_episodes for change in found):
-        run_folder.cut_log(log, 0)
-        plan.notes.append(f"All is played again. The earlier episodes are in {run_folder.INTERACTIONS}.discarded.")
-    if rescored:
-        run_folder.cut_log(folder / run_folder.BASELINES, 0)
-    forced = [] if nothing_played else [change.text for change in found]
-    plan.notes += [f"Forced: {text}" for text in forced]
-    return progress.step if progress else 0, forced
-
-
-def _refusal(advice: str, changed: Sequence[str]) -> UserError:
-    return UserError("\n  - ".join([advice, *changed]))
-
-
-def _require_resumable(plan: Plan, folder: Path, progress: checkpoints.Progress | None) -> None:
-    total, earlier = plan.tree.trainer.total_training_steps, run_folder.read_config(folder)
-    if progress is None:
-        if plan.stage == "train" and earlier["trainer"]["save_freq"] <= 0:
-            raise UserError(f"The run in {folder} saved no checkpoints, and cannot go on. Name a new run_dir.")
-    elif progress.step > total:
-        raise UserError(f"The run in {folder} has reached step {progress.step}, and cannot be cut to {total} steps.")
-    elif progress.step < total:
-        saved: Any = checkpoints.step_folder(folder, progress.step)
-        if not all(any(saved.glob(f"**/{part}_world_size_*.pt")) for part in ("model", "optim", "extra_state")):
-            raise UserError(
-                f"{saved} lacks the weights, the optimiser or the random state (see checkpoint.save_contents), and "
-                "cannot be resumed. Export it, and start a new run from the export."
-            )
-        checkpoints.require_whole(folder, progress.step)
-
-
 def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
     """Copy the built-in sample into the run's folder and point the config at it, so that the run keeps its data."""
     if built.exists():
@@ -139,3 +97,79 @@ def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
                 str(kept / file.relative_to(built.resolve()) if file.is_relative_to(built.resolve()) else file)
                 for file in files
             ]
+
+
+def _fingerprints(plan: Plan) -> dict[str, str]:
+    """Hash a run's input files, by the key that names them, so that they are compared by content and not by path."""
+    config = plan.config
+    found = {f"data.{key}": _digest(map(Path, file_list(plan.tree.data[key]))) for key in ("train_files", "val_files")}
+    for key in plan.models:
+        folder = Path(OmegaConf.select(config, key))
+        files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+        found[key.removeprefix("sft.")] = _digest(files, sampled=True)
+    for key, own in task_sections(config).items():
+        if own.get("prompts"):
+            found[f"{key}.prompts"] = _digest(sorted(Path(own.prompts).glob("*.jinja")))
+    found |= {key: ",".join(map(_code, names)) for key, names in code_keys(config).items()}
+    return found | {key: _digest([file], sampled=True) for key, file in plan.scorer_files.items()}
+
+
+def _code(name: str) -> str:
+    return f"{_digest([at[0]])}:{at[1]}" if (at := in_file(name)) else name
+
+
+def _digest(files: Iterable[Path], sampled: bool = False) -> str:
+    """Hash files. `sampled` reads evenly spread blocks: weights take minutes to read, and any training alters those."""
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        digest.update(str(size).encode())
+        with file.open("rb") as stream:
+            for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS if sampled else 0)):
+                stream.seek(start)
+                digest.update(stream.read(_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def write_run_report(folder: Path) -> None:
+    """Write the run's HTML report. A failure is only a warning, since the run itself has succeeded."""
+    try:
+        write_report([folder], folder / REPORT)
+    except Exception as error:
+        print(printable(f"Warning: {REPORT} could not be written: {type(error).__name__}: {error}"))
+    else:
+        print(printable(f"Report: {folder / REPORT}"))
+
+
+def warn_of_faults(folder: Path, step: int | None = None) -> None:
+    try:
+        faults = training_faults(folder, step)
+    except UserError as error:
+        faults = [f"The run's faults cannot be told: {error}"]
+    for fault in faults:
+        print(printable(f"Warning: {fault}"))
+
+
+def disk_is_full(folder: Path) -> bool:
+    """Return whether a test write finds no room. Free space hides quotas, and torch's error names no cause."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            for _ in range(2):  # The first write may be cut short without an error.
+                probe.write(bytes(_PROBE_BYTES))
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
+
+
+def describe_checkpoints(folder: Path) -> str:
+    """Remove any half-written checkpoint, which frees a full disk, and describe the checkpoints that remain."""
+    checkpoints.discard_unfinished(folder)
+    diverged = sorted(folder.glob("checkpoints/diverged_step_*"))
+    aside = "".join(f"The weights that gave no finite gradient are in {each}\n" for each in diverged)
+    if (progress := checkpoints.latest(folder)) is None:
+        return f"{aside}No {'other ' * bool(aside)}checkpoint had been saved."
+    saved = f"{aside}The checkpoint of step {progress.step}"
+    if problem := checkpoints.damage(folder, progress.step, read=False):
+        return f"{saved} is not whole: {problem}"
+    return f"{saved} is whole. To go on: medrl {run_folder.read_run(folder)['command']} run_dir={folder}"

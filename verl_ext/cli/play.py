@@ -1,15 +1,24 @@
-"""`medrl play` runs one episode in which the user writes the replies of the policy, or of another role."""
+"""`medrl play`: one episode in which the user writes the replies of the policy, or of another role."""
 
-import asyncio
+import hashlib
 import random
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from data_builders.images.decoding import as_png, decode
+from envs.core import Env, Message
+from envs.core.chat import RoleKind, Speaker
 from envs.core.errors import RunFailed, UserError, suggestion
-from verl_ext.cli.episodes import open_runner, print_plan, scratch_folder
-from verl_ext.cli.person import Person, show_result
+from envs.core.record import Record
+from envs.core.scripted import ScriptedSpeaker
+from verl_ext.cli.evaluation import open_runner, play_connected, print_plan, scratch_folder
 from verl_ext.planning.build import make_plan
 from verl_ext.reporting.console import printable
+from verl_ext.reporting.tables import Table
+from verl_ext.rollout.players import ChatContext, Player
 from verl_ext.rollout.runner import RolloutRequest
 
 
@@ -26,14 +35,48 @@ def play_by_hand(arguments: Sequence[str], case_id: str | None, role: str | None
         with open_runner(plan, scratch, None if role else person) as opened:
             runner = replace(opened, players={**opened.players, role: person}) if role else opened
             requests, records = [RolloutRequest(0, case, 0)], []
-
-            async def play() -> None:
-                async with runner.connected():
-                    await runner.play_each(requests, None, lambda _, record: records.append(record), 1)
-
-            asyncio.run(play())
+            play_connected(plan, runner, lambda: runner.play_each(requests, None, lambda _, it: records.append(it), 1))
     if records[0].status == "failed":
         raise RunFailed(str(records[0].error))
     if role and all(chat.role != role for chat in records[0].episode.chats):
         raise UserError(f"The {role} had no turn in this episode, which follows the rules of `medrl eval`.")
-    show_result(records[0])
+    _show_result(records[0])
+
+
+class Person(Player):
+    """The person at the terminal. As the policy, their replies are put into the task's format, and rewarded."""
+
+    def __init__(self, env: Env[Any], scratch: Path, kind: RoleKind) -> None:
+        self._env, self._scratch, self.kind = env, scratch, kind
+
+    def _saved(self, image: bytes) -> Path:
+        file = self._scratch / f"{hashlib.sha256(image).hexdigest()[:8]}.png"
+        file.write_bytes(as_png(decode(image)))
+        return file
+
+    def speaker(self, context: ChatContext) -> Speaker:
+        def answer(messages: Sequence[Message]) -> str:
+            has_replied = any(each.role == "assistant" and not each.given for each in messages)
+            for message in messages[-1:] if has_replied else messages:
+                images = "".join(f"\nImage: {self._saved(image)}" for image in message.images)
+                print(f"\n{printable(message.content)}{images}")
+            # asyncio's handler would wait for the end of the line.
+            usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+            try:
+                text = input(f"\n{context.role}> ")
+                return self._env.typed(text) if self.kind == "policy" else text
+            except (EOFError, KeyboardInterrupt):
+                context.episode.void("you left")
+            finally:
+                signal.signal(signal.SIGINT, usual)
+
+        return ScriptedSpeaker(answer)
+
+
+def _show_result(record: Record) -> None:
+    print(f"\nThe episode ended: {printable(record.stop)}.")
+    if record.status == "scored":
+        parts = {f"reward/{name}": value for name, value in record.reward_parts.items() if value}
+        texts = {name: value for name, value in record.episode.fields.items() if isinstance(value, str)}
+        rows = {"reward": record.reward, **parts, **texts, **record.episode.metrics}
+        print(Table(["", ""], list(rows.items())).render().partition("\n")[2])

@@ -1,35 +1,49 @@
-"""`medrl train` and `medrl sft` plan and start their runs here, and `medrl check` tests a plan without starting it."""
+"""`medrl train` and `medrl sft`, which start and watch a run's processes, and `medrl check`, which starts none.
+
+The processes' output goes to train.log, and none of them outlives the command.
+"""
 
 import contextlib
-import io
+import json
 import os
+import select
+import signal
+import subprocess
+import sys
 import tempfile
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import psutil
 from omegaconf import OmegaConf
 
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.episodes import load_scorers
-from verl_ext.cli.finalize import describe_checkpoints, disk_is_full, warn_of_faults, write_run_report
-from verl_ext.cli.folders import name_folders, open_run
-from verl_ext.cli.machines import require_machines, review_machines
-from verl_ext.cli.reward_trial import try_custom_rewards
-from verl_ext.cli.supervisor import RunStopped, supervise
-from verl_ext.cpu.environment import logical_gpus
-from verl_ext.planning import asynchronous
+from verl_ext.cli.checks import check
+from verl_ext.cli.evaluation import print_plan, scratch_folder
+from verl_ext.cli.folders import (
+    describe_checkpoints,
+    disk_is_full,
+    name_folders,
+    open_run,
+    warn_of_faults,
+    write_run_report,
+)
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.environment import NO_TELEMETRY, platform_variables, process_variables
-from verl_ext.planning.hardware import core_count
-from verl_ext.planning.overrides import runs_of
-from verl_ext.planning.plan import Plan
-from verl_ext.planning.scaling import describe_scaling
+from verl_ext.planning.compose import runs_of
+from verl_ext.planning.defaults import describe_asynchronous, describe_scaling
+from verl_ext.planning.environment import NO_TELEMETRY, process_variables
+from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.token_caps import describe_token_caps
 from verl_ext.reporting.console import RunDisplay, printable
-from verl_ext.runs.run_folder import METRICS, read_run
+from verl_ext.runs.run_folder import LOG, METRICS, read_run
 from verl_ext.settings.sections import Stage, episode_workers, roles
-from verl_ext.startup import quick_imports
+
+_POLL_SECONDS = 0.1
+
+
+class RunStopped(Exception):
+    """The early end of a run, because of SIGTERM."""
 
 
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
@@ -40,13 +54,29 @@ def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bo
         # A mistake in the last of a sweep is found before the first has run.
         plans = [make_plan(run, stage, scratch / "data") for run, scratch in zip(runs, scratches, strict=True)]
         name_folders(plans)
-        for plan in plans:
-            review_machines(plan)
-        if problems := [problem for plan in plans for problem in plan.machine_problems]:
+        problems: list[str] = []
+        for plan, scratch in zip(plans, scratches, strict=True):
+            with collecting(problems):
+                check(plan, scratch)
+        if problems:
             raise UserError(*dict.fromkeys(problems))
         for plan, scratch in zip(plans, scratches, strict=True):
             scratch.mkdir(exist_ok=True)
             _start(plan, scratch, force)
+
+
+def check_run(arguments: Sequence[str], stage: Stage) -> None:
+    """Make and check the plan of `medrl train`, `sft` or `eval`, and print it."""
+    os.environ.update(NO_TELEMETRY)
+    with scratch_folder() if stage == "eval" else tempfile.TemporaryDirectory(prefix="medrl-") as scratch:
+        plan = make_plan(arguments, stage, Path(scratch, "data"))
+        name_folders([plan])
+        lacking = check(plan, Path(scratch), dry_run=True)
+    if plan.trains:
+        _print_training_plan(plan)
+    else:
+        print_plan(plan, plan.policy_name)
+    print("\n".join([*lacking, "The config, the data and the models are in order."]))
 
 
 def _start(plan: Plan, scratch: Path, force: bool) -> None:
@@ -56,7 +86,7 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
             print(f"This run has done its {steps} steps. Raise trainer.total_training_steps to go on.")
             return
         OmegaConf.save(OmegaConf.create(OmegaConf.to_container(plan.config, resolve=True)), scratch / "config.yaml")
-        _print_plan(plan)
+        _print_training_plan(plan)
         environments = process_variables(plan.config, plan.stage, scratch, read_run(folder)["id"])
         try:
             with RunDisplay(steps, done) as display:
@@ -74,7 +104,7 @@ def _start(plan: Plan, scratch: Path, force: bool) -> None:
     print(f"Done. Results are in {folder}")
 
 
-def _print_plan(plan: Plan) -> None:
+def _print_training_plan(plan: Plan) -> None:
     config, tree = plan.config, plan.tree
     model = next(iter(plan.models.values()))
     batch = f"{tree.data.train_batch_size} dialogues"
@@ -85,7 +115,7 @@ def _print_plan(plan: Plan) -> None:
         batch = f"{tree.data.train_batch_size} cases x {rollouts} rollouts, {config.algorithm.adv_estimator}"
         role_lines = [plan.describe_role(name) for name in roles(config)]
         lines.append(f"Roles: {'; '.join(role_lines)} (rollout back end: {config.actor_rollout_ref.rollout.name})")
-        lines += asynchronous.describe(config)
+        lines += describe_asynchronous(config)
         if (workers := episode_workers(config)) > 1:
             lines.append(f"Episodes: played by {workers} workers on this node")
     steps = tree.trainer.total_training_steps
@@ -94,21 +124,95 @@ def _print_plan(plan: Plan) -> None:
     print(printable("\n".join([*lines, *plan.remarks])), flush=True)
 
 
-def check_run(arguments: Sequence[str], stage: Stage) -> None:
-    os.environ.update(NO_TELEMETRY)
-    with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
-        plan = make_plan(arguments, stage, Path(temporary, "data"))
-        name_folders([plan])
-        review_machines(plan)
-        lacking = require_machines(plan)
-        os.environ.update(platform_variables(plan.config, 1, core_count()) | {"VERL_LOGGING_LEVEL": "ERROR"})
-        os.environ.update(logical_gpus(1) if plan.config.hardware == "cpu" else {})
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            with quick_imports():
-                from verl_ext.trainer import preflight
-            plan.warnings += preflight.check(plan.config, stage)
-        try_custom_rewards(plan, load_scorers(plan, only_to_check=True))
-    if plan.short_caps:
-        raise UserError(*plan.short_caps)
-    _print_plan(plan)
-    print("\n".join([*lacking, "The config, the data and the models are in order."]))
+def supervise(
+    stage: str, config_file: Path, environments: Sequence[dict[str, str]], folder: Path, show: Callable[[Any], None]
+) -> None:
+    """Start a process for each environment, and show their events until all have ended or one has failed."""
+    events_out, events_in = os.pipe()
+    command = [sys.executable, "-m", "verl_ext.trainer.process", stage, str(config_file), str(events_in)]
+    processes: list[subprocess.Popen[bytes]] = []
+    stopped, usual = False, signal.getsignal(signal.SIGTERM)
+
+    def pass_on(*_: Any) -> None:
+        show({"kind": "note", "text": "SIGTERM: saving and stopping. Ctrl-C stops at once."})
+        for process in processes:
+            process.terminate()
+
+    try:
+        with (folder / LOG).open("ab") as log:
+            for environment in environments:
+                # A session of its own marks everything that it starts, and keeps Ctrl-C for this process to handle.
+                process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    cwd=folder,
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[events_in],
+                    start_new_session=True,
+                )
+                processes.append(process)
+        for event in _events(events_out, processes):
+            if event["kind"] == "refused":
+                raise UserError(*event["problems"])
+            if event["kind"] == "failed":
+                raise RunFailed(f"{event['cause'].strip()[-1500:]}\nThe whole story is in {folder / LOG}")
+            if event["kind"] == "ready":  # Until now there was nothing to save.
+                signal.signal(signal.SIGTERM, pass_on)
+            stopped |= event["kind"] == "stopped"
+            show(event)
+        if status := next(filter(None, (process.poll() for process in processes)), 0):
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+            raise RunFailed(f"The run {how}{hint}. See {folder / LOG}")
+        if stopped:
+            raise RunStopped
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        _end_sessions(processes)
+        os.close(events_out)
+        os.close(events_in)
+
+
+def _events(pipe: int, processes: Sequence[subprocess.Popen[bytes]]) -> Iterator[dict[str, Any]]:
+    """Yield the events that the processes send, until all have ended or one has failed."""
+    unread = b""
+    while True:
+        statuses = [process.poll() for process in processes]
+        over = any(statuses) or None not in statuses
+        if select.select([pipe], [], [], 0 if over else _POLL_SECONDS)[0]:
+            *lines, unread = (unread + os.read(pipe, 1 << 16)).split(b"\n")
+            yield from map(json.loads, lines)
+        elif over:
+            return
+
+
+def _end_sessions(leaders: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Kill all processes of these sessions. Ray's workers leave their group and parent, but not the session."""
+    sessions = {leader.pid for leader in leaders}
+    with _uninterrupted():
+        while members := [process for process in psutil.process_iter() if _lives_in(process, sessions)]:
+            for member in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        for leader in leaders:
+            leader.communicate()
+
+
+def _lives_in(process: psutil.Process, sessions: set[int]) -> bool:
+    try:
+        return os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ignore SIGINT and SIGTERM, so that a second Ctrl-C cannot cut the clean-up short."""
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

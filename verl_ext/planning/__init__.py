@@ -1,1 +1,1 @@
-"""This package turns overrides into a checked plan for training, SFT or evaluation. `build.py` lists the steps."""
+"""From overrides to a checked plan. `compose.py` makes the config, and `make_plan` in `build.py` lists the steps."""

@@ -1,4 +1,4 @@
-"""Choose and check the data files of a run."""
+"""A run's data: which files it reads, their cases, and what is wrong with them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,28 +9,26 @@ from omegaconf import OmegaConf
 
 from data_builders.dataset import Dataset
 from data_builders.images.store import open_image_store
-from data_builders.loader import at_most, load_cases, load_dialogues
+from data_builders.loader import at_most, load_cases, load_dialogues, weighted_counts
 from data_builders.splits import Shares
-from data_builders.weighting import weighted_counts
 from data_builders.writer import write
 from envs.core import Case, Env
 from envs.core.errors import UserError
+from envs.core.imaging import ImageCase
 from envs.core.mix import Mix, cases_of, tasks_of
-from envs.core.two_player import TwoPlayerEnv
-from verl_ext.planning.own_code import absolute
 from verl_ext.planning.plan import Plan, collecting
-from verl_ext.planning.roles import refuse_stand_ins
-from verl_ext.planning.tasks import data_warnings, first_cases
-from verl_ext.planning.two_player import review_two_player
-from verl_ext.planning.vision import require_images
+from verl_ext.planning.roles import refuse_stand_ins, review_roles
+from verl_ext.planning.tasks import absolute
 from verl_ext.registry import find_task
 from verl_ext.settings.sections import file_list
 from verl_ext.task import SampleRequest, Task
 
 SAMPLE_CASES = 320
+_CASES_TO_REVIEW = 200
 
 
 def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> None:
+    """Load the rows of an RL or SFT run. Without files, the sample is written to `sample_dir`."""
     env, data, trainer = plan.env, plan.tree.data, plan.tree.trainer
     prefix = "sft_" if plan.stage == "sft" else ""
     if plan.stage == "sft" and not plan.resumes:  # A run whose config lacks the key has the order of seed 0.
@@ -58,7 +56,7 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
             with collecting(problems):
                 if plan.stage == "train":
                     cases[key] = [case for _, case in load_cases(files, env, verify=True)]
-                    require_images(cases[key], files)
+                    _require_images(cases[key], files)
                     plan.rows[key] = len(cases[key])
                 else:
                     plan.rows[key] = len(dialogues := load_dialogues(files, env, verify=True))
@@ -68,8 +66,7 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
         plan.cases = [*cases["train_files"], *cases["val_files"]]
         refuse_stand_ins(plan, [case for key in given for case in cases[key]])
         plan.warnings += data_warnings(env, cases["train_files"])
-        plan.first_cases = first_cases(env, cases["train_files"])
-        review_two_player(plan, env, cases["train_files"], evaluated)
+        review_roles(plan, cases["train_files"], evaluated)
         if isinstance(env, Mix):
             _resolve_mix(plan, env, cases["train_files"])
 
@@ -105,15 +102,14 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
 
     everything = [case for _, case in load_cases(played, plan.env, verify=True)]
     if plan.stage not in ("audit", "agreement"):
-        require_images(everything, played)
+        _require_images(everything, played)
     plan.cases = at_most(everything, data.val_max_samples)
     refuse_stand_ins(plan, () if synthetic or plan.stage == "agreement" else plan.cases)  # That measures a stand-in.
-    plan.first_cases = first_cases(plan.env, plan.cases)
     plan.train = everything if played == train else [case for _, case in load_cases(train, plan.env)]
     plan.source = f"the sample's {split} split" if synthetic else ", ".join(played)
     if twice := [name for name, count in Counter(case.id for case in plan.cases).items() if count > 1]:
         raise UserError(f"Several cases of {plan.source} have the id {twice[0]}. Play each file by itself.")
-    if isinstance(plan.env, TwoPlayerEnv):
+    if plan.env.player_roles:  # Its strategies are fitted on nothing.
         return
     if not train and plan.stage == "audit":
         raise UserError("The blind guess is fitted on training cases. Set data.train_files.")
@@ -135,3 +131,20 @@ def sample_of(request: SampleRequest) -> Dataset:
     """Return a task's sample. An environment's own `sample_cases` replace the sample of a task that it extends."""
     task = Task() if request.env.sample_cases() else find_task(request.env.config.name)
     return task.sample(request)
+
+
+def _require_images(cases: Sequence[Case], files: Sequence[str]) -> None:
+    if bare := next((case for case in cases if isinstance(own := case.unmixed(), ImageCase) and not own.images), None):
+        raise UserError(
+            f"Case {bare.id} of {', '.join(files)} has no image. What --text_only builds serves `medrl audit` alone."
+        )
+
+
+def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
+    own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
+    return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
+
+
+def data_problems(env: Env[Any], cases: Sequence[Case]) -> list[str]:
+    own = ((task, cases_of(key, cases)) for key, task in tasks_of(env).items())
+    return [problem for task, its in own if its for problem in task.data_problems(its)]

@@ -1,4 +1,4 @@
-"""Choose the environment variables of a run's processes. Ray and veRL read most of them when they are imported."""
+"""The environment variables of a run's processes. Ray and veRL read most of them when they are imported."""
 
 import os
 from pathlib import Path
@@ -14,14 +14,13 @@ from verl_ext.cpu.environment import (
     jemalloc_variables,
     logical_gpus,
 )
-from verl_ext.planning.hardware import cluster_address, computes_on_cpu, core_count, nodes_for
+from verl_ext.planning.hardware import cluster_address, computes_on_cpu, core_count, nodes_for, working
 from verl_ext.planning.placement import trainers_placement
-from verl_ext.planning.scheduling import working
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import Stage, is_asynchronous
 
 FORWARDED = "MEDRL_FORWARDED"
-"""This variable lists the names of the variables that a cluster's workers need."""
+"""The variable that lists the names of the variables that a cluster's workers need."""
 NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ON_LOOPBACK = {
     "RAY_AUTH_MODE": "token",

@@ -1,4 +1,4 @@
-"""Find the GPUs, cores, memory and packages of this machine, or of the cluster's nodes at RAY_ADDRESS."""
+"""The GPUs, cores, memory and packages of this machine, or of the cluster's nodes at RAY_ADDRESS."""
 
 import importlib.util
 import json
@@ -79,6 +79,11 @@ def nodes_for(stage: str) -> list[Node]:
     """Return the nodes that a command can use. Only `medrl train` joins a cluster."""
     address = cluster_address()
     return _known_nodes(address) if address and stage == "train" else [this_machine()]
+
+
+def working(nodes: Sequence[Node]) -> list[Node]:
+    """Return the nodes on which a model may run: those with GPUs, or all if none has any."""
+    return [node for node in nodes if node.gpus or node.busy_gpus] or list(nodes)
 
 
 @cache

@@ -1,5 +1,7 @@
-"""A plan holds everything about a run that can be resolved and checked before a model is loaded."""
+"""The plan: everything about a run that can be resolved and checked before a model is loaded."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +14,60 @@ from omegaconf.errors import OmegaConfBaseException
 from data_builders.dataset import Turn
 from envs.core import Case, Env
 from envs.core.errors import UserError
-from verl_ext.planning.placement import Placement
 from verl_ext.settings.sections import Stage, roles
 
 POLICY_PATH = "actor_rollout_ref.model.path"
+_VERLS_SLOTS = 3
+
+
+@dataclass(frozen=True)
+class Service:
+    """The servers for one model, or for the scoring models, with the GPUs that they take."""
+
+    name: str
+    key: str
+    """The config section that holds the service's settings."""
+    model: str | None
+    own: bool
+    """Whether the service has its GPUs to itself."""
+    replicas: int | None
+    """The number of replicas, or None for as many as the policy's GPUs hold."""
+    tensor_parallel: int
+    share: float
+    quantization: str | None = None
+    gpus: tuple[range, ...] = ()
+    """The GPUs of each replica. The policy's GPUs are numbered first."""
+    sleeps: bool = False
+    """Whether its servers leave their memory to the trainer during each update."""
+
+    @property
+    def own_gpus(self) -> int:
+        return (self.replicas or 1) * self.tensor_parallel if self.own else 0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The GPUs of the policy and of each service."""
+
+    policy_gpus: int
+    services: tuple[Service, ...]
+    sampler: Service | None = None
+    """The policy's sampler, if it has GPUs of its own."""
+
+    @property
+    def apart(self) -> list[Service]:
+        """Return the services that have GPUs of their own."""
+        return [each for each in (self.sampler, *self.services) if each and each.own]
+
+    @property
+    def gpus(self) -> int:
+        return self.policy_gpus + sum(service.own_gpus for service in self.apart)
+
+    @property
+    def slots(self) -> int:
+        """Return how many processes Ray must let onto each of the trainer's GPUs. It reserves a CPU for each."""
+        sharers = Counter(gpu for each in self.services if not each.own for gpus in each.gpus for gpu in gpus)
+        return max(_VERLS_SLOTS, 1 + max(sharers.values(), default=0))
 
 
 @dataclass
@@ -53,10 +105,12 @@ class Plan:
     """The rows of an SFT run's files."""
     train: Sequence[Case] = ()
     """The training cases on which an evaluation's scripted strategies are fitted."""
-    first_cases: dict[str, Case] = field(default_factory=dict)
-    """Each task's first case, on which `medrl check` tries the custom rewards."""
     source: str = ""
     """A description for the user of where `cases` come from."""
+    scores: bool = True
+    """Whether the cases are scored, which those of `medrl predict` are not."""
+    event_loop: asyncio.Runner = field(default_factory=asyncio.Runner)
+    """The loop of the command's own episodes and of the rewards' trial: an `async` reward's client serves only one."""
 
     @property
     def trains(self) -> bool:

@@ -1,17 +1,20 @@
-"""Find settings that cannot work together. Each function yields problems, so that one message can list them all."""
+"""The rules on settings that cannot work together, and the advice for other trainers' keys.
+
+Each rule yields its problems, so that one message can list them all.
+"""
 
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from envs.core import Env
 from envs.core.errors import suggestion
-from verl_ext.planning.other_trainers import translation
-from verl_ext.planning.tasks import judge_roles
 from verl_ext.settings.backends import backend_problems
-from verl_ext.settings.sections import Endpoint, Role, has_own_sampler, leaves, policy_endpoint
+from verl_ext.settings.sections import Endpoint, has_own_sampler, leaves, policy_endpoint
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _LENGTHS = ("data.max_prompt_length", "data.max_response_length")
@@ -49,30 +52,22 @@ _FIXED = {
 _ABOVE_ZERO = ("batch", "steps_per_epoch", "lr", "lora_factor")
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "file")
 _VERLS_QUANTIZATION = ("fp8", "torchao")
-_POLICY_ENDPOINT_KEYS = Endpoint.model_fields.keys() - {"model"}
 GROUP_ESTIMATORS = (
     *("grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized"),
     *("reinforce_plus_plus_baseline", "opo", "gpg"),
 )
-"""These advantage estimators take their baseline from the other rollouts of a group."""
+"""The advantage estimators that take their baseline from the other rollouts of a group."""
 _UNSUPPORTED_ESTIMATORS = {
     "remax": "a greedy rollout's reward",
     "gdpo": "the reward's parts",
     "optimal_token_baseline": "sum_pi_squared",
     "tir_optimal_token_baseline": "sum_pi_squared",
 }
-"""These advantage estimators each need an input, named here, that veRL's trainer does not give them."""
-
-
-def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
-    values = {key: OmegaConf.select(tree, key) for key in keys}
-    if tree.trainer.total_training_steps is not None:
-        values["trainer.total_training_steps"] = tree.trainer.total_training_steps
-    return [
-        f"{key}={value} must be a whole number above 0."
-        for key, value in values.items()
-        if type(value) is not int or value < 1
-    ]
+"""The advantage estimators that need an input which veRL's trainer does not give them, with that input."""
+_OTHER_TRAINERS_SECTIONS = {"env.env_llm.": "DoctorAgent-RL", "worker.": "Comparative-R1 (EasyR1)"}
+_ALSO_IN_SFT = ("model.", "actor.optim.", "actor.freeze_vision_tower")
+"""`medrl sft` has these keys of `actor_rollout_ref` too, without that prefix and without `actor`."""
+_PAGE = "docs/coming-from.md"
 
 
 def has_critic(config: DictConfig) -> bool:
@@ -82,6 +77,12 @@ def has_critic(config: DictConfig) -> bool:
 def scaled_by_micro_batch(actor: DictConfig) -> bool:
     """Return whether the loss depends on how a batch is cut, which rules out packing it and skipping rows."""
     return bool(actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None)
+
+
+def stage_problems(config: DictConfig, stage: str) -> Iterator[str]:
+    if stage == "sft":
+        return _sft_problems(config.sft)
+    return rl_problems(config) if stage == "train" else _evaluation_problems(config, stage)
 
 
 def common_problems(config: DictConfig) -> Iterator[str]:
@@ -103,25 +104,6 @@ def common_problems(config: DictConfig) -> Iterator[str]:
         if not key.endswith(("exponent", "follow")) and (value < 0 or (value == 0 and key.endswith(_ABOVE_ZERO))):
             yield f"{key}={value} is too low."
     yield from backend_problems(config)
-
-
-def _output_problems(tree: DictConfig) -> Iterator[str]:
-    as_written: Any = OmegaConf.to_container(tree.trainer)
-    if as_written["default_local_dir"] != "${run_dir}/checkpoints":
-        yield "Checkpoints belong to their run's folder. Set run_dir instead of trainer.default_local_dir."
-    if tree.trainer.resume_mode not in ("auto", "disable") or tree.trainer.resume_from_path:
-        yield "A run resumes from its own run_dir. Leave trainer.resume_mode=auto, and trainer.resume_from_path unset."
-    loggers = tree.trainer.logger
-    for name in [loggers] if isinstance(loggers, str) else loggers or []:
-        if name not in _LOGGERS:
-            yield f"trainer.logger has no back end {name}.{suggestion(name, _LOGGERS)}"
-
-
-def _validation_problems(val: DictConfig) -> Iterator[str]:
-    if not 0 < val.top_p <= 1 or val.temperature < 0:
-        yield f"{_ROLLOUT}.val_kwargs.top_p must be above 0 and at most 1, and its temperature at least 0."
-    if val.do_sample and not val.temperature:
-        yield f"{_ROLLOUT}.val_kwargs.do_sample samples nothing at a temperature of 0. Raise val_kwargs.temperature."
 
 
 def rl_problems(config: DictConfig) -> Iterator[str]:
@@ -224,12 +206,6 @@ def _sft_problems(sft: DictConfig) -> Iterator[str]:
         yield f"data.max_token_len_per_gpu cannot hold the longest dialogue. Raise it to {sft.data.max_length}."
 
 
-def stage_problems(config: DictConfig, stage: str) -> Iterator[str]:
-    if stage == "sft":
-        return _sft_problems(config.sft)
-    return rl_problems(config) if stage == "train" else _evaluation_problems(config, stage)
-
-
 def _evaluation_problems(config: DictConfig, stage: str) -> Iterator[str]:
     """Yield the problems in the settings of a command that trains nothing, such as `medrl eval`."""
     yield from _not_counts(config, _EVALUATION_COUNTS)
@@ -237,14 +213,14 @@ def _evaluation_problems(config: DictConfig, stage: str) -> Iterator[str]:
     if config.split not in (None, "train", "val", "test"):
         yield f"split={config.split} must be train, val or test."
     if stage == "eval" and (endpoint := policy_endpoint(config)):
-        yield from _endpoint_problems("policy", endpoint)
+        yield from endpoint_problems("policy", endpoint)
     elif stage == "eval" and config.policy.model:
         yield "policy.model is a model behind an API, and needs policy.url. For a hub name or a folder, set model."
     if stage == "eval" and config.actor_rollout_ref.model.lora_adapter_path:
         yield "An adapter is evaluated merged. Give its run as model, or merge it first."
 
 
-def _endpoint_problems(key: str, endpoint: Endpoint) -> Iterator[str]:
+def endpoint_problems(key: str, endpoint: Endpoint) -> Iterator[str]:
     if not endpoint.url or not endpoint.model:
         yield f"An API needs both {key}.url and {key}.model."
     secret = endpoint.key()
@@ -256,32 +232,50 @@ def _endpoint_problems(key: str, endpoint: Endpoint) -> Iterator[str]:
         yield f"{key}.params cannot set stream or messages."
 
 
-def role_problems(config: DictConfig, env: Env[Any], roles: dict[str, Role], person: str | None) -> Iterator[str]:
-    for name in env.required_roles():
-        if name not in roles:
-            yield f"Nobody plays the {name}. Add +roles.{name}.kind=policy, served, api or scripted."
-    for name, role in config.roles.items():
-        if name not in roles and name not in env.required_roles() and (role.get("model") or role.get("url")):
-            yield f"roles.{name} has a model, but no kind. Set roles.{name}.kind to served or api."
-    judges = judge_roles(env)
-    for name in sorted(judges):
-        if name not in roles or roles[name].kind not in ("served", "api"):
-            yield f"A custom reward's judge is the {name}. Set +roles.{name}.kind to served or api, and its model."
-    for name, role in roles.items():
-        if name not in env.roles and name not in judges:
-            yield f"roles.{name} is no role of this task, which has: {', '.join(env.roles)}."
-        elif role.kind == "scripted" and name not in (*env.scripted_roles, person):
-            yield f"This task has no script for the {name}. Set roles.{name}.kind to policy or served."
-        elif role.kind == "policy" and role.temperature is not None:
-            yield (
-                f"The policy is trained at one temperature. Set {_ROLLOUT}.temperature, not roles.{name}.temperature; "
-                f"outside training, {_ROLLOUT}.val_kwargs.temperature."
-            )
-        elif role.kind == "api":
-            yield from _endpoint_problems(f"roles.{name}", role)
-        elif role.kind == "served" and role.url:
-            yield f"roles.{name}.url is for an API. Add roles.{name}.kind=api."
-        elif role.kind == "policy" and (keys := _POLICY_ENDPOINT_KEYS & role.model_dump(exclude_defaults=True).keys()):
-            yield from (f"The {name} is the policy. Set policy.{key}, not roles.{name}.{key}." for key in sorted(keys))
-    if all(role.kind != "policy" for role in roles.values()):
-        yield "No role has kind=policy, so there is nothing to train or evaluate."
+@cache
+def known_keys() -> dict[str, dict[str, str]]:
+    """Return each other trainer's keys, with an example of the override that takes their place."""
+    return dict(yaml.safe_load(Path(__file__).with_name("other_trainers.yaml").read_text()))
+
+
+def translation(key: str, sft: bool = False) -> str | None:
+    """Return a message that says what takes the place of another trainer's key or flag, or None if it is no such."""
+    name = key.removeprefix("--").lower()
+    for trainer, keys in known_keys().items():
+        if ours := keys.get(name):
+            command = "train"
+            if sft and (short := ours.removeprefix("actor_rollout_ref.")).startswith(_ALSO_IN_SFT):
+                command, ours = "sft", short.removeprefix("actor.")
+            return f"{key} belongs to {trainer}. For `medrl {command}`, write for example {ours}. See {_PAGE}."
+    owner = next((trainer for section, trainer in _OTHER_TRAINERS_SECTIONS.items() if name.startswith(section)), None)
+    return owner and f"{key} belongs to {owner}. {_PAGE} lists what takes the place of its keys."
+
+
+def _not_counts(tree: DictConfig, keys: tuple[str, ...]) -> list[str]:
+    values = {key: OmegaConf.select(tree, key) for key in keys}
+    if tree.trainer.total_training_steps is not None:
+        values["trainer.total_training_steps"] = tree.trainer.total_training_steps
+    return [
+        f"{key}={value} must be a whole number above 0."
+        for key, value in values.items()
+        if type(value) is not int or value < 1
+    ]
+
+
+def _output_problems(tree: DictConfig) -> Iterator[str]:
+    as_written: Any = OmegaConf.to_container(tree.trainer)
+    if as_written["default_local_dir"] != "${run_dir}/checkpoints":
+        yield "Checkpoints belong to their run's folder. Set run_dir instead of trainer.default_local_dir."
+    if tree.trainer.resume_mode not in ("auto", "disable") or tree.trainer.resume_from_path:
+        yield "A run resumes from its own run_dir. Leave trainer.resume_mode=auto, and trainer.resume_from_path unset."
+    loggers = tree.trainer.logger
+    for name in [loggers] if isinstance(loggers, str) else loggers or []:
+        if name not in _LOGGERS:
+            yield f"trainer.logger has no back end {name}.{suggestion(name, _LOGGERS)}"
+
+
+def _validation_problems(val: DictConfig) -> Iterator[str]:
+    if not 0 < val.top_p <= 1 or val.temperature < 0:
+        yield f"{_ROLLOUT}.val_kwargs.top_p must be above 0 and at most 1, and its temperature at least 0."
+    if val.do_sample and not val.temperature:
+        yield f"{_ROLLOUT}.val_kwargs.do_sample samples nothing at a temperature of 0. Raise val_kwargs.temperature."

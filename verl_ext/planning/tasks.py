@@ -1,82 +1,43 @@
-"""Build the environment that a config describes, which may be a mix of several tasks."""
+"""A config's tasks: their environment, the user's code that they name, and their scoring models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
-from data_builders.loader import at_most
-from envs.core import Case, Env, custom_rewards
-from envs.core.env import LIMITS
+from data_builders.reader import Reader
+from envs.core import Env, custom_rewards
+from envs.core.env import LIMITS, Hosting
 from envs.core.errors import UserError
-from envs.core.imaging import ImageEnv
+from envs.core.loading import in_file
 from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
+from verl_ext.planning.plan import Plan
 from verl_ext.registry import BUILT_IN, MIX, find_task
-from verl_ext.settings.sections import parsed, roles, section
-
-_CASES_TO_REVIEW = 200
-
-# A limit may follow another key, which an override has yet to set.
-OmegaConf.register_new_resolver("highest_limit", lambda *each: None if None in each else max(each), replace=True)
-
-
-def data_warnings(env: Env[Any], cases: Sequence[Case]) -> list[str]:
-    own = ((task, at_most(cases_of(key, cases), _CASES_TO_REVIEW)) for key, task in tasks_of(env).items())
-    return [warning for task, sample in own if sample for warning in task.data_warnings(sample)]
-
-
-def data_problems(env: Env[Any], cases: Sequence[Case]) -> list[str]:
-    own = ((task, cases_of(key, cases)) for key, task in tasks_of(env).items())
-    return [problem for task, its in own if its for problem in task.data_problems(its)]
-
-
-def stand_ins(config: DictConfig, env: Env[Any]) -> list[str]:
-    """Return the roles that are played by a script which only stands in for a model."""
-    declared = {name for task in tasks_of(env).values() for name in task.stand_in_roles}
-    return [name for name, role in roles(config).items() if name in declared and role.kind == "scripted"]
-
-
-def stand_in_warnings(config: DictConfig, env: Env[Any]) -> list[str]:
-    warnings = []
-    for name in stand_ins(config, env):
-        if config.roles[name].get("model") or config.roles[name].get("url"):
-            raise UserError(f"roles.{name} has a model, but its kind is scripted. {model_hint(name)}")
-        warnings.append(
-            f"The {name} is a script that matches words, so its scores are not those of a model. {model_hint(name)}"
-        )
-    return warnings
-
-
-def model_hint(role: str) -> str:
-    return f"Set roles.{role}.kind to served or api, with roles.{role}.model, and for an API roles.{role}.url."
-
-
-def judge_roles(env: Env[Any]) -> set[str]:
-    """Return the roles that custom rewards ask for a judgement."""
-    rewards = (reward for each in (env, *tasks_of(env).values()) for reward in each.config.custom_rewards.values())
-    return {reward.judge for reward in rewards if reward.judge}
-
-
-def first_cases(env: Env[Any], cases: Sequence[Case]) -> dict[str, Case]:
-    """Return the first case of each task that has one, by its key in `tasks_of`."""
-    return {key: case for key in tasks_of(env) for case in cases_of(key, cases)[:1]}
+from verl_ext.settings.sections import file_list, parsed, section
+from verl_ext.task import ScorerLoader
 
 
 def make_env(config: DictConfig) -> Env[Any]:
+    """Return the environment that a config describes, which may be a mix of several tasks."""
     if config.env.name is None:
         raise UserError(f"No task was chosen. Add experiment={', '.join(BUILT_IN)}, or env.name=FILE.py:Class.")
-    if config.env.name == MIX:
-        tasks = {key.removeprefix("env.tasks."): _task(config, key) for key in task_sections(config)}
-        env: Env[Any] = Mix(section(config, "env", MixConfig), tasks)
-    else:
-        env = find_task(str(config.env.name)).env_class(task_config(config, "env"))
-    custom_rewards.check(env)
+    if config.env.name != MIX:
+        return _task_env(config, "env")
+    tasks = {key.removeprefix("env.tasks."): _task_env(config, key) for key in task_sections(config)}
+    custom_rewards.check(mix := Mix(section(config, "env", MixConfig), tasks))
+    return mix
+
+
+def _task_env(config: DictConfig, key: str) -> Env[Any]:
+    settings = _task_config(config, key)
+    custom_rewards.check(env := find_task(settings.name).env_class(settings))
     return env
 
 
-def task_config(config: DictConfig, key: str) -> Any:
+def _task_config(config: DictConfig, key: str) -> Any:
     """Return the parsed settings of the task at `key`. A task in a mix shares the mix's limits."""
     own: Any = OmegaConf.to_container(OmegaConf.select(config, key), resolve=True)
     kind = find_task(str(own.get("name")), f"{key}.name").env_class
@@ -88,12 +49,6 @@ def task_config(config: DictConfig, key: str) -> Any:
     return parsed(own, key, kind.config_type)
 
 
-def _task(config: DictConfig, key: str) -> Env[Any]:
-    settings = task_config(config, key)
-    custom_rewards.check(env := find_task(settings.name).env_class(settings))
-    return env
-
-
 def task_sections(config: DictConfig) -> dict[str, DictConfig]:
     """Return each task's config section, by its key: `env`, or `env.tasks.NAME` in a mix."""
     if config.env.name != MIX:
@@ -101,45 +56,118 @@ def task_sections(config: DictConfig) -> dict[str, DictConfig]:
     return {f"env.tasks.{name}": own for name, own in config.env.get("tasks", {}).items()}
 
 
-def default_kinds(task: Env[Any]) -> dict[str, str]:
-    """Give each required role its script, if it has one. The policy gets the first role that has none."""
-    required = task.required_roles()
-    lead = [name for name in required if name not in task.scripted_roles][:1]
-    return dict.fromkeys(lead, "policy") | {name: "scripted" for name in required if name in task.scripted_roles}
+def absolute(path: object) -> str:
+    return str(Path(str(path)).expanduser().resolve())
 
 
-def bind_default_roles(config: DictConfig, env: Env[Any]) -> None:
-    """Give each role without a kind its default one."""
-    for task in tasks_of(env).values():
-        with open_dict(config):
-            for name, kind in default_kinds(task).items():
-                if "kind" not in config.roles.setdefault(name, {}):
-                    config.roles[name].kind = kind
+def _anchored(name: str) -> str:
+    return f"{absolute(at[0])}:{at[1]}" if (at := in_file(name)) else name
 
 
-def fill_in_tasks(config: DictConfig, env_files: Path) -> None:
-    """Add the default keys and roles of a mix's built-in tasks."""
-    config.env.name = config.env.name or MIX
-    with open_dict(config):
-        for name, given in config.env.tasks.items():
-            given = {} if given is None else given if isinstance(given, DictConfig) else {"weight": given}
-            kind = str(given.get("name", name))
-            brought = OmegaConf.load(env_files / f"{kind}.yaml") if kind in BUILT_IN else OmegaConf.create()
-            assert isinstance(brought, DictConfig)
-            config.env.tasks[name] = OmegaConf.merge({"name": kind, "weight": 1}, brought.get("env", {}), given)
-            for role, settings in brought.get("roles", {}).items():
-                shared = _shared_defaults(config.roles[role], settings) if role in config.roles else settings
-                config.roles[role] = shared
-            if kind in BUILT_IN and issubclass(find_task(kind).env_class, ImageEnv):
-                config.model = "${default_models.vision}"
-                config.actor_rollout_ref.actor.freeze_vision_tower = True
+def code_keys(config: DictConfig) -> dict[str, list[str]]:
+    """Return the code that each such key names. A malformed value is left for its section's own check."""
+    found = {}
+    for key, own in ({"env": config.env} | task_sections(config)).items():
+        if in_file(str(own.get("name"))):
+            found[f"{key}.name"] = [str(own.name)]
+        for name in find_task(_anchored(str(own.name)), f"{key}.name").code_keys if own.get("name") else ():
+            if listed := file_list(OmegaConf.select(own, name)):
+                found[f"{key}.{name}"] = listed
+        rewards = own.get("custom_rewards")
+        for part, reward in rewards.items() if isinstance(rewards, DictConfig) else ():
+            if isinstance(reward, DictConfig) and reward.get("function"):
+                found[f"{key}.custom_rewards.{part!s}.function"] = [str(reward.function)]
+    for player, role in config.roles.items():
+        if isinstance(role, DictConfig) and (listed := file_list(role.get("tools"))):
+            found[f"roles.{player}.tools"] = listed
+    return found
 
 
-def _shared_defaults(first: DictConfig, second: DictConfig) -> dict[str, Any]:
-    """Return a role's defaults for two tasks, in either order: what one of them sets, and the higher token limit."""
-    both: list[Any] = [OmegaConf.to_container(each) for each in (first, second)]
-    shared = both[0] | both[1] | {key: value for key, value in both[0].items() if value is not None}
-    limits = [each.get("max_tokens") for each in both]
-    if all(isinstance(limit, int) for limit in limits):
-        return shared | {"max_tokens": max(limits)}
-    return shared | {"max_tokens": "${highest_limit:" + ",".join(str(limit or "null") for limit in limits) + "}"}
+def make_paths_absolute(config: DictConfig) -> None:
+    """Make the paths of users' code and prompts absolute, since the run's processes work in the run's folder."""
+    for key, names in code_keys(config).items():
+        anchored = list(map(_anchored, names))
+        OmegaConf.update(config, key, anchored[0] if key.endswith((".name", ".function")) else anchored)
+    for own in task_sections(config).values():
+        if own.get("prompts"):
+            own.prompts = absolute(own.prompts)
+        if isinstance(own.get("synonyms"), str):
+            own.synonyms = _synonyms(Path(own.synonyms).expanduser())
+
+
+def _synonyms(path: Path) -> list[list[str]]:
+    """Return a table's groups of names. The config keeps them, so that a run resumes without the file."""
+    groups: dict[str, list[str]] = {}
+    for row in Reader().rows(path, required=["name", "synonym"]):
+        with row.parsing():
+            name, others = row.text("name"), [each.strip() for each in row.text("synonym").split("|") if each.strip()]
+            if not name or not others:
+                raise ValueError("it needs both a name and a synonym")
+        groups.setdefault(name, [name]).extend(others)
+    return [[each.replace("${", "$ {") for each in group] for group in groups.values()]
+
+
+@dataclass(frozen=True)
+class ScoringModels:
+    """A run's scoring models. A Ray actor is sent the config, and finds the loaders itself."""
+
+    config: DictConfig
+    names: list[str]
+    hosting: Hosting
+
+    def loaders(self) -> dict[str, ScorerLoader]:
+        return {name: load for _, task, own in _scored_tasks(self.config) for name, load in task.scorers(own).items()}
+
+    def task_files(self) -> dict[str, Path]:
+        """Return the users' files that declare scorers, by their key. The actor imports them on its own node."""
+        files = {
+            f"{key}.name": Path(task_sections(self.config)[key].name.rpartition(":")[0])
+            for key, _, _ in _scored_tasks(self.config)
+        }
+        return {key: file for key, file in files.items() if file.suffix == ".py"}
+
+
+def _scored_tasks(config: DictConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the key, the declaration and the parsed settings of each task that needs a scorer."""
+    for key, given in task_sections(config).items():
+        if (task := find_task(str(given.name))).scorers(own := _task_config(config, key)):
+            yield key, task, own
+
+
+def scoring_models(config: DictConfig, stage: str) -> ScoringModels | None:
+    """Return the run's scoring models, or None if it needs none. SFT and `medrl predict` score nothing."""
+    if stage == "sft" or config.get("unscored") or not (tasks := list(_scored_tasks(config))):
+        return None
+    chosen = tasks[0][2].model_dump().get("scorers") or {}
+    chosen |= {"batch_size": 1} if config.repeatable else {}  # Rounding depends on the batch.
+    hosting = Hosting.model_validate(chosen, extra="ignore")
+    return ScoringModels(config, [name for _, task, own in tasks for name in task.scorers(own)], hosting)
+
+
+def resolve_scorers(plan: Plan) -> None:
+    """Write into the config which scorers the cases need, and their files, since other processes see only that."""
+    config = plan.config
+    for key, task in tasks_of(plan.env).items() if plan.scores else ():
+        if own := cases_of(key, plan.cases):
+            for name, value in task.scorer_settings(own).items():
+                OmegaConf.update(config, f"{key}.{name}", value)
+    plan.scorer_files = fetch_scorers(config, plan.stage)
+    if chosen := scoring_models(config, plan.stage):
+        plan.notes.append(f"Scoring models: {', '.join(chosen.names)}.")
+
+
+def fetch_scorers(config: DictConfig, stage: str) -> dict[str, Path]:
+    """Make the config name the scorers' files on this machine. Return the weights in use, by their key."""
+    if (chosen := scoring_models(config, stage)) is None:
+        return {}
+    if chosen.hosting.gpu and config.hardware != "gpu":
+        raise UserError("env.scorers.gpu=true needs hardware=gpu.")
+    files: dict[str, Path] = {}
+    for key, task, own in list(_scored_tasks(config)):
+        settings, weights = task.fetch_scorers(own)
+        if config.repeatable and OmegaConf.select(config, f"{key}.scorers.batch_size"):
+            settings = {**settings, "scorers.batch_size": 1}  # A resumed run is compared with its stored config.
+        for name, value in settings.items():
+            OmegaConf.update(config, f"{key}.{name}", value)
+        files |= {f"{key}.{name}": file for name, file in weights.items()}
+    return files

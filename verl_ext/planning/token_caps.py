@@ -1,4 +1,4 @@
-"""Fit the limits on tokens to who plays each role and to the data, by `token_caps` in config/scaling.yaml."""
+"""The limits on tokens, fitted to who plays each role and to the data by `token_caps` in config/scaling.yaml."""
 
 import asyncio
 import json
@@ -13,15 +13,14 @@ from tokenizers import Tokenizer
 
 from data_builders.dataset import Turn
 from data_builders.loader import at_most
-from envs.core import Case, Cue, Env, Episode, Message, Strategy
+from envs.core import Case, Env, Episode, Message
 from envs.core.blocking import within
-from envs.core.chat import Chat, RoleKind, Speaker
+from envs.core.chat import Chat
 from envs.core.mix import cases_of, tasks_of
-from envs.core.scripted import ScriptedSpeaker
 from verl_ext.models.families import family_of, stored_settings
 from verl_ext.models.hub import description_folder
 from verl_ext.planning.plan import Plan
-from verl_ext.planning.tools import toolbox
+from verl_ext.planning.roles import oracles_of, scripted_episode, toolbox
 from verl_ext.settings.sections import Role, roles
 from verl_ext.startup import quick_imports
 
@@ -29,7 +28,7 @@ Count = Callable[[str], int]
 PROMPT, RESPONSE = "data.max_prompt_length", "data.max_response_length"
 _SAMPLE, _ORACLE_SECONDS, _GRAIN = 200, 10, 64
 _TEMPLATE_TOKENS, _TURN_TOKENS = 128, 8
-"""A chat template adds at most about so many tokens to a chat, and to each of its turns."""
+"""About the most tokens that a chat template adds to a chat, and to each of its turns."""
 
 
 def fit_micro_batches(plan: Plan) -> None:
@@ -44,7 +43,7 @@ def fit_micro_batches(plan: Plan) -> None:
         OmegaConf.update(plan.tree, key, sum(counts[1:]))
 
 
-def resolve_token_caps(plan: Plan, scored: bool) -> None:
+def resolve_token_caps(plan: Plan) -> None:
     """Raise the limits that nobody has set, and name those that are too low for a right answer."""
     if plan.stage == "sft":
         if _follows(plan, "data.max_length"):
@@ -53,7 +52,7 @@ def resolve_token_caps(plan: Plan, scored: bool) -> None:
     config = plan.config
     loaded = plan.stage == "train" or plan.local_policy
     count = _counter(plan) if loaded else _words
-    chats = asyncio.run(_oracle_chats(plan)) if scored and plan.stage in ("train", "eval") else []
+    chats = asyncio.run(_oracle_chats(plan)) if plan.scores and plan.stage in ("train", "eval") else []
     for name, role in roles(config).items():
         key, own = f"roles.{name}.max_tokens", [chat for chat in chats if chat.role == name]
         needed = max((count(each.content) + 1 for chat in own for each in _replies(chat)), default=0)
@@ -175,7 +174,7 @@ def _image_tokens(plan: Plan, chats: Iterable[Sequence[Message | Turn]]) -> Iter
     if shown and family_of(folder):
         with quick_imports():
             from verl_ext.models.checks import as_user_error
-            from verl_ext.models.renderers import policy_renderer
+            from verl_ext.models.renderer import policy_renderer
         with as_user_error(f"The model {plan.model.path} will not load"):
             renderer = policy_renderer(OmegaConf.merge(plan.model, {"path": folder}), plan.tree.data)  # type: ignore[arg-type]
             for images in shown:
@@ -193,9 +192,9 @@ async def _oracle_chats(plan: Plan) -> list[Chat]:
     for key, task in tasks_of(plan.env).items():
         own = at_most(cases_of(key, plan.cases), _SAMPLE)
         with suppress(Exception):  # The run itself reports what is wrong with a user's strategies.
-            oracles = {getattr(each, "role", None): each for each in task.strategies(own) if each.kind == "oracle"}
+            oracles = oracles_of(task, own)
             for case in own if oracles else ():
-                episodes.append(episode := _oracle_episode(plan, task, case, oracles))
+                episodes.append(episode := scripted_episode(plan, task, case, oracles))
                 games.append(_play(task, case, episode))
     await asyncio.gather(*games)
     return [chat for episode in episodes for chat in episode.chats if chat.kind == "policy"]
@@ -204,16 +203,3 @@ async def _oracle_chats(plan: Plan) -> list[Chat]:
 async def _play(task: Env[Any], case: Case, episode: Episode) -> None:
     with suppress(Exception):  # It has come to a judge or a scorer, which is not started.
         await within(_ORACLE_SECONDS, task.play(case, episode))
-
-
-def _oracle_episode(plan: Plan, task: Env[Any], case: Case, oracles: dict[str | None, Strategy]) -> Episode:
-    kinds = {name: role["kind"] for name, role in plan.config.roles.items() if role.get("kind")}
-    policy = [name for name, kind in kinds.items() if kind == "policy"]
-
-    def speaker_for(role: str, _: int) -> tuple[RoleKind, Speaker]:
-        if oracle := oracles.get(role, oracles.get(None) if role in policy else None):
-            return kinds[role], ScriptedSpeaker(lambda messages: oracle.reply(Cue(case, role, messages, episode)))
-        return "scripted", ScriptedSpeaker(task.script(role, case))
-
-    episode = Episode(case.id, speaker_for, seed=0, training=plan.trains, roles=kinds, policy_roles=policy)
-    return episode

@@ -1,1 +1,1 @@
-"""This package reads and writes a run's folder: its config, logs, episodes and checkpoints."""
+"""A run's folder: its config, logs, episodes and checkpoints, and how the run resumes."""

@@ -1,4 +1,4 @@
-"""Commit, prune and find a run's checkpoints: its best one, and the one that it resumes from.
+"""A run's checkpoints: committing, checking and pruning them, and finding the best one and the one to resume from.
 
 veRL saves before a step is validated and logged, and into a hidden folder. `commit` moves a checkpoint into view.
 """
@@ -7,23 +7,24 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from envs.core.errors import UserError
-from verl_ext.runs import integrity
 from verl_ext.runs.run_folder import INTERACTIONS, METRICS, SUMMARY, cut_log, read_run, write_json, write_whole
 
 _PROGRESS = "progress.json"
 _VERLS_POINTER = "latest_checkpointed_iteration.txt"
 _LOGS = (METRICS, INTERACTIONS)
+_ONLY_FOR_RESUMING = ("optim_", "extra_state_", "data")
 
 
 @dataclass(frozen=True)
 class Progress:
-    """This is the state of a run at the end of a step, beyond what veRL saves."""
+    """The state of a run at the end of a step, beyond what veRL saves."""
 
     step: int = 0
     best_step: int | None = None
@@ -38,9 +39,9 @@ class Progress:
     """The steps that were the best before the scoring was changed. Their checkpoints are kept."""
     file_sizes: dict[str, int] = field(default_factory=dict)
     cases_drawn: int | None = None
-    """An asynchronous run had taken so many cases from its data."""
+    """The number of cases that an asynchronous run had taken from its data."""
     cases_in_play: list[int] = field(default_factory=list)
-    """Of those it had not yet trained on these, numbered from 0."""
+    """The cases among those on which it had not yet trained, numbered from 0."""
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -95,7 +96,7 @@ def commit(run: Path, progress: Progress) -> None:
     folder = step_folder(run, progress.step)
     saved = unfinished(run) / folder.name
     log_bytes = {log.name: log.stat().st_size for log in logs}
-    progress = replace(progress, log_bytes=log_bytes, file_sizes=integrity.file_sizes(saved))
+    progress = replace(progress, log_bytes=log_bytes, file_sizes=_file_sizes(saved))
     write_json(saved / _PROGRESS, asdict(progress))
     _flush(*logs, *saved.rglob("*"), saved)
     saved.rename(folder)
@@ -141,7 +142,36 @@ def require_whole(run: Path, step: int, weights_only: bool = False) -> None:
 
 
 def damage(run: Path, step: int, weights_only: bool = False, read: bool = True) -> str | None:
-    return integrity.damage(step_folder(run, step), _progress(run, step).file_sizes, weights_only, read)
+    """Return a sentence about the first file that is not as it was saved. Without `read`, checksums are not tested.
+
+    torch's files are zip archives, whose checksums serve also where a checkpoint has no list of its files' sizes.
+    """
+    folder, sizes = step_folder(run, step), _progress(run, step).file_sizes
+    for name in sizes or _file_sizes(folder):
+        file = folder / name
+        if weights_only and (file.name.startswith(_ONLY_FOR_RESUMING) or name.startswith("critic/")):
+            continue
+        if not file.exists():
+            return f"{file} is missing."
+        if file.suffix != ".pt":  # People do edit a config or a chat template.
+            continue
+        if name in sizes and (size := file.stat().st_size) != sizes[name]:
+            return f"{file} has {size:,} bytes, and was saved with {sizes[name]:,}."
+        if not _is_whole_archive(file, read):
+            return f"{file} is cut short or damaged."
+    return None
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    return {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def _is_whole_archive(file: Path, read: bool) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return not read or archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError):
+        return False
 
 
 def _flush(*paths: Path) -> None:

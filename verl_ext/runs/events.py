@@ -1,4 +1,4 @@
-"""A run's process sends these events to the command that started it, as lines of JSON on a pipe."""
+"""The events that a run's process sends to the command that started it, as lines of JSON on a pipe."""
 
 import json
 import os
@@ -11,7 +11,7 @@ Kind = Literal["ready", "note", "warning", "validating", "validation", "step", "
 
 class Events:
     current: ClassVar["Events | None"] = None
-    """This process's pipe to the command, if it has one."""
+    """The pipe from this process to the command, if it has one."""
 
     def __init__(self, descriptor: int, rank: int = 0) -> None:
         os.set_inheritable(descriptor, False)

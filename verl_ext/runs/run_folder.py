@@ -1,4 +1,4 @@
-"""Create, lock, read and write a run's folder and its files. docs/runs.md describes the format."""
+"""A run's folder and its files: creating, locking, reading and writing them. docs/runs.md describes the format."""
 
 import fcntl
 import json

@@ -1,1 +1,1 @@
-"""This package holds MedRL's typed config sections and the back ends' capabilities. It imports no veRL."""
+"""MedRL's typed config sections, and the back ends' capabilities. Nothing here imports veRL."""

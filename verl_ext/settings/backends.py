@@ -1,4 +1,4 @@
-"""Declare what each rollout back end can do, for the checks that run before torch is imported.
+"""What each rollout back end can do, for the checks that run before torch is imported.
 
 `actor_rollout_ref.rollout.name` chooses one. What it does at run time is in `verl_ext.rollout.backend`.
 """
@@ -25,7 +25,7 @@ class Capabilities:
     unsplit_images: bool = True
     """Whether the back end takes a SmolVLM image as a single tile."""
     merged_lora_only: tuple[str, ...] = ()
-    """The back end takes no adapter for these model types, so the trainer sends it the merged weights."""
+    """The model types for which the back end takes no adapter, and is sent the merged weights."""
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def environment(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Parse MedRL's own sections of the config into typed values."""
+"""MedRL's own sections of the config as typed values, and readers of veRL's."""
 
 import os
 import re
@@ -15,12 +15,12 @@ from envs.core.errors import UserError, complaints
 from envs.core.tools import Toolbox
 
 Stage = str
-"""A stage is the name of a run's command: `train`, `sft`, `eval`, `audit`, `play`, or one that a task adds."""
+"""The name of a run's command: `train`, `sft`, `eval`, `audit`, `play`, or one that a task adds."""
 Section = TypeVar("Section", bound=Settings)
 
 
 class Endpoint(Settings):
-    """These are the settings of an OpenAI-compatible API. config/train.yaml explains them, under `policy`."""
+    """The settings of an OpenAI-compatible API. config/train.yaml explains them, under `policy`."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -102,7 +102,7 @@ class Savings(Settings):
 
 
 class VisionConfig(Settings):
-    """These are the settings that a vision model's trainer needs beyond veRL's `model` section."""
+    """The settings that a vision model's trainer needs beyond veRL's `model` section."""
 
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     frozen: bool = False
@@ -169,6 +169,10 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from leaves(inner, f"{path}.{name}" if path else str(name))
     else:
         yield path, node
+
+
+def optimiser_key(stage: str) -> str:
+    return "optim" if stage == "sft" else "actor_rollout_ref.actor.optim"
 
 
 def is_asynchronous(config: DictConfig) -> bool:
