@@ -82,11 +82,8 @@ def _as_override_value(value: Any) -> str:
 
 
 def _run(command: str, config: Config, *flags: str) -> Path:
-    name = "-".join([config.values.experiment or "run", *([command] if command != "train" else [])])
-    try:
-        folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
-    except OSError as error:
-        raise UserError(f"Cannot make a run's folder under runs/: {error.strerror}. Set run_dir.") from error
+    name = run_folder.run_name(config.values.experiment, command)
+    folder = Path(str(config.values.run_dir or run_folder.fresh(name))).expanduser().resolve()
     arguments = [
         sys.executable,
         "-u",

@@ -17,10 +17,9 @@ from omegaconf import OmegaConf
 from envs.core import SILENCE, Outcome
 from envs.core.errors import RunFailed
 from verl_ext.cli.checks import check, load_scorers
-from verl_ext.cli.folders import name_folders, open_run, write_run_report
+from verl_ext.cli.folders import name_folders, open_run, plan_runs, write_run_report
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures, all_strategies, baseline_strategies
 from verl_ext.planning.build import make_plan
-from verl_ext.planning.compose import runs_of
 from verl_ext.planning.environment import NO_TELEMETRY, ON_LOOPBACK
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.token_caps import describe_token_caps
@@ -45,12 +44,8 @@ Result = TypeVar("Result")
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
     """Play the policy and the baselines on the chosen cases, and write their summary."""
     with scratch_folder() as root:
-        runs = runs_of(arguments, multirun)
-        scratches = [root / str(number) for number in range(len(runs))]
-        plans = [make_plan(run, "eval", each / "data") for run, each in zip(runs, scratches, strict=True)]
-        name_folders(plans)
         incomplete = []
-        for plan, scratch in zip(plans, scratches, strict=True):
+        for plan, scratch in plan_runs(arguments, "eval", multirun, root):
             with open_run(plan, scratch / "data", force) as (folder, _):
                 print_plan(plan, plan.policy_name)
                 for name in (SUMMARY, _TABLES):  # They mark an evaluation as finished.

@@ -20,6 +20,8 @@ from data_builders.writer import sha256
 from envs.core.errors import UserError
 from envs.core.loading import in_file
 from envs.core.mix import tasks_of
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.compose import runs_of
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.tasks import code_keys, task_sections
 from verl_ext.registry import find_task
@@ -27,7 +29,7 @@ from verl_ext.reporting.console import printable
 from verl_ext.reporting.faults import training_faults
 from verl_ext.reporting.page.build import REPORT, write_report
 from verl_ext.runs import checkpoints, resuming, run_folder
-from verl_ext.settings.sections import file_list
+from verl_ext.settings.sections import Stage, file_list
 
 _MODEL_FILES = (
     *("*.safetensors", "model_world_size_*.pt"),
@@ -35,6 +37,14 @@ _MODEL_FILES = (
 )
 _BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
 _PROBE_BYTES = 2**20
+
+
+def plan_runs(arguments: Sequence[str], stage: Stage, multirun: bool, root: Path) -> list[tuple[Plan, Path]]:
+    """Return each run's plan and scratch folder. A mistake in the last of a sweep is found before the first has run."""
+    runs = {root / str(number): run for number, run in enumerate(runs_of(arguments, multirun))}
+    planned = [(make_plan(run, stage, scratch / "data"), scratch) for scratch, run in runs.items()]
+    name_folders([plan for plan, _ in planned])
+    return planned
 
 
 def name_folders(plans: Sequence[Plan]) -> None:
@@ -51,11 +61,8 @@ def name_folders(plans: Sequence[Plan]) -> None:
 def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path, int]]:
     """Lock the run's folder and write its description. Yield it with the training step that the run has reached."""
     config, tree = plan.config, plan.tree
-    name = "-".join(filter(None, [config.experiment or "run", plan.stage if plan.stage != "train" else None]))
-    try:
-        folder = Path(config.run_dir) if config.run_dir else run_folder.fresh(name)
-    except OSError as error:
-        raise UserError(f"Cannot make a run's folder under runs/: {error.strerror}. Set run_dir.") from error
+    name = run_folder.run_name(config.experiment, plan.stage)
+    folder = Path(config.run_dir) if config.run_dir else run_folder.fresh(name)
     config.run_dir = str(folder)
     tree.trainer.experiment_name = tree.trainer.experiment_name or name
     with ExitStack() as held:

@@ -24,13 +24,11 @@ from verl_ext.cli.evaluation import print_plan, scratch_folder
 from verl_ext.cli.folders import (
     describe_checkpoints,
     disk_is_full,
-    name_folders,
     open_run,
+    plan_runs,
     warn_of_faults,
     write_run_report,
 )
-from verl_ext.planning.build import make_plan
-from verl_ext.planning.compose import runs_of
 from verl_ext.planning.defaults import describe_asynchronous, describe_scaling
 from verl_ext.planning.environment import NO_TELEMETRY, process_variables
 from verl_ext.planning.plan import Plan, collecting
@@ -49,18 +47,14 @@ class RunStopped(Exception):
 def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bool) -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory(prefix="medrl-") as temporary:
-        runs = runs_of(arguments, multirun)
-        scratches = [Path(temporary, str(number)) for number in range(len(runs))]
-        # A mistake in the last of a sweep is found before the first has run.
-        plans = [make_plan(run, stage, scratch / "data") for run, scratch in zip(runs, scratches, strict=True)]
-        name_folders(plans)
+        runs = plan_runs(arguments, stage, multirun, Path(temporary))
         problems: list[str] = []
-        for plan, scratch in zip(plans, scratches, strict=True):
+        for plan, scratch in runs:
             with collecting(problems):
                 check(plan, scratch)
         if problems:
             raise UserError(*dict.fromkeys(problems))
-        for plan, scratch in zip(plans, scratches, strict=True):
+        for plan, scratch in runs:
             scratch.mkdir(exist_ok=True)
             _start(plan, scratch, force)
 
@@ -68,10 +62,9 @@ def start_runs(arguments: Sequence[str], stage: Stage, multirun: bool, force: bo
 def check_run(arguments: Sequence[str], stage: Stage) -> None:
     """Make and check the plan of `medrl train`, `sft` or `eval`, and print it."""
     os.environ.update(NO_TELEMETRY)
-    with scratch_folder() if stage == "eval" else tempfile.TemporaryDirectory(prefix="medrl-") as scratch:
-        plan = make_plan(arguments, stage, Path(scratch, "data"))
-        name_folders([plan])
-        lacking = check(plan, Path(scratch), dry_run=True)
+    with scratch_folder() if stage == "eval" else tempfile.TemporaryDirectory(prefix="medrl-") as root:
+        [(plan, scratch)] = plan_runs(arguments, stage, False, Path(root))
+        lacking = check(plan, scratch, dry_run=True)
     if plan.trains:
         _print_training_plan(plan)
     else:

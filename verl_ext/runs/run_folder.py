@@ -31,14 +31,21 @@ _SECRET = re.compile(
 _SETUP_FILES = {"config.yaml", "run.json", LOG, "data"}
 
 
+def run_name(experiment: str | None, command: str) -> str:
+    return (experiment or "run") + f"-{command}" * (command != "train")
+
+
 def fresh(name: str) -> Path:
     """Return a new time-stamped folder under runs/. It is created at once, so that no other run takes it."""
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     folders = (Path("runs", stem if number == 1 else f"{stem}-{number}").resolve() for number in count(1))
     while True:
-        with suppress(FileExistsError):
-            (folder := next(folders)).mkdir(parents=True)
-            return folder
+        try:
+            with suppress(FileExistsError):
+                (folder := next(folders)).mkdir(parents=True)
+                return folder
+        except OSError as error:
+            raise UserError(f"Cannot make a run's folder under runs/: {error.strerror}. Set run_dir.") from error
 
 
 def choose(requested: Path, resumable_by: str | None) -> Path:
