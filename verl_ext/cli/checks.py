@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 from omegaconf import OmegaConf
 
 from envs.core import Case, Env, Episode, custom_rewards
-from envs.core.blocking import within
 from envs.core.env import CustomReward
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
 from envs.core.mix import cases_of, tasks_of
+from envs.core.user_code import within
 from verl_ext.cpu.environment import logical_gpus
 from verl_ext.planning.environment import platform_variables
 from verl_ext.planning.hardware import cluster_address, core_count, nodes_for, survey, working
@@ -68,15 +68,15 @@ def load_scorers(plan: Plan, on_cpu: bool = False) -> dict[str, Scorer]:
     with warnings.catch_warnings(action="ignore"), quick_imports():
         from verl_ext.scorers.host import in_process
     placed = next((each for each in plan.placement.services if each.name == SCORERS and not on_cpu), None)
-    return in_process(chosen, placed.gpus[0].start if placed else None)
+    return hosting(chosen, placed.gpus[0].start if placed else None)
 
 
 def _check_evaluated_models(plan: Plan, scratch: Path) -> None:
     if not plan.trains and (plan.local_policy or served_models(plan.config)):
         with warnings.catch_warnings(action="ignore"), quick_imports():
-            from verl_ext.rollout import in_process
+            from verl_ext.rollout import hosting
         scratch.mkdir(exist_ok=True)
-        in_process.check(plan.config, plan.env, plan.cases, plan.local_policy, scratch)
+        hosting.check(plan.config, plan.env, plan.cases, plan.local_policy, scratch)
 
 
 def _check_trainer(plan: Plan) -> None:

@@ -27,9 +27,8 @@ from verl_ext.reporting import audit
 from verl_ext.reporting.console import EvaluationDisplay, printable
 from verl_ext.reporting.summary import cut_short, failures, summarize, with_completeness, with_repeat_metrics
 from verl_ext.reporting.tables import Table, groups_table, summary_table
-from verl_ext.rollout.players import Player, StrategyPlayer
 from verl_ext.rollout.role_binding import bind_roles
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, Player, StrategyPlayer
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, SUMMARY, write_json
 from verl_ext.settings.sections import roles, served_models
 
@@ -193,7 +192,7 @@ def open_runner(plan: Plan, scratch: Path, stand_in: Player | None = None) -> It
     if not (plan.local_policy or served_models(config)):
         yield EpisodeRunner(plan.env, bind_roles(config, plan.env, stand_in or [], {}), config.seed, load_scorers(plan))
         return
-    from verl_ext.rollout.in_process import host
+    from verl_ext.rollout.hosting import host
 
     scorers = load_scorers(plan)
     with host(plan, scratch) as (policy, served):

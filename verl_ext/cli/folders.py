@@ -18,8 +18,8 @@ from omegaconf import OmegaConf
 from data_builders.output import close_to_others
 from data_builders.writer import sha256
 from envs.core.errors import UserError
-from envs.core.loading import in_file
 from envs.core.mix import tasks_of
+from envs.core.user_code import in_file
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.compose import runs_of
 from verl_ext.planning.plan import Plan

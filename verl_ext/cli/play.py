@@ -10,16 +10,14 @@ from typing import Any
 
 from data_builders.images.decoding import as_png, decode
 from envs.core import Env, Message
-from envs.core.chat import RoleKind, Speaker
+from envs.core.chat import RoleKind, ScriptedSpeaker, Speaker
+from envs.core.episode import Record
 from envs.core.errors import RunFailed, UserError, suggestion
-from envs.core.record import Record
-from envs.core.scripted import ScriptedSpeaker
 from verl_ext.cli.evaluation import open_runner, play_connected, print_plan, scratch_folder
 from verl_ext.planning.build import make_plan
 from verl_ext.reporting.console import printable
 from verl_ext.reporting.tables import Table
-from verl_ext.rollout.players import ChatContext, Player
-from verl_ext.rollout.runner import RolloutRequest
+from verl_ext.rollout.runner import ChatContext, Player, RolloutRequest
 
 
 def play_by_hand(arguments: Sequence[str], case_id: str | None, role: str | None = None) -> None:

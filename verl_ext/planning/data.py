@@ -11,6 +11,7 @@ from data_builders.dataset import Dataset
 from data_builders.images.store import open_image_store
 from data_builders.loader import at_most, load_cases, load_dialogues, weighted_counts
 from data_builders.splits import Shares
+from data_builders.task import SampleRequest, Task
 from data_builders.writer import write
 from envs.core import Case, Env
 from envs.core.errors import UserError
@@ -21,7 +22,6 @@ from verl_ext.planning.roles import refuse_stand_ins, review_roles
 from verl_ext.planning.tasks import absolute
 from verl_ext.registry import find_task
 from verl_ext.settings.sections import file_list
-from verl_ext.task import SampleRequest, Task
 
 SAMPLE_CASES = 320
 _CASES_TO_REVIEW = 200

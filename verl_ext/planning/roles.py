@@ -8,14 +8,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from data_builders.writer import sha256
 from envs.core import Case, Cue, Env, Episode, Strategy
-from envs.core.chat import RoleKind, Speaker
+from envs.core.chat import RoleKind, ScriptedSpeaker, Speaker, Toolbox, tool_of
 from envs.core.env import Setup
 from envs.core.episode import Scorer
 from envs.core.errors import UserError
-from envs.core.loading import load
 from envs.core.mix import Mix, cases_of, tasks_of
-from envs.core.scripted import ScriptedSpeaker
-from envs.core.tools import Toolbox, tool_of
+from envs.core.user_code import load
 from verl_ext.planning.plan import Plan, collecting
 from verl_ext.planning.rules import endpoint_problems
 from verl_ext.registry import BUILT_IN, find_task

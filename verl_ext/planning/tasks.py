@@ -9,15 +9,15 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from data_builders.reader import Reader
+from data_builders.task import ScorerLoader
 from envs.core import Env, custom_rewards
 from envs.core.env import LIMITS, Hosting
 from envs.core.errors import UserError
-from envs.core.loading import in_file
 from envs.core.mix import Mix, MixConfig, cases_of, tasks_of
+from envs.core.user_code import in_file
 from verl_ext.planning.plan import Plan
 from verl_ext.registry import BUILT_IN, MIX, find_task
 from verl_ext.settings.sections import file_list, parsed, section
-from verl_ext.task import ScorerLoader
 
 
 def make_env(config: DictConfig) -> Env[Any]:

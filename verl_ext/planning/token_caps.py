@@ -14,9 +14,9 @@ from tokenizers import Tokenizer
 from data_builders.dataset import Turn
 from data_builders.loader import at_most
 from envs.core import Case, Env, Episode, Message
-from envs.core.blocking import within
 from envs.core.chat import Chat
 from envs.core.mix import cases_of, tasks_of
+from envs.core.user_code import within
 from verl_ext.models.families import family_of, stored_settings
 from verl_ext.models.hub import description_folder
 from verl_ext.planning.plan import Plan
@@ -174,7 +174,7 @@ def _image_tokens(plan: Plan, chats: Iterable[Sequence[Message | Turn]]) -> Iter
     if shown and family_of(folder):
         with quick_imports():
             from verl_ext.models.checks import as_user_error
-            from verl_ext.models.renderer import policy_renderer
+            from verl_ext.models.renderers import policy_renderer
         with as_user_error(f"The model {plan.model.path} will not load"):
             renderer = policy_renderer(OmegaConf.merge(plan.model, {"path": folder}), plan.tree.data)  # type: ignore[arg-type]
             for images in shown:

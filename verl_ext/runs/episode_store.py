@@ -14,8 +14,8 @@ from data_builders.loader import ids_in
 from data_builders.pseudonyms import PSEUDONYM, Pseudonyms, content_key, pseudonym
 from envs.core import Outcome
 from envs.core.case import masked
+from envs.core.episode import Record
 from envs.core.errors import UserError
-from envs.core.record import Record
 from verl_ext.runs.run_folder import append_lines, data_file, discarded, read_config, read_run
 
 Key = tuple[str | None, str, int]

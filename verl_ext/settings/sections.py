@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
-from envs.core.chat import RoleKind
+from envs.core.chat import RoleKind, Toolbox
 from envs.core.env import Settings
 from envs.core.errors import UserError, complaints
-from envs.core.tools import Toolbox
 
 Stage = str
 """The name of a run's command: `train`, `sft`, `eval`, `audit`, `play`, or one that a task adds."""
