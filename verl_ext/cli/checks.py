@@ -68,7 +68,7 @@ def load_scorers(plan: Plan, on_cpu: bool = False) -> dict[str, Scorer]:
     with warnings.catch_warnings(action="ignore"), quick_imports():
         from verl_ext.scorers.host import in_process
     placed = next((each for each in plan.placement.services if each.name == SCORERS and not on_cpu), None)
-    return hosting(chosen, placed.gpus[0].start if placed else None)
+    return in_process(chosen, placed.gpus[0].start if placed else None)
 
 
 def _check_evaluated_models(plan: Plan, scratch: Path) -> None:
