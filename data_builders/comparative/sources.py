@@ -19,7 +19,7 @@ from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.comparative.case import ComparativeCase
 from envs.comparative.env import Wording
 from envs.core.errors import UserError, suggestion
-from rewards.names import name_key
+from rewards.words import name_key
 
 _TABLES = ("all.jsonl", "labels.csv")
 _COLUMNS = ["image", "label", "fold", *GROUPING]

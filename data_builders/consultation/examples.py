@@ -10,9 +10,9 @@ from data_builders.reader import Row
 from data_builders.spool import Spool
 from envs.consultation.case import ConsultationCase, Fact, Reference
 from envs.consultation.env import BUDGETS, Wording
-from envs.consultation.moves import Order, Question, Verdict, read_move, write_move
 from envs.consultation.orders import tests_named, widest_names
 from envs.consultation.patient import fact_asked_for
+from envs.consultation.replies import Order, Question, Verdict, read_move, write_move
 from envs.core import Reply
 from envs.core.episode import derive_seed
 from rewards.diagnosis import gives_away, is_name

@@ -11,8 +11,8 @@ from data_builders.consultation.examples import Consultations, Exchange
 from data_builders.splits import assign
 from data_builders.task import SampleRequest
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
-from envs.consultation.moves import Question, Verdict, write_move
 from envs.consultation.patient import scripted_answer
+from envs.consultation.replies import Question, Verdict, write_move
 
 OPENINGS = ("{}.", "Doctor, {}.", "Hello. {}.", "{} again.", "{} today.", "Lately {}.", "{}, sadly.", "Help, {}.")
 BACKGROUND = {

@@ -13,7 +13,7 @@ from data_builders.reader import GROUPING, Reader, Row, as_collection, as_text, 
 from data_builders.task import Flag
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
 from envs.consultation.env import Wording
-from envs.consultation.moves import Question, Verdict, parse_move
+from envs.consultation.replies import Question, Verdict, parse_move
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from rewards.diagnosis import is_name

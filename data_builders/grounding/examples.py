@@ -22,7 +22,7 @@ from envs.grounding.case import GroundingCase
 from envs.grounding.env import Wording
 from envs.grounding.replies import Convention
 from rewards.boxes import Box, fuse
-from rewards.names import name_key
+from rewards.words import name_key
 
 _LARGEST_SIDE = 9999
 _PIXELS_OF_SLACK = 1.5

@@ -17,7 +17,7 @@ from data_builders.reader import GROUPING, Reader, Row, as_label, as_number, as_
 from data_builders.splits import split_folders
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
-from rewards.names import name_key
+from rewards.words import name_key
 
 BOX_TABLES = ("boxes.csv", "boxes.*")
 _IN_A_FOLDER = (*BOX_TABLES, "_annotations.coco.json", "_annotations.csv")

@@ -22,9 +22,8 @@ from data_builders.unlabelled import Request, Unlabelled
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.qa import replies
-from envs.qa.case import LETTERS, ImageQuestion, Question
-from envs.qa.options import shuffled
-from envs.qa.wording import Wording
+from envs.qa.case import LETTERS, ImageQuestion, Question, shuffled
+from envs.qa.env import Wording
 
 _CREDIT = "Synthetic and model-written. No real patient, and no clinical guidance."
 _DRUGS = {

@@ -16,8 +16,8 @@ from data_builders.task import Flag
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.core.errors import UserError
 from envs.report.case import ReportCase
+from envs.report.env import Wording
 from envs.report.replies import joined, parse, remarks
-from envs.report.wording import Wording
 from rewards.reports import rules
 from rewards.reports.reading import NO_FINDING, Reading
 

@@ -15,7 +15,7 @@ from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
 from envs.symptoms.env import SPOKEN, Wording
 from envs.symptoms.replies import Diagnosis, Question
 from envs.symptoms.strategies import NaiveBayes
-from rewards.names import name_key
+from rewards.words import name_key
 
 _SAMPLE_SYMPTOMS = {
     "Influenza": ("Cough", "Fever", "Aching muscles", "Headache"),

@@ -16,7 +16,7 @@ from data_builders.task import Flag
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
 from envs.symptoms.env import Wording
-from rewards.names import name_key
+from rewards.words import name_key
 
 _PICKLES, _JSON = (".p", ".pk", ".pkl", ".pickle"), (".json", ".jsonl")
 _FIELDS = {

@@ -13,8 +13,7 @@ from data_builders.reader import Reader, as_text
 from data_builders.writer import sha256
 from envs.core import SILENCE, Case, Env, Outcome, Strategy
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.episodes import open_evaluator, open_runner, scratch_folder
-from verl_ext.cli.evaluation import write_results
+from verl_ext.cli.evaluation import open_evaluator, open_runner, scratch_folder, write_results
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.evaluation.agreement import (
     METRICS,

@@ -11,7 +11,7 @@ from data_builders.output import close_to_others
 from envs.core import Case, Env
 from envs.core.errors import RunFailed, UserError
 from envs.core.mix import Mix
-from verl_ext.cli.episodes import open_runner, print_plan, scratch_folder
+from verl_ext.cli.evaluation import open_runner, print_plan, scratch_folder
 from verl_ext.evaluation.evaluator import PredictionEnv, as_line
 from verl_ext.planning.build import make_plan
 from verl_ext.registry import find_task

@@ -11,7 +11,7 @@ from envs.core.episode import Scorer
 from envs.core.errors import UserError
 from verl_ext.cluster.failures import ActorFactory, Reachable, actor_starter
 from verl_ext.planning.placement import SCORERS
-from verl_ext.planning.scorers import ScoringModels
+from verl_ext.planning.tasks import ScoringModels
 from verl_ext.scorers.host import Host, clients
 
 _MAX_THREADS = 8

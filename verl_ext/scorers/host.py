@@ -15,7 +15,7 @@ from envs.core.episode import Scorer
 from envs.core.user_code import as_exception
 from verl_ext.models.attention import avoid_cudnn_attention
 from verl_ext.models.checks import as_user_error
-from verl_ext.planning.scorers import ScoringModels
+from verl_ext.planning.tasks import ScoringModels
 
 _REFERENCES, _REPLIES = 200_000, 4096
 """References and replies have separate caches, of these sizes, or a step's replies would evict the references."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, BertConfig, BertModel
 
-from envs.report import settings
+from envs.report import env
 from rewards.reports.reading import NO_FINDING, PATHOLOGIES, Entity, Reading, Status
 from verl_ext.compat import transformers_patches
 from verl_ext.models.checks import as_user_error
@@ -44,7 +44,7 @@ def load(name: str, chosen: Any, device: str) -> Callable[[Sequence[str]], list[
 class CheXbert(torch.nn.Module):
     """A labeller of a report's pathologies: BERT, with a linear head for each pathology."""
 
-    def __init__(self, chosen: settings.CheXbert, device: torch.device) -> None:
+    def __init__(self, chosen: env.CheXbert, device: torch.device) -> None:
         super().__init__()
         self._tokenizer = AutoTokenizer.from_pretrained(chosen.bert)
         self.bert = BertModel(BertConfig.from_pretrained(chosen.bert))
@@ -69,7 +69,7 @@ class CheXbert(torch.nn.Module):
 class RadGraph:
     """An extractor of a report's entities, by the `radgraph` package."""
 
-    def __init__(self, chosen: settings.RadGraph, device: torch.device) -> None:
+    def __init__(self, chosen: env.RadGraph, device: torch.device) -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             import radgraph
 

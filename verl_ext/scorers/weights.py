@@ -10,7 +10,7 @@ from typing import Any
 
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
-from envs.report.settings import CheXbert, RadGraph
+from envs.report.env import CheXbert, RadGraph
 from verl_ext.models.hub import local_folder
 
 _CHEXBERT = "chexbert.pth"
