@@ -218,7 +218,8 @@ def test_the_console_waits_for_a_validation_before_it_calls_a_task_solved(tmp_pa
 
     said = []
     events = SimpleNamespace(send=lambda _, text=None, **__: text and said.append(text))
-    logger = RunLogger(stored(tmp_path / "run"), events, SimpleNamespace(summarize=Env.summarize, headline=()))
+    env = SimpleNamespace(summarize=Env.summarize, headline=(), player_roles=(), round_figures=lambda _: {})
+    logger = RunLogger(stored(tmp_path / "run"), events, env)
     logger.validated(played(0, 0, 0, 1), 0)
     for step in range(1, 10):
         logger.trained_on(played(0, 1) if step == 1 else played(1, 1), step)

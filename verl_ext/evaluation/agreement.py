@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
+from data_builders.task import Task
 from envs.core import Case, Episode, Outcome, Strategy
 from envs.core.episode import FINAL_ANSWER, Record
 from envs.core.errors import UserError, suggestion
 from rewards.detection import cohens_kappa
 from verl_ext.reporting.summary import Corpus, Estimate, scored, summarize
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest
-from verl_ext.task import Task
 
 METRICS = ("accuracy", "kappa", "false_pay", "missed_pay")
 _Z = NormalDist().inv_cdf(0.975)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_builders.task import Task
 from envs.core import Case, Env, Episode, Message, Outcome, Strategy
 from envs.core.episode import Record
 from envs.core.errors import UserError
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
 from verl_ext.runs.episode_store import EpisodeStore
-from verl_ext.task import Task
 
 if TYPE_CHECKING:
     from data_builders.unlabelled import Unlabelled

@@ -17,13 +17,13 @@ from rapidfuzz.distance import Levenshtein
 
 from data_builders.images.decoding import BadImage, decode
 from data_builders.images.embedded import ids_with_images, pictures_in_row
+from data_builders.task import Display
 from data_builders.writer import sha256
 from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError
 from envs.core.mix import TASK_FIELD
 from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.run_folder import data_file
-from verl_ext.task import Display
 
 _THUMBNAIL_SIDE = 320
 MAX_CHARACTERS = 6000

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from data_builders.task import Display
 from envs.core import Env, Outcome
 from envs.core.errors import UserError
 from envs.core.strategy import ALLOWED_SHARE
@@ -21,7 +22,6 @@ from verl_ext.reporting.tables import number, with_interval
 from verl_ext.runs.case_names import CaseNames
 from verl_ext.runs.episode_store import read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
-from verl_ext.task import Display
 
 _MAX_FOR_CORPUS_INTERVALS = 1000
 _CASES_FOR_A_SIGN_TEST = 6
