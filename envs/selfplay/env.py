@@ -9,12 +9,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from envs.core import Chat, Episode, Message, Outcome, RoleFailed, Strategy
+from envs.core import Chat, Env, Episode, Message, Outcome, RoleFailed, Strategy
 from envs.core.chat import Script
 from envs.core.env import EnvConfig, Review, Settings, Setup
 from envs.core.episode import Record, derive_seed
 from envs.core.tags import TAG, strict_answer, tagged
-from envs.core.two_player import TwoPlayerEnv
 from envs.selfplay import metrics, referee
 from envs.selfplay.case import Edit, Label, NoteCase, as_text
 from envs.selfplay.replies import TaskPrompts, Verdict, read_edits, read_verdict, verdict_word
@@ -86,7 +85,7 @@ class SelfPlayConfig(EnvConfig):
     rewards: Rewards
 
 
-class SelfPlay(TwoPlayerEnv[NoteCase]):
+class SelfPlay(Env[NoteCase]):
     ability = "selfplay"
     roles = ("injector", "assessor", "referee")
     player_roles = ("assessor", "injector")
