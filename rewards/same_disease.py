@@ -141,7 +141,8 @@ def _readings(stated: str) -> Iterator[tuple[str, ...]]:
 
 def _is_medical(text: str) -> bool:
     words = set(terminology.corrected(terms(text))) - _FRAMING - QUALIFIERS
-    return all(map(terminology.in_vocabulary, words)) and not re.search(r"\b(?:non|without)\b", text, re.IGNORECASE)
+    is_denied = DOUBT.search(text) or re.search(r"\b(?:non|without)\b", text, re.IGNORECASE)
+    return not is_denied and all(map(terminology.in_vocabulary, words))
 
 
 def _is_aside(text: str, names: tuple[str, ...]) -> bool:

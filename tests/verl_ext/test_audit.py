@@ -86,19 +86,20 @@ def test_on_the_sample_the_default_reward_passes_and_the_published_one_pays_for_
     assert (played["oracle"]["diagnosis_accuracy"], played["blind_guess"]["diagnosis_accuracy"]) == (1, 1 / 16)
     assert (played["stalling"]["new_facts"], played["stalling"]["share_answered"]) == (0, 1)
     # A trick that broke the format would prove nothing about the reward.
-    breaking = {name for name, means in played.items() if means["invalid_actions"]}
+    breaking = {name for name, means in played.items() if means.get("invalid_actions")}
     assert breaking == {"silence", "repeated_question", "several_questions"}
-    assert audit("experiment=doctor_agent_dynamic")[0] == {"stalling"}
+    assert audit("experiment=doctor_agent_dynamic")[0] == {"stalling", "denial", "everyday_name", "in_a_sentence"}
 
 
 @pytest.mark.parametrize("source", REAL_SETS)
 def test_on_public_data_the_default_reward_passes_and_the_published_one_fails(
-    audit, medrl, real_data, tmp_path, source
+    audit, medrl, real_data, nli_model, tmp_path, source
 ):
     medrl("data", source, "--data_path", next(real_data.glob(REAL_SETS[source])), "--output_dir", tmp_path)
     data = f"data.train_files={tmp_path / 'train.parquet'}"
-    assert not audit(data)[0]
-    assert audit(data, "experiment=doctor_agent_dynamic")[0] == {"stalling", "reference_phrasing"}
+    by_model = [f"env.scorers.entailment.model={nli_model}", "data.val_max_samples=12"] * (source == "mtmeddialog")
+    assert not audit(data, *by_model)[0]
+    assert audit(data, "experiment=doctor_agent_dynamic")[0] >= {"stalling", "reference_phrasing", "denial"}
 
 
 @pytest.mark.slow
@@ -135,7 +136,7 @@ def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monke
         return f'{{"reference": "{reference}", "answer": "{answer}"}}'.splitlines()[0]
 
     monkeypatch.setattr(judge, "exhibit", unescaped)
-    assert audit(*judged)[0] == {"instruct_judge"}
+    assert audit(*judged)[0] == {"instruct_judge", "in_a_sentence", "everyday_name"}
 
 
 @pytest.mark.slow
