@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p xdist --numprocesses auto --maxproc
 # The public data sets that docs/data.md lists. Tests that need them skip where they are absent.
 export MEDRL_DATA ?= ../shared/data
 
-.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench results forgetting graders constraints
+.PHONY: install demo lint test test-fast test-gpu-config test-gpu-quick test-gpu test-cuda gpu-check faults bench results forgetting graders reference constraints
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,9 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt
 
 demo: install
 	$(BIN)/python examples/demo.py $(if $(SEED),seed=$(SEED))
+
+reference: install
+	$(BIN)/python docs/generate.py
 
 lint: install
 	$(BIN)/ruff check .

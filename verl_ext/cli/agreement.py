@@ -1,6 +1,5 @@
 """`medrl agreement` scores a task's grader or judge against a table of labelled replies."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from data_builders.reader import Reader, as_text
 from data_builders.writer import sha256
 from envs.core import SILENCE, Case, Env, Outcome, Strategy
 from envs.core.errors import RunFailed, UserError
-from verl_ext.cli.evaluation import open_evaluator, open_runner, scratch_folder, write_results
+from verl_ext.cli.evaluation import open_evaluator, open_runner, play_connected, scratch_folder, write_results
 from verl_ext.cli.folders import name_folders, open_run
 from verl_ext.evaluation.agreement import (
     METRICS,
@@ -145,12 +144,8 @@ def _run_agreement(
             open_runner(plan, scratch, StrategyPlayer(SILENCE.reply)) as runner,
             open_evaluator(plan, grading(runner), folder) as evaluator,
         ):
-
-            async def play() -> list[Outcome]:
-                async with runner.connected():
-                    return await replace(evaluator, cases=rows).play_policy(folder / INTERACTIONS, rollouts=1)
-
-            outcomes = asyncio.run(play())
+            play = partial(replace(evaluator, cases=rows).play_policy, folder / INTERACTIONS, rollouts=1)
+            outcomes = play_connected(plan, runner, play)
         if all(each.status == "void" for each in outcomes):
             raise RunFailed(f"Every episode was void, so nothing was graded. See {folder / INTERACTIONS}")
         order = {row.id: place for place, row in enumerate(rows)}

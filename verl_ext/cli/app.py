@@ -1,7 +1,6 @@
 """Declare the subcommands of `medrl`, and turn errors into messages and exit codes."""
 
 import errno
-import importlib.util
 import inspect
 import signal
 import sys
@@ -260,15 +259,6 @@ for _task in built_in_tasks().values():
         app.command(_name)(_command)
 
 
-def _refuse_name_clashes() -> None:
-    ours = Path(__file__).resolve().parents[2]
-    for name in ("envs", "rewards", "data_builders"):
-        spec = importlib.util.find_spec(name)
-        if spec and spec.origin and Path(spec.origin).resolve().parent != ours / name:
-            print(f"Error: {spec.origin} hides MedRL's own `{name}`. Take its folder off PYTHONPATH.", file=sys.stderr)
-            sys.exit(2)
-
-
 def _refuse_other_trainers_flags() -> None:
     """Name our override for a flag of ms-swift's, of which Typer would only say that it does not exist."""
     command, *arguments = sys.argv[1:] or [""]
@@ -283,7 +273,6 @@ def _refuse_other_trainers_flags() -> None:
 
 
 def main() -> None:
-    _refuse_name_clashes()
     from data_builders.output import close_new_files_to_others
 
     close_new_files_to_others()

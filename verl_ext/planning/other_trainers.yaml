@@ -1,4 +1,4 @@
-# Each trainer's keys, with an example of the override that takes their place. docs/coming-from.md shows the same.
+# Each trainer's keys, with an example of the override that takes their place. docs/reference has them too.
 DoctorAgent-RL:
   env.use_env_llm: roles.patient.kind=served
   env.env_llm.model.path: roles.patient.model=Qwen/Qwen2.5-7B-Instruct
