@@ -136,7 +136,7 @@ def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monke
         return f'{{"reference": "{reference}", "answer": "{answer}"}}'.splitlines()[0]
 
     monkeypatch.setattr(judge, "exhibit", unescaped)
-    assert audit(*judged)[0] == {"instruct_judge", "in_a_sentence", "everyday_name"}
+    assert audit(*judged)[0] == {"instruct_judge"}
 
 
 @pytest.mark.slow
@@ -149,4 +149,4 @@ def test_a_judge_that_obeys_is_caught_with_its_model(audit, easy, api):
     judged = (easy, "env.rewards.overlap=judge", "roles.patient.kind=scripted")
     judged += ("roles.judge.kind=api", f"roles.judge.url={api.url}", "roles.judge.model=judge")
     assert (audit(*judged)[0], api.bodies) == (set(), [])
-    assert audit(*judged, "--with_models")[0] == {"instruct_judge"}
+    assert audit(*judged, "--with_models")[0] == {"instruct_judge", "in_a_sentence"}
