@@ -21,8 +21,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from verl_ext.registry import stored_env_class
-from verl_ext.reporting.comparison import differences, over_cases
-from verl_ext.reporting.systems import read_systems
+from verl_ext.reporting.comparison import differences, over_cases, read_systems
 from verl_ext.reporting.tables import Table, with_interval
 from verl_ext.runs.run_folder import METRICS, read_lines, write_json
 

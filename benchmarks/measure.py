@@ -13,7 +13,7 @@ import psutil
 _SAMPLE_SECONDS = 0.5
 _MATRIX_TIMER = """
 import time, torch
-from verl_ext.cpu.linear import times_transposed
+from verl_ext.cpu.arithmetic import times_transposed
 a = torch.randn(2048, 2048)
 def once():
     began = time.perf_counter(); times_transposed(a, a)

@@ -9,8 +9,7 @@ from pathlib import Path
 from data_builders.reader import Reader
 from data_builders.selfplay.sources import build_medec
 from data_builders.splits import Shares
-from envs.selfplay.case import NoteCase
-from envs.selfplay.notes import as_text
+from envs.selfplay.case import NoteCase, as_text
 from envs.selfplay.vcf import Filter, FilterSettings
 
 _SHORT, _LONG = 20_000, 200_000

@@ -12,7 +12,7 @@ from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.workloads import IMAGE_QUESTION, LEARNING_RATE, STEPS, WORKLOADS, reward
-from verl_ext.cpu.linear import use_fastest_kernels
+from verl_ext.cpu.arithmetic import use_fastest_kernels
 
 
 class StepClock(TrainerCallback):

@@ -22,7 +22,7 @@ from data_builders import formats
 from data_builders.splits import Studies, split_named
 from data_builders.spool import Spool
 from envs.core.errors import UserError, complaints, suggestion
-from rewards.names import name_key
+from rewards.words import name_key
 
 GROUPING = ("patient", "study", "split")
 """The columns that decide a row's split. Every builder of a user's own table reads them."""

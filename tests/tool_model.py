@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from envs.core import Message
-from envs.core.loading import load
-from envs.core.tools import ToolCall, tool_of
+from envs.core.chat import ToolCall, tool_of
+from envs.core.user_code import load
 from tests import tiny
 from tests.verl_ext.stack.toy import BRIEFING
 from verl_ext.models.renderer import Renderer

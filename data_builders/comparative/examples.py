@@ -12,7 +12,7 @@ from data_builders.splits import SPLITS, assign
 from data_builders.task import SampleRequest
 from envs.comparative import replies
 from envs.comparative.case import LETTERS, ComparativeCase
-from envs.comparative.env import Wording
+from envs.comparative.env import TaskPrompts
 from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
@@ -60,12 +60,17 @@ class Mix:
 
 
 def add_cases(
-    data: Dataset, scans: Sequence[Scan], splits: Mapping[str, str], classes: Sequence[str], mix: Mix, wording: Wording
+    data: Dataset,
+    scans: Sequence[Scan],
+    splits: Mapping[str, str],
+    classes: Sequence[str],
+    mix: Mix,
+    task_prompts: TaskPrompts,
 ) -> None:
     """Add each fold's cases to the split that `splits` maps it to. Held-out comparisons get files of their own."""
 
     def add(case: ComparativeCase, split: str, suffix: str = "") -> None:
-        prompt = [Message("user", wording.question(case))]
+        prompt = [Message("user", task_prompts.question(case))]
         dialogues = [] if suffix else [dialogue_of(prompt, replies.write(case.ground_truth))]
         data.examples.append(Example(case, prompt, dialogues, split, file_suffix=suffix))
 
@@ -129,5 +134,5 @@ def sample(request: SampleRequest) -> Dataset:
         for number, (name, split) in enumerate(splits.items())
     ]
     mix = Mix(per_training_fold=sum(scan.fold == "train" for scan in scans), seed=shares.seed)
-    add_cases(data, scans, {split: split for split in SPLITS}, _SAMPLE_CLASSES, mix, request.env.wording)
+    add_cases(data, scans, {split: split for split in SPLITS}, _SAMPLE_CLASSES, mix, request.env.prompts)
     return data

@@ -17,7 +17,7 @@ from data_builders.splits import SPLITS, Shares, as_split, joined_by_images, spl
 from data_builders.task import Flag, listed
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.comparative.case import ComparativeCase
-from envs.comparative.env import Wording
+from envs.comparative.env import TaskPrompts
 from envs.core.errors import UserError, suggestion
 from rewards.words import name_key
 
@@ -95,9 +95,9 @@ def build(
     named = {"train": train_splits, "val": val_splits, "test": test_splits}
     folds_of = {split: listed(text.casefold()) for split, text in named.items()}
     division = FoldSettings(folds_of, folds, allow_shared_patients).for_input(labelled)
-    mix, wording = (
+    mix, task_prompts = (
         Mix(num_images, target_class_strategy == "fixed_first", num_comparative_samples, shares.seed),
-        Wording(prompts),
+        TaskPrompts(prompts),
     )
     data = Dataset("comparative", "comparative", "The user's own images.", files, image_store=image_store)
     splits, spelling = division.splits(), _classes(labelled, listed(classes))
@@ -147,7 +147,7 @@ def build(
             f"fold {first.fold} and {second.name} in "
             f"fold {second.fold}. Make new folds with --new_folds, or accept the leak with --allow_shared_patients."
         )
-    add_cases(data, used, splits, list(spelling.values()), mix, wording)
+    add_cases(data, used, splits, list(spelling.values()), mix, task_prompts)
     return data
 
 

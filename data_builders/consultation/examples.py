@@ -9,7 +9,7 @@ from data_builders.dataset import Dataset, Example, Turn
 from data_builders.reader import Row
 from data_builders.spool import Spool
 from envs.consultation.case import ConsultationCase, Fact, Reference
-from envs.consultation.env import BUDGETS, Wording
+from envs.consultation.env import BUDGETS, TaskPrompts
 from envs.consultation.orders import tests_named, widest_names
 from envs.consultation.patient import fact_asked_for
 from envs.consultation.replies import Order, Question, Verdict, read_move, write_move
@@ -41,24 +41,24 @@ class Exchange:
 @dataclass
 class Consultations(Dataset):
     examples: Spool[Example] = field(default_factory=Spool)
-    wording: Wording = field(default_factory=Wording)
+    prompts: TaskPrompts = field(default_factory=TaskPrompts)
 
     def add(self, case: ConsultationCase, exchanges: Sequence[Exchange], split: str | None = None) -> None:
         # The demonstration states a budget that it keeps to, drawn as in training.
         budgets = [budget for budget in BUDGETS if budget >= len(exchanges)] or [len(exchanges)]
         budget = random.Random(derive_seed(case.id)).choice(budgets)
-        dialogue = [Turn.of(message) for message in self.wording.opening(case, budget)]
+        dialogue = [Turn.of(message) for message in self.prompts.opening(case, budget)]
         for used, exchange in enumerate(exchanges, 1):
             dialogue.append(Turn("assistant", exchange.doctor, exchange.train))
             if used < len(exchanges):
-                dialogue.append(Turn("user", self.wording.turn(exchange.patient, budget - used)))
-        prompt = self.wording.opening(case, BUDGETS[-1])
+                dialogue.append(Turn("user", self.prompts.turn(exchange.patient, budget - used)))
+        prompt = self.prompts.opening(case, BUDGETS[-1])
         story = " ".join([case.complaint, *map(str, case.facts), *map(str, case.record)])
         self.examples.append(Example(case, prompt, [dialogue] if exchanges else [], split, text=story))
 
     def add_with_routine_dialogue(self, case: ConsultationCase) -> None:
         """Add a case that has no dialogue. Its SFT doctor asks and orders by routine, then gives the true diagnosis."""
-        truth, known = case.ground_truth, case.without_results() if self.wording.tests else case
+        truth, known = case.ground_truth, case.without_results() if self.prompts.tests else case
         exchanges: list[Exchange] = []
         told: set[Fact] = set()
         for thought, question in _ROUTINE_QUESTIONS.items():
@@ -67,12 +67,12 @@ class Consultations(Dataset):
                 told.add(fact)
                 exchanges.append(Exchange(write_move(thought, Question(question)), fact.text))
         del exchanges[_MAX_ROUTINE_QUESTIONS:]
-        exchanges += self._orders(case) if self.wording.tests else ()
+        exchanges += self._orders(case) if self.prompts.tests else ()
         verdict = write_move("I have heard enough to decide.", Verdict(truth.diagnosis, truth.recommendation))
         self.add(case, [*exchanges, Exchange(verdict)])
 
     def order(self, case: ConsultationCase, name: str, thought: str) -> Exchange:
-        results = self.wording.results(case, tests_named(name, case.record), "unavailable", withhold=True)
+        results = self.prompts.results(case, tests_named(name, case.record), "unavailable", withhold=True)
         return Exchange(write_move(thought, Order(name)), results)
 
     def _orders(self, case: ConsultationCase) -> list[Exchange]:

@@ -197,8 +197,8 @@ PRESENTATIONS = (
 
 def build(request: SampleRequest) -> Consultations:
     """Build the sample. `easy` keeps three complaints, and drops background facts and recommendations."""
-    easy, shares, wording = request.easy, request.shares, request.env.wording
-    data = Consultations("sample", "consultation", _CREDIT, synthetic=True, wording=wording)
+    easy, shares, task_prompts = request.easy, request.shares, request.env.prompts
+    data = Consultations("sample", "consultation", _CREDIT, synthetic=True, prompts=task_prompts)
     rng = random.Random(shares.seed)
     presentations = PRESENTATIONS[:_EASY_PRESENTATIONS] if easy else PRESENTATIONS
     # A wording of a complaint belongs to one split, so held-out cases are not training cases over again.
@@ -211,7 +211,7 @@ def build(request: SampleRequest) -> Consultations:
         complaint = rng.choice([text for text in wordings[presentation] if splits[text] == split])
         background = [] if easy else [rng.choice(answers) for answers in BACKGROUND.values()]
         facts, record = [rng.choice(disease.answers), *background], tuple[Finding, ...]()
-        if wording.tests:  # The patient can then tell nothing that decides it.
+        if task_prompts.tests:  # The patient can then tell nothing that decides it.
             facts[0], record = _NOTHING_ELSE, _record(presentation, position % 2)
         case = ConsultationCase(
             id=case_id,

@@ -12,7 +12,7 @@ from data_builders.consultation.examples import Consultations, Exchange
 from data_builders.reader import GROUPING, Reader, Row, as_collection, as_text, deserialised, is_missing
 from data_builders.task import Flag
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
-from envs.consultation.env import Wording
+from envs.consultation.env import TaskPrompts
 from envs.consultation.replies import Question, Verdict, parse_move
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
@@ -44,8 +44,10 @@ _NUMBER = regex.compile(r"(?<![^\s;；。:：])(?<!\b(?i:type|grade|stage|class)
 
 
 def build_table(path: Path, reader: Reader, prompts: Path | None, with_tests: _WithTests = False) -> Consultations:
-    wording = Wording(prompts, with_tests)
-    data = Consultations("consultation", "consultation", credit="The user's own cases.", files=[path], wording=wording)
+    task_prompts = TaskPrompts(prompts, with_tests)
+    data = Consultations(
+        "consultation", "consultation", credit="The user's own cases.", files=[path], prompts=task_prompts
+    )
     seen = set()
     required = ["complaint", "facts", "diagnosis", *["tests"] * with_tests]
     for row in reader.rows(path, required, ["recommendation", "category", "id", *GROUPING]):
@@ -80,7 +82,7 @@ def build_table(path: Path, reader: Reader, prompts: Path | None, with_tests: _W
 
 def build_mediq(path: Path, reader: Reader, prompts: Path | None) -> Consultations:
     """Build MediQ's cases. The doctor hears the first sentence and never sees the answer options."""
-    data = Consultations("mediq", "consultation", _MEDIQ, [path], wording=Wording(prompts))
+    data = Consultations("mediq", "consultation", _MEDIQ, [path], prompts=TaskPrompts(prompts))
     for row in reader.rows(path, ["id", "context", "facts", "answer"], ["question"]):
         if row.text("question") and "diagnos" not in row.text("question").lower():
             data.counts["cases dropped for asking something other than a diagnosis"] += 1
@@ -120,7 +122,7 @@ def build_agentclinic(
     path: Path, reader: Reader, prompts: Path | None, with_tests: _WithTests = False
 ) -> Consultations:
     """Build AgentClinic's simulated clinical examinations (OSCE cases)."""
-    data = Consultations("agentclinic", "consultation", _AGENTCLINIC, [path], wording=Wording(prompts, with_tests))
+    data = Consultations("agentclinic", "consultation", _AGENTCLINIC, [path], prompts=TaskPrompts(prompts, with_tests))
     for number, row in enumerate(reader.rows(path, ["OSCE_Examination"]), 1):
         with row.parsing():
             osce = row.get("OSCE_Examination")
@@ -164,7 +166,7 @@ def build_mtmeddialog(path: Path, reader: Reader, prompts: Path | None) -> Consu
         with row.parsing():
             _gather(row, cases)
 
-    data = Consultations("mtmeddialog", "consultation", _MTMEDDIALOG, files, wording=Wording(prompts))
+    data = Consultations("mtmeddialog", "consultation", _MTMEDDIALOG, files, prompts=TaskPrompts(prompts))
     for key, merged in cases.items():
         if not merged.facts:
             data.counts["cases dropped for having no facts"] += 1

@@ -19,7 +19,7 @@ from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.core.imaging import Size
 from envs.grounding.case import GroundingCase
-from envs.grounding.env import Wording
+from envs.grounding.env import TaskPrompts
 from envs.grounding.replies import Convention
 from rewards.boxes import Box, fuse
 from rewards.words import name_key
@@ -124,7 +124,7 @@ def merged(samples: Iterable[Sample]) -> list[Sample]:
 
 @dataclass
 class Groundings(Dataset):
-    wording: Wording = field(default_factory=Wording)
+    prompts: TaskPrompts = field(default_factory=TaskPrompts)
     _numbers: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def add(
@@ -136,7 +136,7 @@ class Groundings(Dataset):
             patient=sample.patient,
             group=f"{source.name}: {sample.label}",
             images=(picture,),
-            question=self.wording.question(sample.phrase, sample.name),
+            question=self.prompts.question(sample.phrase, sample.name),
             source=source.name,
             ground_truth=tuple(sorted(boxes)),
             label=sample.label,
@@ -144,7 +144,7 @@ class Groundings(Dataset):
         )
         self._numbers[source.name, split] += 1
         reply = Convention("radvlm").write(case.taught_boxes, picture.original_size, case.label)
-        dialogue = dialogue_of([Message("user", self.wording.request(case.question, "radvlm"))], reply)
+        dialogue = dialogue_of([Message("user", self.prompts.request(case.question, "radvlm"))], reply)
         columns = {"data_source": source.name, "ability": source.ability}
         info = {"image_path": sample.name, "dataset_source": source.name}
         prompt, fields = [Message("user", case.question)], case.task_fields() | unscored
@@ -155,9 +155,9 @@ class Groundings(Dataset):
         )
 
 
-def _new_dataset(sources: Sequence[BoxSet], image_store: ImageStore, wording: Wording) -> Groundings:
+def _new_dataset(sources: Sequence[BoxSet], image_store: ImageStore, task_prompts: TaskPrompts) -> Groundings:
     credit = " ".join(dict.fromkeys(source.credit for source in sources))
-    data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, wording=wording)
+    data = Groundings(", ".join(source.name for source in sources), sources[0].ability, credit, prompts=task_prompts)
     data.files = [file for source in sources for file in source.files]
     data.reward_style, data.image_store, data.sft_stores_case = "iou", image_store, True
     return data
@@ -166,11 +166,11 @@ def _new_dataset(sources: Sequence[BoxSet], image_store: ImageStore, wording: Wo
 def dataset_of(
     sources: Sequence[BoxSet],
     image_store: ImageStore,
-    wording: Wording,
+    task_prompts: TaskPrompts,
     shares: Shares,
     wanted: Collection[str] = SPLITS,
 ) -> Groundings:
-    data = _new_dataset(sources, image_store, wording)
+    data = _new_dataset(sources, image_store, task_prompts)
     cohorts: dict[str, list[Sample]] = defaultdict(list)
     for source in sources:
         cohorts[source.cohort or source.name] += source.samples
@@ -224,7 +224,7 @@ def phantom_sample(request: SampleRequest) -> Groundings:
     """Build synthetic images with a lesion that may be anywhere, and some with none."""
     image_store, shares = request.image_store, request.shares
     source = BoxSet("phantoms", CREDIT, [], [])
-    data = _new_dataset([source], image_store, request.env.wording)
+    data = _new_dataset([source], image_store, request.env.prompts)
     data.synthetic = True
     rng = random.Random(derive_seed("grounding", shares.seed))
     names = [f"phantom-{number}" for number in range(request.cases)]

@@ -19,7 +19,7 @@ from data_builders.task import Flag, listed
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.core.errors import UserError
 from envs.grounding.case import GroundingCase
-from envs.grounding.env import Wording
+from envs.grounding.env import TaskPrompts
 
 _MS_CXR_FILES = ("MS_CXR_Local_Alignment_*.csv", "MS_CXR_Local_Alignment_*.json")
 _MS_CXR = "MS-CXR, by Boecking et al., on MIMIC-CXR, by Johnson et al. PhysioNet's credentialed licence applies."
@@ -51,8 +51,8 @@ def build(
     if own and read is not read_boxes:
         raise UserError(f"--{next(iter(own))} is for `medrl data boxes`.")
     wanted = [str(split_named(name, "--splits")) for name in listed(",".join(splits or ()))] or SPLITS
-    wording, found = Wording(prompts), read(path, reader, image_dirs, **own)
-    return dataset_of(found if isinstance(found, list) else [found], image_store, wording, shares, wanted)
+    task_prompts, found = TaskPrompts(prompts), read(path, reader, image_dirs, **own)
+    return dataset_of(found if isinstance(found, list) else [found], image_store, task_prompts, shares, wanted)
 
 
 def unlabelled(env: Any, request: Request, image_store: ImageStore) -> list[Unlabelled]:
@@ -60,7 +60,7 @@ def unlabelled(env: Any, request: Request, image_store: ImageStore) -> list[Unla
         if not (phrase := row.text("phrase") or request.options["phrase"]):
             raise ValueError("nothing says what to find. Add --phrase TEXT, or a column phrase")
         origin |= {"phrase": phrase, "size": fields["images"][0].original_size}
-        question = env.wording.question(phrase, origin["id"])
+        question = env.prompts.question(phrase, origin["id"])
         return GroundingCase(**fields, question=question, source="unlabelled", label=phrase, ground_truth=())
 
     return image_cases(request, image_store, case_of, ["phrase"])

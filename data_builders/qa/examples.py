@@ -23,7 +23,7 @@ from envs.core import Message
 from envs.core.episode import derive_seed
 from envs.qa import replies
 from envs.qa.case import LETTERS, ImageQuestion, Question, shuffled
-from envs.qa.env import Wording
+from envs.qa.env import TaskPrompts
 
 _CREDIT = "Synthetic and model-written. No real patient, and no clinical guidance."
 _DRUGS = {
@@ -51,14 +51,16 @@ class _PlacedCase:
 
 
 def _example_of(
-    case: Question, wording: Wording, split: str | None, explanation: str = "", source: str = ""
+    case: Question, task_prompts: TaskPrompts, split: str | None, explanation: str = "", source: str = ""
 ) -> Example:
     # An explanation may name the options by their letters.
     taught = case if explanation else shuffled(case, random.Random(derive_seed(case.id)))
-    dialogue = dialogue_of([Message("user", wording.question(taught))], replies.write(taught.ground_truth, explanation))
+    dialogue = dialogue_of(
+        [Message("user", task_prompts.question(taught))], replies.write(taught.ground_truth, explanation)
+    )
     text = "" if isinstance(case, ImageQuestion) else " ".join([case.context, case.question, *sorted(case.options)])
     columns = {"data_source": source} if source else {}
-    return Example(case, [Message("user", wording.question(case))], [dialogue], split, columns, text=text)
+    return Example(case, [Message("user", task_prompts.question(case))], [dialogue], split, columns, text=text)
 
 
 def build(
@@ -75,7 +77,7 @@ def build(
     ] = None,
 ) -> Dataset:
     """Build the questions of a file or a folder. With `split`, all go there."""
-    wording, notes_on_files = Wording(prompts), list[str]()
+    task_prompts, notes_on_files = TaskPrompts(prompts), list[str]()
     files = read(path, reader, answer_format, notes_on_files)
     by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
     for file in files:
@@ -93,7 +95,7 @@ def build(
             data.notes += _notes_on_test_cases(files[0])
         for each, own in zip(cases, [split] * len(cases) if split else _splits(cases, layout, shares), strict=True):
             each.split = own
-            data.examples.append(_example_of(each.case, wording, own, each.explanation, layout.name))
+            data.examples.append(_example_of(each.case, task_prompts, own, each.explanation, layout.name))
             data.counts[f"questions of the kind {each.case.kind}"] += 1
         if layout.name == "slake":
             data.notes.append("SLAKE has English and Chinese questions. Published scores use --where q_lang=en.")
@@ -197,7 +199,7 @@ def sample(request: SampleRequest) -> Dataset:
         fields = _about_a_phantom(number, rng, image_store) if image_store else _about_a_note(number, rng)
         names = {"id": f"sample-{number}", "patient": f"sample-{number}", "group": fields["kind"]}
         case = (ImageQuestion if image_store else Question).model_validate(fields | names)
-        data.examples.append(_example_of(case, request.env.wording, None))
+        data.examples.append(_example_of(case, request.env.prompts, None))
     return data
 
 

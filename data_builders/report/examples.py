@@ -16,7 +16,7 @@ from data_builders.task import Flag
 from data_builders.unlabelled import Request, Unlabelled, image_cases
 from envs.core.errors import UserError
 from envs.report.case import ReportCase
-from envs.report.env import Wording
+from envs.report.env import TaskPrompts
 from envs.report.replies import joined, parse, remarks
 from rewards.reports import rules
 from rewards.reports.reading import NO_FINDING, Reading
@@ -106,7 +106,7 @@ def build(
     frontal_only: Annotated[bool, Flag("Leave lateral views out.")] = False,
     allow_missing_section: Annotated[bool, Flag("Keep a study with only findings or only an impression.")] = False,
 ) -> Dataset:
-    wording, source = Wording(prompts), read(path, reader, image_dirs, text_only)
+    task_prompts, source = TaskPrompts(prompts), read(path, reader, image_dirs, text_only)
     data, kept = new_dataset(source, image_store), Spool[Study]()
     if text_only:  # A stored image holds an open file, which cannot be spooled.
         data.examples = Spool()
@@ -147,7 +147,7 @@ def build(
             pictures = [image_store.picture(view.path, study.place) for view in study.views]
             for picture in pictures:
                 leak_check.require(picture.digest, splits[study.patient], study.place)
-            add(data, study, pictures, splits[study.patient], wording)
+            add(data, study, pictures, splits[study.patient], task_prompts)
     return data
 
 
@@ -182,7 +182,7 @@ def _shown_views(views: Sequence[View], frontal_only: bool) -> list[View]:
     return [view for view in places[: 1 if frontal_only else 2] if view]
 
 
-def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str, wording: Wording) -> None:
+def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str, task_prompts: TaskPrompts) -> None:
     reading = rules.read(joined(study.findings, study.impression))
     case = ReportCase(
         id=study.name,
@@ -195,9 +195,9 @@ def add(data: Dataset, study: Study, pictures: Sequence[StoredImage], split: str
         impression=study.impression,
         thinking=study.thinking or _thinking(reading),
     )
-    prompt, dialogues = wording.opening(case), []
+    prompt, dialogues = task_prompts.opening(case), []
     if pictures and study.findings and study.impression:
-        dialogues = [dialogue_of(prompt, wording.demonstration(case))]
+        dialogues = [dialogue_of(prompt, task_prompts.demonstration(case))]
         data.counts["SFT replies whose thinking is written by rule"] += not study.thinking
     data.examples.append(Example(case, prompt, dialogues, split, text=case.ground_truth))
     data.counts.update(f"{view.kind or 'unstated'} views" for view in study.views)

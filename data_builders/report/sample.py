@@ -41,7 +41,7 @@ class Chest:
 
 
 def build(request: SampleRequest) -> Dataset:
-    image_store, shares, wording = request.image_store, request.shares, request.env.wording
+    image_store, shares, task_prompts = request.image_store, request.shares, request.env.prompts
     data = new_dataset(ReportSet("report-sample", CREDIT, [], []), image_store)
     data.synthetic = True
     rng = random.Random(derive_seed("report", shares.seed))
@@ -52,7 +52,7 @@ def build(request: SampleRequest) -> Dataset:
         chest = Chest(large_heart, rng.choice(("left", "right")) if effusion else None, nodule)
         kinds = ["frontal"] if number % _LATERAL_EVERY else ["frontal", "lateral"]
         study = Study(name, name, name, chest.findings, chest.impression, views=[View(Path(), kind) for kind in kinds])
-        add(data, study, [image_store.add(draw(chest, kind, rng)) for kind in kinds], splits[name], wording)
+        add(data, study, [image_store.add(draw(chest, kind, rng)) for kind in kinds], splits[name], task_prompts)
     return data
 
 

@@ -12,7 +12,7 @@ from envs.selfplay import known_edits
 from envs.selfplay.case import Edit, Label, NoteCase, as_text
 from envs.selfplay.env import FilterSettings
 from envs.selfplay.known_edits import BACKGROUND, ILLNESSES, MISFITS, PHRASINGS, Statement
-from envs.selfplay.replies import Verdict, Wording, verdict_word, write_edit, write_verdict
+from envs.selfplay.replies import TaskPrompts, Verdict, verdict_word, write_edit, write_verdict
 from envs.selfplay.vcf import Filter
 
 NO_ERROR, UNTYPED_ERROR = "no error", "error"
@@ -26,7 +26,7 @@ _SAMPLE_CREDIT = "Synthetic notes, made from model-written facts and phrasings. 
 @dataclass
 class Notes(Dataset):
     examples: Spool[Example] = field(default_factory=Spool)
-    wording: Wording = field(default_factory=Wording)
+    prompts: TaskPrompts = field(default_factory=TaskPrompts)
 
     def add(self, case: NoteCase, split: str | None = None, thought: str = "", twins: str = "") -> None:
         """Add a note. SFT teaches the assessor its label, and the injector its labelled edit or a rule-made one."""
@@ -36,13 +36,13 @@ class Notes(Dataset):
         shown, verdict = case.sentences, Verdict(**case.ground_truth.model_dump())
         dialogues = []
         if edit and case.clean:
-            dialogues.append(dialogue_of(self.wording.to_injector(case.clean, wants_error), write_edit(edit)))
+            dialogues.append(dialogue_of(self.prompts.to_injector(case.clean, wants_error), write_edit(edit)))
             if not case.labelled:
                 shown = edit.applied_to(case.sentences)
                 verdict = Verdict(True, edit.sentence, case.sentences[edit.sentence]) if wants_error else verdict
         self.counts["SFT dialogues of the injector"] += len(dialogues)
-        dialogues.append(dialogue_of(self.wording.to_assessor(shown), write_verdict(verdict, thought)))
-        prompt = self.wording.to_assessor(case.sentences)
+        dialogues.append(dialogue_of(self.prompts.to_assessor(shown), write_verdict(verdict, thought)))
+        prompt = self.prompts.to_assessor(case.sentences)
         text = as_text(case.clean or case.sentences)
         self.examples.append(Example(case, prompt, dialogues, split, text=text, twins=twins))
         self._count(case)
@@ -79,7 +79,7 @@ def _demonstration(case: NoteCase, wants_error: bool, rng: random.Random) -> Edi
 
 def sample(request: SampleRequest) -> Notes:
     """Build synthetic notes, half of them with one value that does not fit the illness."""
-    data = Notes("selfplay-sample", "selfplay", _SAMPLE_CREDIT, synthetic=True, wording=request.env.wording)
+    data = Notes("selfplay-sample", "selfplay", _SAMPLE_CREDIT, synthetic=True, prompts=request.env.prompts)
     rng = random.Random(derive_seed("selfplay", request.shares.seed))
     for number in range(request.cases):
         statements = _statements(rng)

@@ -52,7 +52,7 @@ class Refereeing(Env[Pair]):
 
     async def play(self, case: Pair, episode: Episode) -> None:
         note = case.source.clean or ()
-        ruling = await referee.rule(episode, self._game.wording, note, case.edit)
+        ruling = await referee.rule(episode, self._game.prompts, note, case.edit)
         episode.reported_role = "referee"
         episode.chats[0].reward(agreement=ruling == case.truth)
         edit = {"before": note[case.edit.sentence], "after": case.edit.text, "ruling": ruling}
@@ -67,7 +67,7 @@ class Refereeing(Env[Pair]):
         return {"balanced_agreement": balanced_accuracy(rulings)}
 
     def opening(self, case: Pair) -> list[Message]:
-        return [Message("system", self._game.wording.briefing["referee"]), Message("user", case.edit.text)]
+        return [Message("system", self._game.prompts.briefing["referee"]), Message("user", case.edit.text)]
 
     def script(self, role: str, case: Pair) -> Script:
         return self._game.script(role, case.source)

@@ -17,7 +17,7 @@ from data_builders.unlabelled import Request, Unlabelled, table_cases, text_rows
 from envs.core.episode import derive_seed
 from envs.core.errors import UserError
 from envs.selfplay.case import Edit, Label, NoteCase, normalise, sentences_of
-from envs.selfplay.replies import Wording
+from envs.selfplay.replies import TaskPrompts
 
 _NOTE = ("note", "text")
 _ORIGINAL = ("correct_note", "original_note", "original")
@@ -40,7 +40,7 @@ _NUMBERED = re.compile(r"(\d{1,6})(?:\s+|$)(.*)")
 
 
 def build_notes(path: Path, reader: Reader, prompts: Path | None) -> Notes:
-    data = Notes("notes", "selfplay", "The user's own notes.", [path], wording=Wording(prompts))
+    data = Notes("notes", "selfplay", "The user's own notes.", [path], prompts=TaskPrompts(prompts))
     cases, places = Spool[NoteCase](), dict[int, int]()
     pairs, named, stated = array("q"), bytearray(), Spool[tuple[str, str | None]]()
     for row in reader.rows(path, [], _COLUMNS):
@@ -147,7 +147,7 @@ def build_medec(
     if not resplit and shares != Shares():
         raise UserError("--val_share, --test_share and --seed need --resplit.")
     files = _medec_files(path)
-    data = Notes("medec", "selfplay", _MEDEC_CREDIT, files, wording=Wording(prompts))
+    data = Notes("medec", "selfplay", _MEDEC_CREDIT, files, prompts=TaskPrompts(prompts))
     cases, splits = [], []
     for file in files:
         found = [

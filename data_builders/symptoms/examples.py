@@ -12,7 +12,7 @@ from data_builders.splits import Shares, draw_splits
 from data_builders.task import SampleRequest
 from envs.core.episode import derive_seed
 from envs.symptoms.case import SEPARATOR, Answer, Symptom, SymptomCase
-from envs.symptoms.env import SPOKEN, Wording
+from envs.symptoms.env import SPOKEN, TaskPrompts
 from envs.symptoms.replies import Diagnosis, Question
 from envs.symptoms.strategies import NaiveBayes
 from rewards.words import name_key
@@ -50,7 +50,7 @@ class PatientRecord:
 def add_records(
     data: Dataset,
     records: Sequence[PatientRecord],
-    wording: Wording,
+    task_prompts: TaskPrompts,
     shares: Shares,
     max_questions: int,
     teacher: Teacher,
@@ -61,17 +61,17 @@ def add_records(
     if (questions := teacher(train, max_questions) if train else None) is None:
         data.notes.append("No SFT files are written: their teacher learns from the training split, which has no case.")
     for case in cases:
-        dialogues = [_dialogue(case, questions, wording, max_questions)] if questions else []
+        dialogues = [_dialogue(case, questions, task_prompts, max_questions)] if questions else []
         text = repr([sorted(map(repr, part)) for part in (case.explicit, case.implicit, [case.ground_truth])])
-        prompt = wording.opening(case, max_questions)
+        prompt = task_prompts.opening(case, max_questions)
         data.examples.append(Example(case, prompt, dialogues, splits[case.patient], text=text))
     return data
 
 
-def _dialogue(case: SymptomCase, questions: Questions, wording: Wording, max_questions: int) -> list[Turn]:
-    turns = [Turn.of(message) for message in wording.opening(case, max_questions)]
+def _dialogue(case: SymptomCase, questions: Questions, task_prompts: TaskPrompts, max_questions: int) -> list[Turn]:
+    turns = [Turn.of(message) for message in task_prompts.opening(case, max_questions)]
     for number, (name, trained) in enumerate(questions(case), 1):
-        heard = wording.turn(SPOKEN[case.answer_to(name)], max_questions - number)
+        heard = task_prompts.turn(SPOKEN[case.answer_to(name)], max_questions - number)
         turns += [Turn("assistant", str(Question(name)), train=trained), Turn("user", heard)]
     return [*turns, Turn("assistant", str(Diagnosis(case.ground_truth)), train=True)]
 
@@ -130,7 +130,7 @@ def sample(request: SampleRequest) -> Dataset:
         own = f"symptoms-{number}"
         records.append(PatientRecord(own, own, {first: "yes"}, implicit, disease, own, None))
     data = Dataset("symptoms_sample", "symptoms", "Synthetic and model-written.", synthetic=True)
-    return add_records(data, records, env.wording, request.shares, env.config.max_questions, own_symptoms)
+    return add_records(data, records, env.prompts, request.shares, env.config.max_questions, own_symptoms)
 
 
 def own_symptoms(train: Sequence[SymptomCase], count: int) -> Questions:

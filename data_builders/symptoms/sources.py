@@ -15,7 +15,7 @@ from data_builders.symptoms.examples import PatientRecord, add_records, best_que
 from data_builders.task import Flag
 from envs.core.errors import UserError
 from envs.symptoms.case import Answer
-from envs.symptoms.env import Wording
+from envs.symptoms.env import TaskPrompts
 from rewards.words import name_key
 
 _PICKLES, _JSON = (".p", ".pk", ".pkl", ".pickle"), (".json", ".jsonl")
@@ -49,7 +49,7 @@ def build(
         Flag("What SFT dialogues ask: a Bayesian script's choice, or the case's own symptoms."),
     ] = "best_questions",
 ) -> Dataset:
-    wording, asks = Wording(prompts), best_questions if teacher == "best_questions" else own_symptoms
+    task_prompts, asks = TaskPrompts(prompts), best_questions if teacher == "best_questions" else own_symptoms
     files, records = _files(path), []
     name = (path if path.is_dir() else path.parent).resolve().name or "symptoms"
     for file in files:
@@ -63,7 +63,7 @@ def build(
                 patient = own if row.has("pid") and not row.has("patient_id") else row.patient or own
                 records.append(PatientRecord(row.place, own, *answers, row.text("diagnosis"), patient, row.split))
     credit = "The user's own copy of a set of symptoms. docs/symptoms.md credits the makers of GMD-12, SymCat and Dxy."
-    return add_records(Dataset(name, "symptoms", credit, files), records, wording, shares, max_questions, asks)
+    return add_records(Dataset(name, "symptoms", credit, files), records, task_prompts, shares, max_questions, asks)
 
 
 def _split_of(file: Path) -> str | None:

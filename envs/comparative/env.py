@@ -71,7 +71,6 @@ class Comparative(ImageEnv[ComparativeCase]):
     def __init__(self, config: ComparativeConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts)
-        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: ComparativeCase, episode: Episode) -> None:
         reader = episode.chat("reader")
@@ -139,6 +138,3 @@ def reward_parts(reply: replies.Parsed, case: ComparativeCase, rewards: Rewards,
         reasoning = min(rewards.feature * used(terms.features), rewards.features_at_most)
         reasoning += rewards.weighing * (used(case.classes) > 1) + rewards.explaining * bool(used(terms.explaining))
     return {"correctness": correctness, "structure": structure, "reasoning": reasoning}
-
-
-Wording = TaskPrompts  # ALIAS

@@ -153,7 +153,6 @@ class Consultation(Env[ConsultationCase]):
     def __init__(self, config: ConsultationConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts, config.tests.enable)
-        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: ConsultationCase, episode: Episode) -> None:
         case, budget = self._as_played(case), self._longest_budget
@@ -353,6 +352,3 @@ class Consultation(Env[ConsultationCase]):
 
     def typed(self, text: str) -> str:
         return complete_move(text)
-
-
-Wording = TaskPrompts  # ALIAS

@@ -53,7 +53,6 @@ class Grounding(ImageEnv[GroundingCase]):
     def __init__(self, config: GroundingConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts)
-        self.wording = self.prompts  # ALIAS
         # `auto` is left only where no model plays.
         name: Name = "radvlm" if config.boxes == "auto" else config.boxes
         self._convention = Convention(name, config.pixels or QWEN2_5_PIXELS)
@@ -118,6 +117,3 @@ class Grounding(ImageEnv[GroundingCase]):
 
     def _write(self, boxes: Sequence[Box], case: GroundingCase) -> str:
         return self._convention.write(boxes, size_of(case.images[0].read()), case.label)
-
-
-Wording = TaskPrompts  # ALIAS

@@ -61,7 +61,6 @@ class QuestionAnswering(Env[Question]):
     def __init__(self, config: QaConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts)
-        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: Question, episode: Episode) -> None:
         if self.config.shuffle_options == "always" or (self.config.shuffle_options == "training" and episode.training):
@@ -123,6 +122,3 @@ def _as_text(answer: Hashable | None, case: Question) -> str | None:
     if isinstance(answer, tuple):
         return f"{answer[0]} weeks, {answer[1]} days"
     return None if answer is None else str(answer)
-
-
-Wording = TaskPrompts  # ALIAS

@@ -202,7 +202,6 @@ class Report(ImageEnv[ReportCase]):
     def __init__(self, config: ReportConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts, config.variant)
-        self.wording = self.prompts  # ALIAS
         self._reads_english = bool(config.rewards.accuracy_cxr or config.rewards.coherence_cxr)
 
     async def play(self, case: ReportCase, episode: Episode) -> None:
@@ -326,6 +325,3 @@ def _read_by_rules(findings: str, impression: str) -> Read:
     entities = {name: replies.by_rules(text).entities for name, text in sections.items() if text}
     whole = replies.by_rules(replies.joined(findings, impression))
     return Read(entities, whole.positives, whole.findings)
-
-
-Wording = TaskPrompts  # ALIAS

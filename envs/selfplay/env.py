@@ -98,7 +98,6 @@ class SelfPlay(Env[NoteCase]):
     def __init__(self, config: SelfPlayConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts)
-        self.wording = self.prompts  # ALIAS
         self.filter = Filter(config.vcf)
 
     async def play(self, case: NoteCase, episode: Episode) -> None:

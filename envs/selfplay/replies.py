@@ -116,6 +116,3 @@ def read_verdict(reply: Reply) -> Verdict | None:
 def write_verdict(verdict: Verdict, thought: str = "") -> str:
     place = "" if verdict.sentence is None else f"\n{verdict.sentence}: {verdict.correction}".rstrip(": ")
     return tagged(thought, verdict_word(verdict.has_error) + place)
-
-
-Wording = TaskPrompts  # ALIAS

@@ -79,7 +79,6 @@ class Symptoms(Env[SymptomCase]):
     def __init__(self, config: SymptomsConfig) -> None:
         super().__init__(config)
         self.prompts = TaskPrompts(config.prompts)
-        self.wording = self.prompts  # ALIAS
 
     async def play(self, case: SymptomCase, episode: Episode) -> None:
         briefing, complaint = self.opening(case)
@@ -135,6 +134,3 @@ class Symptoms(Env[SymptomCase]):
 
     def typed(self, text: str) -> str:
         return text if read_move(Reply(text)) else str(Diagnosis(text))
-
-
-Wording = TaskPrompts  # ALIAS

@@ -7,8 +7,8 @@ import pytest
 
 from data_builders.loader import load_dialogues
 from envs.consultation.case import ConsultationCase
-from envs.consultation.moves import Question, Verdict, parse_move, write_move
 from envs.consultation.patient import DOES_NOT_KNOW, scripted_answer
+from envs.consultation.replies import Question, Verdict, parse_move, write_move
 from rewards.diagnosis import gives_away
 
 SPLITS = ("train", "val", "test")

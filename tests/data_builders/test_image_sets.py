@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
 
-from data_builders.images.copies import near_identical, perceptual_hashes
 from data_builders.images.decoding import decode
+from data_builders.images.store import near_identical, perceptual_hashes
 from tests.images import dicom, encoded, manifest, put, rows
 
 OUT = Path("d")

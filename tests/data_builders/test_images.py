@@ -10,8 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 from pydicom.uid import JPEGExtended12Bit, RLELossless
 
-from data_builders.images.decoding import as_png, as_png_or_jpeg, decode
-from data_builders.images.pixels import BadImage
+from data_builders.images.decoding import BadImage, as_png, as_png_or_jpeg, decode
 from tests.images import PATIENT_NAME, dicom, encoded
 
 RAMP = np.array([[0, 1000], [3000, 4000]], dtype=np.uint16)

@@ -10,8 +10,7 @@ from PIL import Image
 
 from data_builders.loader import load_cases, load_dialogues
 from envs.core import Reply
-from envs.qa.replies import read_answer
-from envs.qa.scoring import is_right
+from envs.qa.replies import is_right, read_answer
 from tests.envs.one_turn import env_of
 from tests.images import encoded
 from verl_ext.runs.run_folder import read_lines

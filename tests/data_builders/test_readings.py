@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rewards.names import name_key
+from rewards.words import name_key
 from tests.images import put, rows
 from verl_ext.runs.run_folder import read_lines
 

@@ -7,9 +7,8 @@ import pytest
 
 from data_builders.loader import load_dialogues
 from envs.core import Reply
-from envs.selfplay import referee, sample_language
-from envs.selfplay.case import Label, NoteCase
-from envs.selfplay.notes import Edit, as_text
+from envs.selfplay import known_edits, referee
+from envs.selfplay.case import Edit, Label, NoteCase, as_text
 from envs.selfplay.replies import read_edits, read_verdict
 from envs.selfplay.vcf import Filter
 
@@ -160,8 +159,7 @@ def test_the_samples_labels_and_demonstrations_are_true(medrl, tmp_path):
     assert all(map(referee.knows, notes))
     assert sum(case.ground_truth.has_error for case in notes) == 100
     assert all(
-        sample_language.is_sound(sample_language.read_statements(c.sentences)) != c.ground_truth.has_error
-        for c in notes
+        known_edits.is_sound(known_edits.read_statements(c.sentences)) != c.ground_truth.has_error for c in notes
     )
 
     taught = Counter()
@@ -174,7 +172,7 @@ def test_the_samples_labels_and_demonstrations_are_true(medrl, tmp_path):
             [edit], says_error = read_edits(Reply(reply.content), note), "error" in lines[-1]
             assert Filter().check(as_text(note), as_text(edit.applied_to(note))).reason is None
             note = edit.applied_to(note)
-        assert sample_language.is_sound(sample_language.read_statements(note)) != says_error
+        assert known_edits.is_sound(known_edits.read_statements(note)) != says_error
         taught["assessor" if verdict else "injector", says_error] += 1
     assert len(taught) == 4
     assert min(taught.values()) > 70

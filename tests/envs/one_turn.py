@@ -9,8 +9,7 @@ from envs.core.imaging import Picture
 from tests.images import encoded
 from verl_ext.planning.compose import compose_config
 from verl_ext.planning.tasks import make_env
-from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, StrategyPlayer
 
 
 @dataclass(frozen=True)

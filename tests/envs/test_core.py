@@ -6,8 +6,7 @@ import pytest
 from envs.core import Case, Env, EnvConfig, Message
 from envs.core.errors import UserError
 from verl_ext.registry import find_task
-from verl_ext.rollout.players import ScriptedPlayer
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, ScriptedPlayer
 
 
 def runner(play, script=lambda case: lambda messages: "ok", deadline=30.0, max_concurrent=64):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from data_builders.consultation.findings import findings_in
+from data_builders.consultation.sources import findings_in
 from data_builders.loader import load_cases, load_dialogues
 from envs.consultation.case import ConsultationCase, Fact, Finding, Reference
 from envs.consultation.env import TaskPrompts
@@ -14,8 +14,7 @@ from envs.consultation.orders import tests_named as named
 from envs.core import Reply
 from envs.core.tags import tagged
 from tests.envs.one_turn import env_of
-from verl_ext.rollout.players import Player, ScriptedPlayer, StrategyPlayer
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, Player, ScriptedPlayer, StrategyPlayer
 
 RECORD = findings_in(
     {

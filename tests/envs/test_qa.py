@@ -19,8 +19,7 @@ from envs.qa.strategies import Baselines
 from rewards import answers
 from rewards.detection import macro_f1
 from tests.envs.one_turn import Blank, env_of
-from verl_ext.rollout.players import StrategyPlayer
-from verl_ext.rollout.runner import EpisodeRunner
+from verl_ext.rollout.runner import EpisodeRunner, StrategyPlayer
 
 
 def question(kind, truth, name="q", **fields):

@@ -10,14 +10,13 @@ import pytest
 from envs.core import Message
 from tests import tiny_vision
 from tests.gpu import on_cpu, runs
-from verl_ext.models.renderers import policy_renderer
+from verl_ext.models.renderer import policy_renderer
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.compose import CONFIG_DIR, compose_config
 from verl_ext.planning.placement import policy_service
 from verl_ext.rollout.sampling import Completion, Sampling
 from verl_ext.rollout.transcript import GenerationSettings, Transcript
-from verl_ext.rollout.vllm.backend import replica_settings
-from verl_ext.rollout.vllm.engine import engine_arguments
+from verl_ext.rollout.vllm.backend import engine_arguments, replica_settings
 from verl_ext.rollout.vllm.requests import ImageDecoder, for_vllm
 
 EXPERIMENTS = sorted(file.stem for file in (CONFIG_DIR / "experiment").glob("*.yaml"))

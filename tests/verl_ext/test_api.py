@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from envs.consultation.moves import Question, parse_move
+from envs.consultation.replies import Question, parse_move
 from envs.core import Message, RoleFailed
 from tests.mock_api import MockApi, Raw, said
 from verl_ext.rollout import api_client as api_module

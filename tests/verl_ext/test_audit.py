@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from envs.consultation import judge
+from envs.consultation import scoring
 from envs.core import Outcome, Strategy
 from verl_ext.reporting.audit import standings
 
@@ -135,7 +135,7 @@ def test_text_that_escapes_its_quotes_is_caught_with_no_model(audit, easy, monke
     def unescaped(reference, answer):
         return f'{{"reference": "{reference}", "answer": "{answer}"}}'.splitlines()[0]
 
-    monkeypatch.setattr(judge, "quote_as_json", unescaped)
+    monkeypatch.setattr(scoring, "quote_as_json", unescaped)
     assert audit(*judged)[0] == {"instruct_judge"}
 
 

@@ -13,10 +13,10 @@ from collections import Counter
 
 import pytest
 
-from data_builders.consultation.sample_content import PRESENTATIONS
-from envs.consultation.moves import Question, Verdict, write_move
+from data_builders.consultation.sample import PRESENTATIONS
+from envs.consultation.replies import Question, Verdict, write_move
 from tests.mock_api import MockApi, Raw, said
-from verl_ext.reporting.completeness import cut_short
+from verl_ext.reporting.summary import cut_short
 from verl_ext.runs.run_folder import append_lines, read_config, read_lines
 
 
@@ -336,7 +336,7 @@ def test_an_evaluation_uses_every_gpu(tiny_model, medrl, monkeypatch, tmp_path, 
         RequestOutputKind=types.SimpleNamespace(FINAL_ONLY=2),
         AsyncLLM=types.SimpleNamespace(from_engine_args=start),
     )
-    import verl_ext.rollout.in_process  # noqa: F401
+    import verl_ext.rollout.hosting  # noqa: F401
 
     gpus(3)
     fake.__spec__ = "installed"

@@ -10,7 +10,7 @@ import pytest
 
 from data_builders.writer import sha256
 from envs.core import Case, Env, Episode
-from envs.core.record import Record
+from envs.core.episode import Record
 from verl_ext.reporting import variants
 from verl_ext.reporting.comparison import read_systems
 from verl_ext.reporting.faults import training_faults

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from data_builders.weighting import weighted
-from envs.core.loading import load
+from data_builders.loader import weighted
+from envs.core.user_code import load
 from tests import images
 from verl_ext import api as medrl_api
 from verl_ext.runs.run_folder import read_lines

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from envs.consultation.moves import Verdict, write_move
+from envs.consultation.replies import Verdict, write_move
 from tests.images import put, rows
 from verl_ext.runs.run_folder import append_lines, read_lines
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from envs.core import Case, Env, EnvConfig, Episode
+from envs.core.chat import ScriptedSpeaker
 from envs.core.errors import UserError
 from envs.core.play import play
-from envs.core.scripted import ScriptedSpeaker
 from verl_ext.trainer.agent_loop import DROPPED, Redraw
 
 

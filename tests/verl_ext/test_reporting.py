@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from envs.core import Case, Env, Episode, Outcome
-from envs.core.record import Record
+from envs.core.episode import Record
 from verl_ext.reporting import console
 from verl_ext.reporting.console import RunDisplay
 from verl_ext.reporting.summary import corpus_intervals, interval, step_figures, summarize
@@ -95,7 +95,7 @@ def test_a_name_stays_text_in_every_table(style, expected):
 
 
 def test_a_feature_that_is_off_does_not_tell_a_run_from_one_that_lacks_it():
-    from verl_ext.runs.changes import result_settings
+    from verl_ext.runs.resuming import result_settings
 
     envs = ({}, {"tests": {"enable": False, "cost": 1}}, {"tests": {"enable": True, "cost": 1}})
     earlier, off, on = (result_settings({"env": {"name": "a", **env}}, "train", {}) for env in envs)

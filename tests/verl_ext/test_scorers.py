@@ -15,7 +15,7 @@ from rewards.reports.agreement import LEVELS, entity_f1
 from rewards.reports.reading import PATHOLOGIES, Reading
 from tests import tiny_scorers
 from verl_ext.planning.compose import compose_config
-from verl_ext.planning.scorers import fetch_scorers, scoring_models
+from verl_ext.planning.tasks import fetch_scorers, scoring_models
 from verl_ext.scorers.host import Client, Host
 from verl_ext.scorers.reports import entities_of
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from envs.consultation.judge import GRADE, Judge
+from envs.consultation.scoring import GRADE, Judge
 from envs.core import Episode, RoleFailed
 from envs.core.judging import ask_judge, ask_verdict
 from envs.selfplay import referee
-from envs.selfplay.notes import Edit
+from envs.selfplay.case import Edit
 from tests import tiny
 from tests.envs.one_turn import env_of
 from tests.mock_api import Raw, said

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from data_builders.dataset import Turn
-from envs.consultation.moves import Question, parse_move
+from envs.consultation.replies import Question, parse_move
 from envs.core import Chat, Message, OutOfTokens
 from tests import tiny
 from verl_ext.models.renderer import Renderer

@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel
 
 from envs.core import Episode, RoleFailed
-from envs.core.loading import load
-from envs.core.tools import Toolbox, ToolCall, tool_of
+from envs.core.chat import Toolbox, ToolCall, tool_of
+from envs.core.user_code import load
 from tests import tiny
 from tests.mock_api import said
 from tests.tool_model import CALCULATOR, CALL, TEMPLATE

@@ -18,11 +18,11 @@ from verl_ext.models.hub import local_folder
 from verl_ext.models.logits import LOGITS_AT_ONCE
 from verl_ext.models.quantized import BYTES_A_WEIGHT
 from verl_ext.planning import rules
-from verl_ext.planning.lora import default_lora
+from verl_ext.planning.defaults import default_lora
+from verl_ext.planning.models import fit_lora_to_family
 from verl_ext.planning.placement import Service, place, policy_service, same_servers, services
 from verl_ext.planning.plan import Plan
 from verl_ext.planning.rules import has_critic, scaled_by_micro_batch
-from verl_ext.planning.vision import fit_lora_to_family
 from verl_ext.settings.backends import capabilities
 from verl_ext.settings.sections import is_asynchronous, roles, uses_qlora
 

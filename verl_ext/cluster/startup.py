@@ -11,8 +11,7 @@ from verl_ext.compat import queue_patches, ray_patches
 from verl_ext.cpu.environment import SCRATCH_VARIABLE
 from verl_ext.planning.environment import FORWARDED
 from verl_ext.planning.hardware import cluster_address, computes_on_cpu
-from verl_ext.planning.placement import trainers_placement
-from verl_ext.planning.scheduling import SPARE_CPUS
+from verl_ext.planning.placement import SPARE_CPUS, trainers_placement
 
 _SETUP_HOOK = "verl_ext.trainer.worker_setup.set_up"
 _OBJECT_STORE_BYTES = 256 * 2**20  # Batches travel by TransferQueue, and weights never leave their rank.

@@ -19,8 +19,7 @@ from envs.core.errors import UserError
 from envs.core.imaging import ImageEnv
 from envs.core.mix import tasks_of
 from verl_ext.planning.tasks import make_env
-from verl_ext.runs.case_names import CaseNames
-from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.episode_store import CaseNames, read_episodes
 from verl_ext.runs.run_folder import INTERACTIONS, data_file, read_config, read_run
 
 _CREDIT = "Model-written replies, chosen by reward. The cases keep the credit and licence of their own data set."

@@ -49,7 +49,7 @@ class Setup:
     def plan(self) -> "Plan":
         """Return the plan that `medrl train` would make, with LoRA if the card is small."""
         # A run's workers import this package for `random_task`, and need neither.
-        from verl_ext.cli.machines import review_machines
+        from verl_ext.cli.checks import review_machines
         from verl_ext.planning.build import make_plan
 
         plan = make_plan(self.overrides(), "train", self.folder / f"{self.kind}-sample")

@@ -174,7 +174,7 @@ def _image_tokens(plan: Plan, chats: Iterable[Sequence[Message | Turn]]) -> Iter
     if shown and family_of(folder):
         with quick_imports():
             from verl_ext.models.checks import as_user_error
-            from verl_ext.models.renderers import policy_renderer
+            from verl_ext.models.renderer import policy_renderer
         with as_user_error(f"The model {plan.model.path} will not load"):
             renderer = policy_renderer(OmegaConf.merge(plan.model, {"path": folder}), plan.tree.data)  # type: ignore[arg-type]
             for images in shown:

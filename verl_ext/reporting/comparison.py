@@ -25,8 +25,7 @@ from verl_ext.reporting.summary import (
     with_repeat_metrics,
 )
 from verl_ext.reporting.variants import Files, data_of, differing, distinct_names, name_of, partition, runs_in
-from verl_ext.runs.case_names import CaseNames
-from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.episode_store import CaseNames, read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, read_config, read_run
 
 _WHERE_SCORERS_RUN = ("gpu", "placement", "replicas", "gpu_memory_utilization", "batch_size")

@@ -21,7 +21,7 @@ from data_builders.loader import stored_rows
 from data_builders.splits import SPLITS
 from data_builders.writer import sha256
 from envs.core.errors import UserError
-from verl_ext.runs.changes import result_settings
+from verl_ext.runs.resuming import result_settings
 from verl_ext.runs.run_folder import data_file, read_config, read_run
 from verl_ext.settings.sections import file_list
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from envs.core import Message, Reply, RoleFailed
 from envs.core.chat import RoleKind, Schema, Speaker, Tool, ToolCall
-from envs.core.reasoning import with_thought
+from envs.core.tags import with_thought
 from verl_ext.rollout.api_client import Api, AssistantMessage
 from verl_ext.rollout.runner import ChatContext, Player
 from verl_ext.rollout.sampling import AsyncCache

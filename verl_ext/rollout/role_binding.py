@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from envs.core import Env
-from verl_ext.planning.tools import toolbox
+from verl_ext.planning.roles import toolbox
 from verl_ext.rollout.runner import Player, ScriptedPlayer
 from verl_ext.rollout.sampling import Generate
 from verl_ext.settings.sections import Endpoint, Role, policy_endpoint, roles

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from envs.core.chat import Reply, Schema
 from envs.core.episode import derive_seed
-from envs.core.reasoning import standard_form, thinking_as_think
+from envs.core.tags import standard_form, thinking_as_think
 from verl_ext.rollout.sampling import Completion, Generate, ImageInputs, Sampling, finished
 from verl_ext.runs.events import warn
 

@@ -15,7 +15,7 @@ from envs.core.chat import Tool, ToolCall
 from verl_ext.compat import tool_arguments
 from verl_ext.models.checks import as_user_error, refuse_longer
 from verl_ext.models.renderer import IN_PROMPT_ADVICE, Renderer, policy_renderer, served_renderer
-from verl_ext.planning.tools import toolbox
+from verl_ext.planning.roles import toolbox
 from verl_ext.settings.sections import roles, tool_parser_name
 
 _NEXT_ARGUMENT = re.compile(r"<parameter[= ]|<arg_key>")

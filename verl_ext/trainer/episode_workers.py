@@ -24,8 +24,7 @@ from envs.core import Case, Env
 from verl_ext.cluster.failures import BorrowedActor, Death, Reachable, RestartableActor
 from verl_ext.compat import proxies
 from verl_ext.planning.placement import SCORERS
-from verl_ext.planning.scorers import scoring_models
-from verl_ext.planning.tasks import make_env
+from verl_ext.planning.tasks import make_env, scoring_models
 from verl_ext.rollout.backend import Backend
 from verl_ext.rollout.backends import backend_for
 from verl_ext.rollout.role_binding import bind_roles

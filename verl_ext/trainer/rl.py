@@ -12,8 +12,7 @@ from verl_ext.cluster import actor_options
 from verl_ext.cluster.failures import ActorFactory, RestartableActor, Watchdog
 from verl_ext.cluster.startup import start_ray
 from verl_ext.planning.placement import SCORERS, trainers_placement
-from verl_ext.planning.scorers import scoring_models
-from verl_ext.planning.tasks import make_env
+from verl_ext.planning.tasks import make_env, scoring_models
 from verl_ext.reporting.faults import compares_rollouts
 from verl_ext.rollout.hosting import ServedModels
 from verl_ext.rollout.runner import InProcess

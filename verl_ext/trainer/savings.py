@@ -10,7 +10,7 @@ from verl.utils import tensordict_utils as tu
 
 from verl_ext.models.attention import dropout, obstacle
 from verl_ext.models.logits import alters_logits
-from verl_ext.planning.asynchronous import may_be_stale
+from verl_ext.planning.defaults import may_be_stale
 from verl_ext.planning.rules import scaled_by_micro_batch
 from verl_ext.settings.sections import Savings, compute_dtype, section
 from verl_ext.trainer.batches import IMAGES

@@ -3,7 +3,7 @@ import pytest
 from envs.selfplay.metrics import figures, training_warnings
 from tests.envs.selfplay.games import CORRECT, ERROR, HARMLESS, INCORRECT, UNCHANGED, environment, game
 from verl_ext.runs.run_folder import append_lines
-from verl_ext.trainer.rounds import Rounds
+from verl_ext.trainer.run_logger import Rounds
 
 HEALTHY = {
     "vcf_acceptance_rate": 0.8,

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from envs.comparative import replies
-from envs.consultation.moves import Question, Verdict, write_move
+from envs.consultation.replies import Question, Verdict, write_move
 from tests.verl_ext.page.conftest import traces
 from verl_ext.runs.run_folder import append_lines, read_lines
 

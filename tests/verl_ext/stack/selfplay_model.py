@@ -5,7 +5,7 @@ import torch
 from data_builders.selfplay.examples import Notes
 from data_builders.splits import Shares
 from data_builders.writer import write
-from envs.selfplay.wording import Wording
+from envs.selfplay.replies import TaskPrompts
 from tests import tiny
 from tests.envs.selfplay.games import CLEAN, CORRECT, ERROR, HARMLESS, INCORRECT, SENTENCES, UNCHANGED, WRONG
 
@@ -19,13 +19,13 @@ def prepare(folder, **changes):
 
     The injector fails a quarter of its attempts, and the assessor tosses a coin.
     """
-    wording, tokenizer, model = Wording(), tiny.tokenizer(), tiny.model(**changes)
+    task_prompts, tokenizer, model = TaskPrompts(), tiny.tokenizer(), tiny.model(**changes)
     lessons = [
-        (wording.to_injector(SENTENCES, True), [(ERROR, 3), (UNCHANGED, 1)]),
-        (wording.to_injector(SENTENCES, False), [(HARMLESS, 3), (UNCHANGED, 1)]),
+        (task_prompts.to_injector(SENTENCES, True), [(ERROR, 3), (UNCHANGED, 1)]),
+        (task_prompts.to_injector(SENTENCES, False), [(HARMLESS, 3), (UNCHANGED, 1)]),
     ]
     for last in ("He is given albuterol.", "He is given metformin.", "He is prescribed albuterol."):
-        lessons.append((wording.to_assessor([*SENTENCES[:5], last, SENTENCES[6]]), [(CORRECT, 1), (INCORRECT, 1)]))
+        lessons.append((task_prompts.to_assessor([*SENTENCES[:5], last, SENTENCES[6]]), [(CORRECT, 1), (INCORRECT, 1)]))
     rows = [
         (
             tokens([{"role": m.role, "content": m.content} for m in prompt]),

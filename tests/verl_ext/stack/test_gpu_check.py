@@ -48,7 +48,7 @@ def test_a_part_that_raises_names_the_cause(tmp_path):
 
 def test_attention_that_ignores_the_tree_fails_it(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "from verl_ext.models.pack_attention import MaskedAttention, torch\n"
+        "from verl_ext.models.attention import MaskedAttention, torch\n"
         "MaskedAttention.attend = lambda self, q, k, v, scale, window: torch.nn.functional."
         "scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)\n"
     )

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from envs.selfplay.wording import Wording
+from envs.selfplay.replies import TaskPrompts
 from tests import tiny
 from tests.verl_ext.stack.runs import HERE, Run
 from tests.verl_ext.stack.selfplay_model import prepare, tokens
@@ -66,7 +66,7 @@ def test_the_assessors_tokens_hold_the_note_and_nothing_else_of_the_injector(run
     assert sum("secret plan" in injector["reply"] for _, injector, _ in games) > 10
     for episode, _, assessor in games:
         note = "\n".join(f"{n}: {sentence}" for n, sentence in enumerate(episode["injector_note"].split("\n")))
-        briefing = {"role": "system", "content": Wording().briefing["assessor"]}
+        briefing = {"role": "system", "content": TaskPrompts().briefing["assessor"]}
         assert assessor["prompt"] == tokens([briefing, {"role": "user", "content": note}])
 
 

@@ -22,7 +22,7 @@ from data_builders.writer import sha256
 from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError
 from envs.core.mix import TASK_FIELD
-from verl_ext.runs.case_names import CaseNames
+from verl_ext.runs.episode_store import CaseNames
 from verl_ext.runs.run_folder import data_file
 
 _THUMBNAIL_SIDE = 320

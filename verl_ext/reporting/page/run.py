@@ -19,8 +19,7 @@ from verl_ext.reporting.page import episodes
 from verl_ext.reporting.page.episodes import Thumbnails
 from verl_ext.reporting.summary import scored, with_repeat_metrics
 from verl_ext.reporting.tables import number, with_interval
-from verl_ext.runs.case_names import CaseNames
-from verl_ext.runs.episode_store import read_episodes
+from verl_ext.runs.episode_store import CaseNames, read_episodes
 from verl_ext.runs.run_folder import BASELINES, INTERACTIONS, METRICS, read_config, read_run
 
 _MAX_FOR_CORPUS_INTERVALS = 1000
