@@ -20,10 +20,13 @@ it this that you your he she they patient child is are be has have having appear
 suspect suspected would say my our am likely most very highly probably probable possibly possible presumed presumptive
 may might could diagnosis diagnosed final working impression consistent compatible suggestive suggest indicate
 indicative points suffering experiencing symptoms findings presentation clinical picture case episode attack flare
-exacerbation classic typical confirmed
+exacerbation classic typical confirmed form variant arising involving
 """)
 _OPENING = re.compile(
     r"^\W*(?:(?:based on|given|from) [^,]{1,80},|(?:your|the|these) [^.]{1,120}? (?:points? to|suggests?|indicates?)\b)"
+    r"|^(?P<signs>[^.,;(]{1,120}?) "
+    r"(?:(?:consistent|compatible|in keeping) with|criteria for|(?:diagnostic|suggestive) of)\b"
+    r"|^\W*(?:your|the|these) [^.]{1,120}? are (?:(?:most )?\w+ly )?(?:due to|caused by|explained by)\b"
     r"|(?:^|, )\W*I\b(?!-)|['’](?:d|m|re|ve)\b",
     re.IGNORECASE,
 )
@@ -42,13 +45,14 @@ _OPPOSED = tuple(
 """Qualifiers. Two of one group contradict each other, or hedge between two diagnoses."""
 QUALIFIERS = frozenset().union(*_OPPOSED) - term_set("benign malignant 1 2 3 4") | term_set(
     "recurrent new onset acquired active symptomatic simple lobe lobar wall side joint big great first infection "
-    "decompensated persistent suppurative untreated established massive newly extremity"
+    "decompensated persistent suppurative untreated established massive newly extremity congenital"
 )
 _NARROWER = [
     terms(pair) for pair in ("cancer carcinoma", "cancer adenocarcinoma", "eczema dermatitis", "dermatitis eczema")
 ]
 """In any name, the second word of a pair may stand for the first."""
 _KINDS = term_set("inflammation cancer tumor ulcer fracture failure stone obstruction")
+_EPONYM = re.compile(r"(?<=[a-z]) of ([A-Z][a-z]{3,})\W*$")
 _STAGE = re.compile(r"\b(?:stage|grade|class) (?:\d|[IV]{1,3})[a-c]?\b", re.IGNORECASE)
 _ASIDE = re.compile(r"[(（]([^()（）]*)[)）]")
 _LAST_ASIDE = re.compile(r"([^()]+?) ?\(([A-Z][A-Z\d-]+|[^()\d]+)\)\W*")
@@ -63,7 +67,8 @@ _EXPLANATION = re.compile(
     re.IGNORECASE,
 )
 _OFFERS = re.compile(
-    r"\b(?:also(?! known| called)|possibl[ey]|likely|maybe|perhaps|(?:may|might|could) (?:\w+ )?be)\b", re.IGNORECASE
+    r"\b(?:also(?! known| called)|possibl[ey]|(?<!the )likely|maybe|perhaps|(?:may|might|could) (?:\w+ )?be)\b",
+    re.IGNORECASE,
 )
 _CLAUSE_END = re.compile(r"[,;.!\n]| but ")
 _OF_ANOTHER = re.compile(
@@ -98,7 +103,12 @@ def same_disease(stated: str, reference: str, own_synonyms: Synonyms = ()) -> bo
 
 def without_opening(text: str) -> str:
     """Return a statement without what leads up to its diagnosis, as "Your cough and fever point to" does."""
-    return _OPENING.sub(lambda found: found[0] if DOUBT.search(found[0]) else " ", text)
+
+    def rest(found: re.Match[str]) -> str:
+        is_diagnosis = any(map(terminology.is_disease, diseases_in(found["signs"] or "")))
+        return found[0] if is_diagnosis or DOUBT.search(found[0]) else " "
+
+    return _OPENING.sub(rest, text)
 
 
 def diseases_in(text: str, own_synonyms: Synonyms = ()) -> tuple[str, ...]:
@@ -198,7 +208,10 @@ def _is_one_of(stated: str, names: tuple[str, ...]) -> bool:
         return False
     for name in names:
         said = stated if _STAGE.search(name) else _STAGE.sub("", stated)
-        pairs = {(said, name), (_spelt_out(said, name), _spelt_out(name, said))}
+        spellings = (name, *terminology.synonyms(terms(name))[:_MAX_TERMS]) if said != said.lower() else (name,)
+        pairs = {(said, name), *((_spelt_out(said, each), _spelt_out(name, said)) for each in spellings)}
+        if (eponym := _EPONYM.search(said)) and not (terminology.is_known(terms(said)) or SITES & term_set(eponym[1])):
+            pairs.add((said[: eponym.start()], name))
         if any(_is_name(terms(own), terms(theirs)) for own, theirs in pairs):
             return True
     return False

@@ -46,7 +46,7 @@ fracture fractured broken break, dislocation dislocated, perforation perforated,
 inflammation inflamed, infarction infarct, drug medication, steroid corticosteroid glucocorticoid, valve valvular,
 virus viral, bacteria bacterial, fungus fungal, allergy allergic, diabetes diabetic, psoriasis psoriatic, gout gouty,
 childhood pediatric, hereditary inherited, torsion twisted, constipation constipated, physiologic physiological,
-anterior anteriorly, posterior posteriorly, 1 i, 2 ii, 3 iii, 4 iv, acute 急性, chronic 慢性
+anterior anteriorly, posterior posteriorly, 1 i, 2 ii, 3 iii, 4 iv, acute acuta 急性, chronic chronica 慢性
 """
 _MEANT = {
     "cold": "common cold",  # In MONDO it is short for chronic obstructive lung disease,

@@ -48,6 +48,8 @@ NAMES = [
         "Stomach flu|The findings do not suggest flu|Flu: low probability",
     ),
     ("Migraine", "Migraine\n\nThe aura and the nausea support this.", "Migraine. Possibly a tension headache."),
+    ("Psoriasis", "The plaques are in keeping with psoriasis.", "The plaques are not in keeping with psoriasis."),
+    ("Vincent angina", "Vincent's angina", "Angina of Ludwig"),
     ("Лихорадка Ку", "лихорадка ку.", "не лихорадка Ку"),  # noqa: RUF001
 ]
 
