@@ -36,12 +36,12 @@ class Recipe:
 
     metric: str
     baseline: str
-    """This is the task's baseline that the models are compared with."""
+    """The task's baseline that the models are compared with."""
     model: str
     data: str
-    """These are the arguments of `medrl data`."""
+    """The arguments of `medrl data`."""
     task: str
-    """These overrides go to every run."""
+    """The overrides for every run."""
     sft: str
     rl: str
 
