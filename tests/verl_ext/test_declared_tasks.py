@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from data_builders.task import cases_source
 from tests import images
 from tests.verl_ext.stack.runs import Run
-from verl_ext.registry import BUILT_IN
+from verl_ext.registry import BUILT_IN, built_in_tasks
 from verl_ext.runs.run_folder import read_lines
 
 ROOT = Path(__file__).parents[2]
@@ -146,3 +147,12 @@ def test_the_framework_names_no_task():
 
 def test_every_task_that_has_a_config_is_found():
     assert sorted(BUILT_IN) == sorted(file.stem for file in (ROOT / "config/env").glob("*.yaml"))
+
+
+def test_a_built_in_tasks_table_of_cases_needs_no_name(medrl, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(built_in_tasks()["qa"]), "sources", {"plain": cases_source("Questions.")})
+    (table := tmp_path / "in.csv").write_text(
+        "question,kind,ground_truth\n" + "".join(f"{n}+1?,number,{n + 1}\n" for n in range(20))
+    )
+    status, printed = medrl("data", "plain", "--data_path", table, "--output_dir", tmp_path / "out")
+    assert status == 0 and (tmp_path / "out/train.parquet").exists(), printed

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from data_builders.task import Flag, SampleRequest, Source, cases_source
+from data_builders.task import Flag, Overrides, SampleRequest, Source, cases_source
 from verl_ext.cli import data_options as options
 from verl_ext.registry import BUILT_IN, MIX, built_in_tasks, find_task
 
@@ -45,7 +46,8 @@ _COMMON_FLAGS: list[tuple[str, Any, Any, str | None]] = [
 class _Sources(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        declared = {name: source for task in built_in_tasks().values() for name, source in task.sources.items()}
+        tasks = built_in_tasks().items()
+        declared = {name: replace(each, task=own) for own, task in tasks for name, each in task.sources.items()}
         for name, source in {"cases": _CASES, **declared}.items():
             self.add_command(_SourceCommand(name, source))
 
@@ -154,7 +156,8 @@ def _typer_function(name: str, source: Source) -> Callable[..., None]:
 
 def _flags(source: Source, wanted: Mapping[str, Parameter]) -> Iterator[tuple[str, Any, Any]]:
     """Yield the name, type and default of each flag of a source whose function has these parameters."""
-    yield from _PATH_FLAGS[source.path]
+    for flag in _PATH_FLAGS[source.path]:
+        yield ("overrides", Overrides, None) if flag[0] == "overrides" and source.task else flag
     for name, parameter in wanted.items():
         match get_args(parameter.annotation):
             case (kind, Flag() as flag):
@@ -184,7 +187,7 @@ def _build(name: str, source: Source, build: Callable[..., Any], given: dict[str
     given["path"] = _given_or_downloaded(name, given["data_path"], given.get("download"), output_dir)
     given["read"] = resolve_name(source.read) if isinstance(source.read, str) else source.read
     if "env" in wanted:
-        given["env"] = _env_of(given["overrides"])
+        given["env"] = _env_of([*[f"env={source.task}"] * bool(source.task), *(given["overrides"] or ())])
     with ExitStack() as stack:
         if "image_store" in wanted:
             image_store = open_image_store(output_dir.expanduser(), given["max_size"], given["skip_bad_rows"])
