@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import omegaconf.base
 import pytest
 from hypothesis import settings
 
@@ -12,6 +13,9 @@ from verl_ext.startup import quick_imports
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+# OmegaConf parses an interpolation anew at every read, which is a sixth of the time of `medrl check`.
+omegaconf.base.parse = cache(omegaconf.base.parse)
 
 ORIGINAL_VARIABLES = dict(os.environ)
 # As in a run's own processes. veRL reads these when it is first imported.
