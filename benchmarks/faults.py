@@ -40,7 +40,7 @@ class Bench:
     def start(self, name: str, steps: int, *overrides: str, program: Any = MEDRL) -> Any:
         (home := self._root / name).mkdir(exist_ok=True)
         length = f"trainer={{total_training_steps:{steps},save_freq:{_SAVE_EVERY},test_freq:6}}"
-        return Run(home, "train", f"model={self._model}", *_USUAL, length, *overrides, program=program)
+        return Run(home, "train", f"model={self._model}", *_USUAL, length, *overrides, program=program, fork=False)
 
     def kills(self) -> dict[str, Any]:
         """PPO with a critic and a served patient. Every process is killed, or the command alone."""

@@ -1,6 +1,7 @@
 """Starting the real command, and watching what it starts."""
 
 import contextlib
+import copy
 import ipaddress
 import json
 import os
@@ -34,9 +35,18 @@ def isolation():
     return ["unshare", "-rn", sys.executable, HERE / "isolated.py"] if can_isolate() else []
 
 
+def with_forked_workers(environment):
+    """Return the environment in which a run's Ray workers start in half the time: see forking/sitecustomize.py."""
+    path = filter(None, [environment.get("PYTHONPATH"), str(HERE / "forking")])
+    return environment | {"PYTHONPATH": os.pathsep.join(path)}
+
+
 class Run:
-    def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu", run_dir="run"):
-        """`home` is its working folder and its home, which holds nothing that would change what Ray does."""
+    def __init__(self, home, *arguments, program=MEDRL, variables=None, hardware="cpu", run_dir="run", fork=None):
+        """Start the command. `home` is its working folder and its home, so no file of the user's changes what Ray does.
+
+        `fork` says whether Ray's workers are forked. By default they are on the CPU.
+        """
         self.folder, self._console = home / "run", home / "console.txt"
         command = [
             *isolation(),
@@ -47,6 +57,8 @@ class Run:
         ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "RAY_"))}
         environment |= {"HOME": str(home)} | (variables or {})
+        if hardware == "cpu" if fork is None else fork:
+            environment = with_forked_workers(environment)
         with self._console.open("w") as console:
             self.process = psutil.Popen(
                 list(map(str, command)), cwd=home, env=environment, stdout=console, stderr=console
@@ -112,6 +124,15 @@ class Run:
         from verl_ext.models.export import full_state
 
         return full_state(find_weights(step_folder(self.folder, latest(self.folder).step)))
+
+    def rewind(self, step):
+        """Leave its folder as if it had died before the checkpoint after `step`, and return a copy of the whole run."""
+        whole = copy.copy(self)
+        whole.folder = shutil.copytree(self.folder, self.folder.with_name("whole"))
+        while (last := latest(self.folder).step) > step:
+            shutil.rmtree(step_folder(self.folder, last))
+        assert last == step
+        return whole
 
     def succeeded(self):
         assert self.watch().process.returncode == 0, self.console

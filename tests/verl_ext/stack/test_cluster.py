@@ -56,7 +56,8 @@ def job(tmp_path_factory, tiny_model):
     program = ["bash", HERE / "two_nodes.sh", "bash", "-c", SESSION, HERE.parents[2] / "scripts_exp/ray_submit.sh"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path has at most 107 bytes.
-        return Run(home, program=program, variables={"PATH": path, "MEDRL": "medrl", "RAY_TMPDIR": short}).succeeded()
+        variables = {"PATH": path, "MEDRL": "medrl", "RAY_TMPDIR": short}
+        return Run(home, program=program, variables=variables, fork=False).succeeded()
 
 
 def test_ranks_and_replicas_run_on_both_nodes(job):

@@ -1,12 +1,13 @@
 """`python -m verl_ext.gpu_check`, in its form for the CPU."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.verl_ext.stack.runs import isolation
+from tests.verl_ext.stack.runs import isolation, with_forked_workers
 from verl_ext.gpu_check.__main__ import PARTS, run_part
 
 pytestmark = pytest.mark.stack
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.stack
 
 def gpu_check(folder, *options):
     command = [*isolation(), sys.executable, "-m", "verl_ext.gpu_check", *options]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    variables = with_forked_workers(os.environ)
+    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
 
 
 def test_every_part_passes_without_a_network(tmp_path):

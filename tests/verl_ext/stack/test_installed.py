@@ -106,7 +106,8 @@ def test_the_command_works_among_a_users_own_packages(installed, cluttered, prog
 def test_the_wheel_trains_text_and_images_together_from_python(installed, cluttered, vision_model):
     (cluttered / "go.py").write_text(TRAIN)
     program = [installed[0] / "from-wheel/bin/python", "-P", "go.py"]
-    run = Run(cluttered, f"model={vision_model('qwen3_vl')}", program=program, variables={"PYTHONPATH": ""}).succeeded()
+    model = f"model={vision_model('qwen3_vl')}"
+    run = Run(cluttered, model, program=program, variables={"PYTHONPATH": ""}, fork=False).succeeded()
     assert f"Folder: {run.folder} {installed[0] / 'from-wheel'}" in run.console
     assert min(run.series("actor/grad_norm")) > 0 and max(run.series("actor/log_prob_gap_max")) < 1e-3
     assert "An epoch has these cases: 256 of grounding (from 256), 768 of arms (from 240)" in run.console

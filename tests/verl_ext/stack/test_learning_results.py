@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shlex
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import yaml
 
 from benchmarks import learning
 from tests.data_builders.test_symptoms import PATIENTS, as_gmd
-from tests.verl_ext.stack.runs import isolation
+from tests.verl_ext.stack.runs import isolation, with_forked_workers
 from verl_ext.planning.compose import compose_config
 
 
@@ -53,9 +54,8 @@ def test_a_part_runs_from_its_raw_files_to_its_figures(tiny_model, tmp_path):
     }
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe))
     folders = ("--data", tmp_path, "--recipes", tmp_path, "--runs", tmp_path / "runs", "--output", tmp_path / "out")
-    subprocess.run(
-        [*isolation(), sys.executable, "-m", "benchmarks.learning", *folders], cwd=learning.HERE.parent, check=True
-    )
+    command = [*isolation(), sys.executable, "-m", "benchmarks.learning", *folders]
+    subprocess.run(command, cwd=learning.HERE.parent, env=with_forked_workers(os.environ), check=True)
     found = json.loads((tmp_path / "out").read_text())["tiny"]
     assert [found[name] for name in ("baseline", "warm", "more_sft", "rl")] == [1, 0, 0, 0]
     warm, rl, more = (learning.step_seconds(tmp_path / "runs/tiny-seed1" / name) for name in ("warm", "rl", "more_sft"))

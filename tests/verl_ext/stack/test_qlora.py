@@ -27,13 +27,15 @@ def test_rl_learns_on_two_ranks_with_a_sampler_that_holds_the_same_weights(tmp_p
     assert max(run.series("actor/log_prob_gap_max")) < 1e-3
 
 
-def test_sft_resumes_and_both_exports_give_the_trained_models_logits(tmp_path_factory, tiny_model, medrl):
-    def start(home, steps):
-        settings = ("qlora=true", "optim={lr:1e-2,lr_scheduler_type:constant}", f"trainer.total_training_steps={steps}")
-        return Run(home, "sft", "experiment=consultation", f"model={tiny_model}", *settings).succeeded()
+def test_sft_resumes_and_both_exports_give_the_trained_models_logits(tmp_path, tiny_model, medrl):
+    def start():
+        trainer = "trainer={total_training_steps:6,save_freq:2,max_ckpt_to_keep:null}"
+        settings = ("qlora=true", "optim={lr:1e-2,lr_scheduler_type:constant}", trainer)
+        return Run(tmp_path, "sft", "experiment=consultation", f"model={tiny_model}", *settings).succeeded()
 
-    start(home := tmp_path_factory.mktemp("broken"), 2)
-    run, unbroken = start(home, 6), start(tmp_path_factory.mktemp("unbroken"), 6)
+    unbroken = start().rewind(2)
+    run = start()
+    assert "Resuming after step 2" in run.console
     losses = run.series("train/loss")
     assert losses == pytest.approx(unbroken.series("train/loss"), rel=1e-5) and losses[-1] < losses[0] - 0.5
     assert {tensor.dtype for name, tensor in run.weights().items() if "base_layer.weight" in name} == {
@@ -41,15 +43,15 @@ def test_sft_resumes_and_both_exports_give_the_trained_models_logits(tmp_path_fa
         torch.int32,
     }
 
-    assert medrl("export", run.folder, home / "merged")[0] == 0
-    assert medrl("export", run.folder, home / "adapter", "--adapter")[0] == 0
+    assert medrl("export", run.folder, tmp_path / "merged")[0] == 0
+    assert medrl("export", run.folder, tmp_path / "adapter", "--adapter")[0] == 0
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=nf4)
-    trained = PeftModel.from_pretrained(base, home / "adapter").train()  # On some CPUs, eval mode computes in bf16.
-    merged = AutoModelForCausalLM.from_pretrained(home / "merged")
+    trained = PeftModel.from_pretrained(base, tmp_path / "adapter").train()  # On some CPUs, eval mode computes in bf16.
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(IDS).logits, trained(IDS).logits, atol=1e-4, rtol=0)
-    assert json.loads((home / "merged/medrl.json").read_text())["qlora"]
-    assert "4-bit NF4" in (home / "adapter/README.md").read_text()
+    assert json.loads((tmp_path / "merged/medrl.json").read_text())["qlora"]
+    assert "4-bit NF4" in (tmp_path / "adapter/README.md").read_text()
 
 
 def test_sft_from_an_adapter_exports_it_at_the_alpha_that_it_was_trained_with(tmp_path, tiny_model, medrl):

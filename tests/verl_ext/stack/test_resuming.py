@@ -70,34 +70,34 @@ def test_ppo_after_a_failed_save_and_a_stop_at_the_end_of_an_epoch(tmp_path_fact
     torch.testing.assert_close(*last, atol=1e-5, rtol=0)
 
 
-def test_lora_sft_stopped_inside_an_epoch_and_at_its_end(tmp_path_factory, tiny_model):
-    def start(home, steps, *overrides):
+def test_lora_sft_stopped_inside_an_epoch_and_at_its_end(tmp_path, tiny_model):
+    def start(steps, *overrides):
         return Run(
-            home,
+            tmp_path,
             *("sft", "experiment=consultation", f"model={tiny_model}", "model.lora_rank=4", "optim.lr=1e-2"),
             "optim.lr_scheduler_type=constant",  # A cosine would follow each command's number of steps.
             *("data.train_max_samples=12", f"trainer.total_training_steps={steps}", *overrides),
         ).succeeded()
 
-    home = tmp_path_factory.mktemp("broken")
-    start(home, 2)
-    start(home, 6)
-    run = start(home, 7, "optim.lr=1e-3", "--force")
-    unbroken = start(tmp_path_factory.mktemp("unbroken"), 7)
+    unbroken = start(7, "trainer={save_freq:2,max_ckpt_to_keep:null}").rewind(2)
+    assert "Resuming after step 2" in start(6, "trainer.max_ckpt_to_keep=1").console
+    run = start(7, "optim.lr=1e-3", "--force")
     assert run.series("train/loss") == pytest.approx(unbroken.series("train/loss"), rel=1e-5)
     assert run.series("train/lr") == [1e-2] * 6 + [1e-3]
     assert steps_kept(run) == {7}
 
 
-def test_redrawn_groups_after_a_stop(tmp_path_factory, tiny_model):
-    def start(home, steps):
+def test_redrawn_groups_after_a_stop(tmp_path, tiny_model):
+    def start():
         settings = ("algorithm.filter_groups={enable:true,metric:reward}", "actor_rollout_ref.actor.optim.lr=1e-2")
-        trainer = f"trainer={{total_training_steps:{steps},test_freq:-1,val_before_train:false}}"
+        trainer = "trainer={total_training_steps:3,test_freq:-1,val_before_train:false}"
+        keep_all = "trainer={save_freq:1,max_actor_ckpt_to_keep:null}"
         cases = (*"abcd", *(f"flat{number}" for number in range(8)))
-        return toy_run(home, tiny_model, *settings, trainer, cases=cases, batch=3).succeeded()
+        return toy_run(tmp_path, tiny_model, *settings, trainer, keep_all, cases=cases, batch=3).succeeded()
 
-    start(home := tmp_path_factory.mktemp("broken"), 1)
-    run, unbroken = start(home, 3), start(tmp_path_factory.mktemp("unbroken"), 3)
+    unbroken = start().rewind(1)
+    run = start()
+    assert "Resuming after step 1" in run.console
     trained = [each["case"] for each in run.episodes if "dropped_by_filter_groups" not in each]
     assert len(trained) == 3 * 3 * 8 and set(trained) <= set("abcd")
     assert sum(run.series("train/dropped_episodes")) == len(run.episodes) - len(trained) > 0
