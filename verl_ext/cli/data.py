@@ -156,8 +156,8 @@ def _typer_function(name: str, source: Source) -> Callable[..., None]:
 
 def _flags(source: Source, wanted: Mapping[str, Parameter]) -> Iterator[tuple[str, Any, Any]]:
     """Yield the name, type and default of each flag of a source whose function has these parameters."""
-    for flag in _PATH_FLAGS[source.path]:
-        yield ("overrides", Overrides, None) if flag[0] == "overrides" and source.task else flag
+    for each in _PATH_FLAGS[source.path]:
+        yield ("overrides", Overrides, None) if each[0] == "overrides" and source.task else each
     for name, parameter in wanted.items():
         match get_args(parameter.annotation):
             case (kind, Flag() as flag):
