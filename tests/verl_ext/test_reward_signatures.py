@@ -180,6 +180,32 @@ def test_the_trial_asks_no_judge_even_for_a_reward_that_asks_again(evaluate, api
     assert "I do not know." not in json.dumps(api.bodies)
 
 
+WARD = """
+from envs.core import Case, Env, Message, Strategy
+
+class Ward(Env[Case]):
+    ability, roles, case_type = "ward", ("doctor", "nurse"), Case
+    opening = lambda self, case: [Message("user", "?")]
+    sample_cases = lambda self: [Case(id=n, patient=n) for n in range(20)]
+    strategies = lambda self, train: [Strategy("oracle", "oracle", lambda cue: "Flu")]
+
+    async def play(self, case, episode):
+        await episode.chat("doctor").ask((await episode.chat("nurse").ask("Pulse?")).text)
+
+def pulse(case, chat):
+    print("the patient's secret" if "know" in chat.messages[0].content else "")
+    return int(chat.messages[0].content)
+"""
+
+
+def test_a_reward_that_reads_a_frozen_models_reply_is_not_refused_and_its_trial_prints_nothing(medrl, api):
+    Path("ward.py").write_text(WARD)
+    api.answer, server = lambda _: "7", f'url:"{api.url}",model:m'
+    players = f"+roles={{doctor:{{kind:policy}},nurse:{{kind:api,{server}}}}}", f"policy={{{server}}}"
+    status, printed = medrl("eval", "env.name=ward.py:Ward", *players, f"{OWN}.function=ward.py:pulse", "run_dir=run")
+    assert (status, rewards(), "secret" in printed) == (0, {7}, False), printed
+
+
 def test_an_async_reward_keeps_its_event_loop_after_the_trial(evaluate):
     evaluate("symptoms", f"{OWN}.function=mine.py:WithClient")
     assert rewards() == {1}

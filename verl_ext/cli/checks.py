@@ -53,7 +53,8 @@ def check(plan: Plan, scratch: Path, dry_run: bool = False) -> list[str]:
         # A run may load its scorers on another node, and says itself if it cannot.
         with nullcontext() if dry_run else suppress(UserError):
             scorers = load_scorers(plan, on_cpu=True)
-        _try_custom_rewards(plan, scorers, strict=dry_run)
+        with nullcontext() if dry_run else redirect_stdout(io.StringIO()):  # A reward may print its patient's text.
+            _try_custom_rewards(plan, scorers, strict=dry_run)
     if dry_run or plan.trains:  # This process will play no episode.
         plan.event_loop.close()
     if dry_run and plan.short_caps:
@@ -170,6 +171,8 @@ def _try_custom_rewards(plan: Plan, scorers: Mapping[str, Scorer], strict: bool)
     for key, task in tasks_of(plan.env).items():
         named = plan.env.config.custom_rewards | task.config.custom_rewards
         rewards = {name: each for name, each in named.items() if each.role in (None, *task.roles)}
+        # One that asks its judge until it answers would hold up the run.
+        rewards = {name: each for name, each in rewards.items() if strict or not each.judge}
         if not rewards or not (cases := cases_of(key, plan.cases)):
             continue
         episode = scripted_episode(plan, task, cases[0], {}, _REPLY, scorers)
@@ -188,8 +191,13 @@ def _failed_on_oracle(
 ) -> dict[str, str]:
     """Return the rewards that fail when the oracle plays the last case, as far as that can be told without a model."""
     with suppress(Exception):  # The run itself reports what is wrong with a user's strategies.
-        # An oracle calls no tool, and a reward may count on such calls.
-        if (oracles := oracles_of(task, cases)) and not any(role.tools for role in roles(plan.config).values()):
+        # A reward may count on calls of tools, which no oracle makes, or on a model's reply that no script gives.
+        unscripted = (
+            role for name, role in roles(plan.config).items() if name in {*task.roles} - {*task.scripted_roles}
+        )
+        needs_model = any(role.kind in ("served", "api") for role in unscripted)
+        has_tools = any(role.tools for role in roles(plan.config).values())
+        if (oracles := oracles_of(task, cases)) and not needs_model and not has_tools:
             episode = scripted_episode(plan, task, cases[-1], oracles, _REPLY, scorers)
             return _failed_rewards(plan, task, cases[-1], rewards, episode, [])
     return {}
