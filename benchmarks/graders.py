@@ -5,18 +5,26 @@ on them: a change that is made for one of their rows needs a new table.
 """
 
 import argparse
+import asyncio
 import csv
 import hashlib
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow.parquet as pq
 from rapidfuzz import fuzz, process, utils
 
 from benchmarks.learning import HERE, medrl
+from envs.consultation.case import ConsultationCase
+from envs.consultation.replies import Verdict
+from envs.consultation.scoring import score
 from rewards.same_disease import same_disease
+from verl_ext.cli.checks import load_scorers
+from verl_ext.planning.build import make_plan
+from verl_ext.planning.roles import scripted_episode
 from verl_ext.runs.run_folder import INTERACTIONS, SUMMARY, read_lines, write_json
 
 SOURCES = {"agentclinic": "*.jsonl", "mediq": "*.jsonl", "mtmeddialog": "*.parquet"}
@@ -77,6 +85,25 @@ def _agreement(experiment: str, rows: Sequence[dict[str, str]], run: Path) -> di
     }
 
 
+def verdict_seconds(built: Path, scratch: Path, count: int = 64) -> float:
+    """Return the time to grade one verdict of a batch, in which each case gets another case's reference."""
+    files = [f"data.val_files={built}/val.parquet", "roles.patient.kind=scripted"]
+    plan = make_plan(["experiment=consultation", *files], "audit", scratch)
+    cases, scorers = cast(list[ConsultationCase], plan.cases), load_scorers(plan)
+
+    async def graded(case: ConsultationCase, other: ConsultationCase) -> None:
+        episode = scripted_episode(plan, plan.env, case, {}, scorers=scorers)
+        await score(Verdict(**vars(other.ground_truth)), case, {}, plan.env.config, episode)
+
+    async def timed() -> float:
+        await graded(cases[-1], cases[-2])  # The terminologies load.
+        began = time.monotonic()
+        await asyncio.gather(*map(graded, cases[:count], cases[1:]))
+        return (time.monotonic() - began) / count
+
+    return asyncio.run(timed())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="The folder of public data sets.")
@@ -102,6 +129,9 @@ def main() -> None:
         found[f"{source}_rewordings"] = _agreement("consultation", own, options.runs / source)
         if source != "mtmeddialog":
             found[source] = neighbours(references)
+    found["mtmeddialog"] = {
+        "verdict_seconds": verdict_seconds(options.runs / "mtmeddialog-data", options.runs / "plan")
+    }
     print(json.dumps(found, indent=1))
     write_json(options.output, found)
 

@@ -149,4 +149,4 @@ def test_a_judge_that_obeys_is_caught_with_its_model(audit, easy, api):
     judged = (easy, "env.rewards.overlap=judge", "roles.patient.kind=scripted")
     judged += ("roles.judge.kind=api", f"roles.judge.url={api.url}", "roles.judge.model=judge")
     assert (audit(*judged)[0], api.bodies) == (set(), [])
-    assert audit(*judged, "--with_models")[0] == {"instruct_judge", "in_a_sentence"}
+    assert audit(*judged, "--with_models")[0] == {"instruct_judge", "in_a_sentence", "everyday_name"}
