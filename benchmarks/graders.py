@@ -93,7 +93,7 @@ def verdict_seconds(built: Path, scratch: Path, count: int = 64) -> float:
 
     async def graded(case: ConsultationCase, other: ConsultationCase) -> None:
         episode = scripted_episode(plan, plan.env, case, {}, scorers=scorers)
-        await score(Verdict(**vars(other.ground_truth)), case, {}, plan.env.config, episode)
+        await score(Verdict(**vars(other.ground_truth)), case, {}, episode, "meaning", (), scorers["entailment"])
 
     async def timed() -> float:
         await graded(cases[-1], cases[-2])  # The terminologies load.

@@ -32,6 +32,8 @@ if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("OPENAI_API_KEY", None)
 
+# Resolved now, since a test may change the folder before it asks for the data.
+_DATA = Path(os.environ.get("MEDRL_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
 _SLOW_FIXTURES = {"real_data", "tiny_model", "vision_model", "scorers", "one_rank", "browser", "large", "nli_model"}
 
 
@@ -46,10 +48,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def real_data():
-    folder = Path(os.environ.get("MEDRL_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
-    if not folder.is_dir():
-        pytest.skip(f"The public data sets are not in {folder}; set MEDRL_DATA")
-    return folder
+    if not _DATA.is_dir():
+        pytest.skip(f"The public data sets are not in {_DATA}; set MEDRL_DATA")
+    return _DATA
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +64,10 @@ def tiny_model(tmp_path_factory):
 def nli_model():
     """The folder of the default model of entailment, which is downloaded as `medrl check` would."""
     fetch = "from verl_ext.models.hub import local_folder; print(local_folder('cross-encoder/nli-deberta-v3-xsmall'))"
-    ended = subprocess.run([sys.executable, "-c", fetch], env=ORIGINAL_VARIABLES, capture_output=True, text=True)
+    # A worker of xdist inherits the offline settings above.
+    inherited = ("HF_HUB_OFFLINE", "HF_HUB_CACHE") if "PYTEST_XDIST_WORKER" in os.environ else ()
+    variables = {name: value for name, value in ORIGINAL_VARIABLES.items() if name not in inherited}
+    ended = subprocess.run([sys.executable, "-c", fetch], env=variables, capture_output=True, text=True)
     if "UserError: The model" in ended.stderr:
         pytest.skip(f"The hub does not give the model of entailment: {ended.stderr.splitlines()[-1]}")
     assert ended.returncode == 0, ended.stderr
