@@ -8,8 +8,8 @@ from typing import Any, get_args
 from data_builders.images.store import StoredImage
 from data_builders.prompt_columns import OPTION_CELLS, OPTION_COLUMN, option_cells
 from data_builders.reader import GROUPING, Row, as_collection, as_label, as_number, as_text, column_key, is_missing
+from envs.core.choices import option_worded
 from envs.core.errors import UserError
-from envs.core.reader import option_worded
 from envs.qa.case import ANY_ANSWER, LETTERS, ImageQuestion, Kind, Question
 from rewards import answers
 from rewards.answers import only

@@ -3,11 +3,12 @@
 from envs.core import perturbations
 from envs.core.case import Case
 from envs.core.chat import Chat, Message, OutOfTokens, Reply
+from envs.core.choices import read_choice, read_name
 from envs.core.env import Env, EnvConfig
 from envs.core.episode import Episode, Outcome
 from envs.core.errors import RoleFailed
 from envs.core.imaging import ImageCase, ImageEnv
-from envs.core.reader import read_answer, read_choice, read_fields, read_name
+from envs.core.reader import read_answer, read_fields
 from envs.core.strategy import SILENCE, Cue, Strategy, where_possible
 
 __all__ = [

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Hashable, Sequence
 
-from envs.core import Episode, Message, Reply, reader
+from envs.core import Episode, Message, Reply, choices, reader
 from envs.core.judging import ask_judge, quote_as_json
 from envs.core.tags import TAG, tagged
 from envs.qa.case import LETTERS, READERS, Question
@@ -33,7 +33,7 @@ def write(answer: str, thought: str = "") -> str:
 def read_answer(reply: Reply, case: Question) -> Hashable | None:
     """Return the reply's answer as a letter, a quantity, its own words and so on, or None for none or several."""
     if case.options:
-        return reader.read_choice(reply, case.options)
+        return choices.read_choice(reply, case.options)
     if case.kind == "yes_no":
         return reader.read_answer(reply, lambda text: read_yes_no(text, case.question))
     if case.kind != "text":
