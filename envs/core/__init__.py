@@ -1,6 +1,7 @@
 """What an environment is written with. The names in `__all__` are public."""
 
 from envs.core import perturbations
+from envs.core.abstaining import ABSTAIN, Abstaining, abstains
 from envs.core.case import Case
 from envs.core.chat import Chat, Message, OutOfTokens, Reply
 from envs.core.choices import read_choice, read_name
@@ -12,7 +13,9 @@ from envs.core.reader import read_answer, read_fields
 from envs.core.strategy import SILENCE, Cue, Strategy, where_possible
 
 __all__ = [
+    "ABSTAIN",
     "SILENCE",
+    "Abstaining",
     "Case",
     "Chat",
     "Cue",
@@ -27,6 +30,7 @@ __all__ = [
     "Reply",
     "RoleFailed",
     "Strategy",
+    "abstains",
     "perturbations",
     "read_answer",
     "read_choice",
