@@ -1,17 +1,15 @@
 """The data set and the examples that a builder hands to the writer."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from data_builders.images.store import ImageStore, StoredImage
 from data_builders.splits import StatedSplit
 from data_builders.spool import Spool
 from envs.core import Case, Message
-
-if TYPE_CHECKING:
-    from data_builders.images.store import ImageStore
 
 FORMAT_VERSION = 1
 """The version of the output format, which is stored in the manifest and in every row's `extra_info`."""
@@ -58,10 +56,24 @@ class Example:
     """The whole text that makes the case what it is. Another case with this text is its copy."""
     twins: str = ""
     """The name that the case shares with its near copies, where the builder has found them."""
+    rl_only: bool | None = None
+    """Whether a training case is kept out of SFT, for RL alone. None leaves it to its patient's draw by --rl_share."""
 
     @property
     def plain_text(self) -> str:
         return " ".join(self.text.casefold().split())
+
+    @property
+    def stored_images(self) -> list[StoredImage]:
+        return [each for each in getattr(self.case, "images", ()) if isinstance(each, StoredImage)]
+
+    def copy_keys(self, texts_recur: bool) -> Iterator[tuple[str, object]]:
+        """Yield what a copy of the case would have too, each after its kind."""
+        for image in self.stored_images:
+            yield from (("image", each) for each in (image.digest, image.hashes, image.original) if each)
+        if not texts_recur:
+            yield from (("text", each) for each in (self.plain_text, self.twins) if each)
+        yield "patient", (self.columns.get("data_source"), self.case.patient)
 
 
 @dataclass
@@ -77,7 +89,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     """Notes that are printed to the user after the build."""
     reward_style: str = "rule"
-    image_store: "ImageStore | None" = None
+    image_store: ImageStore | None = None
     sft_stores_case: bool = False
     """If true, SFT rows store their case too, because the target reply depends on the model that is trained."""
     sft_only: bool = False

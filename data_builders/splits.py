@@ -28,10 +28,14 @@ class Shares:
     val: float = 0.1
     test: float = 0.1
     seed: int = 0
+    rl: float = 0.0
+    """The share of the training patients that is kept out of SFT."""
 
     def __post_init__(self) -> None:
         if not (self.val >= 0 and self.test >= 0 and self.val + self.test < 1):
             raise UserError("--val_share and --test_share must be at least 0, and add up to less than 1.")
+        if not 0 <= self.rl < 1:
+            raise UserError("--rl_share must be at least 0 and less than 1, as in 0.5.")
 
 
 def assign(patients: Iterable[str], fixed: dict[str, str], shares: Shares) -> dict[str, str]:
@@ -140,7 +144,7 @@ class Studies:
         everyone = {patient for own in self._patients.values() for patient in own}
         # One patient may have two record numbers. A value that more share, or all, is a visit's number or a trial.
         self._are_ids = all(len(own) == 1 or len(own) == 2 < len(everyone) for own in self._patients.values())
-        self.joined = _joined(self._patients.values()) if self._are_ids else {}
+        self.joined = joined(self._patients.values()) if self._are_ids else {}
         """The one name of patients who share a study."""
 
     def patient_of(self, study: str, place: str) -> str:
@@ -178,15 +182,15 @@ def joined_by_images(
         elif not _PLACEHOLDER.fullmatch(header_id):
             groups.append([*own, *without_ids & {header_id}])
     groups += [list(own) for own in by_image.values() if len({stated[each] for each in own if each in stated}) < 2]
-    if joined := _joined(groups):
+    if names := joined(groups):
         notes.append(
-            f"{len(joined)} patients or images count as {len(set(joined.values()))}, since they share an image, or the "
+            f"{len(names)} patients or images count as {len(set(names.values()))}, since they share an image, or the "
             "PatientID or StudyInstanceUID of a DICOM header. Each stays in one split."
         )
-    return joined
+    return names
 
 
-def _joined(groups: Iterable[Sequence[str]]) -> dict[str, str]:
+def joined(groups: Iterable[Sequence[str]]) -> dict[str, str]:
     """Map each name to the least of those that the groups link it with, directly or through others."""
     if not (links := [(names[0], other) for names in groups for other in names[1:]]):
         return {}

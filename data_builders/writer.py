@@ -5,7 +5,7 @@ import json
 import random
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_builders.dataset import FORMAT_VERSION, Dataset, Example, Turn
-from data_builders.images.store import StoredImage, near_identical
+from data_builders.images.store import near_identical
 from data_builders.output import BUILDING, close_to_others, staging_folder
 from data_builders.pseudonyms import ensure_key
+from data_builders.rl_share import RL_TRAIN, SFT_RL_TRAIN, built_files, draw_rl_patients, require_both_sides
 from data_builders.splits import SPLITS, Shares, assign, held_out
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase, Picture
@@ -35,6 +36,8 @@ LEFT_OUT = "training cases left out for repeating a held-out case"
 _MANIFEST = "manifest.json"
 _OUTPUTS = [f"{prefix}{split}.parquet" for prefix in ("", "sft_") for split in SPLITS]
 _OUTPUTS += ["val_comparisons.parquet", "test_comparisons.parquet"]
+_RL_OUTPUTS = {RL_TRAIN, SFT_RL_TRAIN}
+"""Users may have files of their own by these names, so only those that the manifest lists are replaced or removed."""
 
 
 class Overview:
@@ -44,6 +47,8 @@ class Overview:
         self.sample: list[Example] = []
         """A uniform random sample of all the examples."""
         self.first: Example | None = None
+        self.rl_patients = set[int]()
+        """The hashes of the patients who have a case that is kept out of SFT."""
         self.cases, self._rng = 0, random.Random(0)
         self._hashes: dict[str, dict[str, array[int]]] = {"patients": {}, "texts": {}}
 
@@ -82,7 +87,8 @@ def write(
 
     A training case that repeats a held-out one is left out, unless `allow_overlap`. Val and test are written whole.
     """
-    _refuse_overwriting_others(output_dir, dataset.files)
+    earlier = built_files(output_dir)
+    _refuse_overwriting_others(output_dir, dataset.files, _OUTPUTS, _OUTPUTS * (output_dir / _MANIFEST).exists())
     if not dataset.examples and dataset.image_store is not None:
         first = "".join(f" The first: {each['reason']}" for each in dataset.image_store.skipped[:1])
         raise UserError(f"No case is left to write.{first}")
@@ -93,18 +99,24 @@ def write(
 
     # The samples repeat themselves by design, and the cases of played episodes were divided when they were built.
     overlap = _Overlap(dataset, () if dataset.synthetic or dataset.sft_only else placed())
+    undecided = (each for each, split in placed() if split == "train" and each.rl_only is None)
+    for_rl = draw_rl_patients(
+        dataset, (each for each in undecided if allow_overlap or not overlap.find(each, "train")), shares
+    )
     kept = (
         (each, split) for each, split in placed() if not overlap.note(each, split) or split != "train" or allow_overlap
     )
     try:
         with staging_folder(output_dir, BUILDING) as staging:
-            rows = _write_files(dataset, kept, staging, overview)
+            rows = _write_files(dataset, kept, for_rl, staging, overview)
             if overview.cases < len(dataset.examples) and "train.parquet" not in rows:
                 copy = next(each for each in overlap.found if each["split"] == "train")
                 raise UserError(
                     f"Every training case repeats a held-out one. {copy['case']} has the {copy['shares']} of "
                     f"{copy['with']}. To train on them all the same, add --allow_overlap."
                 )
+            require_both_sides(dataset, shares, rows)
+            _refuse_overwriting_others(output_dir, dataset.files, _RL_OUTPUTS & {*rows, *earlier}, earlier)
             manifest = _manifest(dataset, shares, rows, overview, overlap)
             (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             close_to_others(*staging.iterdir())
@@ -112,7 +124,7 @@ def write(
                 (staging / name).replace(output_dir / name)
         if not dataset.synthetic:
             ensure_key(output_dir / _MANIFEST)
-        for stale in set(_OUTPUTS) - set(rows):
+        for stale in {*_OUTPUTS, *_RL_OUTPUTS & earlier} - set(rows):
             (output_dir / stale).unlink(missing_ok=True)
     except (OSError, UnicodeEncodeError, OverflowError, pa.ArrowException) as error:
         raise UserError(f"Cannot write to {output_dir}: {error}") from error
@@ -136,31 +148,28 @@ class _Overlap:
         """For each pair of splits, the names of the near-identical images: the second's, then the first's."""
         shown: dict[str, dict[bytes, str]] = {split: {} for split in SPLITS}
         for example, split in placed:
-            for key in self._keys(example) if split != "train" else ():
+            for key in example.copy_keys(self._texts_recur) if split != "train" else ():
                 self._held_out[split].setdefault(hash(key), _case_name(example))
-            for image in (each for each in _stored_images(example) if each.hashes):
+            for image in (each for each in example.stored_images if each.hashes):
                 shown[split].setdefault(image.hashes, _case_name(example))
         for one, later in combinations(filter(shown.get, SPLITS), 2):
             for hashes, name in near_identical(shown[one], shown[later]):
                 self._held_out[later].setdefault(hash(("image", hashes)), name)
                 self.similar_images.setdefault(f"{one} and {later}", []).append((name, shown[one][hashes]))
 
-    def note(self, example: Example, split: str) -> bool:
-        """Return whether a case repeats one of a later split, and add it to `found` if so."""
-        for key in self._keys(example):
+    def find(self, example: Example, split: str) -> dict[str, str] | None:
+        """Return what a case shares with one of a later split, if it repeats any."""
+        for key in example.copy_keys(self._texts_recur):
             for later in SPLITS[: SPLITS.index(split) : -1]:
                 if name := self._held_out[later].get(hash(key)):
-                    self.found.append({"split": split, "case": _case_name(example), "shares": key[0], "with": name})
-                    return True
-        return False
+                    return {"split": split, "case": _case_name(example), "shares": key[0], "with": name}
+        return None
 
-    def _keys(self, example: Example) -> Iterator[tuple[str, object]]:
-        """Yield what a copy of the case would have too, each after its kind."""
-        for image in _stored_images(example):
-            yield from (("image", each) for each in (image.digest, image.hashes, image.original) if each)
-        if not self._texts_recur:
-            yield from (("text", each) for each in (example.plain_text, example.twins) if each)
-        yield "patient", (example.columns.get("data_source"), example.case.patient)
+    def note(self, example: Example, split: str) -> bool:
+        """Return whether a case repeats one of a later split, and add it to `found` if so."""
+        if copy := self.find(example, split):
+            self.found.append(copy)
+        return bool(copy)
 
 
 class _ParquetFile:
@@ -204,10 +213,6 @@ class _ParquetFile:
                 part.unlink()
 
 
-def _stored_images(example: Example) -> list[StoredImage]:
-    return [each for each in getattr(example.case, "images", ()) if isinstance(each, StoredImage)]
-
-
 def _case_name(example: Example) -> str:
     return example.info.get("image_path", example.case.id)
 
@@ -226,20 +231,25 @@ def _write_with_images(writer: pq.ParquetWriter, table: pa.Table, pictures: list
 
 
 def _write_files(
-    dataset: Dataset, placed: Iterable[tuple[Example, str]], folder: Path, overview: Overview
+    dataset: Dataset, placed: Iterable[tuple[Example, str]], for_rl: set[str], folder: Path, overview: Overview
 ) -> dict[str, int]:
-    """Write the parquet files, and return the number of rows in each."""
+    """Write the parquet files, and return the number of rows in each. `for_rl` are the patients kept out of SFT."""
     names = [f"{split}{suffix}.parquet" for suffix in ("", "_comparisons") for split in SPLITS]
+    names.insert(1, RL_TRAIN)
     files = {name: _ParquetFile(folder / name) for own in names for name in (own, f"sft_{own}")}
     for example, split in placed:
         name = f"{split}{example.file_suffix}.parquet"
-        row = _row(dataset, example, split, files[f"sft_{name}" if dataset.sft_only else name].rows)
-        if not dataset.sft_only:
-            files[name].add(row)
+        rl_only = example.case.patient in for_rl if example.rl_only is None else example.rl_only
+        part = RL_TRAIN if rl_only and name == "train.parquet" else name
+        row = _row(dataset, example, split, files[f"sft_{part}" if dataset.sft_only else name].rows)
+        for own in () if dataset.sft_only else {name, part}:
+            files[own].add(row)
         for dialogue in example.dialogues:
             if any(turn.train for turn in dialogue):
-                files[f"sft_{name}"].add(_sft_row(dataset, row, dialogue))
+                files[f"sft_{part}"].add(_sft_row(dataset, row, dialogue))
         overview.add(example, split)
+        if part == RL_TRAIN:
+            overview.rl_patients.add(hash(example.case.patient))
     filled = {name: file for name, file in files.items() if file.rows}
     for file in filled.values():
         file.finish()
@@ -250,6 +260,7 @@ def _manifest(
     dataset: Dataset, shares: Shares, rows: dict[str, int], overview: Overview, overlap: _Overlap
 ) -> dict[str, Any]:
     counts = {**dataset.counts, LEFT_OUT: len(dataset.examples) - overview.cases}
+    counts["training patients kept out of SFT"] = len(overview.rl_patients)
     manifest = {
         "format_version": FORMAT_VERSION,
         "source": dataset.source,
@@ -257,7 +268,7 @@ def _manifest(
         "credit": dataset.credit,
         "synthetic": dataset.synthetic,
         "inputs": {name: sha256(path) for path, name in _names(dataset.files).items()},
-        "shares": asdict(shares),
+        "shares": {name: value for name, value in asdict(shares).items() if value or name != "rl"},
         "cases": overview.cases,
         "rows": rows,
         "groups": dict(sorted(overview.groups.items())),
@@ -281,11 +292,13 @@ def _names(inputs: list[Path]) -> dict[Path, str]:
     return names
 
 
-def _refuse_overwriting_others(output_dir: Path, inputs: list[Path]) -> None:
-    present = [path for name in _OUTPUTS if (path := output_dir / name).exists()]
+def _refuse_overwriting_others(
+    output_dir: Path, inputs: list[Path], names: Iterable[str], built: Container[str]
+) -> None:
+    present = [path for name in names if (path := output_dir / name).exists()]
     read = {path.resolve() for path in inputs}
     for path in present:
-        if path.resolve() in read or not (output_dir / _MANIFEST).exists():
+        if path.resolve() in read or path.name not in built:
             raise UserError(
                 f"{path} is an input or was not built by MedRL, and would be lost. Use another --output_dir."
             )

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from data_builders.dataset import Dataset, Example, dialogue_of
 from data_builders.images.phantoms import CREDIT, phantom
 from data_builders.images.store import StoredImage
-from data_builders.splits import SPLITS, assign
+from data_builders.rl_share import draw_rl_patients
+from data_builders.splits import SPLITS, Shares, assign
 from data_builders.task import SampleRequest
 from envs.comparative import replies
 from envs.comparative.case import LETTERS, ComparativeCase
@@ -66,32 +67,66 @@ def add_cases(
     classes: Sequence[str],
     mix: Mix,
     task_prompts: TaskPrompts,
+    shares: Shares,
 ) -> None:
     """Add each fold's cases to the split that `splits` maps it to. Held-out comparisons get files of their own."""
 
-    def add(case: ComparativeCase, split: str, suffix: str = "") -> None:
+    def example(case: ComparativeCase, split: str, rl_only: bool | None = None, suffix: str = "") -> Example:
         prompt = [Message("user", task_prompts.question(case))]
         dialogues = [] if suffix else [dialogue_of(prompt, replies.write(case.ground_truth))]
-        data.examples.append(Example(case, prompt, dialogues, split, file_suffix=suffix))
+        return Example(case, prompt, dialogues, split, file_suffix=suffix, rl_only=rl_only)
 
-    for fold, split in splits.items():
-        own = [scan for scan in scans if scan.fold == fold]
-        for scan in own:
-            names = {"id": scan.name, "patient": scan.patient, "group": scan.label}
-            case = ComparativeCase(**names, images=(scan.picture,), ground_truth=scan.label, classes=tuple(classes))
-            add(case, split)
+    def alone(scan: Scan) -> ComparativeCase:
+        names = {"id": scan.name, "patient": scan.patient, "group": scan.label}
+        return ComparativeCase(**names, images=(scan.picture,), ground_truth=scan.label, classes=tuple(classes))
+
+    train = (example(alone(scan), "train") for scan in scans if splits[scan.fold] == "train")
+    for pool in _pools(scans, splits, mix, draw_rl_patients(data, train, shares)):
+        split = pool.split
+        for scan in pool.scans:
+            data.examples.append(example(alone(scan), split, pool.rl_only))
             data.counts[f"{split} images of the class {scan.label}"] += 1
-        count = mix.per_training_fold if split == "train" else len(own)  # Held-out: as many as images.
-        comparisons = list(_comparisons(own, fold, classes, mix, count))
-        if len(comparisons) < count and split == "train":
+        comparisons = list(_comparisons(pool.scans, pool.name, classes, mix, pool.comparisons))
+        if len(comparisons) < pool.comparisons and split == "train":
             wanted = classes[0] if mix.fixed_first else "one class"
+            which, way_out = f"Fold {pool.name}", "use fewer folds"
+            if pool.rl_only is not None:
+                which, way_out = f"{pool.name}'s part of train", "change --rl_share"
             raise UserError(
-                f"Fold {fold} cannot make a comparison, which needs an image of {wanted} and {mix.images - 1} of other "
-                "classes. Lower --num_images, use fewer folds, or set --num_comparative_samples 0."
+                f"{which} cannot make a comparison, which needs an image of {wanted} and {mix.images - 1} of other "
+                f"classes. Lower --num_images, {way_out}, or set --num_comparative_samples 0."
             )
         for case in comparisons:
-            add(case, split, "" if split == "train" else "_comparisons")
+            data.examples.append(example(case, split, pool.rl_only, "" if split == "train" else "_comparisons"))
         data.counts[f"{split} comparisons"] += len(comparisons)
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """Scans that may be shown together, and how many comparisons to draw from them."""
+
+    name: str
+    split: str
+    scans: list[Scan]
+    comparisons: int
+    rl_only: bool | None = None
+
+
+def _pools(scans: Sequence[Scan], splits: Mapping[str, str], mix: Mix, for_rl: set[str]) -> Iterator[_Pool]:
+    """Yield the folds. If patients are kept for RL, they and SFT's take the place of the training folds."""
+    if for_rl:
+        train = [scan for scan in scans if splits[scan.fold] == "train"]
+        kept = [scan for scan in train if scan.patient in for_rl]
+        total = mix.per_training_fold * [*splits.values()].count("train")
+        count = round(total * len(kept) / len(train))
+        yield _Pool("SFT", "train", [scan for scan in train if scan.patient not in for_rl], total - count, False)
+        yield _Pool("RL", "train", kept, count, True)
+    for fold, split in splits.items():
+        own = [scan for scan in scans if scan.fold == fold]
+        if split != "train":
+            yield _Pool(fold, split, own, len(own))
+        elif not for_rl:
+            yield _Pool(fold, split, own, mix.per_training_fold)
 
 
 def _comparisons(
@@ -134,5 +169,5 @@ def sample(request: SampleRequest) -> Dataset:
         for number, (name, split) in enumerate(splits.items())
     ]
     mix = Mix(per_training_fold=sum(scan.fold == "train" for scan in scans), seed=shares.seed)
-    add_cases(data, scans, {split: split for split in SPLITS}, _SAMPLE_CLASSES, mix, request.env.prompts)
+    add_cases(data, scans, {split: split for split in SPLITS}, _SAMPLE_CLASSES, mix, request.env.prompts, shares)
     return data

@@ -147,7 +147,7 @@ def build(
             f"fold {first.fold} and {second.name} in "
             f"fold {second.fold}. Make new folds with --new_folds, or accept the leak with --allow_shared_patients."
         )
-    add_cases(data, used, splits, list(spelling.values()), mix, task_prompts)
+    add_cases(data, used, splits, list(spelling.values()), mix, task_prompts, shares)
     return data
 
 

@@ -33,6 +33,7 @@ _PREFETCH = 8
 _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9A-Za-z]+\.\w+$")
 _HASH_SIDE = 16
 _BITS, _MAX_DISTANCE = _HASH_SIDE**2, 32
+_MIN_AGREEMENT = _BITS - 2 * _MAX_DISTANCE
 _PRODUCTS_AT_ONCE = 2**24
 
 
@@ -161,13 +162,28 @@ def perceptual_hashes(image: Image.Image) -> bytes:
 
 def near_identical(sought: Collection[bytes], others: Mapping[bytes, str]) -> Iterator[tuple[bytes, str]]:
     """Yield the hashes of each image that has a near copy among the others, with the name of the nearest."""
+    names = list(others.values())
+    for own, agreement in zip(sought, _agreements(sought, others), strict=True):
+        if agreement.max() >= _MIN_AGREEMENT:
+            yield own, names[agreement.argmax()]
+
+
+def near_identical_links(images: Mapping[bytes, str]) -> Iterator[list[str]]:
+    """Yield lists of names that link each image with all its near copies, directly or through other lists."""
+    names, group = list(images.values()), np.arange(len(images))
+    for agreement in _agreements(images, images) if images else ():
+        if len(near := np.unique(group[agreement >= _MIN_AGREEMENT])) > 1:
+            group[np.isin(group, near)] = near[0]
+            yield [names[each] for each in near]
+
+
+def _agreements(sought: Collection[bytes], others: Collection[bytes]) -> Iterator[np.ndarray]:
+    """Yield for each image its equal less its unequal bits with each of the others, mirrored or not."""
     ours, theirs = _signs(sought), _signs(others)[:, 0].astype(np.float32).T
-    hashes, names, size = list(sought), list(others.values()), max(1, _PRODUCTS_AT_ONCE // len(others))
+    size = max(1, _PRODUCTS_AT_ONCE // len(others))
     for start in range(0, len(ours), size):
         products = ours[start : start + size].reshape(-1, _BITS).astype(np.float32) @ theirs
-        for own, agreement in zip(hashes[start:], products.reshape(-1, 2, len(others)).max(1), strict=False):
-            if agreement.max() >= _BITS - 2 * _MAX_DISTANCE:
-                yield own, names[agreement.argmax()]
+        yield from products.reshape(-1, 2, len(others)).max(1)
 
 
 def _convert(path: Path, max_size: int) -> _Converted | str:

@@ -144,7 +144,7 @@ def build_medec(
     prompts: Path | None,
     resplit: Annotated[bool, Flag("Divide the notes by case, whatever the files' names say.")] = False,
 ) -> Notes:
-    if not resplit and shares != Shares():
+    if not resplit and shares != Shares(rl=shares.rl):
         raise UserError("--val_share, --test_share and --seed need --resplit.")
     files = _medec_files(path)
     data = Notes("medec", "selfplay", _MEDEC_CREDIT, files, prompts=TaskPrompts(prompts))

@@ -35,6 +35,7 @@ _COMMON_FLAGS: list[tuple[str, Any, Any, str | None]] = [
     ("encoding", options.Encoding, None, None),
     ("val_share", options.ValShare, 0.1, None),
     ("test_share", options.TestShare, 0.1, None),
+    ("rl_share", options.RlShare, 0.0, None),
     ("seed", options.Seed, 0, None),
     ("prompts", options.Prompts, None, "prompts"),
     ("tokenizer", options.Tokenizer, None, None),
@@ -96,6 +97,7 @@ def sample(
     easy: Annotated[bool, typer.Option("--easy", help=f"For {_WITH_EASY}: fewer and simpler kinds of case.")] = False,
     val_share: options.ValShare = 0.1,
     test_share: options.TestShare = 0.1,
+    rl_share: options.RlShare = 0.0,
     seed: options.Seed = 0,
     prompts: options.Prompts = None,
     tokenizer: options.Tokenizer = None,
@@ -109,7 +111,7 @@ def sample(
 
     if not find_task(task, "--task").has_easy_sample and easy:
         raise typer.BadParameter(f"--easy is for the {_WITH_EASY} sample.")
-    shares, env = Shares(val_share, test_share, seed), default_env(task, prompts)
+    shares, env = Shares(val_share, test_share, seed, rl_share), default_env(task, prompts)
     with open_image_store(output_dir.expanduser()) as image_store:
         write_and_report(sample_of(SampleRequest(env, cases, shares, image_store, easy)), output_dir, shares, tokenizer)
 
@@ -180,7 +182,7 @@ def _build(name: str, source: Source, build: Callable[..., Any], given: dict[str
     from verl_ext.cli.build_summary import write_and_report
 
     output_dir, wanted = given["output_dir"], signature(build).parameters
-    given["shares"] = Shares(given["val_share"], given["test_share"], given["seed"])
+    given["shares"] = Shares(given["val_share"], given["test_share"], given["seed"], given["rl_share"])
     given["reader"], given["image_dirs"] = options.reader_and_folders(
         given["column"], given["where"], given.get("image_dir"), given["encoding"]
     )

@@ -21,6 +21,10 @@ Encoding = Annotated[str | None, typer.Option(help="Of the text files, such as c
 OutputDir = Annotated[Path, typer.Option("--output_dir", help="Where the parquet files and manifest.json go.")]
 ValShare = Annotated[float, typer.Option("--val_share", help="The share of patients for validation.")]
 TestShare = Annotated[float, typer.Option("--test_share", help="The share of patients for testing.")]
+RlShare = Annotated[
+    float,
+    typer.Option("--rl_share", help="The share of training patients to keep out of SFT, for RL: rl_train.parquet."),
+]
 Seed = Annotated[int, typer.Option(help="Decides the split.")]
 Prompts = Annotated[
     Path | None, typer.Option(help="A folder of templates: the one that you train with as env.prompts.")
