@@ -17,7 +17,7 @@ from data_builders.images.embedded import named_image, path_of, pictures
 from data_builders.pseudonyms import Pseudonyms
 from data_builders.reader import Reader, Row
 from envs.core import Case, Env
-from envs.core.case import PSEUDONYMS
+from envs.core.case import DATA_FOLDER, PSEUDONYMS
 from envs.core.errors import UserError
 from envs.core.imaging import IMAGE_TAG, ImageCase, ImageEnv, Picture
 from envs.core.mix import tasks_of
@@ -34,10 +34,10 @@ def at_most(items: list[Item], count: int) -> list[Item]:
 def stored_rows(files: Sequence[str]) -> Iterator[Row]:
     """Yield the rows of built files, with their images left on disk until they are read."""
     for file in map(Path, files):
-        pseudonyms = Pseudonyms(file)
+        origin = {PSEUDONYMS: Pseudonyms(file), DATA_FOLDER: str(file.absolute().parent)}
         for number, row in enumerate(Reader(missing=frozenset()).rows(file, [])):
             cell = row.get("images") or named_image(row.get("ability"), row.get("extra_info"))
-            yield replace(row, cells={**row.cells, "images": pictures(file, number, cell), PSEUDONYMS: pseudonyms})
+            yield replace(row, cells={**row.cells, "images": pictures(file, number, cell), **origin})
 
 
 def ids_in(file: Path) -> set[str]:
@@ -53,7 +53,8 @@ def ids_in(file: Path) -> set[str]:
 def case_columns(row: Row) -> dict[str, Any]:
     """Return the columns of a row that `Case.from_row` needs."""
     more = ("images", "prompt") if row.get("images") else ()
-    return {name: row.get(name) for name in ("ability", "data_source", "reward_model", "extra_info", PSEUDONYMS, *more)}
+    names = ("ability", "data_source", "reward_model", "extra_info", PSEUDONYMS, DATA_FOLDER, *more)
+    return {name: row.get(name) for name in names}
 
 
 def load_cases(files: Sequence[str], env: Env[Any], verify: bool = False) -> list[tuple[Row, Case]]:

@@ -117,6 +117,8 @@ class Task:
     has_easy_sample = False
     code_keys: Sequence[str] = ()
     """The task's `env.*` keys that list users' own code, as `FILE.py:name`."""
+    path_keys: Sequence[str] = ()
+    """The task's `env.*` keys that name a file or folder. They are made absolute, since a run works in its own."""
     prediction_role: str | None = None
     """The role that answers in `medrl predict`, if that is not always the policy's."""
     prediction_options: ClassVar[Mapping[str, str]] = {}

@@ -13,6 +13,8 @@ NESTED_FIELDS = "nested_fields_json"
 """The field for the lists and mappings of a user's case. A parquet column would give every row the keys of all."""
 PSEUDONYMS = "pseudonyms"
 """The loader gives a row this entry: the function from an id to its pseudonym."""
+DATA_FOLDER = "datafolder"
+"""The loader gives a row this entry too: the folder of its file, from which a case may find other files."""
 AnyCase = TypeVar("AnyCase", bound="Case")
 _DISTINCTIVE_LENGTH = 4
 

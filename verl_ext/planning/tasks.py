@@ -84,13 +84,14 @@ def code_keys(config: DictConfig) -> dict[str, list[str]]:
 
 
 def make_paths_absolute(config: DictConfig) -> None:
-    """Make the paths of users' code and prompts absolute, since the run's processes work in the run's folder."""
+    """Make the paths of users' code and files absolute, since the run's processes work in the run's folder."""
     for key, names in code_keys(config).items():
         anchored = list(map(_anchored, names))
         OmegaConf.update(config, key, anchored[0] if key.endswith((".name", ".function")) else anchored)
     for own in task_sections(config).values():
-        if own.get("prompts"):
-            own.prompts = absolute(own.prompts)
+        for name in ("prompts", *(find_task(str(own.name)).path_keys if own.get("name") else ())):
+            if own.get(name):
+                own[name] = absolute(own[name])
         if isinstance(own.get("synonyms"), str):
             own.synonyms = _synonyms(Path(own.synonyms).expanduser())
 
