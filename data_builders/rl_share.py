@@ -22,6 +22,11 @@ def draw_rl_patients(dataset: Dataset, train: Iterable[Example], shares: Shares)
     """
     if not shares.rl:
         return set()
+    if dataset.sft_only:
+        raise UserError(
+            "--rl_share needs RL files, and this source writes none. Give it to the `medrl data` that builds the "
+            "cases, and play that train.parquet."
+        )
     patients = set[str]()
     names = joined(list(_links(dataset, train, patients)))
     sizes = Counter(names.get(patient, patient) for patient in patients)
@@ -56,11 +61,6 @@ def require_both_sides(dataset: Dataset, shares: Shares, rows: Mapping[str, int]
     """Refuse a build that is to keep cases out of SFT, if its files leave SFT or RL with none."""
     if not (shares.rl or rows.keys() & {RL_TRAIN, SFT_RL_TRAIN}):
         return
-    if dataset.sft_only and shares.rl:
-        raise UserError(
-            "--rl_share needs RL files, and this source writes none. Give it to the `medrl data` that builds the "
-            "cases, and play that train.parquet."
-        )
     if not dataset.sft_only and "train.parquet" not in rows:
         raise UserError("--rl_share divides the training cases, and there are none. Leave it out.")
     if not rows.keys() & {"sft_train.parquet", SFT_RL_TRAIN}:
@@ -69,6 +69,21 @@ def require_both_sides(dataset: Dataset, shares: Shares, rows: Mapping[str, int]
         raise UserError("Every training case with an SFT dialogue is kept for RL. Lower --rl_share, or add cases.")
     if not dataset.sft_only and RL_TRAIN not in rows:
         raise UserError(f"--rl_share {shares.rl:g} leaves no case for RL. Raise it, or add cases.")
+
+
+def rl_part(file: Path) -> Path | None:
+    """Return the rl_train.parquet that was built with this file, if it is a train.parquet and has one."""
+    return _built_beside(file, "train.parquet", RL_TRAIN)
+
+
+def whole_training_files(files: Iterable[str]) -> list[str]:
+    """Replace each rl_train.parquet by the train.parquet of its build, on which baselines are fitted."""
+    return list(dict.fromkeys(str(_built_beside(Path(file), RL_TRAIN, "train.parquet") or file) for file in files))
+
+
+def _built_beside(file: Path, own: str, wanted: str) -> Path | None:
+    other = file.parent / wanted
+    return other if file.name == own and {own, wanted} <= built_files(file.parent) and other.exists() else None
 
 
 def built_files(folder: Path) -> set[str]:

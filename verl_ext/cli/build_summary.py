@@ -1,13 +1,15 @@
 """The last step of `medrl data`: the files are written, and a summary is printed."""
 
 import math
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_builders.dataset import Dataset, Example
+from data_builders.rl_share import RL_TRAIN, SFT_RL_TRAIN
 from data_builders.splits import SPLITS, Shares
 from data_builders.writer import LEFT_OUT, Overview, write
 from envs.core.errors import UserError
@@ -23,15 +25,41 @@ TokenCounter = tuple[str, Callable[[str], int]]
 
 
 def write_and_report(
-    dataset: Dataset, output_dir: Path, shares: Shares, tokenizer: str | None, allow_overlap: bool = False
+    dataset: Dataset,
+    output_dir: Path,
+    shares: Shares,
+    tokenizer: str | None,
+    allow_overlap: bool = False,
+    task: Sequence[str] = (),
 ) -> None:
+    """Write a data set, and print what it holds. `task` has the overrides by which a run chooses its task."""
     tokens, overview = _token_counter(tokenizer), Overview()
     for note in dataset.notes:
         print(printable(f"Note: {note}"))
     manifest = write(dataset, output_dir.expanduser(), shares, overview, allow_overlap)
     lines = [f"Built {manifest['cases']} cases in {output_dir}", *_describe(manifest, overview, tokens)]
     lines += [f"Warning: {each}" for each in (dataset.image_store.warnings() if dataset.image_store else ())]
+    if RL_TRAIN in manifest["rows"]:
+        lines += _next_commands(output_dir.expanduser(), manifest["rows"], task)
     print(printable("\n".join(lines)))
+
+
+def _next_commands(folder: Path, files: Container[str], task: Sequence[str]) -> Iterator[str]:
+    """Yield the commands that warm-start a model, and train it on the cases that were kept out of the warm start."""
+
+    def data(train: str, val: str) -> list[str]:
+        return [f"data.train_files={folder / train}", *[f"data.val_files={folder / val}"] * (val in files)]
+
+    unvalidated = ["trainer.test_freq=-1", "trainer.val_before_train=false"] * ("val.parquet" not in files)
+    yield "\nNext, a warm start, and RL on the cases that it has not seen:"
+    for words in (
+        ["sft", *task, *data("sft_train.parquet", "sft_val.parquet"), "run_dir=runs/sft"],
+        ["export", "runs/sft", "runs/warm"],
+        ["train", *task, *data(RL_TRAIN, "val.parquet"), *unvalidated, "model=runs/warm"],
+    ):
+        yield f"  medrl {shlex.join(words)}"
+    if SFT_RL_TRAIN in files:
+        yield f"For SFT on all the training cases, as a control, give both sft_train.parquet and {SFT_RL_TRAIN}."
 
 
 def _token_counter(model: str | None) -> TokenCounter:

@@ -1,7 +1,7 @@
 """`medrl data`: a task's sample, the best episodes of runs, and a command for each source that a task declares."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -113,7 +113,8 @@ def sample(
         raise typer.BadParameter(f"--easy is for the {_WITH_EASY} sample.")
     shares, env = Shares(val_share, test_share, seed, rl_share), default_env(task, prompts)
     with open_image_store(output_dir.expanduser()) as image_store:
-        write_and_report(sample_of(SampleRequest(env, cases, shares, image_store, easy)), output_dir, shares, tokenizer)
+        dataset = sample_of(SampleRequest(env, cases, shares, image_store, easy))
+        write_and_report(dataset, output_dir, shares, tokenizer, task=_task_overrides(task, prompts))
 
 
 @app.command()
@@ -123,6 +124,7 @@ def episodes(
     per_case: Annotated[int, typer.Option("--per_case", min=1, help="How many different dialogues to keep.")] = 1,
     min_reward: Annotated[float | None, typer.Option("--min_reward", help="Keep none that earned less.")] = None,
     keep_wrong: Annotated[bool, typer.Option("--keep_wrong", help="Also keep wrong or unrewarded ones.")] = False,
+    rl_share: Annotated[float, typer.Option("--rl_share", hidden=True)] = 0.0,  # Its refusal says where it belongs.
     tokenizer: options.Tokenizer = None,
 ) -> None:
     """SFT files from the best episodes that any model or API has played."""
@@ -131,7 +133,7 @@ def episodes(
     from verl_ext.evaluation.best_episodes import Selection, best_episodes
 
     dataset = best_episodes([each.expanduser() for each in run_dirs], Selection(per_case, min_reward, keep_wrong))
-    write_and_report(dataset, output_dir, Shares(0, 0), tokenizer)
+    write_and_report(dataset, output_dir, Shares(0, 0, rl=rl_share), tokenizer)
 
 
 def _typer_function(name: str, source: Source) -> Callable[..., None]:
@@ -195,7 +197,15 @@ def _build(name: str, source: Source, build: Callable[..., Any], given: dict[str
             image_store = open_image_store(output_dir.expanduser(), given["max_size"], given["skip_bad_rows"])
             given["image_store"] = stack.enter_context(image_store)
         dataset = build(**{parameter: given[parameter] for parameter in wanted})
-        write_and_report(dataset, output_dir, given["shares"], given["tokenizer"], given["allow_overlap"])
+        task = _task_overrides(source.task, given.get("prompts"), given.get("overrides") or ())
+        write_and_report(dataset, output_dir, given["shares"], given["tokenizer"], given["allow_overlap"], task)
+
+
+def _task_overrides(task: str, prompts: Path | None, typed: Sequence[str] = ()) -> list[str]:
+    """Return the overrides by which a run chooses the task, and the prompts, that a build was for."""
+    named = [f"{'experiment' if task in BUILT_IN else 'env.name'}={task}"] * bool(task)
+    own = [each for each in typed if each.lstrip("+").startswith(("env.", "env=", "experiment="))]
+    return [*named, *own, *[f"env.prompts={prompts}"] * bool(prompts)]
 
 
 def _env_of(overrides: list[str]) -> Any:

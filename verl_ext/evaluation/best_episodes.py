@@ -11,7 +11,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from data_builders.dataset import Dataset, Example, Turn
-from data_builders.loader import load_cases
+from data_builders.loader import load_cases, stored_rows
+from data_builders.rl_share import SFT_RL_TRAIN, rl_part
 from data_builders.writer import sha256
 from envs.core import Case, Env, ImageCase, Message
 from envs.core.episode import FINAL_ANSWER
@@ -40,6 +41,8 @@ class _Origin:
     split: str
     ability: str
     source: str
+    rl_only: bool
+    """Whether the build of its train.parquet keeps it out of SFT."""
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -71,7 +74,8 @@ def best_episodes(folders: Sequence[Path], selection: Selection) -> Dataset:
         dialogues = [list(each.dialogue) for each in chosen]
         prompt = [Message(turn.role, turn.content) for turn in dialogues[0] if turn.role == "user"][:1]
         columns = {"ability": origin.ability, "data_source": origin.source}
-        data.examples.append(Example(origin.case, prompt, dialogues, origin.split, columns))
+        rl_only = any(each.origin.rl_only for each in chosen)
+        data.examples.append(Example(origin.case, prompt, dialogues, origin.split, columns, rl_only=rl_only))
     if not rewards:
         reasons = ", ".join(f"{count} {reason}" for reason, count in data.counts.items() if count)
         raise UserError(f"No episode is left to keep: {reasons or 'there are none'}.")
@@ -81,6 +85,12 @@ def best_episodes(folders: Sequence[Path], selection: Selection) -> Dataset:
             "with `medrl eval split=train`."
         )
     data.notes.append(f"The kept dialogues earned {fmean(rewards):.3g} on average, and at least {min(rewards):.3g}.")
+    data.notes.append(
+        f"The cases that --rl_share keeps for RL stay out of sft_train.parquet. Their dialogues are in {SFT_RL_TRAIN}."
+        if any(example.rl_only for example in data.examples)
+        else "RL learns little on cases that SFT has taught. To keep some for it, build the cases with `medrl data "
+        "SOURCE --rl_share 0.5`, and play that train.parquet."
+    )
     return data
 
 
@@ -122,6 +132,8 @@ def _candidates(folder: Path, selection: Selection, data: Dataset) -> Iterator[_
 
 
 def _origins(file: Path, env: Env[Any], is_training_file: bool) -> Iterator[_Origin]:
+    part = rl_part(file) if is_training_file else None
+    for_rl = {row.get("extra_info")["sample_id"] for row in stored_rows([str(part)])} if part else set()
     for row, case in load_cases([str(file)], env):
         task = next(each for each in tasks_of(env).values() if row.get("ability") in each.abilities)
         plain = Case(id=case.id, patient=case.patient, group=case.group)
@@ -129,7 +141,8 @@ def _origins(file: Path, env: Env[Any], is_training_file: bool) -> Iterator[_Ori
             plain = ImageCase(**dict(plain), images=task.pictures(own) if isinstance(task, ImageEnv) else own.images)
         stated = row.get("extra_info").get("split")
         split = stated if stated in ("val", "test") else "train" if is_training_file else "val"
-        yield _Origin(plain, split, row.get("ability"), row.get("data_source") or "episodes")
+        rl_only = row.get("extra_info").get("sample_id") in for_rl
+        yield _Origin(plain, split, row.get("ability"), row.get("data_source") or "episodes", rl_only)
 
 
 def _is_reply(turn: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from data_builders.dataset import Dataset
 from data_builders.images.store import open_image_store
 from data_builders.loader import at_most, load_cases, load_dialogues, weighted_counts
+from data_builders.rl_share import rl_part, whole_training_files
 from data_builders.splits import Shares
 from data_builders.task import SampleRequest, Task
 from data_builders.writer import write
@@ -66,6 +67,8 @@ def resolve_training_data(plan: Plan, sample_dir: Path, problems: list[str]) -> 
         plan.cases = [*cases["train_files"], *cases["val_files"]]
         refuse_stand_ins(plan, [case for key in given for case in cases[key]])
         plan.warnings += data_warnings(env, cases["train_files"])
+        for part in filter(None, (rl_part(Path(file)) for file in data.train_files)):
+            plan.notes.append(f"train.parquet has SFT's cases too. For just those that SFT has not seen, give {part}.")
         review_roles(plan, cases["train_files"], evaluated)
         if isinstance(env, Mix):
             _resolve_mix(plan, env, cases["train_files"])
@@ -98,6 +101,9 @@ def resolve_evaluation_data(plan: Plan, sample_dir: Path) -> None:
     played = {"train": train, "val": val}.get(split) or beside(val or train, split)
     if missing := [file for file in played if not Path(file).exists() and file not in (*train, *val)]:
         raise UserError(f"There is no {missing[0]} for split={split}. Name the cases to play in data.val_files.")
+    if played != train and (whole := whole_training_files(train)) != list(dict.fromkeys(train)):
+        train = whole
+        plan.notes.append("The baselines are fitted on all the training cases: train.parquet, beside rl_train.parquet.")
     data.train_files, data.val_files = train, played
 
     everything = [case for _, case in load_cases(played, plan.env, verify=True)]
