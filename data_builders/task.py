@@ -88,7 +88,7 @@ class Display:
     diff: Sequence[str] = ()
     """An edit to show as a diff: its title, and the fields that hold the text before and after."""
     side_by_side: Mapping[str, str] = field(default_factory=dict)
-    """Two text fields to show side by side, each mapped to its title."""
+    """Text fields to show side by side, two in a row, each mapped to its title."""
     boxes: Sequence[str] = ()
     """The fields that hold the predicted and the true boxes, whose coordinates run from 0 to 1."""
     lettered_if: str = ""

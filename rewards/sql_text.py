@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 _TOKEN = re.compile(
     r"""(?P<space>\s+|--[^\n]*|/\*.*?(?:\*/|\Z))|(?P<text>'(?:[^']|'')*+'?)"""
@@ -9,7 +10,11 @@ _TOKEN = re.compile(
     r"|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?!\w))|(?P<word>\w+)|(?P<sign>[<>!=]=|<>|\|\||.)",
     re.DOTALL,
 )
-EHRSQL_NOW = "2100-12-31 23:59:00"
+_ENDS_CONDITION = {
+    *(")", ",", ";", "and", "or", "then", "where", "group", "having", "order", "limit", "window", "union", "except"),
+    *("intersect", "join", "left", "right", "full", "inner", "cross", "natural"),
+}
+_EHRSQL_NOW = "2100-12-31 23:59:00"
 _NORMAL_RANGES = {
     "temperature": (35.5, 38.1),
     "sao2": (95.0, 100.0),
@@ -20,8 +25,8 @@ _NORMAL_RANGES = {
     "mean_bp": (60.0, 110.0),
 }
 _EHRSQL_NAMES = {
-    **dict.fromkeys(("current_time", "current_timestamp", "'now'"), f"'{EHRSQL_NOW}'"),
-    "current_date": f"'{EHRSQL_NOW[:10]}'",
+    **dict.fromkeys(("current_time", "current_timestamp", "'now'"), f"'{_EHRSQL_NOW}'"),
+    "current_date": f"'{_EHRSQL_NOW[:10]}'",
     **{f"{name}_lower": str(lower) for name, (lower, _) in _NORMAL_RANGES.items()},
     **{f"{name}_upper": str(upper) for name, (_, upper) in _NORMAL_RANGES.items()},
 }
@@ -76,3 +81,38 @@ def as_ehrsql_runs(sql: str) -> str:
     """Return a query as EHRSQL's scorer runs it: with a fixed present, normal ranges, and its own date formats."""
     sql = _TOKEN.sub(lambda token: _EHRSQL_NAMES.get(token[0].lower(), token[0]), sql)
     return sql.replace("%y", "%Y").replace("%j", "%J")
+
+
+def without_main(sql: str) -> str:
+    """Return a query that names no table as `main.NAME`, which would reach past a view of that name."""
+    found = tokens(sql)
+    for name, dot in reversed(list(pairwise(found))):
+        if dot[0] == "." and name[0].strip("\"`[]'").lower() == "main":
+            sql = sql[: name.start()] + sql[dot.end() :]
+    return sql
+
+
+def conditions(sql: str) -> list[tuple[str, str]]:
+    """Return a query's conditions that hold no subquery. Each comes after its table's name or alias, and lacks it."""
+    found, results = tokens(sql), []
+    words = [token[0].lower() for token in found]
+    for start in (place + 1 for place in range(len(found)) if _opens_condition(words, place)):
+        end, depth = start, 0
+        while end < len(found) and (depth or words[end] not in _ENDS_CONDITION or _is_in_between(words, end)):
+            end, depth = end + 1, depth + (words[end] == "(") - (words[end] == ")")
+        if start < end and "select" not in words[start:end]:
+            dots = [place for place in range(start + 1, end) if words[place] == "."]
+            names = {words[place - 1].strip('"`[]') for place in dots}
+            kept = (found[place][0] for place in range(start, end) if not {place, place + 1} & {*dots})
+            results += [(min(names, default=""), " ".join(kept))] * (len(names) <= 1)
+    return list(dict.fromkeys(results))
+
+
+def _opens_condition(words: list[str], place: int) -> bool:
+    return words[place] in ("where", "on", "and", "or", "when") and not _is_in_between(words, place)
+
+
+def _is_in_between(words: list[str], place: int) -> bool:
+    """Return whether a word is the AND of a BETWEEN."""
+    earlier = (word for word in reversed(words[:place]) if word in ("and", "between"))
+    return words[place] == "and" and next(earlier, "") == "between"

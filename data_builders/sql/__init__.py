@@ -22,4 +22,11 @@ class SqlTask(Task):
         "database": "For SQL: the SQLite file that the questions are about.",
         "rules": "For SQL: plain, or ehrsql, which is the default for the database in EHRSQL's folder.",
     }
-    display = Display(side_by_side={"query": "The model's query", "gold_query": "The gold query"})
+    display = Display(
+        side_by_side={
+            "query": "The model's query",
+            "gold_query": "The gold query",
+            "result": "The model's result",
+            "gold_result": "The gold result",
+        }
+    )

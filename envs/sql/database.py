@@ -26,6 +26,7 @@ from envs.core.env import Settings
 from envs.core.errors import UserError
 from envs.sql.case import DatabaseFile, Rules
 from envs.sql.sample_database import script
+from envs.sql.worker import TOO_LONG
 from rewards.sql_results import same_rows
 from rewards.sql_text import as_ehrsql_runs, with_ties_broken
 
@@ -59,6 +60,11 @@ class Result:
     """The tables and columns that the query reads, in lower case."""
     error: str | None = None
 
+    @property
+    def is_nothing(self) -> bool:
+        """Return whether it is how a query says that it found nothing: by no row, by NULL or by 0."""
+        return not self.error and self.count <= 1 and all(cell in (None, 0) for row in self.rows for cell in row)
+
 
 class _Workers:
     """A process's idle workers, by their limits, and the threads that wait for the busy ones."""
@@ -82,7 +88,7 @@ class _Workers:
             answer: dict[str, Any] = marshal.load(worker.stdout)
         except (EOFError, BrokenPipeError):
             if (status := _ended(worker)) in (-signal.SIGPROF, -signal.SIGALRM):
-                return {"error": "the query takes too long"}
+                return {"error": TOO_LONG}
             if again:  # Something else may have ended it, which is not the query's fault.
                 return self.ask(request, limits, again=False)
             raise RuntimeError(f"the process that runs SQL ended twice, with status {status}") from None
@@ -129,7 +135,7 @@ class Database:
     )
     def run(self, sql: str, views: Views = ()) -> Result:
         """Run untrusted SQL. A group's rollouts repeat their queries, so results are cached."""
-        return self.fetch(sql, 0 if views else _SHOWN_ROWS, _SHOWN_CHARACTERS, views)
+        return self.fetch(sql, 1 if views else _SHOWN_ROWS, _SHOWN_CHARACTERS, views)
 
     def fetch(self, sql: str, shown: int, characters: int | None = None, views: Views = ()) -> Result:
         sql = as_ehrsql_runs(sql) if self.rules == "ehrsql" else sql

@@ -14,6 +14,7 @@ from envs.core.env import Prompts
 from envs.core.errors import UserError
 from envs.sql.case import SqlCase
 from envs.sql.database import Database, Limits, Result, find, off_the_loop
+from envs.sql.luck import is_lucky
 from envs.sql.replies import Move, read_move
 from envs.sql.strategies import strategies
 
@@ -64,15 +65,16 @@ class TextToSql(Env[SqlCase]):
         sql, abstained = attempt.final.sql if attempt.final else "", bool(attempt.final and attempt.final.abstains)
         result = await off_the_loop(database.run, sql) if sql else None
         right = bool(sql and gold) and await off_the_loop(database.agree, sql, case.ground_truth)
-        lucky = False
+        lucky = right and await off_the_loop(is_lucky, database, sql, case.ground_truth)
         self.config.abstain.score(
             attempt.chat, episode, answerable=bool(gold), abstained=abstained, right=right, paid=not lucky
         )
         episode.measure(lucky=lucky, queries=attempt.tries, unreadable=attempt.final is None)
         if result:
             episode.measure(query_fails=result.error is not None)
-        episode.log(question=case.question, query=sql or None, gold_query=case.ground_truth or None)
-        episode.log(result=result and _described(result), gold_result=gold and _described(gold))
+        episode.log(question=case.question, query=sql, gold_query=case.ground_truth)
+        episode.log(result=_described(result) if result else "Abstained" if abstained else "No answer could be read")
+        episode.log(gold_result=_described(gold) if gold else "The database cannot answer")
         # Queries with the same result vote together.
         vote = f"result {sum(result.hashes):x}" if result and not result.error else "abstain" if abstained else None
         episode.answered(vote, correct=(right and not lucky) or (abstained and not gold))
@@ -136,7 +138,7 @@ class TextToSql(Env[SqlCase]):
         return list(dict.fromkeys(problems))
 
     def strategies(self, train: Sequence[SqlCase]) -> list[Strategy]:
-        return strategies(train, self.database, self.config.max_queries, self.config.abstain.allowed)
+        return strategies(train, self.database, self.config.abstain.allowed)
 
     def typed(self, text: str) -> str:
         """Take a person's bare query for a try, which `submit` then gives as the answer."""

@@ -12,7 +12,7 @@ import signal
 import sqlite3
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
@@ -34,7 +34,7 @@ json_array_length json_extract json_group_array json_group_object json_quote jso
 _FUNCTIONS = frozenset((*_NAMES.split(), *_CLOCKED, *_CURRENT))
 """Those whose result depends only on their arguments, and on the clock, which stands still."""
 _TABLE_FUNCTIONS = ("json_each", "json_tree")
-_READS_CLOCK = re.compile(r"now|current_|(?:date|time|day|epoch)\s*\(\s*\)|strftime\s*\(\s*'[^']*'\s*\)", re.IGNORECASE)
+_READS_CLOCK = re.compile(r"(?i)\bnow\b|current_|(?:date|time|day|epoch)\s*\(\s*\)|strftime\s*\(\s*'[^']*'\s*\)")
 _LIMITS = {
     sqlite3.SQLITE_LIMIT_LENGTH: 10**6,
     sqlite3.SQLITE_LIMIT_SQL_LENGTH: 10**5,
@@ -48,6 +48,12 @@ _BYTES_A_CELL = 100
 """About what Python needs to hold and compare a cell, beside its content."""
 _WALL_TO_CPU = 10
 _ERROR_CHARACTERS = 200
+TOO_MANY_STEPS, TOO_LONG, TOO_MUCH_MEMORY, TOO_MANY_ROWS = OVER_LIMITS = (
+    "the query takes too many steps",
+    "the query takes too long",
+    "the query needs too much memory",
+    "the result has too many rows",
+)
 
 
 class _Refused(Exception):
@@ -134,7 +140,7 @@ def _fetched(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> list[tupl
         rows.append(row)
         max_bytes -= sum(_BYTES_A_CELL + (len(cell) if isinstance(cell, str | bytes) else 0) for cell in row)
         if len(rows) > max_rows:
-            raise _Refused(f"the result has more than {max_rows} rows")
+            raise _Refused(TOO_MANY_ROWS)
         if max_bytes < 0:
             raise MemoryError
     return rows
@@ -157,7 +163,7 @@ def _run(connection: _Connection, request: dict[str, Any], limits: dict[str, Any
             rows = _fetched(cursor, limits["rows"], limits["megabytes"] * 2**20)
         finally:
             cursor.close()
-    compared: Callable[[Any], Any] = ehrsql_rows if request["rules"] == "ehrsql" else plain_rows
+    compared = ehrsql_rows if request["rules"] == "ehrsql" else plain_rows
     return {
         "columns": columns,
         "rows": [[_shown(cell, request["characters"]) for cell in row] for row in rows[: request["shown"]]],
@@ -168,7 +174,7 @@ def _run(connection: _Connection, request: dict[str, Any], limits: dict[str, Any
 
 
 def _answer(request: dict[str, Any], limits: dict[str, Any]) -> dict[str, Any]:
-    now = request["now"] if _READS_CLOCK.search(request["sql"]) else None
+    now = request["now"] if _READS_CLOCK.search(f"{request['sql']} {request.get('views')}") else None
     try:
         connection = _connection(*request["source"], now)
     except (sqlite3.Error, MemoryError) as error:
@@ -178,9 +184,9 @@ def _answer(request: dict[str, Any], limits: dict[str, Any]) -> dict[str, Any]:
             return {"rows": connection.sqlite.execute(request["sql"]).fetchall()}
         return _run(connection, request, limits)
     except MemoryError:
-        return {"error": "the query needs too much memory"}
+        return {"error": TOO_MUCH_MEMORY}
     except (sqlite3.Error, _Refused, ValueError) as error:
-        text = {"interrupted": "the query takes too many steps", "not authorized": "only SELECT is allowed"}
+        text = {"interrupted": TOO_MANY_STEPS, "not authorized": "only SELECT is allowed"}
         return {"error": text.get(str(error), str(error))[:_ERROR_CHARACTERS]}
 
 

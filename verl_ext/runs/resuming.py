@@ -46,6 +46,7 @@ _EXEMPT = _keys(
     r"actor_rollout_ref\.rollout\.(agent\.num_workers|nnodes|n_gpus_per_node|checkpoint_engine)",
     r".*\b(use_remove_padding|attn_implementation)",
     *(rf"env\.{name}" for name in LIMITS),
+    r"env\.(tasks\.\w+\.)?database",  # The data files hold its hash.
     r"(policy|roles\.\w+)\.(url|api_key_env|concurrency|timeout|retries)",
     r".*\b(profiler|trace|engine_kwargs\.local|enable_prefix_caching|gpu_memory_utilization|max_num_\w+)",
     r".*\b(\w*max_token_len_per_gpu|enable_gradient_checkpointing|(param|optimizer)_offload)",
