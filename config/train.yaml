@@ -12,7 +12,7 @@ defaults:
 
 experiment: null  # A file of config/experiment. It chooses the task and its settings.
 #: hardware: detected  # cpu, gpu, node or cluster. It chooses the default models too.
-#: algo: grpo  # Or gspo (comparative's default), reinforce_pp (self-play's default), or ppo with a critic.
+#: algo: grpo  # Or gspo (comparative's default), reinforce_pp (self-play's default), rloo (the default where env.abstain.allowed), or ppo with a critic.
 model: ${default_models.text}  # A hub name or a Hugging Face folder: an instruction-tuned model in safetensors. The hardware file has the defaults.
 run_dir: null  # Defaults to a new folder under runs/. An earlier run's is resumed.
 seed: 0  # Of the data order, the episodes, sampling and new weights. Of an evaluation's sampling in vLLM only with repeatable.

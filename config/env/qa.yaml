@@ -10,8 +10,12 @@ env:
   hide_images: false  # Shows what a model scores from the question alone.
   image_sample: false  # Makes the built-in sample questions about phantoms.
   # A folder of templates that replace those in envs/qa/prompts. Their variables: question.jinja (context, question,
-  # options, form). There is also judge.jinja.
+  # options, form). There are also abstain.jinja (wrong_cost) and judge.jinja.
   prompts: null
+  abstain:  # See docs/abstaining.md.
+    allowed: false  # Tells the model that it may abstain, which earns 0. A right answer earns 1, and env.rewards do not apply.
+    wrong_cost: 1.0  # What a wrong or unreadable answer then costs. Answering pays above a chance of cost / (1 + cost).
+    below_log_prob: null  # In eval and predict, withholds a less likely answer. A number, or the folder of this model's evaluation with split=val.
   rewards:
     right: 1.0
     wrong: 0.0

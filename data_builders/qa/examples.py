@@ -19,7 +19,7 @@ from data_builders.reader import Reader, Row
 from data_builders.splits import Shares, assign, held_out, joined_by_images
 from data_builders.task import Flag, OneSplit, SampleRequest
 from data_builders.unlabelled import Request, Unlabelled
-from envs.core import Message
+from envs.core import ABSTAIN, Message
 from envs.core.episode import derive_seed
 from envs.qa import replies
 from envs.qa.case import LETTERS, ImageQuestion, Question, shuffled
@@ -37,6 +37,8 @@ _DRUGS = {
     "sertraline": "depression",
 }
 _FEVER = 38.0
+_ABSTAINING_SHARE = 0.1
+"""Where abstaining is allowed, so many of the SFT dialogues do it. RL cannot reward what a model never tries."""
 
 
 @dataclass
@@ -55,9 +57,9 @@ def _example_of(
 ) -> Example:
     # An explanation may name the options by their letters.
     taught = case if explanation else shuffled(case, random.Random(derive_seed(case.id)))
-    dialogue = dialogue_of(
-        [Message("user", task_prompts.question(taught))], replies.write(taught.ground_truth, explanation)
-    )
+    abstains = task_prompts.offer and random.Random(derive_seed("abstain", case.id)).random() < _ABSTAINING_SHARE
+    reply = ABSTAIN if abstains else replies.write(taught.ground_truth, explanation)
+    dialogue = dialogue_of([Message("user", task_prompts.question(taught))], reply)
     text = "" if isinstance(case, ImageQuestion) else " ".join([case.context, case.question, *sorted(case.options)])
     columns = {"data_source": source} if source else {}
     return Example(case, [Message("user", task_prompts.question(case))], [dialogue], split, columns, text=text)
@@ -75,9 +77,13 @@ def build(
         Literal["letter", "text", "from_0", "from_1"] | None,
         Flag("How an answer names its option, where the file leaves that open."),
     ] = None,
+    wrong_cost: Annotated[
+        float | None,
+        Flag("For env.abstain.allowed=true: SFT prompts state this cost, and a tenth of the dialogues abstain.", min=0),
+    ] = None,
 ) -> Dataset:
     """Build the questions of a file or a folder. With `split`, all go there."""
-    task_prompts, notes_on_files = TaskPrompts(prompts), list[str]()
+    task_prompts, notes_on_files = TaskPrompts(prompts, wrong_cost), list[str]()
     files = read(path, reader, answer_format, notes_on_files)
     by_layout: dict[Layout, list[_PlacedCase]] = defaultdict(list)
     for file in files:

@@ -2,12 +2,13 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from envs.core.chat import Chat
 from envs.core.declining import ABSTAIN, abstains
-from envs.core.env import Settings
+from envs.core.env import EnvConfig, Settings
 from envs.core.episode import Episode
 
 __all__ = ["ABSTAIN", "Abstaining", "abstains"]
@@ -64,6 +65,15 @@ class Abstaining(Settings):
     allowed: bool = False
     wrong_cost: float = Field(default=1.0, ge=0)
     below_log_prob: float | Path | None = None
+    """In `eval` and `predict`, a less likely answer is withheld. A validation run's folder stands for its best."""
+
+    @model_validator(mode="after")
+    def _usable_threshold(self) -> Self:
+        if self.below_log_prob is not None and not self.allowed:
+            raise ValueError("below_log_prob needs allowed=true")
+        if isinstance(self.below_log_prob, float) and self.below_log_prob > 0:
+            raise ValueError("below_log_prob is the logarithm of a probability, and so is at most 0")
+        return self
 
     def score(
         self, chat: Chat, episode: Episode, *, answerable: bool, abstained: bool, right: bool, paid: bool | None = None
@@ -79,3 +89,8 @@ class Abstaining(Settings):
         chat.reward(**{REWARD_PART: decision.reward})
         episode.measure(**decision.metrics)
         episode.log(**{DECISION: asdict(decision)})
+
+
+def abstaining_of(config: EnvConfig) -> Abstaining | None:
+    """Return a task's `env.abstain` section, if it has one."""
+    return section if isinstance(section := getattr(config, "abstain", None), Abstaining) else None

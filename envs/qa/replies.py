@@ -3,7 +3,7 @@
 import json
 from collections.abc import Hashable, Sequence
 
-from envs.core import Episode, Message, Reply, choices, reader
+from envs.core import ABSTAIN, Episode, Message, Reply, abstains, choices, reader
 from envs.core.judging import ask_judge, quote_as_json
 from envs.core.tags import TAG, tagged
 from envs.qa.case import LETTERS, READERS, Question
@@ -41,6 +41,18 @@ def read_answer(reply: Reply, case: Question) -> Hashable | None:
     # Where the words asked for are a quantity, they are looked for as a number is.
     amount = as_quantity(case.ground_truth) and reader.read_answer(reply, lambda text: read_quantity(text) and text)
     return amount or reader.read_answer(reply)
+
+
+def declines(reply: Reply, case: Question) -> bool:
+    """Return whether a reply abstains. Where "cannot be determined" is an option or the reference, it is an answer."""
+    if not abstains(reply):
+        return False
+    if ABSTAIN in reply.text or (answer := read_answer(reply, case)) is None:
+        return True
+    if case.options:  # The "I" of "I cannot tell" may have been read as a letter.
+        option = case.options[LETTERS.index(str(answer))]
+        return not (normalize(option) in normalize(reply.text) and abstains(Reply(option)))
+    return not (case.kind == "text" and is_right(answer, case))
 
 
 def is_right(answer: Hashable | None, case: Question, synonyms: Synonyms = ()) -> bool:

@@ -192,7 +192,7 @@ def test_a_finished_score_is_never_another_models(medrl, tiny_model, tmp_path):
         ("model.lora_alpha=8", "Did you mean actor_rollout_ref.model.lora_alpha?"),
         ("--sft actor_rollout_ref.actor.optim.lr=1e-5", "Did you mean optim.lr?"),
         ("--sft actor_rollout_ref.model.lora_rank=8", "Did you mean model.lora_rank?"),
-        ("algo=rloo", "write algorithm.adv_estimator=rloo"),
+        ("algo=opo", "write algorithm.adv_estimator=opo"),
         ("algo=grpo_passk", "write algorithm.adv_estimator=grpo_passk"),
         ("algo=grop", "Did you mean grpo?"),
     ],

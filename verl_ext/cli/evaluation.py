@@ -18,6 +18,7 @@ from envs.core import SILENCE, Outcome
 from envs.core.errors import RunFailed
 from verl_ext.cli.checks import check, load_scorers
 from verl_ext.cli.folders import name_folders, open_run, plan_runs, write_run_report
+from verl_ext.cli.threshold import confidence_summary, describe_confidence, resolve_threshold
 from verl_ext.evaluation.evaluator import Evaluator, TooManyFailures, all_strategies, baseline_strategies
 from verl_ext.planning.build import make_plan
 from verl_ext.planning.environment import NO_TELEMETRY, ON_LOOPBACK
@@ -43,8 +44,10 @@ Result = TypeVar("Result")
 def evaluate(arguments: Sequence[str], multirun: bool, force: bool) -> None:
     """Play the policy and the baselines on the chosen cases, and write their summary."""
     with scratch_folder() as root:
-        incomplete = []
-        for plan, scratch in plan_runs(arguments, "eval", multirun, root):
+        incomplete, planned = [], plan_runs(arguments, "eval", multirun, root)
+        for plan, _ in planned:
+            resolve_threshold(plan)
+        for plan, scratch in planned:
             with open_run(plan, scratch / "data", force) as (folder, _):
                 print_plan(plan, plan.policy_name)
                 for name in (SUMMARY, _TABLES):  # They mark an evaluation as finished.
@@ -74,6 +77,7 @@ def _evaluation(plan: Plan, evaluator: Evaluator, folder: Path) -> dict[str, Any
     summary["scripted_roles"] = [name for name, role in roles(plan.config).items() if role.kind == "scripted"]
     reasons = [*failures({"the policy": outcomes, **baselines}), *_cuts(plan, folder, len(outcomes), evaluator)]
     if not reasons:
+        summary |= confidence_summary(plan, outcomes)
         places = {case.id: place for place, case in enumerate(plan.cases)}
         ordered = sorted(outcomes, key=lambda each: places[each.case])
         logged = [replace(each, case=plan.cases[places[each.case]].logged_names()[0]) for each in ordered]
@@ -104,6 +108,8 @@ def _report(summary: dict[str, Any], headline: Sequence[str], folder: Path) -> N
     print(f"\n{whole.render()}")
     if groups.rows:
         print(f"\n{groups_table(summary, [name for name in headline if name in summary['metrics']][:2]).render()}")
+    for line in describe_confidence(summary, folder):
+        print(printable(f"\n{line}"))
     print(f"\n{summary['episodes']} episodes. Results are in {folder}")
 
 

@@ -12,7 +12,8 @@ from envs.core import Case, Env
 from envs.core.errors import RunFailed, UserError
 from envs.core.mix import Mix
 from verl_ext.cli.evaluation import open_runner, print_plan, scratch_folder
-from verl_ext.evaluation.evaluator import PredictionEnv, as_line
+from verl_ext.cli.threshold import resolve_threshold
+from verl_ext.evaluation.evaluator import PredictionEnv, as_line, with_abstention
 from verl_ext.planning.build import make_plan
 from verl_ext.registry import find_task
 from verl_ext.reporting.console import EvaluationDisplay, printable
@@ -36,30 +37,37 @@ def predict(arguments: Sequence[str], request: unlabelled.Request, output: Path,
             return [item.case for item in items]
 
         plan = make_plan(arguments, "eval", scratch / "data", unlabelled=read)
+        resolve_threshold(plan)
         plan.source = str(request.path)
         plan.warnings += [f"Skipped: {each['reason']}" for each in image_store.skipped] + image_store.warnings()
         print_plan(plan, plan.policy_name)
         task = find_task(plan.env.config.name)
-        lines = failed = unreadable = cut = 0
+        lines = failed = unreadable = cut = abstained = 0
         with open_runner(plan, scratch) as runner, EvaluationDisplay() as display:
             runner = replace(runner, env=PredictionEnv(plan.env))
 
             async def answer_all() -> None:
-                nonlocal lines, failed, unreadable, cut
+                nonlocal lines, failed, unreadable, cut, abstained
                 for start in range(0, len(items), _AT_ONCE):
                     some = items[start : start + _AT_ONCE]
                     played = await runner.play_all([item.case for item in some], 1, None)
-                    answers = [as_line(task, item, record) for item, [record] in zip(some, played, strict=True)]
+                    answers = [
+                        with_abstention(plan.env, item, record, as_line(task, item, record))
+                        for item, [record] in zip(some, played, strict=True)
+                    ]
                     if not start and all("error" in answer for answer in answers):
                         raise RunFailed(f"No case could be answered. The first: {answers[0]['error']}")
                     _append(output, answers)
                     lines, failed = lines + len(answers), failed + sum("error" in answer for answer in answers)
                     unreadable += sum(answer.get("readable") is False for answer in answers)
                     cut += sum(answer.get("cut", False) for answer in answers)
+                    abstained += sum(answer.get("abstained") is True for answer in answers)
                     display.advance("cases", lines, len(items))
 
             asyncio.run(answer_all())
     print(printable(f"Wrote {lines} answers to {output}. In {unreadable} the reply could not be read."))
+    if abstained:
+        print(f"It abstained in {abstained}. Their lines have `abstained`.")
     if cut:
         print(f"The token limit cut {cut} of the replies short. Their lines have `cut`. Raise the role's max_tokens.")
     if failed:

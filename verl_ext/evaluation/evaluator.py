@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data_builders.task import Task
-from envs.core import Case, Env, Episode, Message, Outcome, Strategy
+from envs.core import Case, Env, Episode, Message, Outcome, Reply, Strategy, abstains
+from envs.core.abstaining import abstaining_of
 from envs.core.episode import Record
 from envs.core.errors import UserError
+from verl_ext.evaluation.threshold import LOG_PROB, apply_threshold, log_prob_of, threshold_of
 from verl_ext.rollout.runner import EpisodeRunner, RolloutRequest, rollout_requests
 from verl_ext.runs.episode_store import EpisodeStore
 
@@ -69,6 +71,7 @@ class Evaluator:
             def on_end(
                 _: RolloutRequest, record: Record, who: str | None = who, failures: _Failures = failures
             ) -> None:
+                apply_threshold(record, threshold_of(self.runner.env))
                 store.add(who, record)
                 self.on_progress(title, len(store.outcomes), total)
                 failures.count(record)
@@ -113,6 +116,18 @@ def as_line(task: Task, item: "Unlabelled", record: Record) -> dict[str, Any]:
     answer, chats = task.prediction(item.origin, dict(record.episode.fields)), record.episode.chats
     last = next((chat for chat in reversed(chats) if chat.kind == "policy" and chat.has_replied), None)
     return item.origin | answer | ({"cut": bool(last.cut_replies), "reply": last.messages[-1].content} if last else {})
+
+
+def with_abstention(env: Env[Any], item: "Unlabelled", record: Record, line: dict[str, Any]) -> dict[str, Any]:
+    """Add to a prediction whether it abstains, where the task allows that. A withheld answer's fields become null."""
+    if not (settings := abstaining_of(env.config)) or not settings.allowed or "reply" not in line:
+        return line
+    abstained = line["abstained"] if "abstained" in line else abstains(Reply(line["reply"], line["cut"]))
+    log_prob, threshold = log_prob_of(record.episode), threshold_of(env)
+    if not abstained and log_prob is not None and threshold is not None and log_prob < threshold:
+        kept = {*item.origin, "readable", "cut", "reply"}
+        line, abstained = {name: value if name in kept else None for name, value in line.items()}, True
+    return line | {"abstained": abstained} | ({} if log_prob is None else {LOG_PROB: log_prob})
 
 
 class _Failures:

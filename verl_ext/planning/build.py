@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from envs.core import Case, Env
 from envs.core.errors import UserError
-from verl_ext.planning import data, defaults, rules
+from verl_ext.planning import abstaining, data, defaults, rules
 from verl_ext.planning.compose import compose_config, overridden, preset, resumed_config
 from verl_ext.planning.models import resolve_models, resolve_vision
 from verl_ext.planning.placement import resolve_placement
@@ -55,6 +55,8 @@ def make_plan(
         if stage == "play" or person:
             config.env.deadline = _HUMAN_DEADLINE_SECONDS
         plan.env = make_env(config)
+        problems += abstaining.threshold_problems(plan)
+        abstaining.resolve_estimator(plan)
         scripted = resolve_roles(plan, stand_ins, problems)
         if plan.trains:
             data.resolve_training_data(plan, sample_dir, problems)

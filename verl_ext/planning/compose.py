@@ -237,6 +237,7 @@ def _other_kind(key: str, default: Any, value: Any) -> str | None:
     wanted = "a number" if key.endswith(("_freq", ".lr")) else _KINDS.get(type(default))
     passes = (
         "${" in str(value)
+        or key.endswith("abstain.below_log_prob")  # A run stores the number that a folder stood for.
         or (value is None and _NULLABLE.fullmatch(key))
         or (value == "after_each_epoch" and key.startswith("sft."))
         or (wanted == "a list" and type(value) is str)

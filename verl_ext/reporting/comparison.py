@@ -164,6 +164,8 @@ def caveats(systems: Sequence[System]) -> Iterator[str]:
             if any(PSEUDONYM.search(outcome.case) for each in systems for outcome in each.outcomes):
                 yield f"Some cases are known only by pseudonyms. Restore the {KEY_FILE} that lay beside their data."
         first = paired.get(system.name, system)
+        if first is not system and all(by_case(each.outcomes, "accuracy_answered") for each in (first, system)):
+            yield f"The difference of {system.name} in accuracy_answered is over the cases that both answered."
         usual = first.runs[0].conditions
         odd = {
             key for run in system.runs for key in usual | run.conditions if usual.get(key) != run.conditions.get(key)
@@ -245,6 +247,8 @@ def _read_run(folder: Path, part: str) -> Run:
         if role and role.get("kind") not in (None, "policy")
     }
     rules = {f"env.{k}": hashes.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
+    if isinstance(abstain := rules.get("env.abstain"), dict) and abstain.get("allowed") is False:
+        del rules["env.abstain"]  # A run of an earlier release lacks the section.
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")

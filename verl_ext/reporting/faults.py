@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import fmean, pstdev, variance
 from typing import Any
 
+from envs.core.abstaining import DECISION
 from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError
 from envs.core.strategy import SILENCE
@@ -33,6 +34,7 @@ _NEAR, _WELL_BELOW = 0.1, 0.15
 """Shares of the scale: a level within the first of an end is at that end."""
 _LEARNING_FROM_FLAT_GROUPS = ("gae", "reinforce_plus_plus", "brpo", "apo")
 _REWARD = "train/reward"
+_ANSWERED, _HARDLY_ANY = "/coverage_answerable", 0.05
 Line = Mapping[str, Any]
 
 
@@ -50,6 +52,8 @@ def training_faults(folder: Path, step: int | None = None) -> list[str]:
         found += rescorings(folder) or _below_start(lines, config["best_by"], step)
         if compares_rollouts(config):
             found += [each.text for each in explain_flat_steps(folder, scored_alike(folder, lines))]
+        if not any(text.startswith(Cause.ABSTAINS.value[0]) for text in found):
+            found += _abstaining(lines, step)
     return found
 
 
@@ -76,7 +80,7 @@ def metric_lines(file: Path) -> Iterator[dict[str, Any]]:
 def kept_figures(line: Line, best_by: str = "reward") -> dict[str, Any]:
     """Return the few metrics of a line that are needed to find faults."""
     names = ("step", *_GRADIENTS, "train/flat_groups", _CUT, _REWARD, "val/reward", f"val/{best_by}")
-    return {name: line[name] for name in names if name in line}
+    return {name: line[name] for name in line if name in names or name.endswith(_ANSWERED)}
 
 
 def scored_alike(folder: Path, lines: Sequence[Line]) -> list[Line]:
@@ -120,6 +124,20 @@ def _cut_short(lines: Sequence[Line]) -> Iterator[str]:
             "validation scores are the limit's more than the model's. Raise the policy's roles.NAME.max_tokens and "
             "data.max_response_length, or warm-start a model that never ends its replies."
         )
+
+
+def _abstaining(lines: Sequence[Line], kept: int | None) -> Iterator[str]:
+    """Yield a fault if the kept or the last model answers next to nothing. Sampling may still try, and hide that."""
+    shares = {
+        line["step"]: min(own)
+        for line in lines
+        if (own := [value for name, value in line.items() if name.startswith("val/") and name.endswith(_ANSWERED)])
+    }
+    for step in (kept, max(shares, default=None)):
+        if step in shares and shares[step] <= _HARDLY_ANY:
+            title, advice = Cause.ABSTAINS.value
+            yield f"{title}: at step {step} it answered {shares[step]:.0%} of the answerable validation cases, {advice}"
+            return
 
 
 def _below_start(lines: Sequence[Line], best_by: str, kept: int | None) -> Iterator[str]:
@@ -174,6 +192,11 @@ class Cause(Enum):
         "down from {before:.3f}. Start again from a model of before the fall, with a lower learning rate, a warm-up, "
         "a KL term, or more cases a step.",
     )
+    ABSTAINS = (
+        "The policy has collapsed into always abstaining",
+        "since it risks no answer. Start again from a warm start that is right more often, or with a lower "
+        "env.abstain.wrong_cost or learning rate.",
+    )
     STUCK = (
         "The model has stopped exploring",
         "though some episodes earned {highest:.3f}. Raise actor_rollout_ref.rollout.temperature or its n, or add an "
@@ -224,6 +247,7 @@ class _Evidence:
     def __init__(self, folder: Path, lines: Sequence[Line]) -> None:
         self.validations = {line["step"]: line["val/reward"] for line in lines if line.get("val/reward") is not None}
         self._answers: dict[tuple[Any, Any], list[float | None]] = defaultdict(list)
+        self._answered: dict[int, list[bool]] = defaultdict(list)
         rewards, baselines, steps = set[float](), defaultdict(list), {line["step"] for line in lines}
         for episode in _scored(folder / INTERACTIONS):
             if episode.get("step") in steps:
@@ -231,6 +255,8 @@ class _Evidence:
                 answer = episode.get(FINAL_ANSWER)
                 right = answer["correct"] if isinstance(answer, dict) else episode["metrics"].get("accuracy")
                 self._answers[episode.get("split"), episode["step"]].append(right)
+                if episode.get("split") == "train" and (decision := episode.get(DECISION, {})).get("answerable"):
+                    self._answered[episode["step"]].append(not decision["abstained"])
         for episode in _scored(folder / BASELINES):
             baselines[episode["strategy"]].append(episode["reward"])
         # Silence says little of the scale: any reply in the right format may beat it.
@@ -246,6 +272,10 @@ class _Evidence:
         self.varies = not math.isclose(self.lowest, self.highest, abs_tol=1e-9)
         # Means alone lie closer together than episodes do.
         self.span = max(self.highest - self.lowest, abs(self.highest) * (len(rewards) < 2), 1e-6)
+
+    def always_abstains(self, steps: Iterable[int]) -> bool:
+        answered = [each for step in steps for each in self._answered[step]]
+        return bool(answered) and fmean(answered) <= _HARDLY_ANY
 
     def accuracy(self, split: str, steps: Iterable[int]) -> float | None:
         answers = [answer for step in steps for answer in self._answers[split, step]]
@@ -270,7 +300,10 @@ def _explain(stretch: Sequence[Line], trained: Sequence[Line], evidence: _Eviden
     validated = max((step for step in evidence.validations if first - 1 <= step <= last), default=None)
     val = evidence.validations.get(validated)
 
-    if (before := _fallen_from(stretch, trained, near, at_top)) is not None:
+    before = _fallen_from(stretch, trained, near, at_top)
+    if evidence.always_abstains(line["step"] for line in stretch[-FLAT_STEPS:]):
+        cause = Cause.ABSTAINS
+    elif before is not None:
         cause = Cause.COLLAPSE
     elif at_top and validated is not None and val is not None:
         held_out = evidence.accuracy("val", [validated])

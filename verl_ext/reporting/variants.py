@@ -205,6 +205,11 @@ def _rows(file: Path, digest: str) -> list[_Row]:
     return found
 
 
+def rows_of(files: Sequence[str]) -> list[_Row]:
+    """Return the id, split and content's hash of each row in these built files."""
+    return _readable_rows({Path(file): sha256(Path(file)) for file in files})
+
+
 def _readable_rows(files: Mapping[Path, str]) -> list[_Row]:
     """Return the files' rows, or none if one cannot be read. Nothing is then known to be the same case."""
     try:

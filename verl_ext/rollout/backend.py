@@ -61,4 +61,7 @@ class Backend(ABC):
 
     @abstractmethod
     def host(self, service: Service, gpus: range, is_policy: bool) -> AbstractContextManager[Generate]:
-        """Run a replica without Ray, for a command that trains nothing. `gpus` is empty on a CPU."""
+        """Run a replica without Ray, for a command that trains nothing. `gpus` is empty on a CPU.
+
+        Its log-probs must be the model's own, before temperature, top-k and top-p.
+        """

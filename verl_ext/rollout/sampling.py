@@ -61,7 +61,10 @@ class Completion:
     token_ids: list[int]
     """The ids include the stop token, if one was sampled."""
     log_probs: list[float]
-    """The log-probs are taken after temperature, top-k and top-p, as vLLM gives them."""
+    """The log-probs are taken after temperature, top-k and top-p, as the trainer needs them.
+
+    Outside training they are the model's own, at temperature 1, however the tokens were chosen.
+    """
     versions: tuple[int, ...] = ()
     """The versions of the policy's weights that sampled the tokens. A version is the number of steps trained."""
     aborted: bool = False

@@ -104,3 +104,15 @@ def test_it_says_what_it_sampled_and_keeps_rare_endings(medrl, trained, monkeypa
 def test_a_folder_that_is_no_run_is_named(medrl, tmp_path):
     status, printed = medrl("report", tmp_path)
     assert (status, "has no run.json" in printed) == (2, True)
+
+
+def test_the_curves_of_risk_against_coverage_are_overlaid(medrl, evaluate, visit):
+    for name, risk in (("sft", 0.5), ("rl", 0.25)):
+        file = evaluate("qa", "A", "env.abstain.allowed=true", name=name) / "summary.json"
+        points = [{"coverage": 0.5, "risk": 0, "log_prob": -1}, {"coverage": 1, "risk": risk, "log_prob": -2}]
+        curve = {"risk_coverage": {"area": risk / 2, "points": points}}
+        file.write_text(json.dumps(json.loads(file.read_text()) | curve))
+    assert medrl("report", "sft", "rl", "--output", "both.html")[0] == 0
+    page = visit("both.html")
+    assert traces(page, "risk") == {"sft": [0, 0.5], "rl": [0, 0.25]}
+    expect(page.locator("#risk-against-coverage tr").nth(2)).to_have_text("rl0.1251.000")

@@ -98,6 +98,7 @@ def describe_run(folder: Path, count: int, budget: int) -> dict[str, Any]:
         "baselines": baselines,
         "step": summary.get("step"),
         "metrics": summary.get("metrics", {}),
+        "risk_coverage": summary.get("risk_coverage"),
         **change,
         "episodes": shown,
         "images": {key: thumbnails.urls[key] for episode in shown for key in episode.get("images", ())},

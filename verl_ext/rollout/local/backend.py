@@ -57,6 +57,7 @@ class LocalBackend(Backend):
     @contextmanager
     def host(self, service: Service, gpus: range, is_policy: bool) -> Iterator[Generate]:
         server = LocalServer(**self._settings(service, gpus.start, is_policy))
+        server.engine.raw_log_probs = True
         yield lambda prompt, sampling, vision: server.generate("", **for_local(prompt, sampling, vision))
 
     def _settings(self, service: Service, gpu: int, is_policy: bool) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Engine:
         self.tokens_computed = 0
         self.pooled = model.device.type != "cpu"
         """Whether keys and values are kept in the cache's pool. Otherwise each tree keeps its own."""
+        self.raw_log_probs = False
+        """Whether log-probs are taken before temperature, top-k and top-p. Greedy ones always are."""
         self._max_running, self._max_prefill = max_running, max_prefill
         self._waiting: list[Request] = []
         self._running: list[Request] = []
@@ -121,7 +123,8 @@ class Engine:
                 if constrained:  # Requests with equal tokens share a row, so each masks a copy.
                     source = _masked(logits[own], [request.matcher.compute_logit_bias() for request in requests])
                     own = list(range(len(own)))
-                drawn = draw(source, own, [request.rng.random() for request in requests], *settings)
+                uniforms = [request.rng.random() for request in requests]
+                drawn = draw(source, own, uniforms, *settings, raw=self.raw_log_probs)
                 for request, (token, log_prob) in zip(requests, drawn, strict=True):
                     if constrained:
                         request.matcher.consume_token(token)
@@ -214,9 +217,15 @@ class _Drafter:
 
 
 def draw(
-    logits: Tensor, rows: Sequence[int], uniforms: Sequence[float], temperature: float, top_k: int, top_p: float
+    logits: Tensor,
+    rows: Sequence[int],
+    uniforms: Sequence[float],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    raw: bool = False,
 ) -> list[tuple[int, float]]:
-    """Return a token and its log-prob for each of the rows of `logits`, which may repeat.
+    """Return a token and its log-prob for each of the rows of `logits`, which may repeat. `raw` is `raw_log_probs`.
 
     A draw depends on its row and its number from [0, 1) alone, and so not on what else is in the batch.
     """
@@ -230,7 +239,7 @@ def draw(
         # The draws of one row stand side by side, padded with zeros.
         width = max(len(by_row[row]) for row in chunk)
         numbers = [[uniforms[each] for each in by_row[row]] + [0.0] * (width - len(by_row[row])) for row in chunk]
-        found = _draw(logits[chunk].float(), numbers, temperature, top_k, top_p)
+        found = _draw(logits[chunk].float(), numbers, temperature, top_k, top_p, raw)
         for row, tokens, log_probs in zip(chunk, *found, strict=True):
             drawn |= dict(zip(by_row[row], zip(tokens, log_probs, strict=True), strict=False))
     return [drawn[number] for number in range(len(rows))]
@@ -243,7 +252,7 @@ def _masked(logits: Tensor, allowed: Sequence[bytes]) -> Tensor:
 
 
 def _draw(
-    logits: Tensor, uniforms: list[list[float]], temperature: float, top_k: int, top_p: float
+    logits: Tensor, uniforms: list[list[float]], temperature: float, top_k: int, top_p: float, raw: bool
 ) -> tuple[list[list[int]], list[list[float]]]:
     log_probs = (_truncate(logits / temperature, top_k, top_p) if temperature else logits).log_softmax(-1)
     if log_probs[:, 0].isnan().any():
@@ -252,6 +261,7 @@ def _draw(
         cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
         targets = torch.tensor(uniforms, dtype=torch.float64, device=logits.device) * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, targets, right=True)
+        log_probs = logits.log_softmax(-1) if raw else log_probs
     else:
         tokens = log_probs.argmax(-1, keepdim=True).expand(-1, len(uniforms[0]))
     return tokens.tolist(), log_probs.gather(-1, tokens).tolist()

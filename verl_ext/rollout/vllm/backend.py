@@ -22,10 +22,7 @@ from verl_ext.rollout.vllm.requests import STRUCTURED_OUTPUTS, ImageDecoder, for
 from verl_ext.settings.backends import capabilities
 
 _POLICY_SETTINGS = ("name", "dtype", "enforce_eager", "full_determinism", "max_num_seqs", "max_num_batched_tokens")
-_AS_IN_TRAINING = (
-    *("dtype", "enforce_eager", "enable_prefix_caching", "logprobs_mode"),
-    *("max_num_seqs", "max_num_batched_tokens"),
-)
+_AS_IN_TRAINING = ("dtype", "enforce_eager", "enable_prefix_caching", "max_num_seqs", "max_num_batched_tokens")
 
 
 class VllmBackend(Backend):
@@ -114,6 +111,7 @@ def engine_arguments(config: DictConfig, service: Service, gpus: range, is_polic
         # With a fixed seed, an evaluation that is taken up again would draw its earlier samples once more.
         "seed": secrets.randbits(31),
         "generation_config": "vllm",  # Or the model's own file would change the sampling.
+        "logprobs_mode": "raw_logprobs",
         "disable_log_stats": True,
         "worker_extension_cls": "verl_ext.compat.vllm_store.LoopbackStore",
         **STRUCTURED_OUTPUTS,

@@ -34,18 +34,18 @@ addEventListener("beforeprint", () => [...pending.keys()].forEach(draw));
 
 function draw(plot) {
   if (!pending.has(plot)) return;
-  const [traces, stacked] = pending.get(plot);
+  const [traces, stacked, changes] = pending.get(plot);
   pending.delete(plot);
   const layout = {
     margin: { l: 45, r: 8, t: 8, b: 32 }, font: { size: 11 }, showlegend: stacked, legend: { orientation: "h", y: 1, yanchor: "bottom" }, barmode: "stack",
     hovermode: "x unified", hoverlabel: { namelength: -1 }, xaxis: { title: { text: "step", standoff: 2 }, zeroline: false }, yaxis: { zeroline: false },
   };
-  Plotly.newPlot(plot, traces, layout, { responsive: true, displayModeBar: false });
+  Plotly.newPlot(plot, traces, { ...layout, ...changes }, { responsive: true, displayModeBar: false });
 }
 
-function chart(title, traces, stacked = false, nans = 0) {
+function chart(title, traces, stacked = false, nans = 0, changes = {}) {
   const plot = el("div", { class: "chart" });
-  pending.set(plot, [traces, stacked]);
+  pending.set(plot, [traces, stacked, changes]);
   watcher.observe(plot);
   return el("div", { class: "card" }, el("h3", {}, title), nans > 0 && el("p", { class: "error nan" }, `NaN or infinite in ${nans} step(s), marked ×`), plot);
 }
@@ -66,6 +66,24 @@ function key() {
     : baselinesOf(runs[0]).map(([name], place) => entry(`${name} (baseline)`, `2px dashed ${BASELINE_COLOURS[place % BASELINE_COLOURS.length]}`));
   const named = runs.length > 1 ? runs.map((run) => entry(run.name, `3px solid ${colour(run)}`)) : [];
   return el("p", { class: "key" }, named, entry("training", `2px solid ${ink}`, 0.45), entry("validation", `3px solid ${ink}`), baselines);
+}
+
+function showRiskCoverage() {
+  const drawn = runs.filter((run) => run.risk_coverage?.points.length);
+  if (!drawn.length) return;
+  const traces = drawn.map((run) => {
+    const column = (name) => run.risk_coverage.points.map((point) => point[name]);
+    return {
+      x: column("coverage"), y: column("risk"), customdata: column("log_prob"), name: literal(run.name), mode: "lines+markers", marker: { size: 3 },
+      line: { color: colour(run), width: 2 }, hovertemplate: "coverage %{x:.3f}, risk %{y:.3f}, log-probability from %{customdata:.3f}",
+    };
+  });
+  const axis = (text) => ({ title: { text, standoff: 2 }, range: [-0.02, 1.02], zeroline: false });
+  const layout = { xaxis: axis("coverage"), yaxis: axis("risk"), hovermode: "closest", showlegend: runs.length > 1 };
+  const areas = drawn.map((run) => cells("td", [run.name, number(run.risk_coverage.area), number(run.risk_coverage.points.at(-1).coverage)]));
+  section("Risk against coverage",
+    note("Risk is the share of answers that are wrong, when only the likeliest are given. A curve ends where the model itself abstains, so compare areas only at equal ends."),
+    el("div", { class: "charts" }, chart("risk", traces, false, 0, layout), grid(["run", "area", "up to coverage"], areas)));
 }
 
 function showCurves() {

@@ -12,5 +12,6 @@ document.title = `MedRL: ${runs.map((run) => run.name).join(", ")}`;
 main.append(el("div", {}, runs.map(opening),
   note(metricsOnly ? "This page holds figures alone, and no text or image of any case." : "This page holds the text and images of cases. `medrl report --metrics_only` makes one to share.")));
 showResults();
+showRiskCoverage();
 showCurves();
 showEpisodes();
