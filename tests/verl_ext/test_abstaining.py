@@ -233,3 +233,17 @@ def test_a_users_own_task_gets_the_cost_and_the_threshold(medrl, tiny_model, tmp
         status, printed = medrl(*command, more, f"run_dir={name}")
         assert status == 0, printed
         assert json.loads(Path(name, "summary.json").read_text())["metrics"]["reward"]["mean"] == reward
+
+
+def test_a_query_under_the_threshold_is_withheld(medrl, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert medrl("data", "sample", "--task", "sql", "--cases", 60, "--output_dir", "data")[0] == 0
+    command = ["experiment=sql", f"model={tiny_model}", "roles.analyst.max_tokens=4", "token_caps.max_cut_share=1"]
+    for name, more, coverage in (("val", "split=val", 1), ("test", f"{KEY}=val", 0)):
+        status, printed = medrl("eval", *command, "data.train_files=data/train.parquet", more, f"run_dir={name}")
+        assert status == 0, printed
+        metrics = json.loads(Path(name, "summary.json").read_text())["metrics"]
+        assert metrics["coverage"]["mean"] == coverage
+    assert metrics["rs10"]["mean"] == fmean(
+        not line["gold_query"] for line in read_lines(Path("test/interactions.jsonl"))
+    )
