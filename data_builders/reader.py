@@ -36,6 +36,7 @@ _OTHER_NAMES = {
     "split": ("data_split", "dataset_split", "split_name", "subset", "partition"),
     "image": ("images", "image_path", "image_name", "image_file", "file_name", "file_path", "image_id"),
     "synonym": ("synonyms",),
+    "sql": ("gold_sql", "sql_query", "gold_query", "query"),
     "label": ("answer", "class", "class_name"),
 }
 _SPREADSHEET_ERRORS = ("#value!", "#ref!", "#div/0!", "#name?", "#null!", "#num!")

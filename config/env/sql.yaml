@@ -7,10 +7,10 @@ env:
   # A folder of templates that replace those in envs/sql/prompts. Their variables: question.jinja (question, schema,
   # rules, max_queries, can_abstain), result.jinja (error, columns, rows, count, queries_left).
   prompts: null
-  abstain:
+  abstain:  # See docs/abstaining.md.
     allowed: true  # Whether the policy may reply <answer>abstain</answer>. Unanswerable questions need it.
     wrong_cost: 1.0  # A right answer earns 1, abstaining on an answerable question 0, and a wrong answer minus this.
-    below_log_prob: null  # Evaluation and `medrl predict` abstain where the reply's log-probability is below this.
+    below_log_prob: null  # In eval and predict, withholds a less likely answer. A number, or the folder of this model's evaluation with split=val.
   limits:  # Of each query. One that exceeds them gives an error. A large database needs more steps and seconds.
     steps: 30000000  # Of SQLite's virtual machine: about a second, and the same on a busy machine as on an idle one.
     seconds: 10.0  # Of processor time, for what takes long in one step. Ten times as many may pass on the clock.

@@ -52,7 +52,8 @@ def build(
         raise UserError(f"There is no file or folder {path}.")
     database = database or env.config.database
     if path.is_dir():
-        if not (label := look_for(path, _LABELS)):
+        # The makers' repository has a small sample beside the data, in the same layout.
+        if not (label := look_for(path, [f"mimic_iv/{_LABELS[0]}", *_LABELS])):
             raise UserError(f"{path} holds no {' or '.join(_LABELS)}, as EHRSQL's folder does. Or give a table's file.")
         folders = split_folders(label.parents[1])
         files = [folder / name for folder in folders for name in ("data.json", "label.json")]

@@ -66,6 +66,10 @@ class _Layout:
         table, name = map(quoted, column)
         return self.database.look_up(f"SELECT COUNT(DISTINCT {name}) = COUNT(*) FROM {table}") == [(1,)]
 
+    def has_dates(self, column: _Column) -> bool:
+        table, name = map(quoted, column)
+        return self.database.look_up(f"SELECT MAX({name}) GLOB '{_DATE}' FROM {table}") == [(1,)]
+
     def _is_in(self, child: _Column, key: _Column) -> bool:
         table, name, parent, key_name = map(quoted, (*child, *key))
         share = f"AVG({name} IN (SELECT {key_name} FROM {parent}))"
@@ -105,7 +109,13 @@ def altered_copies(database: Database, gold: str) -> Iterator[Views]:
     read = [(table, name) for table, name in result.reads if name in layout.columns.get(table, ())]
     filters = list(_filters(database, gold, read))
     if result.is_nothing:
-        yield from (layout.with_cells(_meeting(layout, filters, choice)) for choice in (0, -1))
+        first, last = (_meeting(layout, filters, choice) for choice in (0, -1))
+        yield layout.with_cells(first)
+        # A question about one event after another needs both kinds of event, and times that differ.
+        mixed = {column: value for column, value in first.items() if not layout.has_dates(column)}
+        for column in (column for column in mixed if last.get(column, first[column]) != first[column]):
+            mixed[column] = f"iif({_coin(layout, column[0])}, {first[column]}, {last[column]})"
+        yield layout.with_cells(mixed)
     for (table, _), condition in filters[:_MOST_CONDITIONS]:
         yield layout.without({table: condition})
     shown = [cell for row in result.rows for cell in row if isinstance(cell, str)]
@@ -134,16 +144,14 @@ def _meeting(layout: _Layout, filters: list[tuple[_Column, str]], choice: int) -
         (table, name), own = column, [condition for other, condition in filters if other == column]
         keys = [key for _, key in layout.links if key[0] == table]
         is_lookup = keys and not any(child[0] == table for child, _ in layout.links)
-        if is_lookup or (keys and layout.is_unique(column)):  # Its rows stay, and all others refer to a fitting one.
+        if is_lookup or column in keys:  # Its rows stay, and all others refer to a fitting one, if there is one.
             wanted = [" AND ".join(condition for other, condition in filters if other[0] == table), own[choice]]
-            for child, key in layout.links:
-                if key[0] == table and (value := _first(layout, key[1], [f"main.{quoted(table)}"], wanted)):
-                    values.setdefault(child, value)
-            continue
+            fitting = {key: _first(layout, key[1], [f"main.{quoted(table)}"], wanted) for key in keys}
+            values = {child: value for child, key in layout.links if (value := fitting.get(key))} | values
+            if column in keys or any(fitting.values()):
+                continue
         near = f"(SELECT NULL AS {quoted(name)} UNION ALL VALUES {', '.join(_candidates(own))})"
-        dates = (
-            f"({_DAYS} SELECT datetime(near.{quoted(name)}, day || ' days') AS {quoted(name)} FROM {near} near, days)"
-        )
+        dates = f"({_DAYS} SELECT datetime(near.{quoted(name)}, days.day || ' days') AS {quoted(name)} FROM {near} near, days)"
         if value := _first(layout, name, [f"main.{quoted(table)}", near, dates], [" AND ".join(own), own[choice]]):
             parents = [key for child, key in layout.links if child == column]
             values |= dict.fromkeys([column, *(child for child, key in layout.links if key in parents)], value)

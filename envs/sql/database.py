@@ -130,7 +130,7 @@ class Database:
     limits: Limits
 
     @cached(
-        LRUCache(_CACHED_CELLS, lambda result: 20 + len(result.hashes) + 2 * len(result.rows) * len(result.columns)),
+        LRUCache(_CACHED_CELLS, lambda result: 100 + len(result.hashes) + 2 * len(result.rows) * len(result.columns)),
         lock=threading.Lock(),
     )
     def run(self, sql: str, views: Views = ()) -> Result:

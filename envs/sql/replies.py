@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,7 +21,8 @@ _IN_PROSE = re.compile(rf"(?:(?:^|(?<=:))[ \t*]*|\b(?=SELECT|WITH))(?=(?i:{_STAR
 _PROSE = re.compile(r"\s*[*_#]*[A-Z][a-z]*\b")
 _CLAUSE = re.compile(r"(?i)\s*(?:select|from|where|and|or|join|left|inner|on|group|order|having|limit|union|except)\b")
 _SUBMITS = re.compile(r"(?:(?:final )?answer\W+)?(?:i (?:will )?)?submit(?: (?:it|th\w+(?: last)?(?: query)?))?")
-_LONGEST, _MOST_STARTS = 20_000, 20
+_LONGEST, _MOST_STARTS, _MOST_LINES = 20_000, 10, 200
+"""These bound the time that reading takes."""
 
 
 @dataclass(frozen=True)
@@ -39,31 +41,29 @@ class Move:
 @lru_cache(maxsize=4096)
 def read_move(reply: Reply) -> Move | None:
     """Return a reply's move, or None if it has none or several. An `<answer>` outranks a `<query>`, and that prose."""
-    text = reply.text
-    if len(text) > _LONGEST:
-        text = text[-_LONGEST:].partition("\n")[2]
+    text = reply.text[-_LONGEST:]
     tagged: dict[str, list[str]] = {"answer": [], "query": [], "sql": []}
     for name, content, closed in _TAGGED.findall(text):
         if closed or not reply.cut:
             tagged[name.lower()].append(content)
     tries = [Move(sql, final=False) for content in tagged["query"] for sql in _queries(content, marked=True)]
     if answers := tagged["answer"] or ([] if tries else tagged["sql"]):
-        moves = [move for content in answers for move in _final_moves(content, marked=True) or [None]]
+        if not all(found := [_final_moves(content, marked=True) for content in answers]):
+            return None
+        moves = [move for each in found for move in each]
         if tries and set(moves) == {Move()}:
             return _only([Move(each.sql) for each in tries])
         return _only(moves)
     if tries:
         return _only(tries)
-    # A query that the token limit cut may still run, without its last condition.
-    return _only(
-        _final_moves(text[: text.rfind("```") + 3] if text.count("```") % 2 == 0 < text.count("```") else "")
-        if reply.cut
-        else _final_moves(text)
-    )
+    if reply.cut:  # A query without its last condition may still run. Only a closed fence shows that one is whole.
+        fences = text.split("```")
+        text = "```".join([*fences[:-1], ""]) if len(fences) % 2 else ""
+    return _only(_final_moves(text))
 
 
-def _only(moves: "list[Move] | list[Move | None]") -> Move | None:
-    distinct = {move and (canonical(move.sql), move.abstains) for move in moves}
+def _only(moves: Sequence[Move]) -> Move | None:
+    distinct = {(canonical(move.sql), move.abstains) for move in moves}
     return moves[-1] if len(distinct) == 1 else None
 
 
@@ -89,7 +89,7 @@ def _queries(text: str, marked: bool = False) -> list[str]:
     queries, end = [], 0
     for start in [each.end() for each in _IN_PROSE.finditer(text)][:_MOST_STARTS]:
         if start >= end:
-            piece = _up_to_prose(text[start:])
+            piece = _up_to_prose("\n".join(text[start:].split("\n")[:_MOST_LINES]))
             sql = compact(piece.rstrip().rstrip(".*"))
             if _parses(sql) or (not text[:start].strip() and sql.startswith(("SELECT", "WITH"))):
                 queries, end = [*queries, sql], start + len(piece)

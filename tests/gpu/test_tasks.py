@@ -14,7 +14,8 @@ CHECKSUM = "env.custom_rewards.checksum.function=verl_ext.gpu_check.random_task:
 
 
 @pytest.mark.parametrize(
-    "task", ["consultation", "symptoms", "selfplay", "grounding", "comparative", "report", "qa", "vqa", "rubric"]
+    "task",
+    ["consultation", "symptoms", "selfplay", "grounding", "comparative", "report", "qa", "vqa", "rubric", "sql"],
 )
 def test_two_steps(task, tmp_path):
     def medrl(command, *overrides):
