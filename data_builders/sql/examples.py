@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from data_builders.dataset import Dataset, Example, Turn, dialogue_of
 from data_builders.reader import Row
@@ -55,7 +56,7 @@ def add_questions(
     for each in questions:
         try:
             with Row(each.place, {}).parsing():
-                names = {"id": each.id, "patient": each.patient, "group": each.group or None}
+                names: dict[str, Any] = {"id": each.id, "patient": each.patient, "group": each.group or None}
                 case = SqlCase(**names, question=each.text, ground_truth=each.sql, database=file, rules=rules)
                 if each.sql and (error := env.database(case).run(each.sql).error):
                     advice = "Mend it, raise env.limits if it exceeds them, or add --skip_bad_rows"

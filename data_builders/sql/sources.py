@@ -145,7 +145,7 @@ def unlabelled(env: TextToSql, request: Request, image_store: ImageStore) -> lis
     in_ehrsql = any(Path(file.path).parent.joinpath(label).is_file() for label in _LABELS)
     if (rules := request.options.get("rules") or ("ehrsql" if in_ehrsql else "plain")) not in get_args(Rules):
         raise UserError(f"--rules is {' or '.join(get_args(Rules))}.")
-    known = {"ground_truth": "", "database": file, "rules": rules}
+    known: dict[str, Any] = {"ground_truth": "", "database": file, "rules": rules}
     found = table_cases(
         text_rows(request, "question"), lambda row, own: SqlCase(**own, **known, question=row.text("question"))
     )

@@ -13,7 +13,7 @@ from itertools import permutations
 
 from envs.sql.database import Database, Views
 from envs.sql.worker import HASH, quoted
-from rewards.sql_text import as_ehrsql_runs, conditions, outermost, tokens
+from rewards.sql_text import as_ehrsql_runs, canonical, conditions, outermost, tokens
 
 _Column = tuple[str, str]
 """A table and one of its columns, in lower case."""
@@ -109,13 +109,7 @@ def altered_copies(database: Database, gold: str) -> Iterator[Views]:
     read = [(table, name) for table, name in result.reads if name in layout.columns.get(table, ())]
     filters = list(_filters(database, gold, read))
     if result.is_nothing:
-        first, last = (_meeting(layout, filters, choice) for choice in (0, -1))
-        yield layout.with_cells(first)
-        # A question about one event after another needs both kinds of event, and times that differ.
-        mixed = {column: value for column, value in first.items() if not layout.has_dates(column)}
-        for column in (column for column in mixed if last.get(column, first[column]) != first[column]):
-            mixed[column] = f"iif({_coin(layout, column[0])}, {first[column]}, {last[column]})"
-        yield layout.with_cells(mixed)
+        yield layout.with_cells(_meeting(layout, filters, 0))
     for (table, _), condition in filters[:_MOST_CONDITIONS]:
         yield layout.without({table: condition})
     shown = [cell for row in result.rows for cell in row if isinstance(cell, str)]
@@ -125,6 +119,9 @@ def altered_copies(database: Database, gold: str) -> Iterator[Views]:
     parents = {key[0] for child, key in layout.links if child[0] in tables and child[0] != key[0]}
     for half in (0, 1):
         yield layout.without({table: f"{_coin(layout, table)} = {half}" for table in tables if table not in parents})
+    # With more rows, a top five leaves some out. But they tie, and a LIMIT would keep any of them.
+    if result.is_nothing or "limit" not in canonical(gold):
+        yield layout.with_cells(_crowded(layout, filters))
 
 
 def _filters(database: Database, gold: str, read: list[_Column]) -> Iterator[tuple[_Column, str]]:
@@ -151,10 +148,20 @@ def _meeting(layout: _Layout, filters: list[tuple[_Column, str]], choice: int) -
             if column in keys or any(fitting.values()):
                 continue
         near = f"(SELECT NULL AS {quoted(name)} UNION ALL VALUES {', '.join(_candidates(own))})"
-        dates = f"({_DAYS} SELECT datetime(near.{quoted(name)}, days.day || ' days') AS {quoted(name)} FROM {near} near, days)"
+        later = f"datetime(near.{quoted(name)}, days.day || ' days') AS {quoted(name)}"
+        dates = f"({_DAYS} SELECT {later} FROM {near} near, days)"
         if value := _first(layout, name, [f"main.{quoted(table)}", near, dates], [" AND ".join(own), own[choice]]):
             parents = [key for child, key in layout.links if child == column]
             values |= dict.fromkeys([column, *(child for child, key in layout.links if key in parents)], value)
+    return values
+
+
+def _crowded(layout: _Layout, filters: list[tuple[_Column, str]]) -> dict[_Column, str]:
+    """Return values with which rows meet the conditions but keep their times, as one event after another needs."""
+    first, last = (_meeting(layout, filters, choice) for choice in (0, -1))
+    values = {column: value for column, value in first.items() if not layout.has_dates(column)}
+    for column in (column for column in values if last.get(column, first[column]) != first[column]):
+        values[column] = f"iif({_coin(layout, column[0])}, {first[column]}, {last[column]})"
     return values
 
 

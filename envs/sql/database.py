@@ -145,17 +145,16 @@ class Database:
         """Return the rows of one of the task's own queries, or none if it fails."""
         return list(self._ask(sql, trusted=True).get("rows", ()))
 
-    def agree(self, sql: str, gold: str, views: Views = ()) -> bool:
+    def agree(self, sql: str, gold: str) -> bool:
         """Return whether a query gives the gold query's result."""
-        given, right = self.run(sql, views), self.run(gold, views)
+        given, right = self.run(sql), self.run(gold)
         if given.error or right.error or not same_rows(given.hashes, right.hashes):
             return False
         if self.rules == "ehrsql" or given.hashes == right.hashes:
             return True
-        if not (ordered := [with_ties_broken(gold, len(right.columns), way) for way in ("ASC", "DESC")])[0]:
-            return True
-        one, other = (self.run(each, views).hashes for each in ordered)
-        return len(one) == len(other) == right.count and same_rows(given.hashes, right.hashes, (one, other))
+        ordered = (with_ties_broken(gold, len(right.columns), way) for way in ("ASC", "DESC"))
+        orders = [self.run(each).hashes for each in ordered if each]
+        return all(len(each) == right.count for each in orders) and same_rows(given.hashes, right.hashes, orders)
 
     @cached_property
     def schema(self) -> str:

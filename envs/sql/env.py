@@ -127,7 +127,7 @@ class TextToSql(Env[SqlCase]):
         return answer | {"query": final.sql, "columns": result.columns, "rows": result.rows}
 
     def data_problems(self, cases: Sequence[SqlCase]) -> list[str]:
-        problems = []
+        problems: list[str] = []
         for case in {(case.database, case.data_folder): case for case in cases}.values():
             try:
                 self.opening(case)

@@ -3,7 +3,6 @@
 from envs.sql.copies import altered_copies
 from envs.sql.database import Database, Result
 from envs.sql.worker import OVER_LIMITS
-from rewards.sql_results import same_rows
 from rewards.sql_text import canonical, conditions, tokens, without_main
 
 
@@ -25,8 +24,8 @@ def is_lucky(database: Database, sql: str, gold: str) -> bool:
 
 
 def _are_alike(one: Result, other: Result) -> bool:
-    """Compare results on a copy. Where no row is left, MAX gives NULL and an honest ORDER BY with LIMIT gives none."""
-    return (one.is_nothing and other.is_nothing) or (not one.error and same_rows(one.hashes, other.hashes))
+    """Compare results on a copy, where honest queries may differ in repeated rows, and in how they find nothing."""
+    return (one.is_nothing and other.is_nothing) or (not one.error and set(one.hashes) == set(other.hashes))
 
 
 def _asks_the_same(database: Database, sql: str, gold: str) -> bool:
