@@ -5,29 +5,31 @@ A part's recipe is a file in benchmarks/recipes. Its runs are kept, so the same 
 
 import argparse
 import json
-import math
-import random
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import pyarrow.parquet as pq
 import yaml
 
+from data_builders.rl_share import SFT_RL_TRAIN, rl_part
+from envs.core import Outcome
+from verl_ext.evaluation.threshold import at_threshold, has_log_probs
 from verl_ext.registry import stored_env_class
-from verl_ext.reporting.comparison import differences, over_cases, read_systems
+from verl_ext.reporting.comparison import System, differences, over_cases, read_systems
+from verl_ext.reporting.faults import read_summary
+from verl_ext.reporting.summary import Corpus, Estimate
 from verl_ext.reporting.tables import Table, with_interval
-from verl_ext.runs.run_folder import METRICS, read_lines, write_json
+from verl_ext.runs.checkpoints import step_of
+from verl_ext.runs.run_folder import METRICS, read_config, read_lines, write_json
 
 HERE = Path(__file__).parent
 RECIPES = HERE / "recipes"
-_ROWS_A_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Recipe:
     """The overrides for every run."""
     sft: str
     rl: str
+    control: str
+    """What the control changes of `sft`: steps that take as long as the warm start and RL, and when it saves."""
+    layers: Sequence[int] = ()
+    """If given, both arms start from a copy of the model with just these, as benchmarks/small_model.py makes it."""
+    beside: Sequence[str] = ()
+    """Further metrics to record."""
 
 
 def read_recipe(file: Path) -> Recipe:
@@ -66,65 +74,104 @@ def step_seconds(run: Path) -> list[float]:
     return [line["timing_s/step"] for line in read_lines(run / METRICS) if "timing_s/step" in line]
 
 
-def shuffled(file: Path, name: str, seed: int) -> Path:
-    """Return a copy of the SFT file in an order of this run's own, so that more SFT does not repeat the warm start."""
-    table, copy = pq.read_table(file), file.with_stem(f"{file.stem}_{name}")
-    order = random.Random(f"{name} {seed}").sample(range(len(table)), len(table))
-    pq.write_table(table.take(order), copy, row_group_size=_ROWS_A_GROUP)
-    return copy
-
-
 def run_part(recipe: Recipe, raw: Path, home: Path, seed: int, split: str) -> dict[str, Any]:
     """Train the warm start, RL and the SFT control, evaluate each on `split`, and return the figures."""
 
     def words(line: str) -> list[str]:
         return [word.replace("{raw}", str(raw)).replace("{recipes}", str(RECIPES)) for word in shlex.split(line)]
 
-    def sft(name: str, model: object, *more: str) -> None:
-        files = (shuffled(data / "sft_train.parquet", name, seed), data / "sft_val.parquet")
-        given = (f"model={model}", "data.seed=0", f"data.train_files={files[0]}", f"data.val_files={files[1]}")
-        medrl("sft", *task, *words(recipe.sft), *more, *given, f"run_dir={home / name}")
+    def sft(name: str, files: Sequence[Path], *more: str) -> None:
+        given = (f"model={model}", f"data.train_files=[{','.join(map(str, files))}]", f"run_dir={home / name}")
+        medrl("sft", *task, *words(recipe.sft), *more, *given)
+
+    def evaluate(name: str, weights: Path, split: str) -> System:
+        folder, train = home / f"{split}-{name}", data / "train.parquet"
+        medrl("eval", *task, f"model={weights}", f"data.train_files={train}", f"split={split}", f"run_dir={folder}")
+        return read_systems(str(folder))[0]
 
     data, task = home / "data", [*words(recipe.task), f"seed={seed}"]
-    train = f"data.train_files={data / 'train.parquet'}"
     medrl("data", *words(recipe.data), "--output_dir", data)
-    sft("warm", recipe.model)
+    dialogues = [file for file in (data / "sft_train.parquet", data / SFT_RL_TRAIN) if file.exists()]
+    model = _small_model(recipe, dialogues, home / "small-model") if recipe.layers else recipe.model
+    sft("warm", dialogues[:1])
     shutil.rmtree(start := home / "warm-start", ignore_errors=True)  # It may be an earlier recipe's.
     medrl("export", home / "warm", start)
-    given = (f"model={start}", train, f"data.val_files={data / 'val.parquet'}")
-    medrl("train", *task, *words(recipe.rl), *given, f"run_dir={home / 'rl'}")
-    steps = math.ceil(sum(step_seconds(home / "rl")) / fmean(step_seconds(home / "warm")))
-    sft("more_sft", start, f"trainer.total_training_steps={steps}")
-    for name in ("warm", "more_sft", "rl"):
-        medrl("eval", *task, f"model={home / name}", train, f"split={split}", f"run_dir={home / f'{split}-{name}'}")
-    return figures(recipe, home, split)
+    cases = rl_part(data / "train.parquet") or data / "train.parquet"
+    given = (f"model={start}", f"data.train_files={cases}", f"data.val_files={data / 'val.parquet'}")
+    medrl("train", *task, *words(recipe.rl), *given, f"best_by={recipe.metric}", f"run_dir={home / 'rl'}")
+    sft("more_sft", dialogues, *words(recipe.control), "trainer.max_ckpt_to_keep=null")
+    _require_an_epoch(home / "more_sft", dialogues)
+
+    saved = sorted((home / "more_sft/checkpoints").glob("global_step_*"), key=lambda folder: -(step_of(folder) or 0))
+    tried = {folder: evaluate(f"more_sft-{step_of(folder)}", folder, "val") for folder in saved}
+    control = max(tried, key=lambda folder: _scores(tried[folder], tried[folder].outcomes)[recipe.metric]["mean"])
+    weights = {"warm": home / "warm", f"more_sft-{step_of(control)}": control, "rl": home / "rl"}
+    warm, more_sft, rl = (evaluate(name, folder, split) for name, folder in weights.items())
+    baseline = read_systems(f"{rl.runs[0].folder}:{recipe.baseline}")[0]
+    outcomes = {"baseline": baseline.outcomes, "warm": warm.outcomes, "more_sft": more_sft.outcomes, "rl": rl.outcomes}
+    if has_log_probs(rl.outcomes):
+        on_val = {"threshold": (more_sft, tried[control]), "rl_threshold": (rl, evaluate("rl", home / "rl", "val"))}
+        for name, (scored, validated) in on_val.items():
+            chosen = read_summary(validated.runs[0].folder)["best_threshold"]["below_log_prob"]
+            outcomes[name] = at_threshold(scored.outcomes, chosen)
+    return figures(recipe, home, split, rl, outcomes) | {"control_step": step_of(control)}
 
 
-def figures(recipe: Recipe, home: Path, split: str) -> dict[str, Any]:
-    """Print the part's table, and return each system's score, RL's paired gains, and the minutes of training."""
-    places = {"baseline": f"rl:{recipe.baseline}", "warm": "warm", "more_sft": "more_sft", "rl": "rl"}
-    systems = {name: read_systems(str(home / f"{split}-{place}"))[0] for name, place in places.items()}
-    corpus, metric = stored_env_class(systems["rl"].runs[0].env_name).summarize, recipe.metric
-    scores = {name: over_cases(system.outcomes, corpus)[metric] for name, system in systems.items()}
-    gains = {
-        name: differences(systems["rl"].outcomes, systems[name].outcomes, corpus)[metric].estimate
-        for name in places
-        if name != "rl"
-    }
-    minutes = {name: round(sum(step_seconds(home / name)) / 60, 1) for name in places if name != "baseline"}
+def _small_model(recipe: Recipe, dialogues: Sequence[Path], folder: Path) -> Path:
+    from benchmarks.small_model import write_small_model
+
+    chats = (chat for file in dialogues for chat in pq.read_table(file)["messages"].to_pylist())
+    write_small_model(recipe.model, recipe.layers, [turn["content"] for chat in chats for turn in chat], folder)
+    return folder
+
+
+def _require_an_epoch(run: Path, dialogues: Sequence[Path]) -> None:
+    """Stop unless the control has gone through its data, and so has been taught the cases that RL gets."""
+    batch, rows = (
+        read_config(run)["sft"]["data"]["train_batch_size"],
+        sum(pq.read_metadata(f).num_rows for f in dialogues),
+    )
+    if len(step_seconds(run)) < rows // batch:
+        sys.exit(f"The control needs at least {rows // batch} steps to be taught all of its {rows} dialogues.")
+
+
+def _corpus(system: System) -> Corpus:
+    return stored_env_class(system.runs[0].env_name).summarize
+
+
+def _scores(system: System, outcomes: Sequence[Outcome]) -> dict[str, Estimate]:
+    return over_cases(outcomes, _corpus(system))
+
+
+def figures(
+    recipe: Recipe, home: Path, split: str, rl: System, outcomes: Mapping[str, Sequence[Outcome]]
+) -> dict[str, Any]:
+    """Print the part's table, and return each arm's score, RL's paired gains, and the minutes of training."""
+
+    def gain(name: str, over: str) -> Estimate:
+        return differences(outcomes[name], outcomes[over], _corpus(rl))[metric].estimate
+
+    metric, scores = recipe.metric, {name: _scores(rl, own) for name, own in outcomes.items()}
+    gains = {name: gain("rl", name) for name in outcomes if not name.startswith("rl")}
+    minutes = {name: round(sum(step_seconds(home / name)) / 60, 1) for name in ("warm", "more_sft", "rl")}
+    beside = {name: {key: own[key]["mean"] for key in recipe.beside if key in own} for name, own in scores.items()}
     rows: list[list[str | float]] = [
         [
             name,
             str(minutes.get(name, "")),
-            with_interval(score),
+            with_interval(own[metric]),
             with_interval(gains[name], "+") if name in gains else "",
+            *(beside[name].get(key, "") for key in recipe.beside),
         ]
-        for name, score in scores.items()
+        for name, own in scores.items()
     ]
-    header = [f"{home.name}, {split}", "minutes of training", metric, "RL's gain over it, paired"]
+    header = [f"{home.name}, {split}", "minutes of training", metric, "RL's gain over it, paired", *recipe.beside]
     print(f"\n{Table(header, rows).render()}")
-    means = {name: score["mean"] for name, score in scores.items()}
-    return means | {"gain_low": gains["warm"]["low"], "metric": metric, "gains": gains, "minutes": minutes}
+    if "threshold" in outcomes:
+        gains["threshold, with one of its own"] = gain("rl_threshold", "threshold")
+    found = {"gain_low": gains["warm"]["low"], "metric": metric, "gains": gains, "minutes": minutes}
+    means = {name: own[metric]["mean"] for name, own in scores.items()}
+    return means | found | ({"beside": beside} if recipe.beside else {})
 
 
 def record(file: Path, part: str, seed: int, found: dict[str, Any]) -> None:

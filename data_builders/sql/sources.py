@@ -44,7 +44,7 @@ def build(
         int | None, Flag("Keep the questions whose query is no longer, and each split's share of unanswerable ones.", 1)
     ] = None,
     train_on_val_share: Annotated[
-        float, Flag("Move this share of the source's validation questions to train, by a fixed draw.", min=0, max=1)
+        float, Flag("Move this share of the source's validation questions to train, for RL alone.", min=0, max=1)
     ] = 0.0,
     skip_bad_rows: Annotated[bool, Flag("Leave out rows without a question, or whose query fails.")] = False,
 ) -> Dataset:
@@ -135,7 +135,10 @@ def _with_val_in_train(questions: list[Question], share: float) -> list[Question
         raise UserError("--train_on_val_share needs a source with a validation split, and must be below 1.")
     kinds = ([each for each in val if bool(each.sql) == answerable] for answerable in (True, False))
     moved = {name for kind in kinds for name in _drawn(kind, share, "train on val")}
-    return [replace(each, split="train") if each.split == "val" and each.id in moved else each for each in questions]
+    return [
+        replace(each, split="train", rl_only=True) if each.split == "val" and each.id in moved else each
+        for each in questions
+    ]
 
 
 def unlabelled(env: TextToSql, request: Request, image_store: ImageStore) -> list[Unlabelled]:
