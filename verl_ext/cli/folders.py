@@ -71,7 +71,7 @@ def open_run(plan: Plan, built_sample: Path, force: bool) -> Iterator[tuple[Path
             held.enter_context(run_folder.locked(folder))
             close_to_others(folder)
             now = datetime.now(UTC).isoformat(timespec="seconds")
-            hashes = _fingerprints(plan)
+            hashes = fingerprints(plan)
             details: dict[str, Any] = {"command": plan.stage, "started": now, "fingerprints": hashes}
             details |= {"models": plan.models, "base_model": plan.base_model, "id": secrets.token_hex(8)}
             details |= {"fitted": plan.fitted} if plan.fitted else {}
@@ -106,7 +106,7 @@ def _keep_sample(plan: Plan, built: Path, kept: Path) -> None:
             ]
 
 
-def _fingerprints(plan: Plan) -> dict[str, str]:
+def fingerprints(plan: Plan) -> dict[str, str]:
     """Hash a run's input files, by the key that names them, so that they are compared by content and not by path."""
     config = plan.config
     found = {f"data.{key}": _digest(map(Path, file_list(plan.tree.data[key]))) for key in ("train_files", "val_files")}

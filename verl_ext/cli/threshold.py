@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from envs.core import Outcome
 from envs.core.abstaining import abstaining_of
 from envs.core.errors import UserError
-from verl_ext.cli.folders import _fingerprints
+from verl_ext.cli.folders import fingerprints
 from verl_ext.evaluation.threshold import best_threshold, has_log_probs, risk_coverage, threshold_of
 from verl_ext.planning.plan import POLICY_PATH, Plan
 from verl_ext.planning.tasks import make_env
@@ -60,7 +60,7 @@ def resolve_threshold(plan: Plan) -> None:
         raise UserError(f"{given} is neither a number nor a run's folder. {way_out}")
     if not (best := read_summary(folder).get("best_threshold")):
         raise UserError(f"{given} is no finished evaluation of a local model on the validation split. {way_out}")
-    described, config, hashes = read_run(folder), read_config(folder), _fingerprints(plan)
+    described, config, hashes = read_run(folder), read_config(folder), fingerprints(plan)
     if described["fingerprints"].get(POLICY_PATH) != hashes[POLICY_PATH]:
         raise UserError(f"{given} was chosen for another model. {way_out}")
     own: Any = OmegaConf.to_container(plan.config, resolve=True)

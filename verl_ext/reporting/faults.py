@@ -176,7 +176,8 @@ class Cause(Enum):
     )
     KNOWN_AT_THE_START = (
         "The model knew its training cases by heart before RL began",
-        "{top}, but validation is at only {val:.3f}. Give RL cases that SFT did not see, or end SFT earlier.",
+        "{top}, but validation is at only {val:.3f}. Give RL cases that SFT did not see: build the data with "
+        "`medrl data SOURCE --rl_share 0.5`, repeat SFT, and train on rl_train.parquet. Or end SFT earlier.",
     )
     LEARNT_BY_HEART = (
         "The model has learnt its training cases by heart",

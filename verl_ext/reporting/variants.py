@@ -98,7 +98,7 @@ class RunData:
         beside = {
             file.with_name(f"{'sft_' * file.name.startswith('sft_')}{split}.parquet")
             for file in files
-            for split in SPLITS
+            for split in (*SPLITS, "rl_train")
         }
         files |= {file: sha256(file) for file in beside - files.keys() if os.access(file, os.R_OK)}
         return {row.subject for row in _readable_rows(files)}

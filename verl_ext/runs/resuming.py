@@ -71,7 +71,7 @@ _CHECKPOINT_SHAPE = _keys(
 )
 # veRL's SFT trainer saves a position in the data, which would mean something else.
 _SFT_ORDER = _keys(r"data\.(train_files|train_batch_size|train_max_samples)")
-_FEATURE = re.compile(r"env\.(tasks\.\w+\.)?\w+\.enable")
+_FEATURE = re.compile(r"env\.(tasks\.\w+\.)?(\w+\.enable|abstain\.allowed)")
 _SHOWN = 80
 
 
@@ -290,7 +290,7 @@ def result_settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping
     """Return those of a stored run's settings that can change its result. A file stands as its fingerprint."""
     found = _settings(config, stage, fingerprints)
     # A task's feature that is off changes nothing, and a run of an earlier release lacks its keys.
-    off = [key.removesuffix("enable") for key, value in found.items() if _FEATURE.fullmatch(key) and value is False]
+    off = [key[: key.rindex(".") + 1] for key, value in found.items() if _FEATURE.fullmatch(key) and value is False]
     found = {key: value for key, value in found.items() if not key.startswith(tuple(off))}
     if stage not in ("train", "sft"):
         return {key: value for key, value in found.items() if _is_evaluated(key) and not _EXEMPT.match(key)}

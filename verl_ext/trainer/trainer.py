@@ -22,6 +22,8 @@ from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, trainer_base
 from verl.utils.config import omega_conf_to_dataclass
 
+from data_builders.loader import load_cases
+from data_builders.rl_share import whole_training_files
 from envs.core import Case, Outcome
 from envs.core.episode import Record, derive_seed
 from envs.core.errors import UserError, suggestion
@@ -34,7 +36,7 @@ from verl_ext.rollout.hosting import ServedModels
 from verl_ext.rollout.runner import Dispatcher, EpisodeRunner, EventLoop, ForegroundLoop
 from verl_ext.runs import checkpoints
 from verl_ext.runs.run_folder import BASELINES, SUMMARY, write_json
-from verl_ext.settings.sections import VisionConfig, is_asynchronous
+from verl_ext.settings.sections import VisionConfig, file_list, is_asynchronous
 from verl_ext.trainer import savings, stopping
 from verl_ext.trainer.advantages import RunningBaselines, write_advantages
 from verl_ext.trainer.agent_loop import DEFAULT_TRIES, AgentLoop, Redraw
@@ -359,7 +361,12 @@ class _Validation:
 
     @cached_property
     def _baselines(self) -> dict[str, list[Outcome]]:
-        strategies = baseline_strategies(self.runner, self._cases(self.train))
+        files = file_list(self.config.data.train_files)
+        if (whole := whole_training_files(files)) == list(dict.fromkeys(files)):
+            train = self._cases(self.train)
+        else:  # Fitted on RL's part alone, they would be weaker than in an evaluation.
+            train = [case for _, case in load_cases(whole, self.runner.env)]
+        strategies = baseline_strategies(self.runner, train)
         evaluator = Evaluator(self.runner, self._held_out(), lambda *_: None, self.run_logger.note)
         return self.loop.run(evaluator.play_strategies("baselines", strategies, Path(self.config.run_dir, BASELINES)))
 
