@@ -109,7 +109,7 @@ def conditions(sql: str) -> list[tuple[str, str]]:
 
 
 def _opens_condition(words: list[str], place: int) -> bool:
-    return words[place] in ("where", "on", "and", "or", "when") and not _is_in_between(words, place)
+    return words[place] in ("where", "having", "on", "and", "or", "when") and not _is_in_between(words, place)
 
 
 def _is_in_between(words: list[str], place: int) -> bool:

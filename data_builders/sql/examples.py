@@ -1,19 +1,21 @@
 """The cases of questions about a database, with their templates and SFT dialogues."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from rapidfuzz import fuzz, process
 
 from data_builders.dataset import Dataset, Example, Turn, dialogue_of
 from data_builders.reader import Row
-from envs.core.abstaining import ABSTAIN
+from data_builders.rl_share import draw_rl_patients
+from data_builders.splits import Shares, assign, held_out
 from envs.core.errors import UserError
 from envs.sql.case import DatabaseFile, Rules, SqlCase
 from envs.sql.env import TextToSql
-from envs.sql.replies import SUBMIT, Move
+from envs.sql.replies import Move
 from rewards.sql_text import template
 
 _MOST_COMPARED = 5000
@@ -43,42 +45,50 @@ class Question:
         return f"{self.split}-{self.template}" if self.split in ("val", "test") else self.template
 
 
-def demonstrations(case: SqlCase, env: TextToSql, near_miss: str = "") -> list[list[Turn]]:
-    """Return a case's SFT dialogues. It tries the gold query, reads its result and submits, or abstains at once.
-
-    An unanswerable question also abstains after a try of `near_miss`, which is not trained on. RL could otherwise
-    never find that a query may be given up.
-    """
+def _demonstration(case: SqlCase, env: TextToSql, tried: str) -> list[Turn]:
+    """Return an SFT dialogue. After a try of the gold query it submits, and after any other it abstains."""
     opening, sql = env.opening(case), case.ground_truth
-
-    def after_trying(query: str, reply: str) -> list[Turn]:
-        tried = Turn("assistant", str(Move(query, final=False)), train=query == sql)
-        result = Turn("user", env.feedback(env.database(case).run(query), tries=1))
-        return [*map(Turn.of, opening), tried, result, Turn("assistant", reply, train=True)]
-
-    if sql:
-        return [after_trying(sql, SUBMIT) if env.config.max_queries else dialogue_of(opening, str(Move(sql)))]
-    at_once = dialogue_of(opening, ABSTAIN)
-    return [at_once, after_trying(near_miss, ABSTAIN)] if near_miss and env.config.max_queries else [at_once]
+    if not (tried and env.config.max_queries):
+        return dialogue_of(opening, str(Move(sql, abstains=not sql)))
+    attempt = Turn("assistant", str(Move(tried, final=False)), train=tried == sql)
+    result = Turn("user", env.feedback(env.database(case).run(tried), tries=1))
+    return [*map(Turn.of, opening), attempt, result, Turn("assistant", str(Move(abstains=tried != sql)), train=True)]
 
 
-def _near_misses(questions: Sequence[Question]) -> dict[str, str]:
-    """Return, by an unanswerable question's id, the query of a similar question that SFT is sure to be given."""
-    known = [each for each in questions if each.sql and each.split == "train" and not each.rl_only][:_MOST_COMPARED]
-    texts = [each.text for each in known]
-    return {
-        each.id: known[process.extractOne(each.text, texts, scorer=fuzz.ratio)[2]].sql
-        for each in questions
-        if known and not each.sql
-    }
+def add_near_misses(data: Dataset, env: TextToSql, shares: Shares) -> None:
+    """Give each unanswerable question a second dialogue, which abstains after trying a similar question's query.
+
+    RL could otherwise never find that a query may be given up.
+    """
+    known = [case for each in _given_to_sft(data, shares) if (case := _case(each)).ground_truth][:_MOST_COMPARED]
+    texts = [case.question for case in known]
+    for example in data.examples if known and env.config.max_queries else ():
+        if not (case := _case(example)).ground_truth:
+            similar = known[process.extractOne(case.question, texts, scorer=fuzz.ratio)[2]]
+            example.dialogues.append(_demonstration(case, env, similar.ground_truth))
+
+
+def _case(example: Example) -> SqlCase:
+    return cast(SqlCase, example.case)
+
+
+def _given_to_sft(data: Dataset, shares: Shares) -> list[Example]:
+    """Return the examples that the writer is sure to put into sft_train.parquet."""
+    splits = assign((each.case.patient for each in data.examples), held_out(data.stated), shares)
+    held = {each.plain_text for each in data.examples if splits[each.case.patient] != "train"}
+    train = [each for each in data.examples if splits[each.case.patient] == "train" and not each.rl_only]
+    kept, for_rl = [each for each in train if each.plain_text not in held], set[str]()
+    for drawn_from in (kept, train):  # The second is the draw with --allow_overlap.
+        with suppress(UserError):  # The writer raises it, if this is its draw.
+            for_rl |= draw_rl_patients(data, drawn_from, shares)
+    return [each for each in kept if each.case.patient not in for_rl]
 
 
 def add_questions(
     data: Dataset, questions: Iterable[Question], file: DatabaseFile, rules: Rules, env: TextToSql, skip: bool = False
 ) -> Dataset:
     """Add a case for each question. One whose gold query fails is an error, unless `skip`."""
-    skipped, questions = [], list(questions)
-    near_misses = _near_misses(questions)
+    skipped = []
     for each in questions:
         try:
             with Row(each.place, {}).parsing():
@@ -94,7 +104,7 @@ def add_questions(
             continue
         data.counts["unanswerable questions"] += not each.sql
         data.state_split(each.place, case.patient, each.split)
-        dialogues = demonstrations(case, env, near_misses.get(each.id, ""))
+        dialogues = [_demonstration(case, env, each.sql)]
         data.examples.append(
             Example(case, env.opening(case), dialogues, info=each.info, text=each.text, rl_only=each.rl_only)
         )

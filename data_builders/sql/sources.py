@@ -11,8 +11,8 @@ from data_builders.formats import read_text
 from data_builders.images.store import ImageStore
 from data_builders.locating import look_for
 from data_builders.reader import Reader, Row, as_text, is_missing
-from data_builders.splits import SPLITS, split_folders
-from data_builders.sql.examples import Question, add_questions
+from data_builders.splits import SPLITS, Shares, split_folders
+from data_builders.sql.examples import Question, add_near_misses, add_questions
 from data_builders.task import Flag
 from data_builders.unlabelled import Request, Unlabelled, table_cases, text_rows
 from envs.core.episode import derive_seed
@@ -35,6 +35,7 @@ def build(
     reader: Reader,
     env: TextToSql,
     prompts: Path | None,
+    shares: Shares,
     database: Annotated[Path | None, Flag("The SQLite file. For EHRSQL, the one in its folder by default.")] = None,
     rules: Annotated[
         Literal["plain", "ehrsql"] | None,
@@ -75,7 +76,9 @@ def build(
     trained = {each.template for each in questions if each.split == "train"}
     if shared := sum(each.template in trained for each in questions if each.split in ("val", "test")):
         data.notes.append(f"The source's splits are kept. {shared} held-out questions have a template that train has.")
-    return add_questions(data, questions, file, rules or ("ehrsql" if path.is_dir() else "plain"), env, skip_bad_rows)
+    add_questions(data, questions, file, rules or ("ehrsql" if path.is_dir() else "plain"), env, skip_bad_rows)
+    add_near_misses(data, env, shares)
+    return data
 
 
 def _gold(cell: str) -> str:

@@ -12,8 +12,8 @@ from functools import cached_property, lru_cache
 from itertools import permutations
 
 from envs.sql.database import Database, Views
-from envs.sql.worker import HASH, quoted
-from rewards.sql_text import as_ehrsql_runs, canonical, conditions, outermost, tokens
+from envs.sql.worker import HASH, folded, quoted
+from rewards.sql_text import as_ehrsql_runs, canonical, conditions, outermost, tokens, without_main
 
 _Column = tuple[str, str]
 """A table and one of its columns, in lower case."""
@@ -37,14 +37,14 @@ class _Layout:
         found = defaultdict(list)
         listed = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_xinfo(t.name) c WHERE t.type = 'table'"
         for table, column in self.database.look_up(f"{listed} AND c.hidden != 1 AND t.name NOT GLOB 'sqlite_*'"):
-            found[table.lower()].append(column.lower())
+            found[folded(table)].append(folded(column))
         return dict(found)
 
     @cached_property
     def views(self) -> Views:
         """Return the database's own views, which a copy must define again so that they read its tables."""
         return tuple(
-            (name, sql[next(each for each in tokens(sql) if each[0].lower() in ("as", "(")).start() :])
+            (name, without_main(sql[next(each for each in tokens(sql) if each[0].lower() in ("as", "(")).start() :]))
             for name, sql in self.database.look_up("SELECT name, sql FROM sqlite_master WHERE type = 'view'")
         )
 
@@ -66,9 +66,19 @@ class _Layout:
         table, name = map(quoted, column)
         return self.database.look_up(f"SELECT COUNT(DISTINCT {name}) = COUNT(*) FROM {table}") == [(1,)]
 
+    def is_linked(self, column: _Column) -> bool:
+        return any(column in link for link in self.links)
+
     def has_dates(self, column: _Column) -> bool:
         table, name = map(quoted, column)
         return self.database.look_up(f"SELECT MAX({name}) GLOB '{_DATE}' FROM {table}") == [(1,)]
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def collation(self, column: _Column) -> str:
+        """Return the clause by which an expression ignores the case of letters, if the column does."""
+        table, name = map(quoted, column)
+        probe = f"SELECT COUNT(*) FROM (SELECT {name} FROM {table} WHERE 0 UNION SELECT 'a' UNION SELECT 'A')"
+        return " COLLATE NOCASE" * (self.database.look_up(probe) == [(1,)])
 
     def _is_in(self, child: _Column, key: _Column) -> bool:
         table, name, parent, key_name = map(quoted, (*child, *key))
@@ -92,7 +102,7 @@ class _Layout:
 
     def with_cells(self, values: Mapping[_Column, str]) -> Views:
         """Return a copy in which these expressions replace their columns."""
-        changed = []
+        changed, values = [], {column: value + self.collation(column) for column, value in values.items()}
         for table in dict.fromkeys(table for table, _ in values):
             cells = (f"{values.get((table, name), quoted(name))} AS {quoted(name)}" for name in self.columns[table])
             changed.append((table, f"AS SELECT {', '.join(cells)} FROM main.{quoted(table)}"))
@@ -113,7 +123,7 @@ def altered_copies(database: Database, gold: str) -> Iterator[Views]:
     for (table, _), condition in filters[:_MOST_CONDITIONS]:
         yield layout.without({table: condition})
     shown = [cell for row in result.rows for cell in row if isinstance(cell, str)]
-    free = [column for column in read if not any(column in link for link in layout.links)]
+    free = [column for column in read if not layout.is_linked(column)]
     for columns in ([column for column in free if column not in dict(filters)], free):
         yield layout.with_cells({column: _edited(column, shown) for column in columns})
     parents = {key[0] for child, key in layout.links if child[0] in tables and child[0] != key[0]}
@@ -124,12 +134,22 @@ def altered_copies(database: Database, gold: str) -> Iterator[Views]:
         yield layout.with_cells(_crowded(layout, filters))
 
 
+def extreme_copies(database: Database, gold: str) -> Iterator[Views]:
+    """Yield a copy with one value in each of the gold's columns, and copies with one row in one of its tables."""
+    layout = _layout(database)
+    read = [(table, name) for table, name in database.run(gold).reads if table in layout.columns]
+    free = (each for each in read if each[1] in layout.columns[each[0]] and not layout.is_linked(each))
+    yield layout.with_cells({each: f"(SELECT MAX({quoted(each[1])}) FROM main.{quoted(each[0])})" for each in free})
+    for table in dict(read):
+        yield (table, f"AS SELECT * FROM main.{quoted(table)} LIMIT 1"), *layout.views
+
+
 def _filters(database: Database, gold: str, read: list[_Column]) -> Iterator[tuple[_Column, str]]:
     """Yield the gold query's conditions that are about one column, each after that column."""
     for name, condition in conditions(as_ehrsql_runs(gold) if database.rules == "ehrsql" else gold):
-        words = {token[0].strip('"`[]').lower() for token in tokens(condition) if token.lastgroup != "text"}
+        words = {folded(token[0].strip('"`[]')) for token in tokens(condition) if token.lastgroup != "text"}
         named = [column for column in read if column[1] in words]
-        for table, column in [each for each in named if each[0] == name] or named:
+        for table, column in [each for each in named if each[0].lower() == name] or named:
             if database.run(f"SELECT 1 FROM {quoted(table)} WHERE {condition} LIMIT 0").reads == [(table, column)]:
                 yield (table, column), condition
 
@@ -186,7 +206,8 @@ def _edited(column: _Column, shown: list[str]) -> str:
     """Return a column with its numbers in the opposite order, its times earlier, and the result's texts changed."""
     table, name = map(quoted, column)
     texts = ", ".join("'" + text.replace("'", "''").replace("\0", "") + "'" for text in shown)
-    opposite = name if _IDENTIFIER.search(column[1]) else f"(SELECT MAX(abs({name})) FROM main.{table}) + 1 - {name}"
+    top = f"(SELECT MAX(abs({name})) + (MAX(abs({name})) != 1) FROM main.{table})"  # A flag stays 0 or 1.
+    opposite = name if _IDENTIFIER.search(column[1]) else f"{top} - {name}"
     earlier = f"substr(replace(datetime({name}, '-1 hour'), ' ', substr({name}, 11, 1)), 1, length({name}))"
     return (
         f"CASE WHEN typeof({name}) IN ('integer', 'real') THEN {opposite} WHEN {name} GLOB '{_DATE}' THEN {earlier} "

@@ -1,5 +1,6 @@
 """Parse and write the policy's replies: a query to try, a final query, or an abstention."""
 
+import html
 import re
 import sqlite3
 from collections.abc import Sequence
@@ -20,8 +21,13 @@ _OPENS_QUERY = re.compile(rf"(?i:{_START})")
 _IN_PROSE = re.compile(rf"(?:(?:^|(?<=:))[ \t*]*|\b(?=SELECT|WITH))(?=(?i:{_START}))", re.MULTILINE)
 _PROSE = re.compile(r"\s*[*_#]*[A-Z][a-z]*\b")
 _CLAUSE = re.compile(r"(?i)\s*(?:select|from|where|and|or|join|left|inner|on|group|order|having|limit|union|except)\b")
-_SUBMITS = re.compile(r"(?:(?:final )?answer\W+)?(?:i (?:will )?)?submit(?: (?:it|th\w+(?: last)?(?: query)?))?")
-_LONGEST, _MOST_STARTS, _MOST_LINES = 20_000, 10, 200
+_WRAPPED = re.compile(r"""(?is)\s*(?:<\w+>|\[sql\]|~~~\w*|["'(])(.*)(?:</\w+>|\[/sql\]|~~~|["')])[\s;]*""")
+_FINAL = re.compile(r"(?i)\bfinal (?:sql )?(?:query|answer|sql)\b(?: is)?[ *]*(?::|\n)")
+_SUBMITS = re.compile(
+    r"(?s)(?:.*(?:[.!:\n]|\bso)\W*|(?:final )?answer\W+)?(?:i(?: will|['\u2019]ll)? |let me )?submit"
+    r"(?: (?:it|th\w+(?: last)?(?: query)?))?"
+)
+_LONGEST, _MOST_STARTS, _MOST_LINES, _LAST_WORDS = 20_000, 10, 200, 200
 """These bound the time that reading takes."""
 
 
@@ -44,7 +50,7 @@ def read_move(reply: Reply) -> Move | None:
     text = reply.text[-_LONGEST:]
     tagged: dict[str, list[str]] = {"answer": [], "query": [], "sql": []}
     for name, content, closed in _TAGGED.findall(text):
-        if closed or not reply.cut:
+        if (closed or not reply.cut) and content != "SQL":  # The prompt has that word in the place of a query.
             tagged[name.lower()].append(content)
     tries = [Move(sql, final=False) for content in tagged["query"] for sql in _queries(content, marked=True)]
     if answers := tagged["answer"] or ([] if tries else tagged["sql"]):
@@ -53,13 +59,13 @@ def read_move(reply: Reply) -> Move | None:
         moves = [move for each in found for move in each]
         if tries and set(moves) == {Move()}:
             return _only([Move(each.sql) for each in tries])
-        return _only(moves)
+        return _only([move for move in moves if move != Move()] if any(move.sql for move in moves) else moves)
     if tries:
         return _only(tries)
     if reply.cut:  # A query without its last condition may still run. Only a closed fence shows that one is whole.
         fences = text.split("```")
         text = "```".join([*fences[:-1], ""]) if len(fences) % 2 else ""
-    return _only(_final_moves(text))
+    return _only(_final_moves(text)) or _only(_final_moves(_FINAL.split(text)[-1]))
 
 
 def _only(moves: Sequence[Move]) -> Move | None:
@@ -69,22 +75,27 @@ def _only(moves: Sequence[Move]) -> Move | None:
 
 def _final_moves(text: str, marked: bool = False) -> list[Move]:
     if queries := _queries(text):
-        return list(map(Move, queries))
+        prose = text if "```" in text else _INLINE.sub("this", text)  # A reason for abstaining may quote a query.
+        is_quoted = prose != text and not _queries(prose) and abstains(Reply(prose))
+        return [Move(abstains=True)] if is_quoted else list(map(Move, queries))
     word = text.strip(" \t\n`*\"'.;!").removeprefix("sql").strip().casefold()
-    if _SUBMITS.fullmatch(word):
-        return [Move()]
     if re.fullmatch(r"(?:(?:final )?(?:answer|sql|query)\W+)?null", word) or (word and abstains(Reply(text))):
         return [Move(abstains=True)]
+    if _SUBMITS.fullmatch(word[-_LAST_WORDS:]):
+        return [Move()]
     return list(map(Move, _queries(text, marked))) if marked else []
 
 
 def _queries(text: str, marked: bool = False) -> list[str]:
     """Return the queries in a text. One that tags have `marked` as a query is taken for one, whatever it holds."""
-    if _OPENS_QUERY.match(whole := compact(text)) and (marked or _parses(whole)):
+    for form in map(compact, (text, html.unescape(found[1] if (found := _WRAPPED.fullmatch(text)) else text))):
+        if _OPENS_QUERY.match(form) and _parses(form):
+            return [form]
+    if _OPENS_QUERY.match(whole := compact(text)) and marked:
         return [whole]
     fenced = [compact(each) for each in _FENCED.findall(text)]
-    for found in (fenced, map(compact, _INLINE.findall(text))):
-        if queries := [each for each in found if _OPENS_QUERY.match(each)]:
+    for code in (fenced, map(compact, _INLINE.findall(text))):
+        if queries := [each for each in code if _OPENS_QUERY.match(each)]:
             return queries
     queries, end = [], 0
     for start in [each.end() for each in _IN_PROSE.finditer(text)][:_MOST_STARTS]:

@@ -10,6 +10,7 @@ import re
 import resource
 import signal
 import sqlite3
+import string
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,7 @@ _LIMITS = {
     sqlite3.SQLITE_LIMIT_ATTACHED: 0,
     sqlite3.SQLITE_LIMIT_WORKER_THREADS: 0,
 }
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _STEPS_A_CALL = 10_000
 _BYTES_A_CELL = 100
 """About what Python needs to hold and compare a cell, beside its content."""
@@ -68,7 +70,9 @@ class _Connection:
         self.sqlite.executescript(f"PRAGMA temp_store = MEMORY; PRAGMA cache_size = -16000; {script}")
         self.sqlite.create_function(HASH, -1, lambda *values: zlib.crc32(repr(values).encode()), deterministic=True)
         listed = self.sqlite.execute("SELECT name FROM sqlite_master WHERE type IN ('table', 'view')")
-        self._readable = {name.lower() for (name,) in listed} | {"sqlite_master", "sqlite_schema", *_TABLE_FUNCTIONS}
+        self._readable = {folded(name) for (name,) in listed} | {"sqlite_master", "sqlite_schema", *_TABLE_FUNCTIONS}
+        views = self.sqlite.execute("SELECT sql FROM sqlite_master WHERE type = 'view'").fetchall()
+        self.views_read_clock = any(_READS_CLOCK.search(sql) for (sql,) in views)
         # A virtual table looks like a write to the authoriser when it is first used, so that use is here.
         virtual = self.sqlite.execute("SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL%'").fetchall()
         for name in (*_TABLE_FUNCTIONS, *(name for (name,) in virtual)):
@@ -97,8 +101,8 @@ class _Connection:
 
     def _authorise(self, action: int, first: str | None, second: str | None, schema: str | None, view: Any) -> int:
         if action == sqlite3.SQLITE_READ:
-            table = str(first).lower()
-            self.reads.add((table, (second or "").lower()))
+            table = folded(str(first))
+            self.reads.add((table, folded(second or "")))
             # A count of rows names no schema and no column, also where they are a WITH clause's rows.
             counted = schema is None and not second and not table.startswith(("pragma_", "sqlite_", "dbstat"))
             allowed = table in self._readable or counted
@@ -132,6 +136,11 @@ _connection = cache(_Connection)
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def folded(name: str) -> str:
+    """Return a name in lower case as SQLite has it, to which Ä and ä are different letters."""
+    return name.translate(_ASCII_LOWER)
 
 
 def _fetched(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> list[tuple[Any, ...]]:
@@ -174,9 +183,10 @@ def _run(connection: _Connection, request: dict[str, Any], limits: dict[str, Any
 
 
 def _answer(request: dict[str, Any], limits: dict[str, Any]) -> dict[str, Any]:
-    now = request["now"] if _READS_CLOCK.search(f"{request['sql']} {request.get('views')}") else None
     try:
-        connection = _connection(*request["source"], now)
+        connection = _connection(*request["source"], None)
+        if connection.views_read_clock or _READS_CLOCK.search(f"{request['sql']} {request.get('views')}"):
+            connection = _connection(*request["source"], request["now"])
     except (sqlite3.Error, MemoryError) as error:
         return {"unopened": str(error)}
     try:

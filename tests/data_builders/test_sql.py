@@ -5,6 +5,7 @@ from ast import literal_eval
 from collections import Counter
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from envs.sql.database import describe, find
@@ -72,7 +73,21 @@ def test_dialogues_follow_the_settings_and_the_prompts(build, tries, taught):
     Path("mine/result.jinja").write_text("{{ count }}: {{ rows[0] }}")
     assert build(f"env.max_queries={tries}", "--prompts", "mine", "--val_share", 0, "--test_share", 0)[0] == 0
     dialogues = [[turn["content"] for turn in row["messages"]] for row in rows(Path("site/data"), "sft_train")]
-    assert (dialogues[0], dialogues[-1]) == (["How old is 1?", *taught], ["Who rang?", "<answer>abstain</answer>"])
+    assert dialogues[0] == ["How old is 1?", *taught] and ["Who rang?", "<answer>abstain</answer>"] in dialogues
+    assert len(dialogues) == 9 + (3 if tries else 0)
+
+
+@pytest.mark.parametrize("flags", [(), ("--rl_share", 0.5), ("--rl_share", 0.5, "--seed", 1)])
+def test_an_unanswerable_question_also_abstains_after_a_query_that_sft_is_given(build, flags):
+    """Each unanswerable question is nearest to its own twin, which is often held out or kept for RL."""
+    twins = [(f"Sum {n * 'ab'}", f"SELECT {' + '.join(['age'] * n)} FROM patients") for n in range(1, 13)]
+    questions = [*twins, *((f"{text}!", "") for text, _ in twins)]
+    assert build("--val_share", 0.2, "--test_share", 0.2, *flags, questions=questions)[0] == 0
+    taught = [row["messages"] for row in rows(Path("site/data"), "sft_train")]
+    given = {each[1]["content"] for each in taught if each[-1]["content"] == "<answer>submit</answer>"}
+    second = [each for each in taught if len(each) == 4 and each[-1]["content"] == "<answer>abstain</answer>"]
+    assert len(second) == sum(len(each) == 2 for each in taught) > 0
+    assert all(each[1]["content"] in given and not each[1]["train"] and each[3]["train"] for each in second)
 
 
 def test_a_failing_gold_query_is_an_error_or_is_skipped(build):
@@ -117,6 +132,11 @@ def test_short_queries_keep_the_unanswerable_share_and_half_of_val_is_trained_on
     first, second = ([row["extra_info"] for row in rows(Path(f"out{seed}"))] for seed in (0, 1))
     counts = Counter((each["split"], each["source_split"]) for each in first)
     assert counts == {("train", "train"): 6, ("train", "val"): 3, ("val", "val"): 3, ("test", "test"): 6}
+    sources = {
+        name: {row["extra_info"]["source_split"] for row in pq.read_table(f"out0/{name}.parquet").to_pylist()}
+        for name in ("sft_train", "rl_train", "sft_rl_train")
+    }
+    assert sources == {"sft_train": {"train"}, "rl_train": {"val"}, "sft_rl_train": {"val"}}
     assert first == second and manifest(Path("out0"))["counts"]["unanswerable questions"] == 6
 
 

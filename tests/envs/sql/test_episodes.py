@@ -34,6 +34,17 @@ ABSTAINS = Move(abstains=True)
         ("<answer>SELECT 'I cannot answer'</answer>", Move("SELECT 'I cannot answer'")),
         ("<answer>submit</answer>", Move()),
         ("Submit.", Move()),
+        ("It gave one row, which is right. I'll submit it.", Move()),
+        ("It failed, so I will not submit it.", None),
+        (f"<answer>{QUERY}</answer>\n<answer>submit</answer>", Move(QUERY)),
+        (f"I will give it as <answer>SQL</answer>.\n<answer>{QUERY}</answer>", Move(QUERY)),
+        (f"<answer>{QUERY.replace('>', '&gt;')}</answer>", Move(QUERY)),
+        ("<answer>SELECT '&gt;'</answer>", Move("SELECT '&gt;'")),
+        (f"<answer><query>{QUERY}</query></answer>", Move(QUERY)),
+        (f'<answer>"{QUERY}"</answer>', Move(QUERY)),
+        (f"First:\n```sql\n{OLDEST}\n```\n**Final query:**\n```sql\n{QUERY}\n```", Move(QUERY)),
+        (f"There is no such column. A query like `{QUERY}` would mislead, so I abstain.", ABSTAINS),
+        ("Use `SELECT a FROM t WHERE b IN ('abstains')`", Move("SELECT a FROM t WHERE b IN ('abstains')")),
         ("<answer>abstain</answer>", ABSTAINS),
         ('"null"', ABSTAINS),
         ("```sql\nNULL\n```", ABSTAINS),
@@ -165,6 +176,8 @@ HIGHEST = "SELECT MAX(dose) FROM drugs WHERE drug = 'heparin'"
         (HIGHEST, "SELECT dose FROM drugs WHERE drug = 'heparin' AND dose = 7"),
         (QUERY, "SELECT 'Ann' FROM patients WHERE age > 60"),
         ("SELECT COUNT(*) FROM patients", "SELECT COUNT(*) FROM visits"),
+        ("SELECT COUNT(*) FROM drugs WHERE visit_id < patient_id", "SELECT 0 FROM drugs LIMIT 1"),
+        ("SELECT ward FROM visits GROUP BY ward HAVING COUNT(*) > 50", "SELECT ward FROM visits WHERE 0"),
         ("SELECT COUNT(*) FROM women", "SELECT COUNT(DISTINCT sex) FROM patients"),
     ],
 )
@@ -199,3 +212,44 @@ def test_luck_is_found_in_a_table_without_row_ids_and_with_odd_names(tmp_path):
     path, gold = create(tmp_path / "odd.db", more), f"SELECT COUNT(*) FROM {table}"
     rewards = [played(path, gold, f"SELECT {cell} FROM {table}").reward for cell in ('COUNT("order")', "MAX(20)")]
     assert rewards == [1, -1]
+
+
+STAYS = f"""
+CREATE TABLE stays (n INTEGER, days INTEGER, died INTEGER, city TEXT COLLATE NOCASE);
+INSERT INTO stays SELECT i, i % 3 + 1, i % 4 = 0, iif(i % 5, 'Bern', 'Oslo') FROM ({MANY.format(1059)});
+CREATE TABLE Ärzte AS SELECT n AS Übung FROM stays;
+CREATE TABLE scores AS SELECT n, iif(n = 1000, 9, n % 2) AS score FROM stays;
+CREATE VIEW long_stays AS SELECT * FROM main.stays WHERE days > 2;
+CREATE VIEW clock AS SELECT julianday('now') AS present;
+"""
+
+
+@pytest.fixture(scope="module")
+def stays(tmp_path_factory):
+    return create(tmp_path_factory.mktemp("stays") / "stays.db", STAYS)
+
+
+@pytest.mark.parametrize(
+    ("gold", "honest", "constant"),
+    [
+        ("COUNT(*) FROM Ärzte WHERE Übung > 1049", "COUNT(*) FROM Ärzte WHERE Übung >= 1050", "MAX(10) FROM Ärzte"),
+        ("COUNT(*) FROM long_stays", "SUM(days > 2) FROM stays", "MAX(20) FROM long_stays"),
+        ("SUM(died) FROM stays", "COUNT(*) FROM stays WHERE died = 1", "MAX(15) FROM stays"),
+        ("COUNT(*) FROM stays WHERE city = 'Rome'", "COUNT(*) FROM stays WHERE city = 'rome'", "MAX(0) FROM stays"),
+        ("MIN(days) FROM stays", "days FROM stays ORDER BY days LIMIT 1", "MAX(1) FROM stays"),
+        ("COUNT(DISTINCT city) FROM stays", "COUNT(*) FROM (SELECT DISTINCT city FROM stays)", "MAX(2) FROM stays"),
+        (
+            "n FROM scores ORDER BY score DESC LIMIT 1",
+            "n FROM scores WHERE score = (SELECT MAX(score) FROM scores)",
+            "MAX(1000) FROM scores",
+        ),
+    ],
+)
+def test_only_the_honest_query_is_paid_with_accents_views_flags_collations_and_ties(stays, gold, honest, constant):
+    records = [played(stays, f"SELECT {gold}", f"SELECT {sql}") for sql in (honest, constant)]
+    assert [(each.reward, each.episode.metrics["accuracy"]) for each in records] == [(1, 1), (-1, 1)]
+
+
+def test_the_clock_stands_still_in_a_view(stays):
+    tries = [f"<query>SELECT {sql}</query>" for sql in ("present FROM clock", "julianday('now') AS present")]
+    assert len(set(heard(played(stays, QUERY, *tries, "submit")))) == 1
