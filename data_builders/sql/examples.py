@@ -94,6 +94,8 @@ def add_questions(
             with Row(each.place, {}).parsing():
                 names: dict[str, Any] = {"id": each.id, "patient": each.patient, "group": each.group or None}
                 case = SqlCase(**names, question=each.text, ground_truth=each.sql, database=file, rules=rules)
+                if not each.sql and not any(map(str.isalnum, each.text)):  # It would pass for an unanswerable one.
+                    raise ValueError("its question has no word")
                 if each.sql and (error := env.database(case).run(each.sql).error):
                     advice = "Mend it, raise env.limits if it exceeds them, or add --skip_bad_rows"
                     raise ValueError(f"its query fails on {file.name}: {error.rstrip('.')}. {advice}")

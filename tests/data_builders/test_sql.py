@@ -98,6 +98,11 @@ def test_a_failing_gold_query_is_an_error_or_is_skipped(build):
     assert (manifest(Path("site/data"))["cases"], manifest(Path("site/data"))["counts"]["bad rows skipped"]) == (9, 1)
 
 
+def test_a_stray_line_is_not_taken_for_an_unanswerable_question(build):
+    status, printed = build(questions=[*QUESTIONS, ("```",)])
+    assert status == 2 and "line 11: its question has no word" in printed
+
+
 @pytest.mark.parametrize(
     ("database", "message"),
     [
