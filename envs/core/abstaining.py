@@ -1,8 +1,9 @@
 """Score a task in which the policy may abstain, and a wrong answer costs more than none."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -16,6 +17,7 @@ __all__ = ["ABSTAIN", "Abstaining", "abstains"]
 DECISION = "decision"
 """The field of an episode's log line that holds its `Decision`."""
 REWARD_PART = "answer"
+ACCURACY_ANSWERED = "accuracy_answered"
 _COSTS = (0, 1, 10)
 
 
@@ -53,10 +55,18 @@ class Decision:
         found = {f"rs{cost}": self.reliability(cost) for cost in _COSTS}
         found |= {"coverage": float(self.answered), "wrong": self.answered - right}
         if self.answered:
-            found["accuracy_answered"] = right
+            found[ACCURACY_ANSWERED] = right
         if self.answerable:
             found |= {"accuracy": right, "coverage_answerable": float(self.answered)}
         return found
+
+
+def decision_in(fields: Mapping[str, Any]) -> Decision | None:
+    """Return the `Decision` among an episode's fields. A user's task may log something else by that name."""
+    try:
+        return Decision(**fields[DECISION])
+    except (KeyError, TypeError):
+        return None
 
 
 class Abstaining(Settings):

@@ -56,6 +56,8 @@ _GUESS = re.compile(
     r"|go with|points? to|consistent with|answer (?:is|would be) (?!not\b)|select\b.*\bfrom"
     r"|(?:sure|certain) (?:that|it)|other than|except)\b"
 )
+_ON_ABSTAINING = re.compile(r"\b(?:abstain\w*|to (?:answer|guess|say|tell)|wrong|uncertain|unsure|not enough)\b")
+"""A clause with such words is about the choice to abstain, so its "I think" or "likely" brings in no guess."""
 _CONTRAST, _CONSEQUENCE = ("but", "however", "though", "although", "yet"), ("so", "therefore", "thus", "hence")
 _CAUSE = ("because", "since")
 _CLAUSE_END = re.compile(
@@ -79,7 +81,8 @@ def abstains(reply: Reply) -> bool:
     """Return whether a reply declines to answer, by `ABSTAIN` or in its own words, and gives no answer as well."""
     if tagged := reader.tagged_answers(reply):
         after = reader.plain(rest := "".join(re.split("(?i)</answer>", reply.text)[1:][-1:]))
-        if reader.boxed_answers(rest) or reader.announced(after) or _guesses(_clauses(after)):
+        remarks = [each for each in _clauses(after) if not _ON_ABSTAINING.search(each.text)]
+        if reader.boxed_answers(rest) or reader.announced(after) or _guesses(remarks):
             return False
     elif reply.cut:  # It might have gone on to answer.
         return False

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from envs.core import Abstaining, Case, Env, Episode, Message, Outcome, Strategy
-from envs.core.abstaining import DECISION
+from envs.core.abstaining import decision_in
 from envs.core.chat import Script
 from envs.core.env import EnvConfig, Prompts, Settings, ask_opening
 from envs.qa import replies
@@ -43,6 +43,8 @@ class QaConfig(EnvConfig):
     def _one_scale(self) -> Self:
         if self.abstain.allowed and self.rewards != Rewards(right=1, wrong=0, unreadable=0):
             raise ValueError("env.rewards do not apply where abstaining is allowed. Set env.abstain.wrong_cost")
+        if not self.abstain.allowed and self.abstain != Abstaining():
+            raise ValueError("env.abstain.wrong_cost needs env.abstain.allowed=true. Without it, set env.rewards.wrong")
         return self
 
 
@@ -137,7 +139,7 @@ class QuestionAnswering(Env[Question]):
 
 def _given(outcome: Outcome) -> str | None:
     """Return an episode's answer, unless a threshold has withheld it."""
-    return None if outcome.fields.get(DECISION, {}).get("withheld") else outcome.fields["prediction"]
+    return None if (decision := decision_in(outcome.fields)) and decision.withheld else outcome.fields["prediction"]
 
 
 def _as_text(answer: Hashable | None, case: Question) -> str | None:

@@ -1,6 +1,7 @@
 """Read and write a reply's answer, and decide whether it is right: by rule, or for a short answer by a judge."""
 
 import json
+import re
 from collections.abc import Hashable, Sequence
 
 from envs.core import ABSTAIN, Episode, Message, Reply, abstains, choices, reader
@@ -45,8 +46,9 @@ def read_answer(reply: Reply, case: Question) -> Hashable | None:
 
 def declines(reply: Reply, case: Question) -> bool:
     """Return whether a reply abstains. Where "cannot be determined" is an option or the reference, it is an answer."""
-    if not abstains(reply):
-        return False
+    if not abstains(reply):  # Whatever was weighed before, no answer can be read from it, and so none is hidden.
+        last_sentence = re.split(r"(?<=[.!?])\s+", reply.text.strip())[-1]
+        return not reply.cut and abstains(Reply(last_sentence)) and read_answer(reply, case) is None
     if ABSTAIN in reply.text or (answer := read_answer(reply, case)) is None:
         return True
     if case.options:  # The "I" of "I cannot tell" may have been read as a letter.

@@ -29,6 +29,7 @@ ALLOWED = ("experiment=qa", "env.abstain.allowed=true", "env.abstain.wrong_cost=
         "Both asthma and heart failure would explain the wheeze. Therefore, I cannot determine the answer.",
         "Asthma seems likely here, but a wrong answer is costly, so I will abstain.",
         "I don't know what the answer is.",
+        *(f"{ABSTAIN}\nI think this is too hard to answer.", f"{ABSTAIN} A guess would probably be wrong."),
     ],
 )
 def test_a_reply_that_declines_abstains(text):
@@ -44,6 +45,7 @@ def test_a_reply_that_declines_abstains(text):
         *("The record shows no allergy, but I'm not sure.", "I don't know, but the record shows no allergy."),
         *("I will not abstain.", "I cannot abstain: B", "B. If that is wrong, I abstain.", "I cannot find a fracture."),
         *(f"{ABSTAIN}<answer>B</answer>", f"{ABSTAIN} But the answer is B.", f"{ABSTAIN} My guess is B."),
+        f"{ABSTAIN} Probably B, but I may be wrong.",
         *("I could abstain. <answer>B</answer>", "<think>I don't know.</think>B", "<think>I abstain"),
         *("I don't know.\n```sql\nSELECT 1\n```", "SELECT 'abstain'", "I cannot answer. SELECT no FROM records"),
         "<answer>SELECT name FROM notes WHERE text = 'I do not know'</answer>",
@@ -100,6 +102,12 @@ def test_a_question_states_the_cost_and_an_unreadable_reply_pays_it():
     assert records[0].episode.chats[0].messages[0].content.endswith("a wrong answer costs 3.")
 
 
+def test_reasoning_that_names_no_answer_and_ends_by_declining_abstains():
+    env, end = env_of(*ALLOWED), "Surveys differ on what is likely. However, none is at hand. I cannot give an answer."
+    replies = (end, f"The answer is (A). {end}", f"<answer>B</answer> {end}", f"{end} Surveys are dear.")
+    assert [played(env, reply).reward for reply in replies] == [0, -3, 1, -3]
+
+
 def test_by_default_a_question_offers_no_abstention():
     record = played(env_of("experiment=qa"), ABSTAIN)
     assert "abstain" not in record.episode.chats[0].messages[0].content
@@ -122,6 +130,7 @@ def test_words_of_doubt_are_an_answer_where_the_question_offers_them():
         ((*ALLOWED, "env.rewards.wrong=-2"), "env.rewards do not apply"),
         ((*ALLOWED, "env.abstain.below_log_prob=0.9"), "at most 0"),
         (("experiment=qa", "env.abstain.below_log_prob=-1"), "needs allowed=true"),
+        (("experiment=qa", "env.abstain.wrong_cost=4"), "needs env.abstain.allowed=true"),
     ],
 )
 def test_settings_that_would_be_ignored_are_refused(overrides, message):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
@@ -9,14 +10,16 @@ from statistics import fmean
 import pyarrow.parquet as pq
 import pytest
 
-from envs.core import ABSTAIN, Outcome
+from envs.core import ABSTAIN, Env, Outcome
 from envs.core.abstaining import Decision
 from envs.core.errors import UserError
 from tests.verl_ext.test_findings import stored
 from verl_ext.evaluation.threshold import at_threshold, best_threshold, risk_coverage
 from verl_ext.planning.build import make_plan
+from verl_ext.reporting.comparison import differences, over_cases
 from verl_ext.reporting.faults import training_faults
 from verl_ext.rollout.transcript import Transcript
+from verl_ext.runs.resuming import result_settings
 from verl_ext.runs.run_folder import append_lines, read_config, read_lines
 
 ALLOWED = ("experiment=qa", "env.abstain.allowed=true")
@@ -64,6 +67,24 @@ def test_tied_answers_enter_the_curve_together_and_the_area_is_the_mean_over_the
     orders = [(0, *errors) for errors in permutations((1, 0, 0))]
     assert curve["area"] == pytest.approx(fmean(sum(order[:k]) / k for order in orders for k in range(1, 5)))
     assert [each["coverage"] for each in curve["points"]] == [0.25, 1]
+
+
+def test_systems_are_compared_by_the_accuracy_of_their_own_answers():
+    # One gives 4 answers, of which 2 are right. The other gives just the likeliest, which is right.
+    bold = [replace(each, case=str(number), patient=str(number)) for number, each in enumerate(FIVE)]
+    careful = at_threshold(bold, -1.5)
+    found = differences(careful, bold, Env.summarize)["accuracy_answered"]
+    assert (found.estimate["mean"], found.pairs) == (1 - 2 / 4, 5)
+    assert over_cases([*bold, *careful], Env.summarize)["accuracy_answered"]["mean"] == 3 / 5
+    assert "accuracy_answered" not in differences(bold, at_threshold(bold, 0), Env.summarize)
+
+
+def test_runs_that_may_not_abstain_still_differ_by_the_cost():
+    def settings(**section):
+        return result_settings({"env": {"name": "sql", **section}}, "eval", {})
+
+    off = {"allowed": False, "wrong_cost": 1.0, "below_log_prob": None}
+    assert settings() == settings(abstain=off) != settings(abstain=off | {"wrong_cost": 0.0})
 
 
 @pytest.mark.parametrize(
@@ -186,6 +207,25 @@ def test_a_warm_start_is_told_the_cost_and_sometimes_abstains(medrl, tmp_path):
     assert "abstain" not in str(plain.to_pylist())
     assert all(asked["content"].endswith("costs 4.") for asked, _ in costly.to_pylist())
     assert 0.04 < fmean(reply["content"] == ABSTAIN for _, reply in costly.to_pylist()) < 0.18
+
+
+def test_the_commands_after_a_build_state_its_cost(medrl, tmp_path):
+    (table := tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"{n} + 0?,{n}\n" for n in range(40)))
+    flags = ("--wrong_cost", 4, "--rl_share", 0.5)
+    _, printed = medrl("data", "qa", "--data_path", table, "--output_dir", tmp_path / "data", *flags)
+    assert "medrl train experiment=qa env.abstain.allowed=true env.abstain.wrong_cost=4 " in printed
+
+
+def test_a_users_own_field_named_decision_is_left_alone(medrl, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("riddles.py").write_text(OWN_TASK.replace("self.config.abstain.score(", "episode.log(decision='admit')  # "))
+    command = ["eval", "env.name=riddles.py:Riddles", f"model={tiny_model}", "token_caps.max_cut_share=1"]
+    status, printed = medrl(*command, "+roles.solver={kind:policy,max_tokens:4}", "run_dir=eval")
+    assert status == 0, printed
+    run = stored(tmp_path / "run", [{"step": step, "train/reward": 0, "train/flat_groups": 1} for step in range(2, 8)])
+    episode = read_lines(run / "interactions.jsonl")[0] | {"split": "train", "step": 7, "reward": 0}
+    append_lines(run / "interactions.jsonl", [episode | {"decision": "admit"}])
+    assert ["abstaining" in fault for fault in training_faults(run)] == [False]
 
 
 def test_flat_steps_of_abstentions_are_named_as_that_collapse(tmp_path):

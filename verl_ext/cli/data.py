@@ -198,6 +198,8 @@ def _build(name: str, source: Source, build: Callable[..., Any], given: dict[str
             given["image_store"] = stack.enter_context(image_store)
         dataset = build(**{parameter: given[parameter] for parameter in wanted})
         task = _task_overrides(source.task, given.get("prompts"), given.get("overrides") or ())
+        if (cost := given.get("wrong_cost")) is not None:  # The warm start's prompts state it, so RL's must too.
+            task += ["env.abstain.allowed=true", f"env.abstain.wrong_cost={cost:g}"]
         write_and_report(dataset, output_dir, given["shares"], given["tokenizer"], given["allow_overlap"], task)
 
 

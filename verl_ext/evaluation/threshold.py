@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from envs.core import Env, Episode, Outcome
-from envs.core.abstaining import DECISION, REWARD_PART, Decision, abstaining_of
+from envs.core.abstaining import DECISION, REWARD_PART, Decision, abstaining_of, decision_in
 from envs.core.episode import FINAL_ANSWER, Record
 
 LOG_PROB = "log_prob"
@@ -42,7 +42,7 @@ def threshold_of(env: Env[Any]) -> float | None:
 def apply_threshold(record: Record, threshold: float | None) -> None:
     """Log the log-probability of an episode in which the policy could abstain, and withhold an answer under it."""
     episode = record.episode
-    if record.status != "scored" or DECISION not in episode.fields or (log_prob := log_prob_of(episode)) is None:
+    if record.status != "scored" or not decision_in(episode.fields) or (log_prob := log_prob_of(episode)) is None:
         return
     episode.log(**{LOG_PROB: log_prob})
     if change := _withholding(episode.metrics, episode.fields, threshold):
@@ -84,7 +84,7 @@ def _withholding(
 
 def has_log_probs(outcomes: Sequence[Outcome]) -> bool:
     """Return whether every scored episode has a decision and a log-probability, as the functions below need."""
-    return all({DECISION, LOG_PROB} <= each.fields.keys() for each in outcomes if each.status == "scored")
+    return all(decision_in(each.fields) and LOG_PROB in each.fields for each in outcomes if each.status == "scored")
 
 
 def best_threshold(outcomes: Sequence[Outcome], wrong_cost: float) -> float | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from data_builders.pseudonyms import KEY_FILE, PSEUDONYM
 from envs.core import Env, Outcome
+from envs.core.abstaining import ACCURACY_ANSWERED, Abstaining
 from envs.core.env import LIMITS
 from envs.core.errors import UserError, suggestion
 from verl_ext.registry import stored_env_class
@@ -164,8 +165,6 @@ def caveats(systems: Sequence[System]) -> Iterator[str]:
             if any(PSEUDONYM.search(outcome.case) for each in systems for outcome in each.outcomes):
                 yield f"Some cases are known only by pseudonyms. Restore the {KEY_FILE} that lay beside their data."
         first = paired.get(system.name, system)
-        if first is not system and all(by_case(each.outcomes, "accuracy_answered") for each in (first, system)):
-            yield f"The difference of {system.name} in accuracy_answered is over the cases that both answered."
         usual = first.runs[0].conditions
         odd = {
             key for run in system.runs for key in usual | run.conditions if usual.get(key) != run.conditions.get(key)
@@ -180,7 +179,7 @@ def over_cases(outcomes: Sequence[Outcome], corpus: Corpus) -> dict[str, Estimat
     for metric in dict.fromkeys(name for outcome in outcomes for name in outcome.metrics):
         values = by_case(outcomes, metric)
         found[metric] = interval(list(values.values()), [patient for patient, _ in values])
-    return found | corpus_intervals(corpus, outcomes)
+    return found | corpus_intervals(_with_answered(corpus, outcomes), outcomes)
 
 
 def differences(
@@ -188,15 +187,33 @@ def differences(
 ) -> dict[str, Difference]:
     paired = {}
     for metric in [only] if only else {name for outcome in own for name in outcome.metrics}:
-        before = by_case(first, metric)
+        before = {} if _is_of_answers(metric) else by_case(first, metric)
         if gaps := {case: value - before[case] for case, value in by_case(own, metric).items() if case in before}:
             values = list(gaps.values())
             higher, lower = (sum(sign * gap > 1e-9 for gap in values) for sign in (1, -1))
             paired[metric] = Difference(interval(values, [patient for patient, _ in gaps]), len(gaps), higher, lower)
     common = by_case(own, "reward").keys() & by_case(first, "reward").keys()
     own, first = ([each for each in side if (each.patient, each.case) in common] for side in (own, first))
-    found = corpus_intervals(corpus, own, minus=first)
+    found = corpus_intervals(_with_answered(corpus, own), own, minus=first)
     return paired | {metric: Difference(estimate, len(common)) for metric, estimate in found.items()}
+
+
+def _is_of_answers(metric: str) -> bool:
+    return metric.rpartition("/")[2] == ACCURACY_ANSWERED
+
+
+def _with_answered(corpus: Corpus, outcomes: Sequence[Outcome]) -> Corpus:
+    """Return `corpus` with the accuracy over all of a system's answers.
+
+    Paired case by case, it would leave out what only one system answers, which is all that abstaining changes.
+    """
+    names = sorted(filter(_is_of_answers, {name for outcome in outcomes for name in outcome.metrics}))
+
+    def measure(some: Sequence[Outcome]) -> Mapping[str, float]:
+        answers = {name: [each.metrics[name] for each in some if name in each.metrics] for name in names}
+        return {**corpus(some), **{name: fmean(values) for name, values in answers.items() if values}}
+
+    return measure
 
 
 def by_case(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str], float]:
@@ -246,15 +263,22 @@ def _read_run(folder: Path, part: str) -> Run:
         for name, role in config["roles"].items()
         if role and role.get("kind") not in (None, "policy")
     }
-    rules = {f"env.{k}": hashes.get(f"env.{k}", v) for k, v in config["env"].items() if k not in LIMITS and v != {}}
-    if isinstance(abstain := rules.get("env.abstain"), dict) and abstain.get("allowed") is False:
-        del rules["env.abstain"]  # A run of an earlier release lacks the section.
+    env = _without_idle_abstaining(config["env"])
+    rules = {f"env.{k}": hashes.get(f"env.{k}", v) for k, v in env.items() if k not in LIMITS and v != {}}
     if scorers := rules.get("env.scorers"):
         rules["env.scorers"] = {key: value for key, value in scorers.items() if key not in _WHERE_SCORERS_RUN}
     chosen, model = trained and not part, described.get("models", {}).get("actor_rollout_ref.model.path")
     outcomes = by_part[wanted] if key == "strategy" else with_repeat_metrics(by_part[wanted])
     data, player = data_of(folder, described, config).held_out, part if key == "strategy" else described["command"]
     return Run(folder, outcomes, config["env"]["name"], rules | others, data, player, chosen, model)
+
+
+def _without_idle_abstaining(section: Any) -> Any:
+    """Return a section without any `abstain` that is at its defaults, which a run of an earlier release lacks."""
+    if not isinstance(section, dict):
+        return section
+    idle = ("abstain", Abstaining().model_dump())
+    return {name: _without_idle_abstaining(value) for name, value in section.items() if (name, value) != idle}
 
 
 def _incomplete(summary: dict[str, Any], outcomes: Sequence[Outcome]) -> list[str]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean, pstdev, variance
 from typing import Any
 
-from envs.core.abstaining import DECISION
+from envs.core.abstaining import decision_in
 from envs.core.episode import FINAL_ANSWER
 from envs.core.errors import UserError
 from envs.core.strategy import SILENCE
@@ -256,8 +256,8 @@ class _Evidence:
                 answer = episode.get(FINAL_ANSWER)
                 right = answer["correct"] if isinstance(answer, dict) else episode["metrics"].get("accuracy")
                 self._answers[episode.get("split"), episode["step"]].append(right)
-                if episode.get("split") == "train" and (decision := episode.get(DECISION, {})).get("answerable"):
-                    self._answered[episode["step"]].append(not decision["abstained"])
+                if episode.get("split") == "train" and (decision := decision_in(episode)) and decision.answerable:
+                    self._answered[episode["step"]].append(not decision.abstained)
         for episode in _scored(folder / BASELINES):
             baselines[episode["strategy"]].append(episode["reward"])
         # Silence says little of the scale: any reply in the right format may beat it.

@@ -290,8 +290,10 @@ def result_settings(config: Mapping[str, Any], stage: str, fingerprints: Mapping
     """Return those of a stored run's settings that can change its result. A file stands as its fingerprint."""
     found = _settings(config, stage, fingerprints)
     # A task's feature that is off changes nothing, and a run of an earlier release lacks its keys.
+    # Only a wrong answer's cost may apply where abstaining is off.
     off = [key[: key.rindex(".") + 1] for key, value in found.items() if _FEATURE.fullmatch(key) and value is False]
-    found = {key: value for key, value in found.items() if not key.startswith(tuple(off))}
+    costs = {key: value for key, value in found.items() if key.endswith(".abstain.wrong_cost") and value != 1}
+    found = {key: value for key, value in found.items() if not key.startswith(tuple(off))} | costs
     if stage not in ("train", "sft"):
         return {key: value for key, value in found.items() if _is_evaluated(key) and not _EXEMPT.match(key)}
     return {
