@@ -9,8 +9,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from verl_ext.reporting.comparison import System, differences, over_cases, read_
 from verl_ext.reporting.faults import read_summary
 from verl_ext.reporting.summary import Corpus, Estimate
 from verl_ext.reporting.tables import Table, with_interval
-from verl_ext.runs.checkpoints import step_of
+from verl_ext.runs.checkpoints import step_folder, step_of
 from verl_ext.runs.run_folder import METRICS, read_config, read_lines, write_json
 
 HERE = Path(__file__).parent
@@ -84,6 +85,7 @@ def run_part(recipe: Recipe, raw: Path, home: Path, seed: int, split: str) -> di
         given = (f"model={model}", f"data.train_files=[{','.join(map(str, files))}]", f"run_dir={home / name}")
         medrl("sft", *task, *words(recipe.sft), *more, *given)
 
+    @cache
     def evaluate(name: str, weights: Path, split: str) -> System:
         folder, train = home / f"{split}-{name}", data / "train.parquet"
         medrl("eval", *task, f"model={weights}", f"data.train_files={train}", f"split={split}", f"run_dir={folder}")
@@ -100,20 +102,23 @@ def run_part(recipe: Recipe, raw: Path, home: Path, seed: int, split: str) -> di
     given = (f"model={start}", f"data.train_files={cases}", f"data.val_files={data / 'val.parquet'}")
     medrl("train", *task, *words(recipe.rl), *given, f"best_by={recipe.metric}", f"run_dir={home / 'rl'}")
     sft("more_sft", dialogues, *words(recipe.control), "trainer.max_ckpt_to_keep=null")
-    _require_an_epoch(home / "more_sft", dialogues)
 
-    saved = sorted((home / "more_sft/checkpoints").glob("global_step_*"), key=lambda folder: -(step_of(folder) or 0))
-    tried = {folder: evaluate(f"more_sft-{step_of(folder)}", folder, "val") for folder in saved}
-    control = max(tried, key=lambda folder: _scores(tried[folder], tried[folder].outcomes)[recipe.metric]["mean"])
-    weights = {"warm": home / "warm", f"more_sft-{step_of(control)}": control, "rl": home / "rl"}
-    warm, more_sft, rl = (evaluate(name, folder, split) for name, folder in weights.items())
+    def best(on_val: Callable[[System], Sequence[Outcome]]) -> Path:
+        return max(tried, key=lambda folder: _scores(rl, on_val(tried[folder]))[recipe.metric]["mean"])
+
+    def evaluate_control(folder: Path, split: str) -> System:
+        return evaluate(f"more_sft-{step_of(folder)}", folder, split)
+
+    tried = {folder: evaluate_control(folder, "val") for folder in _fully_taught(home / "more_sft", dialogues)}
+    warm, rl = (evaluate(name, home / name, split) for name in ("warm", "rl"))
+    control = best(lambda system: system.outcomes)
     baseline = read_systems(f"{rl.runs[0].folder}:{recipe.baseline}")[0]
-    outcomes = {"baseline": baseline.outcomes, "warm": warm.outcomes, "more_sft": more_sft.outcomes, "rl": rl.outcomes}
+    systems = {"baseline": baseline, "warm": warm, "more_sft": evaluate_control(control, split), "rl": rl}
+    outcomes = {name: system.outcomes for name, system in systems.items()}
     if has_log_probs(rl.outcomes):
-        on_val = {"threshold": (more_sft, tried[control]), "rl_threshold": (rl, evaluate("rl", home / "rl", "val"))}
-        for name, (scored, validated) in on_val.items():
-            chosen = read_summary(validated.runs[0].folder)["best_threshold"]["below_log_prob"]
-            outcomes[name] = at_threshold(scored.outcomes, chosen)
+        chosen = best(lambda system: _above_threshold(system, system))
+        outcomes["threshold"] = _above_threshold(evaluate_control(chosen, split), tried[chosen])
+        outcomes["rl_threshold"] = _above_threshold(rl, evaluate("rl", home / "rl", "val"))
     return figures(recipe, home, split, rl, outcomes) | {"control_step": step_of(control)}
 
 
@@ -125,14 +130,19 @@ def _small_model(recipe: Recipe, dialogues: Sequence[Path], folder: Path) -> Pat
     return folder
 
 
-def _require_an_epoch(run: Path, dialogues: Sequence[Path]) -> None:
-    """Stop unless the control has gone through its data, and so has been taught the cases that RL gets."""
-    batch, rows = (
-        read_config(run)["sft"]["data"]["train_batch_size"],
-        sum(pq.read_metadata(f).num_rows for f in dialogues),
-    )
-    if len(step_seconds(run)) < rows // batch:
-        sys.exit(f"The control needs at least {rows // batch} steps to be taught all of its {rows} dialogues.")
+def _fully_taught(run: Path, dialogues: Sequence[Path]) -> list[Path]:
+    """Return the control's checkpoints, latest first, that have been through its data, and so through RL's cases."""
+    rows = sum(pq.read_metadata(file).num_rows for file in dialogues)
+    epoch = rows // read_config(run)["sft"]["data"]["train_batch_size"]
+    steps = sorted((step_of(folder) or 0 for folder in run.glob("checkpoints/global_step_*")), reverse=True)
+    if steps[0] < epoch:
+        sys.exit(f"The control needs at least {epoch} steps to be taught its {rows} dialogues.")
+    return [step_folder(run, step) for step in steps if step >= epoch]
+
+
+def _above_threshold(scored: System, validation: System) -> list[Outcome]:
+    """Return a system's outcomes with the answers withheld that are below its validation's best threshold."""
+    return at_threshold(scored.outcomes, read_summary(validation.runs[0].folder)["best_threshold"]["below_log_prob"])
 
 
 def _corpus(system: System) -> Corpus:
