@@ -51,6 +51,8 @@ class Recipe:
     """What the control changes of `sft`: steps that take as long as the warm start and RL, and when it saves."""
     layers: Sequence[int] = ()
     """If given, both arms start from a copy of the model with just these, as benchmarks/small_model.py makes it."""
+    width: int | None = None
+    """The neurons that each MLP of that copy keeps."""
     beside: Sequence[str] = ()
     """Further metrics to record."""
 
@@ -126,7 +128,8 @@ def _small_model(recipe: Recipe, dialogues: Sequence[Path], folder: Path) -> Pat
     from benchmarks.small_model import write_small_model
 
     chats = (chat for file in dialogues for chat in pq.read_table(file)["messages"].to_pylist())
-    write_small_model(recipe.model, recipe.layers, [turn["content"] for chat in chats for turn in chat], folder)
+    texts = [turn["content"] for chat in chats for turn in chat]
+    write_small_model(recipe.model, recipe.layers, recipe.width, texts, folder)
     return folder
 
 

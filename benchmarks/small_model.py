@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -18,16 +19,20 @@ _TEMPLATE = (
 _NAME = re.compile(r"</?\w+>| ?[A-Za-z]\w*[._][a-z][\w.]*| ?[A-Z]{5,}")
 """A tag, a column's name or a keyword, which would take several tokens."""
 _MIN_COUNT = 10
+_STRIDE, _SAMPLE_TOKENS = 53, 1000
 _NOISE = 0.7
 """In standard deviations of the embeddings. Without it, the columns of one table start with nearly equal ones."""
 
 
-def write_small_model(name: str, layers: Sequence[int], texts: Sequence[str], folder: Path) -> None:
-    """Keep these layers, and the tokens that `texts` need. Names that recur in them become one token each.
+def write_small_model(name: str, layers: Sequence[int], width: int | None, texts: Sequence[str], folder: Path) -> None:
+    """Keep these layers, so many neurons of their MLPs, and the tokens that `texts` need.
 
-    Any other text can still be encoded, in shorter tokens.
+    Names that recur in the texts become one token each. Any other text can still be encoded, in shorter tokens.
     """
     model, whole = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+    if width:
+        sample = whole.encode(whole.bos_token + " ".join(texts[::_STRIDE]))[:_SAMPLE_TOKENS]
+        _narrow(model, [model.model.layers[number].mlp for number in layers], width, sample)
     model.model.layers = torch.nn.ModuleList(model.model.layers[number] for number in layers)
     model.config.num_hidden_layers = len(layers)
 
@@ -56,3 +61,17 @@ def write_small_model(name: str, layers: Sequence[int], texts: Sequence[str], fo
     model.save_pretrained(folder)
     special = {key: getattr(whole, key) for key in ("bos_token", "eos_token", "pad_token")}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_TEMPLATE, **special).save_pretrained(folder)
+
+
+@torch.no_grad()
+def _narrow(model: Any, mlps: Sequence[Any], width: int, sample: list[int]) -> None:
+    """Keep in each MLP the neurons that add most to its output on these tokens."""
+    inputs: dict[torch.nn.Module, torch.Tensor] = {}
+    for mlp in mlps:
+        mlp.down_proj.register_forward_pre_hook(lambda module, given: inputs.update({module: given[0][0, 1:]}))
+    model.model(torch.tensor([sample]))
+    for mlp in mlps:
+        kept = (inputs[mlp.down_proj].norm(dim=0) * mlp.down_proj.weight.norm(dim=0)).topk(width).indices
+        for linear, axis in ((mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)):
+            linear.weight = torch.nn.Parameter(linear.weight.index_select(axis, kept))
+    model.config.intermediate_size = width
