@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import typer
 
@@ -100,6 +101,11 @@ def test_the_tutorials_way_from_a_table_to_a_comparison(medrl, tiny_model, tmp_p
         else:
             status, printed = medrl(command, *arguments, *[*short, "token_caps.max_cut_share=1"] * (command == "eval"))
             assert status == 0, printed
+    taught, for_rl = (
+        {row["patient"] for row in pq.read_table(file)["extra_info"].to_pylist()}
+        for file in ("data/dialogues/sft_train.parquet", "data/mine/rl_train.parquet")
+    )
+    assert len(taught | for_rl) == len(taught) + len(for_rl) == 700
     assert re.search("cough|stomach", Path("runs/rl/report.html").read_text())
     assert json.loads(Path("runs/rl/summary.json").read_text())["step"] == 2
     assert Path("runs/doctor/config.json").exists()

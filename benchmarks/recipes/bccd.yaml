@@ -9,3 +9,4 @@ sft: >
   trainer.total_training_steps=300
 rl: >
   actor_rollout_ref.actor.optim={lr:3e-5,lr_warmup_steps:0} trainer.total_training_steps=12 trainer.test_freq=12
+control: trainer={total_training_steps:354,save_freq:118}

@@ -17,5 +17,5 @@ sft: data.train_batch_size=8 optim.lr=1e-3 optim.lr_warmup_steps=15 trainer.tota
 # With 8 cases a step at a constant rate, the coverage swings between 0.2 and 0.8.
 rl: >
   data.train_batch_size=20 actor_rollout_ref.rollout.n=8
-  actor_rollout_ref.actor.optim={lr:5e-5,lr_scheduler_type:cosine} trainer={total_training_steps:50,test_freq:25}
+  actor_rollout_ref.actor.optim={lr:1e-4,lr_scheduler_type:cosine} trainer={total_training_steps:70,test_freq:35}
 control: trainer={total_training_steps:1290,save_freq:430}

@@ -5,3 +5,4 @@ data: comparative --data_path {raw}/vqa_rad/organs.csv --val_splits 3 --test_spl
 task: experiment=comparative
 sft: data.mm_processor_kwargs={max_image_size:{longest_edge:256}} trainer.total_training_steps=96
 rl: trainer.total_training_steps=16 trainer.test_freq=8
+control: trainer={total_training_steps:132,save_freq:44}

@@ -10,3 +10,4 @@ sft: >
 rl: >
   data.train_batch_size=16 rollout.n_agent=8 actor_rollout_ref.actor.optim={lr:5e-6,lr_warmup_steps:0}
   trainer.total_training_steps=30 trainer.test_freq=15
+control: trainer={total_training_steps:243,save_freq:81}
