@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -85,7 +86,7 @@ def test_a_part_runs_from_its_raw_files_to_its_figures(tiny_model, tmp_path):
     assert found["baseline"] == found["threshold"] == unanswerable
 
     def files(data):
-        return [os.path.basename(file) for file in file_list(data["train_files"])]
+        return [Path(file).name for file in file_list(data["train_files"])]
 
     warm, control, rl = (read_config(home / name) for name in ("warm", "more_sft", "rl"))
     assert (files(warm["sft"]["data"]), files(rl["data"])) == (["sft_train.parquet"], ["rl_train.parquet"])
