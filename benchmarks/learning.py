@@ -5,6 +5,7 @@ A part's recipe is a file in benchmarks/recipes. Its runs are kept, so the same 
 
 import argparse
 import json
+import math
 import shlex
 import shutil
 import subprocess
@@ -136,7 +137,7 @@ def _small_model(recipe: Recipe, dialogues: Sequence[Path], folder: Path) -> Pat
 def _fully_taught(run: Path, dialogues: Sequence[Path]) -> list[Path]:
     """Return the control's checkpoints, latest first, that have been through its data, and so through RL's cases."""
     rows = sum(pq.read_metadata(file).num_rows for file in dialogues)
-    epoch = rows // read_config(run)["sft"]["data"]["train_batch_size"]
+    epoch = math.ceil(rows / read_config(run)["sft"]["data"]["train_batch_size"])
     steps = sorted((step_of(folder) or 0 for folder in run.glob("checkpoints/global_step_*")), reverse=True)
     if steps[0] < epoch:
         sys.exit(f"The control needs at least {epoch} steps to be taught its {rows} dialogues.")

@@ -279,3 +279,8 @@ def test_a_micro_batch_grows_with_the_limits_that_the_user_raises(check):
     assert check("data.max_response_length=6000")[0] == check("--sft", "data.max_length=7000")[0] == 0
     status, printed = check("data.max_response_length=6000", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096")
     assert (status, "cannot hold the longest episode" in printed) == (2, True), printed
+
+
+def test_sft_takes_a_shared_section_in_braces():
+    config, problems = compose_config(["experiment=qa", "token_caps={follow:false}"], "sft")
+    assert (config.token_caps.follow, problems) == (False, [])

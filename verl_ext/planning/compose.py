@@ -191,7 +191,7 @@ def _apply(config: DictConfig, override: Override, stage: Stage, adds: bool = Fa
     """Apply one override, or return what is wrong with it."""
     typed = override.key_or_group
     key = _ALIASES.get(typed, typed)
-    if stage == "sft" and key not in _SHARED_WITH_SFT and not key.startswith(_SHARED_SECTIONS):
+    if stage == "sft" and key not in _SHARED_WITH_SFT and not f"{key}.".startswith(_SHARED_SECTIONS):
         key = f"sft.{key}"
     section_key, _, name = key.rpartition(".")
     try:

@@ -92,5 +92,5 @@ def test_a_part_runs_from_its_raw_files_to_its_figures(tiny_model, tmp_path):
     assert (files(warm["sft"]["data"]), files(rl["data"])) == (["sft_train.parquet"], ["rl_train.parquet"])
     assert files(control["sft"]["data"]) == ["sft_train.parquet", "sft_rl_train.parquet"]
     assert control["model"] == warm["model"]
-    # Only its last checkpoint has been through all 24 dialogues.
+    # Only its last checkpoint has been through as many dialogues as there are, 22.
     assert [folder.name for folder in home.glob("val-more_sft-*")] == ["val-more_sft-3"]
